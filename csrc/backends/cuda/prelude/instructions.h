@@ -1,0 +1,277 @@
+
+// NVIDIA's instructions. The simulator replaces this part of a kernel's source.
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+#define GRID_CONSTANT const __grid_constant__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// ---- Threads ----
+
+DEVICE i32 lane_index() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is the same across the warp.
+DEVICE i32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
+DEVICE i32 block_index() { return blockIdx.x; }
+DEVICE i32 block_count() { return gridDim.x; }
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+// A barrier among the block's first `Threads` threads.
+template <int Threads>
+DEVICE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
+template <class T>
+DEVICE T shuffle_xor(T value, i32 lanes) {
+  return __shfl_xor_sync(~0U, value, lanes);
+}
+DEVICE bool warp_any(bool value) { return __any_sync(~0U, value); }
+
+// A whole warpgroup gives registers to the block's pool, or takes them from it.
+template <int Registers>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+template <int Registers>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// ---- Arithmetic. Conversions round to nearest even; minimum and maximum ignore a NaN. ----
+
+DEVICE f32 to_f32(bf16 x) { return __uint_as_float(static_cast<u32>(x.bits) << 16); }
+DEVICE f32 to_f32(f16 x) {
+  f32 y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+DEVICE f16 to_f16(f32 x) {
+  f16 y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+DEVICE bf16 to_bf16(f32 x) {
+  bf16 y;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+DEVICE void convert_pair(f16* to, f32 first, f32 second) {
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(to)) : "f"(second), "f"(first));
+}
+DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+      : "=r"(*reinterpret_cast<u32*>(to))
+      : "f"(second), "f"(first));
+}
+
+DEVICE f32 exp2_f32(f32 x) {
+  f32 y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+DEVICE f32 log2_f32(f32 x) { return log2f(x); }
+DEVICE f32 sqrt_f32(f32 x) { return sqrtf(x); }
+DEVICE f32 floor_f32(f32 x) { return floorf(x); }
+DEVICE f32 minimum(f32 a, f32 b) { return fminf(a, b); }
+DEVICE f32 maximum(f32 a, f32 b) { return fmaxf(a, b); }
+DEVICE f32 absolute(f32 a) { return fabsf(a); }
+
+// ---- Memory. N elements are 1 to 16 bytes, and their address is a multiple of their size. ----
+
+template <int Bytes>
+struct Word;
+template <>
+struct Word<1> {
+  using type = u8;
+};
+template <>
+struct Word<2> {
+  using type = u16;
+};
+template <>
+struct Word<4> {
+  using type = u32;
+};
+template <>
+struct Word<8> {
+  using type = uint2;
+};
+template <>
+struct Word<16> {
+  using type = uint4;
+};
+template <class T, int N>
+using Bits = typename Word<sizeof(T) * N>::type;
+
+// Out of range, a load gives zeros and a store is dropped.
+template <int N, class T>
+DEVICE void load_global(T* to, const T* from, bool in_range) {
+  Bits<T, N> bits{};
+  if (in_range) bits = *reinterpret_cast<const Bits<T, N>*>(from);
+  *reinterpret_cast<Bits<T, N>*>(to) = bits;
+}
+template <int N, class T>
+DEVICE void store_global(T* to, const T* from, bool in_range) {
+  if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<const Bits<T, N>*>(from);
+}
+// T is f32 or i32.
+template <class T>
+DEVICE void atomic_add_global(T* to, T value, bool in_range) {
+  if (in_range) atomicAdd(to, value);
+}
+template <int N, class T>
+DEVICE void load_shared(T* to, Shared<T> from) {
+  *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<Bits<T, N>*>(shared_memory + from.offset);
+}
+template <int N, class T>
+DEVICE void store_shared(Shared<T> to, const T* from) {
+  *reinterpret_cast<Bits<T, N>*>(shared_memory + to.offset) =
+      *reinterpret_cast<const Bits<T, N>*>(from);
+}
+
+template <class T>
+DEVICE u32 address_of(Shared<T> place) {
+  return static_cast<u32>(__cvta_generic_to_shared(shared_memory)) + place.offset;
+}
+
+// Stores four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and holds
+// in from[2 * m] and the next element columns 2 * (l % 4) and the next of row l / 4 of matrix m.
+template <class T>
+DEVICE void store_matrices(Shared<T> row, const T* from) {
+  const u32* words = reinterpret_cast<const u32*>(from);
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
+// ---- Transaction barriers ----
+
+DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(barrier)), "r"(arrivals)
+               : "memory");
+}
+DEVICE void mbarrier_arrive(Shared<u64> barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(barrier)) : "memory");
+}
+// Arrives, and makes the phase last until `bytes` more have been copied.
+DEVICE void mbarrier_expect(Shared<u64> barrier, i32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(barrier)),
+               "r"(bytes)
+               : "memory");
+}
+// Returns once the phase of that parity has ended. A new barrier passes parity 1.
+DEVICE void mbarrier_wait(Shared<u64> barrier, i32 parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      " @!done bra again; }" ::"r"(address_of(barrier)),
+      "r"(parity)
+      : "memory");
+}
+// Orders this thread's ordinary stores to shared memory before reads by TMA and wgmma.
+DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- TMA. Coordinates come innermost first. ----
+
+struct alignas(64) TensorMap {
+  u64 words[16];
+};
+
+template <class T>
+DEVICE void tma_load(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i32 x, i32 y, i32 z,
+                     i32 w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(address_of(to)),
+      "l"(&map), "r"(address_of(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+template <class T>
+DEVICE void tma_store(const TensorMap& map, Shared<T> from, i32 x, i32 y, i32 z, i32 w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          &map),
+      "r"(address_of(from)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+template <class T>
+DEVICE void tma_add(const TensorMap& map, Shared<T> from, i32 x, i32 y, i32 z, i32 w) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group"
+      " [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
+      "r"(address_of(from)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+// Closes a group of this thread's tma_store and tma_add calls.
+DEVICE void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Returns once all but the newest `Pending` groups have read their shared memory.
+template <int Pending>
+DEVICE void tma_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// ---- mma.sync: c += a b, with the fragments of the PTX manual ----
+
+#define DEFINE_MMA(name, T, shape_and_types)                                                 \
+  DEVICE void name(f32* c, const T* a, const T* b) {                                         \
+    const u32* x = reinterpret_cast<const u32*>(a);                                          \
+    const u32* y = reinterpret_cast<const u32*>(b);                                          \
+    asm("mma.sync.aligned." shape_and_types                                                  \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                     \
+        : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));                 \
+  }
+DEFINE_MMA(mma_m16n8k16, f16, "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_m16n8k16, bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+// Ignores the low 13 bits of each operand.
+DEFINE_MMA(mma_m16n8k8_tf32, f32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+
+// ---- wgmma ----
+
+// Describes a swizzled operand. Adding n to the result moves it by 16 n bytes.
+template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
+DEVICE u64 matrix_descriptor(Shared<T> start) {
+  constexpr u64 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
+  return (address_of(start) & 0x3FFFF) >> 4 | u64{LeadingBytes >> 4} << 16 |
+         u64{StrideBytes >> 4} << 32 | mode << 62;
+}
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+// Keeps the compiler from moving these registers' uses across a fence or a wait.
+template <int N, class T>
+DEVICE void pin(T* registers) {
+  UNROLL
+  for (int i = 0; i < N * static_cast<int>(sizeof(T)) / 4; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("" : "+f"(registers[i])::"memory");
+    } else {
+      asm volatile("" : "+r"(reinterpret_cast<u32*>(registers)[i])::"memory");
+    }
+  }
+}
+
+// One m64nNk16 instruction: c = a b + (accumulate ? c : 0). A transposed operand is MN-major.
+// "ss" takes both operands from shared memory, "rs" takes a from 8 elements in registers.
+// The register list differs with N, so the back end appends a definition of each one in use.
+template <int N, int TransposeA, int TransposeB>
+DEVICE void wgmma_ss_f16(f32* c, u64 a, u64 b, bool accumulate);
+template <int N, int TransposeA, int TransposeB>
+DEVICE void wgmma_ss_bf16(f32* c, u64 a, u64 b, bool accumulate);
+template <int N, int TransposeB>
+DEVICE void wgmma_rs_f16(f32* c, const f16* a, u64 b, bool accumulate);
+template <int N, int TransposeB>
+DEVICE void wgmma_rs_bf16(f32* c, const bf16* a, u64 b, bool accumulate);

@@ -1,0 +1,162 @@
+
+// AMD's instructions. The simulator replaces this part of a kernel's source.
+// The back end defines kSharedBytes ahead of it. Everything is a compiler builtin, so LLVM places
+// the wait counts and the padding between matrix instructions.
+#define DEVICE __attribute__((device, always_inline)) inline
+#define KERNEL(threads) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+__attribute__((shared, aligned(16))) char shared_memory[kSharedBytes];
+
+template <class T, int N>
+using Packed = T __attribute__((ext_vector_type(N)));
+
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+template <class To, class T>
+DEVICE To gather(const T* registers) {
+  To value;
+  __builtin_memcpy(&value, registers, sizeof(To));
+  return value;
+}
+template <class T, class From>
+DEVICE void scatter(T* registers, From value) {
+  __builtin_memcpy(registers, &value, sizeof(From));
+}
+
+// ---- Threads. A warp is a wave of 64 lanes. ----
+
+DEVICE i32 lane_index() { return __builtin_amdgcn_workitem_id_x() % 64; }
+DEVICE i32 warp_index() {
+  return __builtin_amdgcn_readfirstlane(__builtin_amdgcn_workitem_id_x() / 64);
+}
+DEVICE i32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+
+DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// T has 32 bits.
+template <class T>
+DEVICE T shuffle_xor(T value, i32 lanes) {
+  return bit_cast<T>(
+      __builtin_amdgcn_ds_bpermute(4 * (lane_index() ^ lanes), bit_cast<i32>(value)));
+}
+DEVICE bool warp_any(bool value) { return __builtin_amdgcn_ballot_w64(value) != 0; }
+
+// Hints to LLVM's scheduler, which change no result. No instruction crosses a schedule_barrier.
+// A schedule_group asks for `Count` instructions of the kinds in `Mask` next.
+DEVICE void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
+template <int Mask, int Count>
+DEVICE void schedule_group() {
+  __builtin_amdgcn_sched_group_barrier(Mask, Count, 0);
+}
+
+// ---- Arithmetic. Conversions round to nearest even; minimum and maximum ignore a NaN. ----
+
+DEVICE f32 to_f32(f16 x) { return bit_cast<_Float16>(x); }
+DEVICE f32 to_f32(bf16 x) { return bit_cast<f32>(u32{x.bits} << 16); }
+DEVICE f16 to_f16(f32 x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
+// The bfloat16 nearest to x, in the upper half of the result.
+DEVICE u32 round_to_bf16(f32 x) {
+  const u32 bits = bit_cast<u32>(x);
+  return x != x ? 0x7fc00000U : bits + 0x7fff + (bits >> 16 & 1);
+}
+DEVICE bf16 to_bf16(f32 x) { return {static_cast<u16>(round_to_bf16(x) >> 16)}; }
+DEVICE void convert_pair(f16* to, f32 first, f32 second) {
+  scatter(to, Packed<_Float16, 2>{static_cast<_Float16>(first), static_cast<_Float16>(second)});
+}
+DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
+  scatter(to, __builtin_amdgcn_perm(round_to_bf16(second), round_to_bf16(first), 0x07060302));
+}
+
+DEVICE f32 exp2_f32(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE f32 log2_f32(f32 x) { return __builtin_log2f(x); }
+DEVICE f32 sqrt_f32(f32 x) { return __builtin_sqrtf(x); }
+DEVICE f32 floor_f32(f32 x) { return __builtin_floorf(x); }
+DEVICE f32 minimum(f32 a, f32 b) { return __builtin_fminf(a, b); }
+DEVICE f32 maximum(f32 a, f32 b) { return __builtin_fmaxf(a, b); }
+DEVICE f32 absolute(f32 a) { return __builtin_fabsf(a); }
+
+// ---- Memory. N elements are 1 to 16 bytes, and their address is a multiple of their size. ----
+
+template <int Bytes>
+struct Word {
+  using type = Packed<u32, Bytes / 4>;
+};
+template <>
+struct Word<1> {
+  using type = u8;
+};
+template <>
+struct Word<2> {
+  using type = u16;
+};
+template <>
+struct Word<4> {
+  using type = u32;
+};
+template <class T, int N>
+using Bits = typename Word<sizeof(T) * N>::type;
+
+// Out of range, a load gives zeros and a store is dropped.
+template <int N, class T>
+DEVICE void load_global(T* to, const T* from, bool in_range) {
+  Bits<T, N> bits{};
+  if (in_range) bits = *reinterpret_cast<const Bits<T, N>*>(from);
+  scatter(to, bits);
+}
+template <int N, class T>
+DEVICE void store_global(T* to, const T* from, bool in_range) {
+  if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = gather<Bits<T, N>>(from);
+}
+// T is f32 or i32.
+template <class T>
+DEVICE void atomic_add_global(T* to, T value, bool in_range) {
+  if (in_range) __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
+// Loads from `offset` bytes into a window of `bytes` at `base`, or zeros from beyond it, with no
+// branch. The window is the same in every lane, and no access may straddle its end.
+template <int N, class T>
+DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset) {
+  const auto window = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(base), 0, bytes, 0x00020000);
+  constexpr int size = sizeof(T) * N;
+  if constexpr (size == 1) scatter(to, __builtin_amdgcn_raw_buffer_load_b8(window, offset, 0, 0));
+  if constexpr (size == 2) scatter(to, __builtin_amdgcn_raw_buffer_load_b16(window, offset, 0, 0));
+  if constexpr (size == 4) scatter(to, __builtin_amdgcn_raw_buffer_load_b32(window, offset, 0, 0));
+  if constexpr (size == 8) scatter(to, __builtin_amdgcn_raw_buffer_load_b64(window, offset, 0, 0));
+  if constexpr (size == 16) {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b128(window, offset, 0, 0));
+  }
+}
+
+template <int N, class T>
+DEVICE void load_shared(T* to, Shared<T> from) {
+  scatter(to, *reinterpret_cast<Bits<T, N>*>(shared_memory + from.offset));
+}
+template <int N, class T>
+DEVICE void store_shared(Shared<T> to, const T* from) {
+  *reinterpret_cast<Bits<T, N>*>(shared_memory + to.offset) = gather<Bits<T, N>>(from);
+}
+
+// ---- MFMA: d += a b, with each operand's registers in the order of AMD's manual ----
+
+#define DEFINE_MFMA(name, T, Operand, results, builtin)                                           \
+  DEVICE void name(f32* d, const T* a, const T* b) {                                              \
+    scatter(d, builtin(gather<Operand>(a), gather<Operand>(b), gather<Packed<f32, results>>(d), 0, \
+                       0, 0));                                                                    \
+  }
+using FourHalves = Packed<_Float16, 4>;
+using FourShorts = Packed<i16, 4>;
+DEFINE_MFMA(mfma_16x16x16, f16, FourHalves, 4, __builtin_amdgcn_mfma_f32_16x16x16f16)
+DEFINE_MFMA(mfma_16x16x16, bf16, FourShorts, 4, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+DEFINE_MFMA(mfma_32x32x8, f16, FourHalves, 16, __builtin_amdgcn_mfma_f32_32x32x8f16)
+DEFINE_MFMA(mfma_32x32x8, bf16, FourShorts, 16, __builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
+DEFINE_MFMA(mfma_16x16x4, f32, f32, 4, __builtin_amdgcn_mfma_f32_16x16x4f32)

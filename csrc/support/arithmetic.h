@@ -1,0 +1,23 @@
+// Integer arithmetic with Python's rounding.
+#pragma once
+
+#include <cstdint>
+
+namespace tlt {
+
+constexpr int64_t floor_div(int64_t a, int64_t b) {
+  return a / b - static_cast<int64_t>(a % b != 0 && (a < 0) != (b < 0));
+}
+constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return floor_div(a + b - 1, b); }
+constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+constexpr bool is_power_of_two(int64_t a) { return a > 0 && (a & (a - 1)) == 0; }
+
+/// The smallest power of two that is at least `a`.
+constexpr int64_t next_power_of_two(int64_t a) {
+  int64_t power = 1;
+  while (power < a) power *= 2;
+  return power;
+}
+
+}  // namespace tlt

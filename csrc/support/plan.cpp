@@ -1,0 +1,67 @@
+#include "support/plan.h"
+
+#include <algorithm>
+
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+using Kind = Formula::Kind;
+
+int64_t leaf(const Formula::Step& step, const Arguments& arguments) {
+  const auto element = [&](const auto& items) -> const auto& {
+    invariant(static_cast<size_t>(step.value) < items.size(), "a call has too few arguments");
+    return items[step.value];
+  };
+  switch (step.kind) {
+    case Kind::Size:
+      return element(arguments.tensors).sizes.at(step.dimension);
+    case Kind::Stride:
+      return element(arguments.tensors).strides.at(step.dimension);
+    case Kind::Scalar:
+      return element(arguments.scalars).integer;
+    case Kind::Processors:
+      return arguments.processors;
+    default:
+      return step.value;
+  }
+}
+
+int64_t combine(Kind kind, int64_t a, int64_t b) {
+  switch (kind) {
+    case Kind::Add:
+      return a + b;
+    case Kind::Subtract:
+      return a - b;
+    case Kind::Multiply:
+      return a * b;
+    case Kind::Min:
+      return std::min(a, b);
+    case Kind::Max:
+      return std::max(a, b);
+    default:
+      require(b != 0, "the kernel's grid divides by zero for these arguments; check their sizes");
+      return kind == Kind::Divide ? floor_div(a, b) : floor_mod(a, b);
+  }
+}
+
+}  // namespace
+
+int64_t Formula::evaluate(const Arguments& arguments) const {
+  std::array<int64_t, 32> stack{};
+  size_t depth = 0;
+  for (const Step& step : steps) {
+    if (step.kind <= Kind::Processors) {
+      stack.at(depth++) = leaf(step, arguments);
+    } else {
+      --depth;
+      stack.at(depth - 1) = combine(step.kind, stack.at(depth - 1), stack.at(depth));
+    }
+  }
+  invariant(depth == 1, "a launch formula is malformed");
+  return stack[0];
+}
+
+}  // namespace tlt

@@ -1,0 +1,119 @@
+// What the compiler hands to the runtime: each kernel's source, and how to launch it.
+// A plan is plain data. It serves every call of one shape class, on any card of its target.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace tlt {
+
+inline constexpr int kMaxRank = 8;
+
+/// One tensor of a call. Strides count elements. A tensor that is absent has null data.
+struct TensorArgument {
+  void* data = nullptr;
+  DType dtype = DType::Float32;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> sizes{};
+  std::array<int64_t, kMaxRank> strides{};
+};
+
+/// One scalar of a call; the parameter's type says which field counts.
+struct ScalarArgument {
+  int64_t integer = 0;
+  double real = 0;
+};
+
+/// A call's tensors and scalars, each in the order in which the program declares them.
+struct Arguments {
+  std::span<const TensorArgument> tensors;
+  std::span<const ScalarArgument> scalars;
+  int processors = 1;  ///< The device's SMs, compute units or threads.
+};
+
+/// An integer that depends on a call's arguments, in postfix form.
+struct Formula {
+  enum class Kind : uint8_t {
+    Constant,    ///< Pushes `value`.
+    Size,        ///< Pushes size `dimension` of tensor `value`.
+    Stride,      ///< Pushes stride `dimension` of tensor `value`.
+    Scalar,      ///< Pushes integer scalar `value`.
+    Processors,  ///< Pushes the number of processors.
+    Add,
+    Subtract,
+    Multiply,
+    Divide,  ///< Rounds down.
+    Modulo,
+    Min,
+    Max,
+  };
+  struct Step {
+    Kind kind = Kind::Constant;
+    int64_t value = 0;
+    int dimension = 0;
+  };
+  std::vector<Step> steps;
+
+  [[nodiscard]] int64_t evaluate(const Arguments& arguments) const;
+};
+
+/// A TMA descriptor of rank 4, innermost dimension first. Out-of-range elements read as zero.
+/// A size may evaluate to zero: the launcher then encodes a map from which nothing is read.
+struct TensorMapPlan {
+  std::array<Formula, 4> sizes;
+  std::array<Formula, 3> byte_strides;  ///< Of dimensions 1 to 3.
+  std::array<int, 4> box{1, 1, 1, 1};
+  int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+};
+
+/// One parameter of a generated kernel.
+struct ParameterPlan {
+  enum class Kind : uint8_t {
+    Pointer,    ///< The data of tensor `index`.
+    Integer,    ///< `value`, as `dtype`: any integer type, or bool.
+    Real,       ///< Scalar `index`, as float32.
+    TensorMap,  ///< `map` over tensor `index`: 128 bytes by value, aligned to 64.
+  };
+  Kind kind = Kind::Pointer;
+  DType dtype = DType::Int32;  ///< Of the scalar, or of the tensor's elements.
+  int index = 0;
+  bool written = false;  ///< Whether the kernel stores to the tensor.
+  Formula value;
+  TensorMapPlan map;
+};
+
+/// Generated source, in the order in which a compiler reads it. It includes no header.
+struct Source {
+  std::string types;
+  std::string instructions;  ///< The only part that the simulator replaces.
+  std::string body;
+
+  [[nodiscard]] std::string text() const { return types + instructions + body; }
+};
+
+/// On a GPU, `name` is a kernel on a one-dimensional grid. On the CPU it is
+///   extern "C" void name(void* const* parameters, i64 first_block, i64 end_block, void* workspace)
+/// where `parameters[i]` points to parameter i, as for a GPU launch, and `workspace` is
+/// `shared_bytes` long, aligned to 64 and private to the calling thread.
+struct KernelPlan {
+  std::string name;
+  Source source;
+  std::vector<ParameterPlan> parameters;
+  Formula blocks;  ///< Nothing is launched when it is zero or less.
+  int threads = 1;
+  int shared_bytes = 0;  ///< Requested at launch on CUDA; declared in the source on HIP.
+};
+
+/// A program's kernels, in launch order.
+struct ProgramPlan {
+  std::string target;
+  std::vector<KernelPlan> kernels;
+  std::string report;  ///< What the compiler chose and declined, and why.
+};
+
+}  // namespace tlt

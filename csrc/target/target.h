@@ -1,0 +1,69 @@
+// Hardware facts, as data. Passes ask a target for capabilities, never for its vendor.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layout/layout.h"
+#include "support/dtype.h"
+
+namespace tlt {
+
+/// Selects the back end and the runtime.
+enum class Platform : uint8_t { Cpu, Cuda, Hip };
+
+/// One warp's c[m, n] += a[m, k] b[k, n], as three layouts over its lanes and registers.
+struct MatrixInstruction {
+  std::string name;           ///< Its wrapper in the prelude.
+  std::vector<DType> inputs;  ///< The types that a and b may have. c is float32.
+  Layout a;                   ///< Over (m, k).
+  Layout b;                   ///< Over (n, k).
+  Layout c;                   ///< Over (m, n).
+  /// The hardware computes the transpose of c, so the wrapper takes b before a.
+  bool swapped = false;
+  /// Any order of k is legal if both operands share it. This many instructions interleave their
+  /// k, so that one wide load from shared memory feeds them all.
+  int packing = 1;
+
+  [[nodiscard]] int64_t m() const { return c.extent(0); }
+  [[nodiscard]] int64_t n() const { return c.extent(1); }
+  [[nodiscard]] int64_t k() const { return a.extent(1); }
+};
+
+/// Shared memory serves a warp's access one group of lanes at a time. Only lanes of one group
+/// can conflict.
+using LaneGroups = std::vector<std::vector<int>>;
+
+struct Target {
+  std::string name;  ///< "gfx942", "sm_90a", "avx2", "avx512", "neon" or "generic".
+  Platform platform = Platform::Cpu;
+  std::string card;    ///< The flagship card, which stands in when no device is present.
+  int processors = 1;  ///< That card's SMs or compute units.
+
+  // GPUs
+  int lanes = 1;  ///< Of a warp or wave.
+  int max_threads = 1024;
+  int64_t shared_bytes = 0;  ///< The most that one block can have.
+  int banks = 32;            ///< Of shared memory, 4 bytes each.
+  LaneGroups wide_read_groups;  ///< For 16-byte reads, where they are not consecutive lanes.
+  std::vector<MatrixInstruction> matrix_instructions;  ///< The preferred one first.
+  bool warpgroup_gemm = false;  ///< Four warps multiply straight from shared memory (wgmma).
+  bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
+  bool buffer_loads = false;    ///< A load can check its own bounds.
+
+  // CPUs
+  int vector_bytes = 16;
+  int vector_registers = 16;
+  std::vector<std::string> compiler_flags;  ///< What the host compiler needs for this target.
+
+  /// The lane groups of a shared-memory access of `bytes` a lane.
+  [[nodiscard]] LaneGroups lane_groups(int bytes, bool is_read) const;
+};
+
+const std::vector<Target>& all_targets();
+
+/// Throws a UserError that lists the known names.
+const Target& target_named(std::string_view name);
+
+}  // namespace tlt
