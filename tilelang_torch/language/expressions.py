@@ -1,0 +1,196 @@
+"""Symbolic scalars and their types. An operator only builds text: C++ infers types and folds."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from .errors import TraceError, not_built
+from .text import TYPES, Name, Symbol, Text, commas, names_in, sketch
+
+_LEVELS = ("||", "&&", "== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / // %")
+_PRECEDENCE = {operator: rank for rank, level in enumerate(_LEVELS) for operator in level.split()}
+_UNARY = len(_LEVELS)
+_ATOM = _UNARY + 1
+
+_TYPE_ALIASES = {"float": "float32", "half": "float16", "int": "int32", "long": "int64"}
+
+Scalar: TypeAlias = "Expr | float"
+Integer: TypeAlias = "Expr | int"
+
+
+class DType(str):
+    """An element type. It equals its name, and calling it casts."""
+
+    def __new__(cls, name: object) -> "DType":
+        text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
+        text = _TYPE_ALIASES.get(text, text)
+        if text not in TYPES:
+            raise TraceError(f"{name!r} is not an element type. Use one of {', '.join(TYPES)}.")
+        return super().__new__(cls, text)
+
+    def __call__(self, value: Scalar) -> "Expr":
+        return call("cast", value, self)
+
+
+def _forward(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
+    return lambda self, other: binary(self, operator, other)
+
+
+def _reflected(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
+    return lambda self, other: binary(other, operator, self)
+
+
+class Expr:
+    """A scalar that Python does not know: it is fixed when the kernel is compiled, or runs."""
+
+    def __init__(self, text: Text, precedence: int = _ATOM) -> None:
+        self.text = text
+        self.precedence = precedence
+
+    @property
+    def name(self) -> Name | None:
+        """The name that is the whole expression, if there is one."""
+        return self.text[0] if len(self.text) == 1 and isinstance(self.text[0], Name) else None
+
+    @property
+    def reads_memory(self) -> bool:
+        return "[" in self.text
+
+    @property
+    def is_constant(self) -> bool:
+        return all(isinstance(n, Symbol) and n.keyword == "const" for n in names_in(self.text))
+
+    def without_lets(self) -> "Expr":
+        """The same value with `let`s written out, so that equal terms can cancel."""
+        text: list[str | Name] = []
+        for piece in self.text:
+            definition = piece.definition if isinstance(piece, Name) else None
+            text += ("(", *Expr(definition).without_lets().text, ")") if definition else (piece,)
+        return Expr(tuple(text), self.precedence)
+
+    def astype(self, dtype: object) -> "Expr":
+        return call("cast", self, as_type(dtype))
+
+    __add__, __radd__ = _forward("+"), _reflected("+")
+    __sub__, __rsub__ = _forward("-"), _reflected("-")
+    __mul__, __rmul__ = _forward("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _forward("/"), _reflected("/")
+    __floordiv__, __rfloordiv__ = _forward("//"), _reflected("//")
+    __mod__, __rmod__ = _forward("%"), _reflected("%")
+    __lshift__, __rlshift__ = _forward("<<"), _reflected("<<")
+    __rshift__, __rrshift__ = _forward(">>"), _reflected(">>")
+    __and__, __rand__ = _forward("&"), _reflected("&")
+    __xor__, __rxor__ = _forward("^"), _reflected("^")
+    __or__, __ror__ = _forward("|"), _reflected("|")
+    __lt__, __le__, __gt__, __ge__ = _forward("<"), _forward("<="), _forward(">"), _forward(">=")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return NotImplemented if other is None else binary(self, "==", other)
+
+    def __ne__(self, other: object) -> Any:
+        return NotImplemented if other is None else binary(self, "!=", other)
+
+    def __pos__(self) -> "Expr":
+        return self
+
+    def __neg__(self) -> "Expr":
+        return unary("-", self)
+
+    def __invert__(self) -> "Expr":
+        return unary("~", self)
+
+    def __abs__(self) -> "Expr":
+        return call("abs", self)
+
+    def __pow__(self, exponent: object) -> "Expr":
+        if not isinstance(exponent, int) or not 1 <= exponent <= 8:
+            raise not_built(f"`{self} ** {exponent}`", "Use an exponent from 1 to 8, or T.exp2.")
+        return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __bool__(self) -> bool:
+        raise TraceError(
+            f"Python needs the truth of `{self}`, which is symbolic. Use T.min, T.max or "
+            "T.if_then_else, or mark the function that tests it with @T.macro."
+        )
+
+    def __index__(self) -> int:
+        raise TraceError(
+            f"Python needs `{self}` as a number, but it is symbolic. Use T.cast and the scalar "
+            "functions of T, and index buffers rather than lists."
+        )
+
+    def __repr__(self) -> str:
+        return sketch(self.text)
+
+
+class TypeConstant(Expr):
+    """A `const` that stands for an element type. Calling it casts."""
+
+    def __call__(self, value: Scalar) -> Expr:
+        return call("cast", value, self)
+
+
+ElementType: TypeAlias = DType | TypeConstant
+
+
+def as_type(dtype: object) -> ElementType:
+    return dtype if isinstance(dtype, TypeConstant) else DType(dtype)
+
+
+def as_expr(value: object) -> Expr:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, str):
+        return Expr((str(DType(value)),))
+    if isinstance(value, bool):
+        return Expr(("true" if value else "false",))
+    if isinstance(value, numbers.Integral):
+        return _integer_literal(int(value))
+    if isinstance(value, numbers.Real):
+        return _literal(repr(float(value)))
+    raise TraceError(f"{value!r} is not a scalar. Use a number, or one element of a buffer.")
+
+
+def _literal(text: str) -> Expr:
+    return Expr((text,), _UNARY if text.startswith("-") else _ATOM)
+
+
+def _integer_literal(value: int) -> Expr:
+    if not -(2**63) <= value < 2**64:
+        raise TraceError(f"{value} does not fit in 64 bits. Write it as a float.")
+    if value >= 2**63:
+        return call("cast", value - 2**64, "uint64")
+    return unary("~", 2**63 - 1) if value == -(2**63) else _literal(str(value))
+
+
+def text_of(value: object, precedence: int = 0) -> Text:
+    """The value's text, in parentheses if it binds more loosely than `precedence`."""
+    expr = as_expr(value)
+    return expr.text if expr.precedence >= precedence else ("(", *expr.text, ")")
+
+
+def unary(operator: str, operand: object) -> Expr:
+    return Expr((operator, *text_of(operand, _ATOM)), _UNARY)
+
+
+def binary(left: object, operator: str, right: object) -> Expr:
+    rank = _PRECEDENCE[operator]
+    left_rank = rank + 1 if rank == _PRECEDENCE["=="] else rank  # Comparisons do not chain.
+    return Expr((*text_of(left, left_rank), f" {operator} ", *text_of(right, rank + 1)), rank)
+
+
+def call(function: str, *arguments: object) -> Expr:
+    return Expr((f"{function}(", *commas(map(text_of, arguments)), ")"))
+
+
+def is_literal(value: object, number: int) -> bool:
+    return not isinstance(value, Expr) and value == number
+
+
+def as_integer(value: object, role: str) -> Integer:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    raise TraceError(f"{role} is {value!r}. Use an integer; `//` and T.ceildiv divide to one.")

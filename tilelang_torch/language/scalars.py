@@ -1,0 +1,84 @@
+"""Scalar functions. Those that shapes are computed with keep plain numbers plain."""
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .errors import not_built
+from .expressions import Expr, Scalar, as_type, call
+
+
+def _is_symbolic(*values: object) -> bool:
+    return any(isinstance(value, Expr) for value in values)
+
+
+def _function(name: str) -> Callable[[Scalar], Expr]:
+    return lambda x: call(name, x)
+
+
+abs = _function("abs")
+exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
+sqrt, rsqrt, tanh, floor = map(_function, ("sqrt", "rsqrt", "tanh", "floor"))
+
+
+def min(a: Any, b: Any) -> Any:
+    return call("min", a, b) if _is_symbolic(a, b) else builtins.min(a, b)
+
+
+def max(a: Any, b: Any) -> Any:
+    return call("max", a, b) if _is_symbolic(a, b) else builtins.max(a, b)
+
+
+def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
+    return min(max(dst, min_val), max_val)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    return call("ceildiv", a, b) if _is_symbolic(a, b) else -(-a // b)
+
+
+def floordiv(a: Any, b: Any) -> Any:
+    return a // b
+
+
+def floormod(a: Any, b: Any) -> Any:
+    return a % b
+
+
+def if_then_else(cond: object, a: Scalar, b: Scalar) -> Any:
+    if isinstance(cond, Expr):
+        return call("select", cond, a, b)
+    return a if cond else b
+
+
+def cast(
+    value: Scalar, dtype: object, round: str = "", sat: bool = True, rbits: object = None
+) -> Expr:
+    """Converts a value. A float rounds to the nearest float, and towards zero to an integer."""
+    if round not in ("", "rn") or rbits is not None:
+        raise not_built(f"T.cast with round={round!r}", "Leave `round` and `rbits` out.")
+    return call("cast", value, as_type(dtype))
+
+
+def Cast(dtype: object, value: Scalar) -> Expr:
+    return cast(value, dtype)
+
+
+def reinterpret(value: Scalar, dtype: object) -> Expr:
+    """The same bits as another type of the same size."""
+    return call("reinterpret", value, as_type(dtype))
+
+
+def infinity(dtype: object) -> Expr:
+    return cast(math.inf, dtype)
+
+
+def min_value(dtype: object) -> Expr:
+    """The lowest finite value of a type."""
+    return call("lowest", as_type(dtype))
+
+
+def max_value(dtype: object) -> Expr:
+    """The highest finite value of a type."""
+    return call("highest", as_type(dtype))
