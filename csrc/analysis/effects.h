@@ -1,0 +1,33 @@
+// What each statement reads and writes. The dataflow graph, barriers, waits and the reuse of
+// shared memory all derive from this.
+#pragma once
+
+#include "ir/program.h"
+#include "ir/visit.h"
+
+namespace tlt {
+
+/// Buffers by name. A partial or conditional write also counts as a write.
+struct Effects {
+  Names reads;
+  Names writes;
+
+  [[nodiscard]] bool touches(const std::string& buffer) const {
+    return reads.contains(buffer) || writes.contains(buffer);
+  }
+  /// Whether the order of the two matters.
+  [[nodiscard]] bool conflicts_with(const Effects& other) const;
+  void include(Effects other);
+};
+
+/// With the statements inside it.
+Effects effects_of(const Stmt& stmt);
+Effects effects_of(const Block& block);
+/// Without them.
+Effects own_effects(const Stmt& stmt);
+
+/// Whether a value is the same whenever and in whichever thread it is computed, given its
+/// variables: it loads only from tensors that the kernel never writes.
+bool is_stable(const Expr& value, const Kernel& kernel);
+
+}  // namespace tlt

@@ -1,0 +1,35 @@
+#include "backends/compile.h"
+
+#include <utility>
+
+#include "backends/pipeline.h"
+#include "ir/parser.h"
+#include "ir/printer.h"
+#include "passes/bind.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+KernelPlan compile_kernel(Pipeline& pipeline) {
+  fail("the back end for ", pipeline.context.target.name, " is not built yet");
+}
+
+}  // namespace
+
+ProgramPlan compile_program(std::string_view ir, const Specialization& specialization,
+                            const Target& target, const PassObserver& observer) {
+  ProgramPlan plan{.target = target.name, .kernels = {}, .report = {}};
+  for (Kernel& kernel : bind(parse_program(ir), specialization).kernels) {
+    verify(kernel, Level::Tile);
+    if (observer) observer(kernel.name, "bind", to_text(kernel));
+    Pipeline pipeline{std::move(kernel), {target}, observer};
+    const KernelPlan& compiled = plan.kernels.emplace_back(compile_kernel(pipeline));
+    plan.report +=
+        cat("kernel ", compiled.name, " for ", target.name, ": ", compiled.threads, " threads, ",
+            compiled.shared_bytes, " bytes of shared memory\n", pipeline.context.report);
+  }
+  return plan;
+}
+
+}  // namespace tlt

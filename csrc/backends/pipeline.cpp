@@ -1,0 +1,23 @@
+#include "backends/pipeline.h"
+
+#include "ir/printer.h"
+#include "support/error.h"
+
+namespace tlt {
+
+void Pipeline::run(const std::string& name, Pass pass) {
+  pass(kernel, context);
+  if (observer) observer(kernel.name, name, to_text(kernel));
+  try {
+    verify(kernel, level);
+  } catch (const UserError& error) {
+    internal_error("after ", name, ": ", error.what());
+  }
+}
+
+void Pipeline::lower(const std::string& name, Pass pass) {
+  level = Level::Thread;
+  run(name, pass);
+}
+
+}  // namespace tlt

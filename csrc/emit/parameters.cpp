@@ -1,0 +1,132 @@
+#include "emit/parameters.h"
+
+#include <algorithm>
+#include <map>
+
+#include "emit/source_printer.h"
+#include "ir/printer.h"
+#include "ir/visit.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+using Kind = Formula::Kind;
+
+int tensor_index(const Signature& signature, const std::string& name) {
+  return static_cast<int>(std::ranges::find(signature.tensors, name, &Buffer::name) -
+                          signature.tensors.begin());
+}
+
+/// Where the launcher reads a symbol.
+Formula::Step source_of(const Expr& symbol, const Signature& signature) {
+  int scalars = 0;
+  for (const Symbol& each : signature.symbols) {
+    if (each.kind != Symbol::Kind::Scalar) continue;
+    if (each.name == symbol->name) return {Kind::Scalar, scalars};
+    ++scalars;
+  }
+  for (const Buffer& tensor : signature.tensors) {
+    for (int i = 0; i < tensor.rank(); ++i) {
+      const int index = tensor_index(signature, tensor.name);
+      if (tensor.sizes[i] == symbol) return {Kind::Size, index, i};
+      if (tensor.strides[i] == symbol) return {Kind::Stride, index, i};
+    }
+  }
+  fail("`", symbol, "` has no value at launch. Use it, alone, as a size or a stride of a tensor.");
+}
+
+void append_steps(const Expr& value, const Signature& signature, Formula& formula) {
+  static const std::map<Op, Kind> kBinary{{Op::Add, Kind::Add},
+                                          {Op::Subtract, Kind::Subtract},
+                                          {Op::Multiply, Kind::Multiply},
+                                          {Op::FloorDivide, Kind::Divide},
+                                          {Op::Modulo, Kind::Modulo},
+                                          {Op::Min, Kind::Min},
+                                          {Op::Max, Kind::Max}};
+  if (value->op == Op::Integer) {
+    formula.steps.push_back({Kind::Constant, value->integer});
+  } else if (value->op == Op::Variable) {
+    formula.steps.push_back(source_of(value, signature));
+  } else if (value->op == Op::Call && value->name == "processors") {
+    formula.steps.push_back({Kind::Processors});
+  } else if (value->op == Op::Cast && is_integer(value->type)) {
+    append_steps(value.operand(0), signature, formula);
+  } else {
+    const auto binary = kBinary.find(value->op);
+    require(binary != kBinary.end() && !is_float(value->type), "`", value,
+            "` cannot be computed at launch. A grid may use sizes, integer scalars, + - * // %, "
+            "min and max.");
+    for (const Expr& operand : value->operands) append_steps(operand, signature, formula);
+    formula.steps.push_back({binary->second});
+  }
+}
+
+TensorMapPlan plan_of(const TensorMap& map, const Kernel& kernel) {
+  const Buffer& tensor = kernel.buffer(map.tensor);
+  TensorMapPlan plan;
+  plan.swizzle_bytes = static_cast<int>(map.swizzle_bytes);
+  for (size_t i = 0; i < plan.sizes.size(); ++i) {
+    const bool padding = i >= map.order.size();
+    plan.sizes[i] = formula_of(padding ? 1 : tensor.sizes[map.order[i]], *kernel.signature);
+    if (!padding) plan.box[i] = static_cast<int>(map.box[i]);
+    if (i == 0) continue;
+    const Expr bytes = padding ? 16 : tensor.strides[map.order[i]] * size_in_bytes(tensor.dtype());
+    plan.byte_strides[i - 1] = formula_of(bytes, *kernel.signature);
+  }
+  return plan;
+}
+
+}  // namespace
+
+Formula formula_of(const Expr& value, const Signature& signature) {
+  Formula formula;
+  append_steps(value, signature, formula);
+  return formula;
+}
+
+std::vector<Parameter> parameters_of(const Kernel& kernel, const Names& written) {
+  const Signature& signature = *kernel.signature;
+  Names used = names_in(kernel.body);
+  used.merge(names_in(kernel.producer));
+  std::vector<Parameter> parameters;
+  const auto add = [&](const std::string& type, const std::string& name, ParameterPlan::Kind kind,
+                       DType dtype) -> ParameterPlan& {
+    ParameterPlan& plan = parameters.emplace_back(Parameter{type, identifier(name), {}}).plan;
+    plan.kind = kind;
+    plan.dtype = dtype;
+    return plan;
+  };
+
+  for (const TensorMap& map : kernel.maps) {
+    ParameterPlan& plan = add("GRID_CONSTANT TensorMap", map.name, ParameterPlan::Kind::TensorMap,
+                              kernel.buffer(map.tensor).dtype());
+    plan.index = tensor_index(signature, map.tensor);
+    plan.written = written.contains(map.tensor);
+    plan.map = plan_of(map, kernel);
+  }
+  for (const Buffer& tensor : signature.tensors) {
+    if (!used.contains(tensor.name)) continue;
+    const bool is_written = written.contains(tensor.name);
+    ParameterPlan& plan = add(cat(is_written ? "" : "const ", source_name(tensor.dtype()), "*"),
+                              tensor.name, ParameterPlan::Kind::Pointer, tensor.dtype());
+    plan.index = tensor_index(signature, tensor.name);
+    plan.written = is_written;
+  }
+  for (const Symbol& symbol : signature.symbols) {
+    if (!used.contains(symbol.name)) continue;
+    const bool is_real = is_float(symbol.type);
+    ParameterPlan& plan =
+        add(source_name(symbol.type), symbol.name,
+            is_real ? ParameterPlan::Kind::Real : ParameterPlan::Kind::Integer, symbol.type);
+    const Formula::Step source = source_of(symbol.variable(), signature);
+    if (is_real) {
+      plan.index = static_cast<int>(source.value);
+    } else {
+      plan.value.steps = {source};
+    }
+  }
+  return parameters;
+}
+
+}  // namespace tlt

@@ -1,0 +1,143 @@
+#include "ir/expr_parser.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+const Operator* find_operator(std::string_view spelling, bool (*fits)(const Operator&)) {
+  const auto rows = operators();
+  const auto row = std::ranges::find_if(
+      rows, [&](const Operator& each) { return each.spelling == spelling && fits(each); });
+  return row == rows.end() ? nullptr : &*row;
+}
+
+bool is_infix(const Operator& row) { return row.precedence < Precedence::Prefix; }
+bool is_prefix(const Operator& row) { return row.precedence == Precedence::Prefix; }
+bool is_function(const Operator& row) { return row.precedence == Precedence::Atom; }
+
+}  // namespace
+
+ExprParser::Nested::Nested(ExprParser& parser) : parser_(parser) {
+  require(++parser.depth_ <= kMaxNesting, "IR line ", parser.tokens.peek().line,
+          ": nesting is deeper than ", kMaxNesting, ". Give some of its parts a name.");
+}
+
+Expr ExprParser::expr(Precedence loosest) {
+  const Nested nested(*this);
+  Expr left = operand();
+  for (int chained = 0;; ++chained) {
+    const std::string_view text = tokens.peek().text;
+    const bool mirrored = text == ">" || text == ">=";
+    const Operator* row = find_operator(!mirrored ? text : text == ">" ? "<" : "<=", is_infix);
+    if (row == nullptr || row->precedence < loosest) return left;
+    if (chained == kMaxNesting) tokens.unexpected(cat("at most ", kMaxNesting, " operators"));
+    tokens.next();
+    Exprs operands{left, expr(tighter(row->precedence))};
+    if (mirrored) std::swap(operands[0], operands[1]);
+    if (row->typing == Typing::Logical) {
+      for (Expr& each : operands) each = build(Op::Cast, {each, type_name(DType::Bool)});
+    }
+    left = build(row->op, std::move(operands));
+  }
+}
+
+Exprs ExprParser::exprs(std::string_view open, std::string_view close) {
+  return list(open, close, [&] { return expr(); });
+}
+
+std::vector<int64_t> ExprParser::integers(std::string_view open, std::string_view close) {
+  return list(open, close, [&] { return tokens.integer(); });
+}
+
+DType ExprParser::dtype() {
+  const auto type = dtype_named(tokens.peek().text);
+  if (!type || *type > DType::Type) tokens.unexpected("a type");
+  tokens.next();
+  return *type;
+}
+
+const Buffer& ExprParser::buffer() {
+  const auto found = buffers.find(std::string(tokens.peek().text));
+  if (found == buffers.end()) tokens.unexpected("a declared buffer");
+  tokens.next();
+  return found->second;
+}
+
+Expr ExprParser::operand() {
+  const Token token = tokens.peek();
+  if (token.kind == Token::Kind::Integer) return tokens.integer();
+  if (token.kind == Token::Kind::Real) return real(tokens.real());
+  if (token.kind == Token::Kind::Word) return named();
+  if (token.text == "-" && tokens.peek(1).kind == Token::Kind::Integer) {
+    tokens.next();
+    return static_cast<int64_t>(-static_cast<uint64_t>(tokens.integer()));
+  }
+  if (const Operator* row = find_operator(token.text, is_prefix)) {
+    tokens.next();
+    return build(row->op, {expr(Precedence::Prefix)});
+  }
+  if (tokens.accept("$")) return wrapper_call();
+  if (tokens.accept("&")) {
+    const std::string name = buffer().name;
+    tokens.expect("[");
+    const Expr index = expr();
+    tokens.expect("]");
+    return address(name, index);
+  }
+  if (!tokens.accept("(")) tokens.unexpected("an expression");
+  Expr inner = expr();
+  tokens.expect(")");
+  return inner;
+}
+
+Expr ExprParser::named() {
+  const std::string name(tokens.peek().text);
+  const Operator* row = find_operator(name, is_function);
+  if (row != nullptr && tokens.peek(1).text == "(") {
+    tokens.next();
+    return build(row->op, exprs("(", ")"));
+  }
+  if (const auto found = variables.find(name); found != variables.end()) {
+    tokens.next();
+    return found->second;
+  }
+  if (buffers.contains(name)) {
+    const DType type = buffer().dtype();
+    return load(name, type, exprs("[", "]"));
+  }
+  if (name == "true" || name == "false") return boolean(tokens.word() == "true");
+  if (name == "inf" || name == "nan") return real(tokens.real());
+  if (dtype_named(name)) return type_name(dtype());
+  tokens.unexpected("a declared name");
+}
+
+Expr ExprParser::wrapper_call() {
+  std::string name = tokens.word();
+  std::vector<int64_t> statics;
+  if (tokens.peek().text == "<") statics = integers("<", ">");
+  Exprs arguments = exprs("(", ")");
+  const DType result = tokens.accept(":") ? dtype() : DType::Handle;
+  return call(std::move(name), std::move(arguments), std::move(statics), result);
+}
+
+Expr ExprParser::build(Op op, Exprs operands) const {
+  try {
+    return apply(op, std::move(operands));
+  } catch (const UserError& error) {
+    // The statement's own location comes after it.
+    size_t ahead = 0;
+    while (tokens.peek(ahead).kind != Token::Kind::String &&
+           tokens.peek(ahead).kind != Token::Kind::End) {
+      ++ahead;
+    }
+    const std::string_view file = tokens.peek(ahead).text;
+    if (file.empty()) fail("IR line ", tokens.peek().line, ": ", error.what());
+    fail(file.substr(1, file.size() - 2), ":", tokens.peek(ahead + 2).text, ": ", error.what());
+  }
+}
+
+}  // namespace tlt

@@ -1,0 +1,240 @@
+#include "ir/simplify.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "ir/facts.h"
+#include "ir/linear.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+bool is_signed_index(DType type) { return type == DType::Int32 || type == DType::Int64; }
+
+bool is_literal(const Expr& expr) { return expr->op <= Op::TypeName; }
+
+template <class Number>
+Expr compare(Op op, Number a, Number b) {
+  switch (op) {
+    case Op::Less:
+      return boolean(a < b);
+    case Op::LessEqual:
+      return boolean(a <= b);
+    case Op::Equal:
+      return boolean(a == b);
+    case Op::NotEqual:
+      return boolean(a != b);
+    default:
+      return {};
+  }
+}
+
+Expr fold_reals(Op op, double a, double b) {
+  switch (op) {
+    case Op::Add:
+      return real(a + b);
+    case Op::Subtract:
+      return real(a - b);
+    case Op::Multiply:
+      return real(a * b);
+    case Op::Divide:
+      return real(a / b);
+    case Op::Negate:
+      return real(-a);
+    default:
+      return compare(op, a, b);
+  }
+}
+
+Expr fold_integers(Op op, DType type, int64_t a, int64_t b) {
+  const auto bits = static_cast<uint64_t>(a);
+  const auto wrap = [&](uint64_t value) { return integer(static_cast<int64_t>(value), type); };
+  const bool shifts = b >= 0 && b < 64;
+  switch (op) {
+    case Op::Add:
+      return wrap(bits + b);
+    case Op::Subtract:
+      return wrap(bits - b);
+    case Op::Multiply:
+      return wrap(bits * b);
+    case Op::FloorDivide:
+      return b > 0 ? integer(floor_div(a, b), type) : Expr();
+    case Op::Modulo:
+      return b > 0 ? integer(floor_mod(a, b), type) : Expr();
+    case Op::ShiftLeft:
+      return shifts ? wrap(bits << b) : Expr();
+    case Op::ShiftRight:
+      return shifts ? integer(a >> b, type) : Expr();
+    case Op::And:
+      return wrap(bits & b);
+    case Op::Or:
+      return wrap(bits | b);
+    case Op::Xor:
+      return wrap(bits ^ b);
+    case Op::Negate:
+      return wrap(-bits);
+    case Op::Not:
+      return boolean(a == 0);
+    case Op::Invert:
+      return type == DType::Bool ? boolean(a == 0) : wrap(~bits);
+    case Op::Min:
+      return integer(std::min(a, b), type);
+    case Op::Max:
+      return integer(std::max(a, b), type);
+    default:
+      return compare(op, a, b);
+  }
+}
+
+Expr simplify_cast(const Expr& value, DType type) {
+  require(type <= DType::Float32 && value->type <= DType::Float32, "cannot cast ", value->type,
+          " to ", type, "; both must be numbers");
+  if (value->type == type) return value;
+  if (value->op == Op::Integer && value->type != DType::UInt64) {
+    return is_float(type) ? cast(real(static_cast<double>(value->integer)), type)
+                          : integer(value->integer, type);
+  }
+  if (value->op == Op::Real && is_integer(type) && std::abs(value->real) < 1e18) {
+    return integer(static_cast<int64_t>(value->real), type);
+  }
+  // Widening loses nothing, so narrowing back undoes it.
+  const bool widened = value->op == Op::Cast && value.operand(0)->type == type &&
+                       ((is_half(type) && value->type == DType::Float32) ||
+                        (type == DType::Int32 && value->type == DType::Int64));
+  return widened ? value.operand(0) : Expr();
+}
+
+Expr finite_end(DType type, bool highest) {
+  if (!is_float(type)) {
+    if (type == DType::UInt64) return integer(highest ? -1 : 0, type);
+    return integer(highest ? facts_of(type).max : facts_of(type).min, type);
+  }
+  const double end = type == DType::Float16    ? 65504
+                     : type == DType::BFloat16 ? std::bit_cast<float>(0x7f7f0000)
+                                               : std::numeric_limits<float>::max();
+  return cast(real(highest ? end : -end), type);
+}
+
+Expr simplify_logic(Op op, const Expr& a, const Expr& b) {
+  if (op == Op::Invert) return negation(a);
+  if (op == Op::Not) {
+    if (a->op == Op::Not) return a.operand(0);
+    const bool ordered = (a->op == Op::Less || a->op == Op::LessEqual) &&
+                         is_integer(a.operand(0)->type);  // With a NaN, neither order holds.
+    return ordered
+               ? apply(a->op == Op::Less ? Op::LessEqual : Op::Less, {a.operand(1), a.operand(0)})
+               : Expr();
+  }
+  if (op != Op::And && op != Op::Or) return {};
+  const int64_t neutral = op == Op::And ? 1 : 0;
+  if (a.is(neutral) || b.is(1 - neutral) || a == b) return b;
+  return b.is(neutral) || a.is(1 - neutral) ? a : Expr();
+}
+
+/// Terms that the divisor divides leave the division: (64 * i + j) // 8 is 8 * i + j // 8.
+Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
+  const Linear sum = Linear::of(dividend);
+  Linear whole{sum.type};
+  Linear rest{sum.type};
+  for (const auto& [atom, coefficient] : sum.terms) {
+    if (coefficient % divisor == 0) {
+      whole.add(atom, coefficient / divisor);
+    } else {
+      rest.add(atom, coefficient);
+    }
+  }
+  whole.constant = sum.constant / divisor;
+  rest.constant = sum.constant % divisor;
+  const Expr remainder = rest.expr();
+  const int64_t quotient = floor_div(remainder->facts.min, divisor);
+  if (quotient == floor_div(remainder->facts.max, divisor)) {
+    return op == Op::Modulo ? remainder - Expr(quotient) * divisor : whole.expr() + quotient;
+  }
+  if (op == Op::Modulo && remainder.is_multiple_of(divisor)) return zero(sum.type);
+  if (remainder == dividend) return {};
+  return op == Op::Modulo ? remainder % divisor : whole.expr() + remainder / divisor;
+}
+
+/// What the range of a - b decides.
+Expr simplify_order(Op op, const Expr& a, const Expr& b) {
+  const Facts gap = (a - b)->facts;
+  if (op == Op::Min || op == Op::Max) {
+    if (gap.max <= 0) return op == Op::Min ? a : b;
+    return gap.min >= 0 ? (op == Op::Min ? b : a) : Expr();
+  }
+  if ((op == Op::Equal || op == Op::NotEqual) && gap.min < 0 && gap.max > 0) return {};
+  Expr at_min = compare<int64_t>(op, gap.min, 0);
+  return at_min == compare<int64_t>(op, gap.max, 0) ? at_min : Expr();
+}
+
+Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
+  Linear sum{a->type};
+  switch (op) {
+    case Op::Add:
+    case Op::Subtract:
+      sum.add(a, 1);
+      sum.add(b, op == Op::Add ? 1 : -1);
+      return sum.expr();
+    case Op::Negate:
+      return a * -1;
+    case Op::Multiply:
+      if (a->op == Op::Integer) return b * a;
+      if (b->op != Op::Integer) return {};
+      sum.add(a, b->integer);
+      return sum.expr();
+    case Op::FloorDivide:
+    case Op::Modulo:
+      return b.constant() > 0 ? simplify_division(op, a, b->integer) : Expr();
+    case Op::Xor:
+      return a.is(0) ? b : b.is(0) ? a : Expr();
+    case Op::Less:
+    case Op::LessEqual:
+    case Op::Equal:
+    case Op::NotEqual:
+    case Op::Min:
+    case Op::Max:
+      return simplify_order(op, a, b);
+    default:
+      return {};
+  }
+}
+
+}  // namespace
+
+Expr simplify(const Node& node) {
+  const Op op = node.op;
+  const Expr& a = node.operands.front();
+  const Expr& b = node.operands.back();
+  switch (op) {
+    case Op::Cast:
+      return simplify_cast(a, node.type);
+    case Op::Reinterpret:
+      require(size_in_bytes(a->type) == size_in_bytes(node.type), "cannot reinterpret ", a->type,
+              " as ", node.type, "; their sizes must match");
+      return a->type == node.type ? a : Expr();
+    case Op::Lowest:
+    case Op::Highest:
+      return finite_end(node.type, op == Op::Highest);
+    case Op::CeilDivide:
+      return (a + b - 1) / b;
+    case Op::Select:
+      if (a->op == Op::Integer) return a.is(1) ? node.operands[1] : b;
+      return node.operands[1] == b ? b : Expr();
+    default:
+      break;
+  }
+  if (is_literal(a) && is_literal(b)) {
+    if (a->op == Op::Real) return fold_reals(op, a->real, b->real);
+    const bool beyond_int64 = a->type == DType::UInt64 && (a->integer < 0 || b->integer < 0);
+    return beyond_int64 ? Expr() : fold_integers(op, node.type, a->integer, b->integer);
+  }
+  if (a->type == DType::Bool) return simplify_logic(op, a, b);
+  if (is_signed_index(a->type)) return simplify_signed(op, a, b);
+  if (op == Op::Multiply && b == real(1)) return a;
+  return op == Op::Multiply && a == real(1) ? b : Expr();
+}
+
+}  // namespace tlt

@@ -1,0 +1,30 @@
+// What every pass is given beside its kernel.
+#pragma once
+
+#include <string>
+
+#include "ir/program.h"
+#include "support/text.h"
+#include "target/target.h"
+
+namespace tlt {
+
+struct Context {
+  const Target& target;
+  /// What was chosen and declined, and why, a line each.
+  std::string report{};
+
+  template <class... Pieces>
+  void note(const Location& location, const Pieces&... message) {
+    const std::string line = cat("  ", location, message..., "\n");
+    if (report.find(line) == std::string::npos) report += line;
+  }
+
+  [[nodiscard]] int warps(const Kernel& kernel) const {
+    return kernel.thread_count() / target.lanes;
+  }
+};
+
+using Pass = void (*)(Kernel&, Context&);
+
+}  // namespace tlt

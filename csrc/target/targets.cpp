@@ -1,0 +1,140 @@
+// The table of targets.
+#include <algorithm>
+#include <numeric>
+
+#include "support/error.h"
+#include "target/target.h"
+
+namespace tlt {
+namespace {
+
+Digit reg(int64_t extent, int64_t stride) { return {Axis::Register, extent, stride}; }
+Digit lane(int64_t extent, int64_t stride) { return {Axis::Lane, extent, stride}; }
+
+/// AMD's CDNA3 ISA manual, "Matrix Arithmetic Instructions". We always compute the transpose, so
+/// that each lane holds consecutive columns of c. A result is then an `a` operand as it stands.
+std::vector<MatrixInstruction> mfma_instructions() {
+  const Layout four_columns({{lane(16, 1)}, {reg(4, 1), lane(4, 16)}});
+  const Layout one_column({{lane(16, 1)}, {lane(4, 16)}});
+  return {{.name = "mfma_16x16x16",
+           .inputs = {DType::Float16, DType::BFloat16},
+           .a = four_columns,
+           .b = four_columns,
+           .c = four_columns,
+           .swapped = true,
+           .packing = 2},
+          {.name = "mfma_16x16x4",
+           .inputs = {DType::Float32},
+           .a = one_column,
+           .b = one_column,
+           .c = four_columns,
+           .swapped = true,
+           .packing = 4}};
+}
+
+/// The PTX manual, "Matrix Fragments for mma". Each warp of a wgmma holds the same a and c.
+std::vector<MatrixInstruction> mma_instructions() {
+  const Digits pair{reg(2, 1), lane(4, 1)};
+  const Layout c({{lane(8, 4), reg(2, 2)}, pair});
+  const Digits two_pairs_of_a{reg(2, 1), lane(4, 1), reg(2, 4)};
+  const Digits two_pairs_of_b{reg(2, 1), lane(4, 1), reg(2, 2)};
+  return {{.name = "mma_m16n8k16",
+           .inputs = {DType::Float16, DType::BFloat16},
+           .a = Layout({{lane(8, 4), reg(2, 2)}, two_pairs_of_a}),
+           .b = Layout({{lane(8, 4)}, two_pairs_of_b}),
+           .c = c},
+          // The manual's k is (lane 4) (reg 2). We take it in the order of c's columns instead.
+          {.name = "mma_m16n8k8",
+           .inputs = {DType::Float32},
+           .a = Layout({{lane(8, 4), reg(2, 1)}, {reg(2, 2), lane(4, 1)}}),
+           .b = Layout({{lane(8, 4)}, pair}),
+           .c = c}};
+}
+
+/// For ds_read_b128, from AMD's "Avoiding LDS Bank Conflicts on AMD GPUs Using CK-Tile".
+LaneGroups cdna3_wide_reads() {
+  LaneGroups groups;
+  for (const int half : {0, 32}) {
+    for (const auto& [first, second] : {std::pair{0, 20}, {4, 16}, {8, 28}, {12, 24}}) {
+      std::vector<int>& group = groups.emplace_back();
+      for (int i = 0; i < 4; ++i) group.insert(group.end(), {half + first + i, half + second + i});
+    }
+  }
+  return groups;
+}
+
+Target cpu(std::string name, int vector_bytes, int vector_registers,
+           std::vector<std::string> flags) {
+  Target target;
+  target.name = std::move(name);
+  target.card = "CPU";
+  target.vector_bytes = vector_bytes;
+  target.vector_registers = vector_registers;
+  target.compiler_flags = std::move(flags);
+  return target;
+}
+
+Target gfx942() {
+  Target target;
+  target.name = "gfx942";
+  target.platform = Platform::Hip;
+  target.card = "MI300X";
+  target.processors = 304;
+  target.lanes = 64;
+  target.shared_bytes = 65536;
+  target.wide_read_groups = cdna3_wide_reads();
+  target.matrix_instructions = mfma_instructions();
+  target.buffer_loads = true;
+  return target;
+}
+
+Target sm_90a() {
+  Target target;
+  target.name = "sm_90a";
+  target.platform = Platform::Cuda;
+  target.card = "H100";
+  target.processors = 132;
+  target.lanes = 32;
+  target.shared_bytes = 232448;
+  target.matrix_instructions = mma_instructions();
+  target.warpgroup_gemm = true;
+  target.tensor_copies = true;
+  return target;
+}
+
+}  // namespace
+
+LaneGroups Target::lane_groups(int bytes, bool is_read) const {
+  if (bytes == 16 && is_read && !wide_read_groups.empty()) return wide_read_groups;
+  const int size = std::min(lanes, 4 * banks / std::max(bytes, 4));
+  LaneGroups groups(lanes / size, std::vector<int>(size));
+  for (size_t i = 0; i < groups.size(); ++i) {
+    std::iota(groups[i].begin(), groups[i].end(), static_cast<int>(i) * size);
+  }
+  return groups;
+}
+
+const std::vector<Target>& all_targets() {
+  static const std::vector<Target> targets{
+      gfx942(),
+      sm_90a(),
+      cpu("avx2", 32, 16, {"-mavx2", "-mfma", "-mf16c"}),
+      cpu("avx512", 64, 32,
+          {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c",
+           "-mprefer-vector-width=512"}),
+      cpu("neon", 16, 32, {}),
+      cpu("generic", 16, 16, {})};
+  return targets;
+}
+
+const Target& target_named(std::string_view name) {
+  const auto& targets = all_targets();
+  const auto found = std::ranges::find(targets, name, &Target::name);
+  if (found == targets.end()) {
+    fail("target is \"", name, "\", which is not supported; use one of: ",
+         join(targets, ", ", [](const Target& target) { return target.name; }));
+  }
+  return *found;
+}
+
+}  // namespace tlt
