@@ -50,15 +50,12 @@ add_custom_command(
 
 file(GLOB programs CONFIGURE_DEPENDS kernels/*.py)
 file(GLOB tracer CONFIGURE_DEPENDS tilelang_torch/language/*.py)
-if(tracer)
-  set(trace "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tilelang_torch/language/trace_kernels.py"
-            programs ${programs})
-endif()
 add_custom_command(
   OUTPUT embedded_programs.cpp
   COMMAND "${CMAKE_COMMAND}" -E rm -rf programs
   COMMAND "${CMAKE_COMMAND}" -E make_directory programs
-  COMMAND ${trace}
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tilelang_torch/language/trace_kernels.py"
+          programs ${programs}
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/embed.py" embedded_program
           embedded_programs.cpp programs "*.tile"
   DEPENDS cmake/embed.py ${programs} ${tracer}

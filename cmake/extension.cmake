@@ -29,7 +29,7 @@ target_link_options(tilelang_core PRIVATE LINKER:-Bsymbolic-functions)
 
 # It has no path to libtorch_cpu.so: whoever loads it has loaded their own PyTorch first.
 file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
-add_library(tilelang_ops SHARED "${PROJECT_BINARY_DIR}/empty.cpp" ${ops_sources})
+add_library(tilelang_ops SHARED ${ops_sources})
 target_include_directories(tilelang_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(tilelang_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(tilelang_ops PRIVATE tilelang_core "${torch_dir}/lib/libtorch_cpu.so")
@@ -39,7 +39,7 @@ foreach(interpreter IN ITEMS "${Python_EXECUTABLE}" LISTS TLT_EXTRA_PYTHONS)
   ask_python(headers "${interpreter}" "import sysconfig; print(sysconfig.get_path('include'))")
   ask_python(abi "${interpreter}" "import sysconfig; print(sysconfig.get_config_var('SOABI'))")
   set(module "compiler_${abi}")
-  add_library(${module} MODULE "${PROJECT_BINARY_DIR}/empty.cpp" ${module_sources})
+  add_library(${module} MODULE ${module_sources})
   set_target_properties(${module} PROPERTIES PREFIX "" OUTPUT_NAME "_compiler.${abi}"
                                              CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${module} SYSTEM PRIVATE "${headers}" "${pybind11_dir}/include")

@@ -1,0 +1,69 @@
+#include "jit/build.h"
+
+#include "jit/simulation.h"
+#include "support/text.h"
+
+namespace tlt::jit {
+namespace {
+
+std::vector<std::string> cpu_flags(const Target& target) {
+  std::vector<std::string> flags{"-std=c++17", "-O2", "-fPIC", "-shared"};
+  flags.insert(flags.end(), target.compiler_flags.begin(), target.compiler_flags.end());
+  return flags;
+}
+
+std::string describe(const runtime::Resources& resources) {
+  std::string text =
+      cat(resources.registers, " registers a thread, ", resources.scratch_bytes,
+          " bytes of scratch, ", resources.shared_bytes, " bytes of shared memory\n");
+  for (const std::string& warning : resources.warnings) text += cat("  warning: ", warning, "\n");
+  return text;
+}
+
+}  // namespace
+
+runtime::Toolchain toolchain_for(const Device& device) {
+  const Target& target = *device.target;
+  if (device.simulated) return runtime::host_toolchain(simulator::compiler_flags());
+  if (target.platform == Platform::Cuda) return runtime::cuda_toolchain(target.name);
+  if (target.platform == Platform::Hip) return runtime::hip_toolchain(target.name);
+  return runtime::host_toolchain(cpu_flags(target));
+}
+
+Build build_program(std::string_view ir, const Specialization& specialization, const Device& device,
+                    const runtime::Toolchain& toolchain, const PassObserver& observer) {
+  Build build{.plan = compile_program(ir, specialization, *device.target, observer)};
+  std::string& report = build.plan.report;
+  if (!report.empty() && !report.ends_with('\n')) report += '\n';
+  for (const KernelPlan& kernel : build.plan.kernels) {
+    build.binaries.push_back(toolchain.compile(
+        device.simulated ? simulator::host_source(kernel, simulated_machine(*device.target))
+                         : kernel.source.text()));
+    if (const auto resources = resources_of(kernel, build.binaries.back(), device)) {
+      report += cat(kernel.name, " under ", toolchain.name, ": ", describe(*resources));
+    }
+  }
+  return build;
+}
+
+std::optional<runtime::Resources> resources_of(const KernelPlan& kernel,
+                                               const runtime::Binary& binary,
+                                               const Device& device) {
+  if (device.simulated || device.target->platform == Platform::Cpu) return std::nullopt;
+  if (device.target->platform == Platform::Hip) return runtime::hip_resources(binary);
+  runtime::Resources resources = runtime::cuda_resources(binary);
+  resources.shared_bytes += kernel.shared_bytes;
+  return resources;
+}
+
+runtime::Launcher load_kernel(const KernelPlan& kernel, const runtime::Binary& binary,
+                              const Device& device) {
+  const Platform platform = device.target->platform;
+  if (device.simulated) return load_simulated_kernel(kernel, binary.code, *device.target);
+  if (platform == Platform::Cuda)
+    return runtime::load_cuda_kernel(kernel, binary.code, device.index);
+  if (platform == Platform::Hip) return runtime::load_hip_kernel(kernel, binary.code, device.index);
+  return runtime::load_cpu_kernel(kernel, binary.code);
+}
+
+}  // namespace tlt::jit

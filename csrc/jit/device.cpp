@@ -1,0 +1,75 @@
+#include "jit/device.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "jit/once_map.h"
+#include "runtime/launcher.h"
+#include "runtime/system.h"
+#include "support/error.h"
+
+namespace tlt::jit {
+namespace {
+
+thread_local const Target* simulated_target = nullptr;
+
+std::string gpu_target_names() {
+  std::vector<std::string> names;
+  for (const Target& target : all_targets()) {
+    if (target.platform != Platform::Cpu) names.push_back(cat(target.name, " (", target.card, ")"));
+  }
+  return join(names);
+}
+
+Device find_gpu(Platform platform, int index) {
+  const runtime::Gpu gpu = platform == Platform::Cuda ? runtime::describe_cuda_gpu(index)
+                                                      : runtime::describe_hip_gpu(index);
+  const auto target = std::ranges::find(all_targets(), gpu.architecture, &Target::name);
+  if (target == all_targets().end()) {
+    fail("device cuda:", index, " is ", gpu.name, " (", gpu.architecture,
+         "), which tilelang_torch does not support. Use one of ", gpu_target_names(),
+         ", or move the tensors to the CPU.");
+  }
+  return {.target = &*target, .index = index, .processors = gpu.processors};
+}
+
+const Target& find_cpu_target() {
+  const std::vector<std::string> runnable = runtime::runnable_cpu_targets();
+  const std::string name = runtime::environment("TILELANG_TORCH_CPU_TARGET").value_or(runnable[0]);
+  require(std::ranges::count(runnable, name) > 0, "TILELANG_TORCH_CPU_TARGET is '", name,
+          "', which this processor cannot run. Choose one of ", join(runnable), ", or unset it.");
+  return target_named(name);
+}
+
+}  // namespace
+
+Device gpu_device(Platform platform, int index) {
+  static auto& cuda_devices = *new OnceMap<int, Device>;
+  static auto& hip_devices = *new OnceMap<int, Device>;
+  auto& devices = platform == Platform::Cuda ? cuda_devices : hip_devices;
+  return devices.get(index, [&] { return find_gpu(platform, index); });
+}
+
+Device host_device(int threads) {
+  if (simulated_target != nullptr) {
+    Device device = flagship_device(*simulated_target);
+    device.simulated = true;
+    return device;
+  }
+  static const Target& target = find_cpu_target();
+  return {.target = &target, .processors = threads};
+}
+
+Device flagship_device(const Target& target) {
+  return {.target = &target, .processors = target.processors};
+}
+
+const Target* exchange_simulated_target(const Target* target) {
+  if (target != nullptr && target->platform == Platform::Cpu) {
+    fail("simulate: target is '", target->name, "', which is no GPU. Choose one of ",
+         gpu_target_names(), ".");
+  }
+  return std::exchange(simulated_target, target);
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,28 @@
+// The places where a kernel can run.
+#pragma once
+
+#include "target/target.h"
+
+namespace tlt::jit {
+
+struct Device {
+  const Target* target = nullptr;
+  int index = 0;           ///< Of a GPU, as its runtime numbers them.
+  bool simulated = false;  ///< A GPU target's source runs on the host.
+  int processors = 1;      ///< SMs, compute units or threads: what tile sizes are chosen for.
+};
+
+/// A real GPU. Throws a UserError if we have no target for it.
+Device gpu_device(Platform platform, int index);
+
+/// Where this thread's CPU tensors go: to the simulator while it is on, or else to `threads`
+/// threads of the best CPU target, which TILELANG_TORCH_CPU_TARGET overrides.
+Device host_device(int threads);
+
+/// A target's flagship card, to compile for when it is absent.
+Device flagship_device(const Target& target);
+
+/// Turns the simulator on for this thread, or off with null. Returns the previous setting.
+const Target* exchange_simulated_target(const Target* target);
+
+}  // namespace tlt::jit

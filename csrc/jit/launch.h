@@ -1,0 +1,31 @@
+// Running a call, and compiling for it when its key is new.
+//
+//   call -> loaded on this device? -> built in this process? -> on disk? -> compile
+//
+// A hit stops at the first question, with one lookup. Each key compiles once, and a thread waits
+// only for the key that it needs.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "jit/call.h"
+#include "jit/device.h"
+#include "runtime/launcher.h"
+
+namespace tlt::jit {
+
+/// Launches the program's kernels in order. Thread-safe.
+void launch(const Call& call, const Device& device, const runtime::Queue& queue);
+
+/// Totals for the process.
+struct Counters {
+  std::atomic<int64_t> compiles = 0;   ///< Programs compiled.
+  std::atomic<int64_t> disk_hits = 0;  ///< Programs read from the disk cache instead.
+  std::atomic<int64_t> launches = 0;   ///< Kernels launched.
+  std::atomic<int64_t> fallbacks = 0;  ///< Calls handed to PyTorch.
+};
+
+Counters& counters();
+
+}  // namespace tlt::jit

@@ -1,0 +1,50 @@
+// A thread-safe map that computes each value once.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <unordered_map>
+
+namespace tlt::jit {
+
+/// Values never move or go. A process-wide one is best never destroyed (`*new OnceMap`), since
+/// other threads may still use it while the process exits.
+template <class Key, class Value, class Hash = std::hash<Key>>
+class OnceMap {
+ public:
+  /// Calls `make` if `key` has no value. Only threads that want the same key wait for it.
+  /// If it throws, the next caller tries again.
+  template <class Make>
+  const Value& get(const Key& key, Make make) {
+    Slot& slot = slot_for(key);
+    if (!slot.ready.load(std::memory_order_acquire)) {
+      const std::scoped_lock making(slot.mutex);
+      if (!slot.value) slot.value = std::make_unique<Value>(make());
+      slot.ready.store(true, std::memory_order_release);
+    }
+    return *slot.value;
+  }
+
+ private:
+  struct Slot {
+    std::atomic<bool> ready = false;
+    std::mutex mutex;
+    std::unique_ptr<Value> value;
+  };
+
+  Slot& slot_for(const Key& key) {
+    {
+      const std::shared_lock reading(mutex_);
+      if (const auto found = slots_.find(key); found != slots_.end()) return found->second;
+    }
+    const std::scoped_lock writing(mutex_);
+    return slots_[key];
+  }
+
+  std::shared_mutex mutex_;
+  std::unordered_map<Key, Slot, Hash> slots_;
+};
+
+}  // namespace tlt::jit

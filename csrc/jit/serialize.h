@@ -1,0 +1,21 @@
+// A build as bytes. Only the binary that wrote them reads them, so the format has no versions.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "jit/build.h"
+
+namespace tlt::jit {
+
+/// The same in every process. It detects accidents, not forgeries.
+uint64_t checksum(std::string_view bytes);
+
+std::string serialize(const std::string& key, const Build& build);
+
+/// Gives nothing if the bytes are damaged, or were written under another key.
+std::optional<Build> deserialize(const std::string& key, std::string_view bytes);
+
+}  // namespace tlt::jit

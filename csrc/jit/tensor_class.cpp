@@ -1,0 +1,54 @@
+#include "jit/tensor_class.h"
+
+#include "support/arithmetic.h"
+
+namespace tlt::jit {
+namespace {
+
+constexpr int kVectorBytes = 16;
+
+int find_unit_dimension(const TensorArgument& tensor) {
+  const int last = tensor.rank - 1;
+  // A stride of 1 means more where there is something to step over.
+  for (const bool must_step : {true, false}) {
+    for (const int dimension : {last, last - 1}) {
+      if (dimension >= 0 && tensor.strides[dimension] == 1 &&
+          (!must_step || tensor.sizes[dimension] > 1)) {
+        return dimension;
+      }
+    }
+  }
+  return last >= 0 && tensor.sizes[last] <= 1 ? last : -1;
+}
+
+TensorClass classify_along(TensorArgument& tensor, int unit_dimension) {
+  const int64_t vector = kVectorBytes / size_in_bytes(tensor.dtype);
+  const int64_t row = tensor.sizes[unit_dimension];
+  bool aligned = reinterpret_cast<uintptr_t>(tensor.data) % kVectorBytes == 0;
+  for (int dimension = 0; dimension < tensor.rank; ++dimension) {
+    int64_t& stride = tensor.strides[dimension];
+    if (dimension == unit_dimension) {
+      stride = 1;
+      continue;
+    }
+    // Pretend that more rows follow: padded ones if the stride suggests so, else packed ones.
+    if (tensor.sizes[dimension] <= 1) stride = stride % vector == 0 ? round_up(row, vector) : row;
+    aligned &= stride % vector == 0;
+  }
+  return {.unit_dimension = static_cast<int8_t>(unit_dimension),
+          .aligned = aligned,
+          .whole_vectors = aligned && row % vector == 0};
+}
+
+}  // namespace
+
+TensorClass classify(TensorArgument& tensor) {
+  const int unit_dimension = find_unit_dimension(tensor);
+  return unit_dimension < 0 ? TensorClass{} : classify_along(tensor, unit_dimension);
+}
+
+TensorClass classify_row_major(TensorArgument& tensor) {
+  return classify_along(tensor, tensor.rank - 1);
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,24 @@
+// Finding a tensor's class: what a kernel may assume about its place in memory.
+//
+// A dimension of size 1 can have any stride, and PyTorch leaves accidental ones there. These
+// functions rewrite such strides so that the class holds of them too. One row of a matrix then has
+// the class of the matrix, and shares its kernel.
+#pragma once
+
+#include "support/plan.h"
+#include "support/specialization.h"
+
+namespace tlt::jit {
+
+/// The class of a matrix or a batch of them. Either of the last two dimensions may be the unit one.
+TensorClass classify(TensorArgument& tensor);
+
+/// The same for a tensor whose last dimension has a stride of 1, such as one that we allocated.
+TensorClass classify_row_major(TensorArgument& tensor);
+
+/// Whether a kernel can move the tensor in 16-byte pieces.
+constexpr bool is_vectorizable(const TensorClass& tensor_class) {
+  return tensor_class.aligned && tensor_class.unit_dimension >= 0;
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,111 @@
+#include "ops/tensors.h"
+
+#include <algorithm>
+#include <cctype>
+#include <limits>
+
+#include "support/error.h"
+
+namespace tlt::ops {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+/// Python's name for a type that our kernels do not take.
+std::string python_name(ScalarType type) {
+  if (type == ScalarType::Double) return "float64";
+  if (type == ScalarType::Long) return "int64";
+  if (type == ScalarType::Int) return "int32";
+  if (type == ScalarType::Short) return "int16";
+  if (type == ScalarType::Char) return "int8";
+  if (type == ScalarType::Byte) return "uint8";
+  if (type == ScalarType::ComplexFloat) return "complex64";
+  if (type == ScalarType::ComplexDouble) return "complex128";
+  std::string name = toString(type);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  return name;
+}
+
+int32_t torch_dtype(DType type) {
+  if (type == DType::Float16) return aoti_torch_dtype_float16();
+  if (type == DType::BFloat16) return aoti_torch_dtype_bfloat16();
+  invariant(type == DType::Float32, "no operator makes a tensor of ", type);
+  return aoti_torch_dtype_float32();
+}
+
+DType dtype_of(const Input& input, const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const DType type : {DType::BFloat16, DType::Float16, DType::Float32}) {
+    if (code == torch_dtype(type)) return type;
+  }
+  fail(input.operator_name, ": ", input.name, " has dtype ", python_name(tensor.scalar_type()),
+       ". Convert it to float16, bfloat16 or float32.");
+}
+
+}  // namespace
+
+std::string to_text(const Place& place) { return place.is_gpu ? cat("cuda:", place.index) : "cpu"; }
+
+std::string to_text(const Shape& shape) {
+  return cat("(", join(shape.sizes), shape.sizes.size() == 1 ? ",)" : ")");
+}
+
+Input::Input(const char* operator_name, const char* name, const Tensor& tensor)
+    : operator_name(operator_name), name(name) {
+  if (!tensor.is_cpu()) {
+    require(tensor.is_cuda(), operator_name, ": ", name,
+            " is neither on the CPU nor on a CUDA or ROCm GPU. Move it to one of those.");
+    place = {.is_gpu = true, .index = tensor.get_device_index()};
+  }
+  dtype = dtype_of(*this, tensor);
+
+  const auto all_sizes = tensor.sizes();
+  require(all_sizes.size() <= kMaxRank, operator_name, ": ", name, " has ", all_sizes.size(),
+          " dimensions; the limit is ", kMaxRank, ". Flatten its leading ones.");
+  rank = static_cast<int>(all_sizes.size());
+  std::ranges::copy(all_sizes, sizes.begin());
+  std::ranges::copy(tensor.strides(), strides.begin());
+  // A kernel counts in 32 bits, and rounds sizes up to whole tiles.
+  constexpr int64_t kMaxSize = std::numeric_limits<int32_t>::max() - 0xffff;
+  require(std::ranges::max(sizes) <= kMaxSize, operator_name, ": ", name, " has shape ", shape(),
+          "; the limit for one dimension is ", kMaxSize, ". Split the call.");
+  data = const_cast<void*>(tensor.const_data_ptr());
+}
+
+void Input::require_same_kind_as(const Input& other) const {
+  require(place == other.place, operator_name, ": ", name, " is on ", place, ", but ", other.name,
+          " is on ", other.place, ". Move them to one device.");
+  require(dtype == other.dtype, operator_name, ": ", name, " has dtype ", dtype, ", but ",
+          other.name, " has ", other.dtype, ". Convert them to one dtype.");
+}
+
+void set_contiguous_strides(TensorArgument& tensor) {
+  int64_t stride = 1;
+  for (int dimension = tensor.rank - 1; dimension >= 0; --dimension) {
+    tensor.strides[dimension] = stride;
+    stride *= std::max<int64_t>(tensor.sizes[dimension], 1);
+  }
+}
+
+bool is_empty(const TensorArgument& tensor) {
+  return std::ranges::count(std::span(tensor.sizes).first(tensor.rank), 0) > 0;
+}
+
+Tensor allocate(TensorArgument& layout, const Place& place) {
+  const int32_t device_type =
+      place.is_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError status =
+      aoti_torch_empty_strided(layout.rank, layout.sizes.data(), layout.strides.data(),
+                               torch_dtype(layout.dtype), device_type, place.index, &handle);
+  // The stable ABI logs PyTorch's own error, and passes on neither its type nor its text.
+  require(status == AOTI_TORCH_SUCCESS, "out of memory on ", place, " for a ", layout.dtype,
+          " result of shape ", Shape{std::span(layout.sizes).first(layout.rank)},
+          ", or the device has failed. Free some memory, or split the call.");
+  Tensor tensor(handle);
+  layout.data = tensor.mutable_data_ptr();
+  return tensor;
+}
+
+}  // namespace tlt::ops

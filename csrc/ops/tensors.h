@@ -1,0 +1,54 @@
+// PyTorch's tensors as the runtime sees them. Only LibTorch's stable ABI is used.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <span>
+#include <string>
+
+#include "support/plan.h"
+
+namespace tlt::ops {
+
+using torch::stable::Tensor;
+
+/// The CPU, or a GPU. PyTorch calls AMD's GPUs "cuda" too.
+struct Place {
+  bool is_gpu = false;
+  int index = -1;
+
+  bool operator==(const Place&) const = default;
+};
+
+/// Prints as "(2, 8, 64)".
+struct Shape {
+  std::span<const int64_t> sizes;
+};
+
+std::string to_text(const Place& place);
+std::string to_text(const Shape& shape);
+
+/// An operator's input, with the names that errors call it by.
+struct Input : TensorArgument {
+  /// Throws a UserError unless the tensor's dtype, device, rank and sizes suit our kernels.
+  Input(const char* operator_name, const char* name, const Tensor& tensor);
+
+  /// Throws a UserError unless the two have one dtype and one device.
+  void require_same_kind_as(const Input& other) const;
+
+  [[nodiscard]] Shape shape() const { return {std::span(sizes).first(rank)}; }
+
+  const char* operator_name;
+  const char* name;
+  Place place;
+};
+
+/// Sets the strides that pack a tensor densely, with the last dimension innermost.
+void set_contiguous_strides(TensorArgument& tensor);
+
+bool is_empty(const TensorArgument& tensor);
+
+/// An uninitialised tensor with the dtype, sizes and strides of `layout`, whose data this sets.
+Tensor allocate(TensorArgument& layout, const Place& place);
+
+}  // namespace tlt::ops

@@ -1,0 +1,96 @@
+#include "jit/build.h"
+#include "python/bindings.h"
+#include "support/embedded.h"
+
+namespace tlt::python {
+namespace {
+
+using namespace py::literals;
+
+/// A build, with everything that `inspect` shows of it.
+struct Inspection {
+  struct Kernel {
+    KernelPlan plan;
+    runtime::Binary binary;
+    std::optional<runtime::Resources> resources;
+  };
+
+  std::string report;
+  runtime::Toolchain toolchain;
+  std::vector<Kernel> kernels;
+  std::vector<std::tuple<std::string, std::string, std::string>> passes;
+};
+
+Inspection inspect(const std::string& ir, const Specialization& specialization,
+                   const std::string& target) {
+  const jit::Device device = jit::flagship_device(target_named(target));
+  Inspection inspection{.toolchain = jit::toolchain_for(device)};
+  const auto keep_pass = [&](const auto&... pass) { inspection.passes.emplace_back(pass...); };
+  const jit::Build build =
+      jit::build_program(ir, specialization, device, inspection.toolchain, keep_pass);
+  inspection.report = build.plan.report;
+  for (size_t i = 0; i < build.binaries.size(); ++i) {
+    const KernelPlan& plan = build.plan.kernels[i];
+    const runtime::Binary& binary = build.binaries[i];
+    inspection.kernels.push_back({plan, binary, jit::resources_of(plan, binary, device)});
+  }
+  return inspection;
+}
+
+void bind_specializations(py::module_& module) {
+  py::class_<TensorClass>(module, "TensorClass")
+      .def(py::init<int8_t, bool, bool>(), "unit_dimension"_a = -1, "aligned"_a = false,
+           "whole_vectors"_a = false)
+      .def_readonly("unit_dimension", &TensorClass::unit_dimension)
+      .def_readonly("aligned", &TensorClass::aligned)
+      .def_readonly("whole_vectors", &TensorClass::whole_vectors);
+  py::class_<Specialization>(module, "Specialization")
+      .def(py::init<decltype(Specialization::constants), decltype(Specialization::tensors)>(),
+           "constants"_a, "tensors"_a)
+      .def_readonly("constants", &Specialization::constants)
+      .def_readonly("tensors", &Specialization::tensors);
+}
+
+void bind_inspections(py::module_& module) {
+  using runtime::Resources;
+  using runtime::Toolchain;
+  using Kernel = Inspection::Kernel;
+  py::class_<Resources>(module, "Resources")
+      .def_readonly("registers", &Resources::registers)
+      .def_readonly("scratch_bytes", &Resources::scratch_bytes)
+      .def_readonly("shared_bytes", &Resources::shared_bytes)
+      .def_readonly("warnings", &Resources::warnings);
+  py::class_<Toolchain>(module, "Toolchain")
+      .def_readonly("name", &Toolchain::name)
+      .def_readonly("source_suffix", &Toolchain::source_suffix)
+      .def_readonly("binary_suffix", &Toolchain::binary_suffix);
+  py::class_<Kernel>(module, "Kernel")
+      .def_property_readonly("name", [](const Kernel& self) { return self.plan.name; })
+      .def_property_readonly("source", [](const Kernel& self) { return self.plan.source.text(); })
+      .def_property_readonly("binary",
+                             [](const Kernel& self) { return py::bytes(self.binary.code); })
+      .def_property_readonly("log", [](const Kernel& self) { return self.binary.log; })
+      .def_readonly("resources", &Kernel::resources);
+  py::class_<Inspection>(module, "Build")
+      .def_readonly("report", &Inspection::report)
+      .def_readonly("toolchain", &Inspection::toolchain)
+      .def_readonly("kernels", &Inspection::kernels)
+      .def_readonly("passes", &Inspection::passes);
+}
+
+}  // namespace
+
+void bind_builds(py::module_& module) {
+  bind_specializations(module);
+  bind_inspections(module);
+  module.def("build", inspect, "ir"_a, "specialization"_a, "target"_a,
+             py::call_guard<py::gil_scoped_release>());
+  module.def("toolchain", [](const std::string& target) {
+    return jit::toolchain_for(jit::flagship_device(target_named(target)));
+  });
+  module.def("shipped_program",
+             [](const std::string& name) { return embedded_program(name + ".tile"); });
+  module.def("runnable_cpu_targets", runtime::runnable_cpu_targets);
+}
+
+}  // namespace tlt::python

@@ -1,0 +1,205 @@
+// Prototypes and numbers are those of cuda.h in CUDA 12 and 13. Handles are void*, enums are int.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <limits>
+
+#include "runtime/driver_function.h"
+#include "runtime/launcher.h"
+#include "runtime/parameters.h"
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+struct Cuda {
+  template <class... Parameters>
+  using Function = DriverFunction<Cuda, Parameters...>;
+
+  Library library;
+  Function<unsigned> initialize{library, "cuInit"};
+  Function<int*, int> get_device{library, "cuDeviceGet"};
+  Function<char*, int, int> get_name{library, "cuDeviceGetName"};
+  Function<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
+  Function<void**, int> retain_primary_context{library, "cuDevicePrimaryCtxRetain"};
+  Function<void**> get_context{library, "cuCtxGetCurrent"};
+  Function<void*> push_context{library, "cuCtxPushCurrent_v2"};
+  Function<void**> pop_context{library, "cuCtxPopCurrent_v2"};
+  Function<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
+  Function<void**, size_t, unsigned> allocate_pinned{library, "cuMemHostAlloc"};
+  Function<void**, const void*> load_module{library, "cuModuleLoadData"};
+  Function<void**, void*, const char*> get_function{library, "cuModuleGetFunction"};
+  Function<void*, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
+  Function<TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
+           const uint32_t*, int, int, int, int>
+      encode_tensor_map{library, "cuTensorMapEncodeTiled"};
+  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
+           void**, void**>
+      launch{library, "cuLaunchKernel"};
+
+  static const Cuda& get() {
+    static const Cuda cuda{find_library()};
+    return cuda;
+  }
+
+  static Library find_library() {
+    const std::optional<Library> found =
+        Library::find({.variable = "TILELANG_TORCH_CUDA_DRIVER", .names = {"libcuda.so.1"}});
+    if (!found) {
+      fail("libcuda.so.1 was not found. Install NVIDIA's driver, or set ",
+           "TILELANG_TORCH_CUDA_DRIVER to the library's path.");
+    }
+    return *found;
+  }
+
+  [[noreturn]] static void failed(const char* function, int status) {
+    const char* text = nullptr;
+    get().library.function<int(int, const char**)>("cuGetErrorString")(status, &text);
+    fail(function, " failed with CUDA error ", status, ": ", text == nullptr ? "unknown" : text);
+  }
+};
+
+/// Makes a context current. A new thread has none, even after PyTorch has set its device.
+class ContextScope {
+ public:
+  explicit ContextScope(void* context) {
+    void* current = nullptr;
+    Cuda::get().get_context(&current);
+    pushed_ = current != context;
+    if (pushed_) Cuda::get().push_context(context);
+  }
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope() {
+    void* popped = nullptr;
+    if (pushed_) Cuda::get().pop_context.unchecked(&popped);
+  }
+
+ private:
+  bool pushed_ = false;
+};
+
+int device_handle(int device) {
+  int handle = 0;
+  Cuda::get().initialize(0);
+  Cuda::get().get_device(&handle, device);
+  return handle;
+}
+
+// ---- Tensor maps ----
+
+/// The type's CUtensorMapDataType. Narrow integers are only moved, so their sign does not matter.
+int tensor_map_type(DType type) {
+  switch (type) {
+    case DType::Int16:
+    case DType::UInt16:
+      return 1;
+    case DType::UInt32:
+      return 2;
+    case DType::Int32:
+      return 3;
+    case DType::UInt64:
+      return 4;
+    case DType::Int64:
+      return 5;
+    case DType::Float16:
+      return 6;
+    case DType::Float32:
+      return 7;
+    case DType::BFloat16:
+      return 9;
+    default:
+      return 0;
+  }
+}
+
+/// A map cannot be empty, so an empty tensor becomes one element here: a zero for loads, and
+/// another place for stores. Pinned host memory needs no stream to clear it.
+void* element_for_empty_tensor(bool written) {
+  constexpr size_t kPlaceBytes = 128;
+  static std::byte* const places = [] {
+    constexpr unsigned kPortableAndMapped = 3;
+    const RelaxedCapture<Cuda> relaxed;
+    void* memory = nullptr;
+    Cuda::get().allocate_pinned(&memory, 2 * kPlaceBytes, kPortableAndMapped);
+    return static_cast<std::byte*>(std::memset(memory, 0, 2 * kPlaceBytes));
+  }();
+  return written ? places + kPlaceBytes : places;
+}
+
+void encode_tensor_map(TensorMap& map, const ParameterPlan& parameter, const Arguments& arguments) {
+  constexpr uint32_t kRank = 4;
+  constexpr std::array<uint32_t, kRank> kEveryElement{1, 1, 1, 1};
+  constexpr int kNoInterleave = 0;
+  constexpr int kPromote128Bytes = 2;
+  constexpr int kFillWithZeros = 0;
+
+  const TensorMapPlan& plan = parameter.map;
+  void* data = arguments.tensors[parameter.index].data;
+  std::array<uint64_t, kRank> sizes{};
+  std::array<uint64_t, kRank - 1> byte_strides{};
+  std::array<uint32_t, kRank> box{};
+  for (size_t i = 0; i < kRank; ++i) {
+    sizes[i] = plan.sizes[i].evaluate(arguments);
+    box[i] = plan.box[i];
+    if (i > 0) byte_strides[i - 1] = plan.byte_strides[i - 1].evaluate(arguments);
+  }
+  if (std::ranges::count(sizes, 0) > 0) {
+    data = element_for_empty_tensor(parameter.written);
+    sizes.fill(1);
+    byte_strides.fill(16);
+  }
+  // CUtensorMapSwizzle counts 0 for none, then 1, 2 and 3 for 32, 64 and 128 bytes.
+  const auto swizzle = static_cast<int>(std::bit_width(plan.swizzle_bytes / 32U));
+  Cuda::get().encode_tensor_map(&map, tensor_map_type(parameter.dtype), kRank, data, sizes.data(),
+                                byte_strides.data(), box.data(), kEveryElement.data(),
+                                kNoInterleave, swizzle, kPromote128Bytes, kFillWithZeros);
+}
+
+}  // namespace
+
+Gpu describe_cuda_gpu(int device) {
+  constexpr int kProcessorCount = 16;
+  constexpr int kCapabilityMajor = 75;
+  constexpr int kCapabilityMinor = 76;
+  const int handle = device_handle(device);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    Cuda::get().get_attribute(&value, which, handle);
+    return value;
+  };
+  std::array<char, 256> name{};
+  Cuda::get().get_name(name.data(), name.size() - 1, handle);
+  const int major = attribute(kCapabilityMajor);
+  // From Hopper on, the suffix unlocks the instructions that only this architecture has.
+  return {name.data(), cat("sm_", major, attribute(kCapabilityMinor), major >= 9 ? "a" : ""),
+          attribute(kProcessorCount)};
+}
+
+Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int device) {
+  constexpr int kMaxDynamicSharedBytes = 8;
+  const Cuda& cuda = Cuda::get();
+  void* context = nullptr;  // The primary one, which PyTorch uses too.
+  cuda.retain_primary_context(&context, device_handle(device));
+
+  const ContextScope loading(context);
+  const RelaxedCapture<Cuda> relaxed;
+  void* module = nullptr;
+  void* function = nullptr;
+  cuda.load_module(&module, code.data());
+  cuda.get_function(&function, module, kernel.name.c_str());
+  cuda.set_function_attribute(function, kMaxDynamicSharedBytes, kernel.shared_bytes);
+
+  return
+      [&kernel, context, function](int64_t blocks, const Arguments& arguments, const Queue& queue) {
+        constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+        require(blocks <= kMaxBlocks, kernel.name, " needs ", blocks, " blocks; a launch can have ",
+                kMaxBlocks, ". Split the call.");
+        const ContextScope launching(context);
+        Parameters parameters(kernel, arguments, encode_tensor_map);
+        Cuda::get().launch(function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
+                           queue.stream, parameters.addresses(), nullptr);
+      };
+}
+
+}  // namespace tlt::runtime

@@ -1,0 +1,117 @@
+// Prototypes are those of hip_runtime_api.h. Handles are void*, enums are int.
+#include <cstddef>
+#include <limits>
+
+#include "runtime/driver_function.h"
+#include "runtime/launcher.h"
+#include "runtime/parameters.h"
+#include "runtime/system.h"
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+/// The fields that we read of hipDeviceProp_tR0600, whose layout its name fixes.
+struct alignas(8) DeviceProperties {
+  std::array<char, 256> name;
+  std::array<std::byte, 132> before_compute_units;
+  int compute_units;
+  std::array<std::byte, 768> before_architecture;
+  std::array<char, 256> architecture;  ///< With features, as in "gfx942:sramecc+:xnack-".
+  std::array<std::byte, 56> rest;
+};
+static_assert(offsetof(DeviceProperties, compute_units) == 388);
+static_assert(offsetof(DeviceProperties, architecture) == 1160);
+static_assert(sizeof(DeviceProperties) == 1472);
+
+struct Hip {
+  template <class... Parameters>
+  using Function = DriverFunction<Hip, Parameters...>;
+
+  Library library;
+  Function<DeviceProperties*, int> get_properties{library, "hipGetDevicePropertiesR0600"};
+  Function<int*> get_device{library, "hipGetDevice"};
+  Function<int> set_device{library, "hipSetDevice"};
+  Function<> clear_error{library, "hipGetLastError"};
+  Function<int*> exchange_capture_mode{library, "hipThreadExchangeStreamCaptureMode"};
+  Function<void**, const void*> load_module{library, "hipModuleLoadData"};
+  Function<void**, void*, const char*> get_function{library, "hipModuleGetFunction"};
+  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
+           void**, void**>
+      launch{library, "hipModuleLaunchKernel"};
+
+  static const Hip& get() {
+    static const Hip hip{find_library()};
+    return hip;
+  }
+
+  static Library find_library() {
+    const std::optional<Library> found =
+        Library::find({.variable = "TILELANG_TORCH_HIP_RUNTIME",
+                       .names = {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"},
+                       .folders = {environment("ROCM_PATH").value_or("/opt/rocm") + "/lib"}});
+    if (!found) {
+      fail("libamdhip64.so was not found. Install ROCm 6 or later, or set ",
+           "TILELANG_TORCH_HIP_RUNTIME to the library's path.");
+    }
+    return *found;
+  }
+
+  [[noreturn]] static void failed(const char* function, int status) {
+    get().clear_error.unchecked();  // Or PyTorch's next launch would report it again.
+    const char* text = get().library.function<const char*(int)>("hipGetErrorString")(status);
+    fail(function, " failed with HIP error ", status, ": ", text == nullptr ? "unknown" : text);
+  }
+};
+
+/// Makes a device current: modules and the null stream belong to the current one.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    Hip::get().get_device(&previous_);
+    if (previous_ != device_) Hip::get().set_device(device_);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    if (previous_ != device_) Hip::get().set_device.unchecked(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+}  // namespace
+
+Gpu describe_hip_gpu(int device) {
+  DeviceProperties properties{};
+  Hip::get().get_properties(&properties, device);
+  const std::string architecture = properties.architecture.data();
+  return {properties.name.data(), architecture.substr(0, architecture.find(':')),
+          properties.compute_units};
+}
+
+Launcher load_hip_kernel(const KernelPlan& kernel, const std::string& code, int device) {
+  const DeviceScope loading(device);
+  const RelaxedCapture<Hip> relaxed;
+  void* module = nullptr;
+  void* function = nullptr;
+  Hip::get().load_module(&module, code.data());
+  Hip::get().get_function(&function, module, kernel.name.c_str());
+
+  return
+      [&kernel, device, function](int64_t blocks, const Arguments& arguments, const Queue& queue) {
+        // The hardware counts a grid in threads, in 32 bits.
+        const int64_t max_blocks = std::numeric_limits<uint32_t>::max() / kernel.threads;
+        require(blocks <= max_blocks, kernel.name, " needs ", blocks, " blocks; a launch can have ",
+                max_blocks, ". Split the call.");
+        constexpr unsigned kDynamicSharedBytes = 0;  // The source declares all that it uses.
+        const DeviceScope launching(device);
+        Parameters parameters(kernel, arguments);
+        Hip::get().launch(function, blocks, 1, 1, kernel.threads, 1, 1, kDynamicSharedBytes,
+                          queue.stream, parameters.addresses(), nullptr);
+      };
+}
+
+}  // namespace tlt::runtime

@@ -1,0 +1,136 @@
+#include "runtime/library.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include <span>
+
+#include "runtime/system.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+constexpr int kOpenMode = RTLD_NOW | RTLD_LOCAL;
+
+/// Calls `visit` with each binary in the process until it returns true.
+template <class Visit>
+void visit_binaries(Visit visit) {
+  dl_iterate_phdr(
+      [](dl_phdr_info* binary, size_t, void* context) {
+        return static_cast<int>((*static_cast<Visit*>(context))(*binary));
+      },
+      &visit);
+}
+
+std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
+
+/// PyTorch's own libraries, and the vendors' wheels in the same site-packages.
+std::vector<std::string> wheel_folders() {
+  const std::optional<Library> torch = Library::mapped("libtorch_cpu");
+  if (!torch) return {};
+  const std::string own = folder_of(torch->path());
+  const std::string packages = folder_of(folder_of(own));
+  return {own, packages + "/nvidia/cu13/lib", packages + "/nvidia/cuda_nvrtc/lib",
+          packages + "/_rocm_sdk_core/lib"};
+}
+
+/// The build ID among a segment's notes, or nothing.
+std::string_view build_id_in(std::string_view notes) {
+  while (notes.size() >= sizeof(ElfW(Nhdr))) {
+    const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(notes.data());
+    const size_t start = sizeof(note) + round_up(note.n_namesz, 4);
+    const size_t end = start + round_up(note.n_descsz, 4);
+    if (end > notes.size()) break;
+    if (note.n_type == NT_GNU_BUILD_ID) return notes.substr(start, note.n_descsz);
+    notes.remove_prefix(end);
+  }
+  return {};
+}
+
+}  // namespace
+
+Library Library::open(const std::string& path) {
+  void* handle = dlopen(path.c_str(), kOpenMode);
+  if (handle == nullptr) fail("cannot load ", dlerror());
+  return Library(handle);
+}
+
+std::optional<Library> Library::try_open(const std::string& path) {
+  void* handle = dlopen(path.c_str(), kOpenMode);
+  return handle == nullptr ? std::nullopt : std::optional(Library(handle));
+}
+
+Library Library::from_image(std::string_view image) {
+  const TemporaryFolder folder;
+  const std::string path = folder.path() + "/kernel.so";
+  write_file(path, image);
+  if (const std::optional<Library> library = try_open(path)) return *library;
+  fail("cannot load ", dlerror(), ". If that folder forbids execution, set TMPDIR to another.");
+}
+
+std::optional<Library> Library::mapped(std::string_view stem) {
+  const std::string prefix = cat(stem, ".so");
+  std::string found;
+  visit_binaries([&](const dl_phdr_info& binary) {
+    const std::string_view path = binary.dlpi_name;
+    if (path.substr(path.rfind('/') + 1).starts_with(prefix)) found = path;
+    return !found.empty();
+  });
+  return found.empty() ? std::nullopt : try_open(found);
+}
+
+std::optional<Library> Library::find(const LibrarySearch& search) {
+  if (const std::optional<std::string> path = environment(search.variable)) {
+    if (std::optional<Library> library = try_open(*path)) return library;
+    fail(search.variable, " is '", *path, "', which cannot be loaded (", dlerror(),
+         "). Set it to the path of ", search.names.front(), ", or unset it.");
+  }
+  const std::string& first_name = search.names.front();
+  if (auto library = mapped(first_name.substr(0, first_name.find(".so")))) return library;
+
+  std::vector<std::string> folders = wheel_folders();
+  folders.emplace_back();  // The system's search path.
+  folders.insert(folders.end(), search.folders.begin(), search.folders.end());
+  for (const std::string& folder : folders) {
+    for (const std::string& name : search.names) {
+      if (auto library = try_open(folder.empty() ? name : cat(folder, "/", name))) return library;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string Library::path() const {
+  link_map* map = nullptr;
+  invariant(dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0,
+            "a loaded library has no path");
+  return map->l_name;
+}
+
+void* Library::symbol(const std::string& name) const {
+  void* address = dlsym(handle_, name.c_str());
+  if (address == nullptr) fail(path(), " has no function ", name, ". Install a newer release.");
+  return address;
+}
+
+std::string_view own_build_id() {
+  const auto here = reinterpret_cast<ElfW(Addr)>(&build_id_in);
+  std::string_view id;
+  visit_binaries([&](const dl_phdr_info& binary) {
+    bool is_ours = false;
+    id = {};
+    for (const auto& segment : std::span(binary.dlpi_phdr, binary.dlpi_phnum)) {
+      const ElfW(Addr) start = binary.dlpi_addr + segment.p_vaddr;
+      is_ours |= segment.p_type == PT_LOAD && start <= here && here < start + segment.p_memsz;
+      if (segment.p_type == PT_NOTE && id.empty()) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): the loader gives addresses as integers.
+        id = build_id_in({reinterpret_cast<const char*>(start), segment.p_memsz});
+      }
+    }
+    return is_ours;
+  });
+  return id;
+}
+
+}  // namespace tlt::runtime

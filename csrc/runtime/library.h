@@ -1,0 +1,55 @@
+// Shared libraries, loaded at run time so that building needs neither ROCm nor CUDA.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tlt::runtime {
+
+/// Where a vendor's library may be.
+struct LibrarySearch {
+  const char* variable = nullptr;    ///< The environment variable that overrides the search.
+  std::vector<std::string> names;    ///< File names, the preferred one first.
+  std::vector<std::string> folders;  ///< Of the vendor's own installations.
+};
+
+/// A loaded library. It stays loaded until the process ends.
+class Library {
+ public:
+  /// Throws a UserError with the loader's reason.
+  static Library open(const std::string& path);
+
+  /// Loads a library from the bytes of its file.
+  static Library from_image(std::string_view image);
+
+  /// The library already in the process whose file name is `stem`, ".so" and any version.
+  static std::optional<Library> mapped(std::string_view stem);
+
+  /// Tries the override, a copy already in the process, PyTorch's folder and the wheels beside
+  /// it, the system's search path and `folders`, in that order. A bad override is a UserError.
+  static std::optional<Library> find(const LibrarySearch& search);
+
+  [[nodiscard]] std::string path() const;
+
+  /// Throws a UserError if the library lacks the symbol.
+  [[nodiscard]] void* symbol(const std::string& name) const;
+
+  template <class Signature>
+  [[nodiscard]] Signature* function(const std::string& name) const {
+    return reinterpret_cast<Signature*>(symbol(name));
+  }
+
+ private:
+  explicit Library(void* handle) : handle_(handle) {}
+  static std::optional<Library> try_open(const std::string& path);
+
+  void* handle_;
+};
+
+/// The linker's hash of the binary that holds this code. Any change to the compiler, a prelude or
+/// a shipped program changes it. Empty if the linker wrote none.
+std::string_view own_build_id();
+
+}  // namespace tlt::runtime

@@ -1,0 +1,60 @@
+#include "runtime/parameters.h"
+
+#include <bit>
+
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+bool fits(int64_t value, DType type) {
+  const int bits = 8 * size_in_bytes(type);
+  if (bits == 64) return true;
+  const int64_t lowest = is_unsigned(type) ? 0 : -(int64_t{1} << (bits - 1));
+  return value >= lowest && value < lowest + (int64_t{1} << bits);
+}
+
+int64_t integer_value(const KernelPlan& kernel, const ParameterPlan& parameter,
+                      const Arguments& arguments) {
+  const int64_t value = parameter.value.evaluate(arguments);
+  if (parameter.dtype == DType::Bool) return static_cast<int64_t>(value != 0);
+  require(fits(value, parameter.dtype), kernel.name, ": a size, stride or scalar is ", value,
+          ", which does not fit the kernel's ", parameter.dtype, ". Split the call.");
+  return value;
+}
+
+}  // namespace
+
+Parameters::Parameters(const KernelPlan& kernel, const Arguments& arguments,
+                       EncodeTensorMap encode) {
+  require(kernel.parameters.size() <= kMaxParameters, kernel.name, " has ",
+          kernel.parameters.size(), " parameters; the limit is ", kMaxParameters,
+          ". Give it fewer tensors, or make their strides static.");
+  size_t maps = 0;
+  for (size_t i = 0; i < kernel.parameters.size(); ++i) {
+    const ParameterPlan& parameter = kernel.parameters[i];
+    addresses_[i] = &values_[i];
+    switch (parameter.kind) {
+      case ParameterPlan::Kind::Pointer:
+        values_[i].pointer = arguments.tensors[parameter.index].data;
+        break;
+      case ParameterPlan::Kind::Integer:
+        values_[i].integer = integer_value(kernel, parameter, arguments);
+        break;
+      case ParameterPlan::Kind::Real:
+        values_[i].real = static_cast<float>(arguments.scalars[parameter.index].real);
+        break;
+      case ParameterPlan::Kind::TensorMap:
+        if (encode == nullptr) internal_error(kernel.name, " has a tensor map, and no TMA");
+        require(maps < kMaxTensorMaps, kernel.name, " has more than ", kMaxTensorMaps,
+                " tensor maps. Split it into two kernels.");
+        encode(maps_[maps], parameter, arguments);
+        addresses_[i] = &maps_[maps++];
+        break;
+    }
+  }
+}
+
+}  // namespace tlt::runtime

@@ -1,0 +1,59 @@
+#include "runtime/resources.h"
+
+#include <optional>
+#include <sstream>
+
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+/// The first number that stands just before `words`, as in "168 registers".
+std::optional<int64_t> number_before(const std::string& log, std::string_view words) {
+  for (size_t end = log.find(words); end != std::string::npos; end = log.find(words, end + 1)) {
+    const size_t start = log.find_last_not_of("0123456789", end - 1) + 1;
+    if (start < end) return std::stoll(log.substr(start, end - start));
+  }
+  return std::nullopt;
+}
+
+/// The metadata is MessagePack, where a map's value directly follows its key.
+int64_t metadata_number(std::string_view code, std::string_view key) {
+  size_t place = code.find(key);
+  invariant(place != std::string_view::npos, "a code object's metadata has no ", key);
+  place += key.size();
+  const auto next_byte = [&] { return static_cast<uint8_t>(code.at(place++)); };
+
+  // A number below 128 is its own tag. Four tags announce 1, 2, 4 or 8 big-endian bytes.
+  constexpr uint8_t kOneByte = 0xcc;
+  const uint8_t tag = next_byte();
+  if (tag < 128) return tag;
+  invariant(tag >= kOneByte && tag < kOneByte + 4, "a code object's ", key, " is not a number");
+  int64_t value = 0;
+  for (int i = 0; i < 1 << (tag - kOneByte); ++i) value = value << 8 | next_byte();
+  return value;
+}
+
+}  // namespace
+
+Resources cuda_resources(const Binary& binary) {
+  const std::optional<int64_t> registers = number_before(binary.log, " registers");
+  const std::optional<int64_t> stack = number_before(binary.log, " bytes stack frame");
+  if (!registers || !stack) internal_error("ptxas reported no resources:\n", binary.log);
+  Resources resources{.registers = *registers,
+                      .scratch_bytes = *stack,
+                      .shared_bytes = number_before(binary.log, " bytes smem").value_or(0)};
+  std::istringstream lines(binary.log);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.find("(C75") != std::string::npos) resources.warnings.push_back(line);
+  }
+  return resources;
+}
+
+Resources hip_resources(const Binary& binary) {
+  return {.registers = metadata_number(binary.code, ".vgpr_count"),
+          .scratch_bytes = metadata_number(binary.code, ".private_segment_fixed_size"),
+          .shared_bytes = metadata_number(binary.code, ".group_segment_fixed_size")};
+}
+
+}  // namespace tlt::runtime

@@ -1,0 +1,26 @@
+// What a compiled GPU kernel occupies, as its compiler recorded it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "runtime/toolchain.h"
+
+namespace tlt::runtime {
+
+struct Resources {
+  int64_t registers = 0;      ///< Of a thread. On AMD, vector and accumulation registers together.
+  int64_t scratch_bytes = 0;  ///< A thread's stack in global memory, spilled registers included.
+  int64_t shared_bytes = 0;   ///< Declared in the source; a launch may request more.
+  /// The compiler's notes that it gave up an optimisation, such as ptxas serialising wgmma.
+  std::vector<std::string> warnings;
+};
+
+/// From ptxas's verbose log. The binary holds one kernel.
+Resources cuda_resources(const Binary& binary);
+
+/// From the code object's metadata. The binary holds one kernel.
+Resources hip_resources(const Binary& binary);
+
+}  // namespace tlt::runtime

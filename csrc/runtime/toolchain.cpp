@@ -1,0 +1,205 @@
+#include "runtime/toolchain.h"
+
+#include <dlfcn.h>
+
+#include <memory>
+
+#include "runtime/library.h"
+#include "runtime/system.h"
+#include "support/error.h"
+
+namespace tlt::runtime {
+namespace {
+
+using Words = std::vector<std::string>;
+
+[[noreturn]] void compilation_failed(const std::string& compiler, const std::string& log) {
+  constexpr size_t kLongestLog = 6000;
+  fail(compiler, " could not compile a generated kernel. If it is an old release, install a newer ",
+       "one; otherwise please report this.\n", log.substr(0, kLongestLog));
+}
+
+// ---- Compilers that are libraries ----
+
+/// NVRTC and hipRTC have one interface under two prefixes. Zero means success.
+struct CompilerLibrary {
+  Library library;
+  std::string name;
+  std::string prefix;     ///< Of every function.
+  std::string code_noun;  ///< In the name of the function that returns the binary.
+
+  template <class... Parameters>
+  [[nodiscard]] int call(const std::string& function, Parameters... parameters) const {
+    return library.function<int(Parameters...)>(prefix + function)(parameters...);
+  }
+
+  /// Reads one of a program's results: first its size, then its bytes.
+  [[nodiscard]] std::string fetch(void* program, const std::string& noun) const {
+    size_t size = 0;
+    if (call(cat("Get", noun, "Size"), program, &size) != 0 || size == 0) return {};
+    std::string bytes(size, '\0');
+    return call(cat("Get", noun), program, bytes.data()) == 0 ? bytes : std::string();
+  }
+
+  [[nodiscard]] Binary compile(const std::string& source, const std::string& file_name,
+                               const Words& options) const {
+    constexpr const char** kNoHeaders = nullptr;
+    void* program = nullptr;
+    const int created = call("CreateProgram", &program, source.c_str(), file_name.c_str(), 0,
+                             kNoHeaders, kNoHeaders);
+    require(created == 0, name, " could not create a program (status ", created, ")");
+    const auto destroy = [this](void** handle) { std::ignore = call("DestroyProgram", handle); };
+    const std::unique_ptr<void*, decltype(destroy)> owner(&program, destroy);
+
+    std::vector<const char*> words;
+    for (const std::string& option : options) words.push_back(option.c_str());
+    const int status =
+        call("CompileProgram", program, static_cast<int>(words.size()), words.data());
+    std::string log = fetch(program, "ProgramLog");
+    std::erase(log, '\0');
+    std::string code = status == 0 ? fetch(program, code_noun) : "";
+    if (code.empty()) compilation_failed(name, cat("status ", status, "\n", log));
+    return {std::move(code), std::move(log)};
+  }
+};
+
+Toolchain library_toolchain(const CompilerLibrary& compiler, const Words& options,
+                            const std::string& source_suffix, const std::string& binary_suffix) {
+  return {.name = compiler.name,
+          .identity = cat(file_identity(compiler.library.path()), " ", join(options, " ")),
+          .source_suffix = source_suffix,
+          .binary_suffix = binary_suffix,
+          .compile = [=](const std::string& source) {
+            return compiler.compile(source, "kernel" + source_suffix, options);
+          }};
+}
+
+/// The library folders of a vendor's toolkit: under the root in `variable`, then the usual one.
+Words toolkit_folders(const char* variable, const char* usual_root) {
+  Words folders;
+  for (const auto& root : {environment(variable), std::optional<std::string>(usual_root)}) {
+    if (root) folders.insert(folders.end(), {*root + "/lib", *root + "/lib64"});
+  }
+  return folders;
+}
+
+// ---- Compilers that are programs ----
+
+/// The program that `variable` names, or else the first of `names` that exists.
+std::optional<std::string> find_compiler(const char* variable, const Words& names) {
+  if (const std::optional<std::string> chosen = environment(variable)) {
+    std::optional<std::string> path = find_program(*chosen);
+    require(path.has_value(), variable, " is '", *chosen,
+            "', which is not a program. Set it to the path of a compiler, or unset it.");
+    return path;
+  }
+  for (const std::string& name : names) {
+    if (std::optional<std::string> path = find_program(name)) return path;
+  }
+  return std::nullopt;
+}
+
+Toolchain program_toolchain(const std::string& program, const Words& flags,
+                            const std::string& source_suffix, const std::string& binary_suffix) {
+  const auto compile = [=](const std::string& source) {
+    const TemporaryFolder folder;
+    const std::string input = cat(folder.path(), "/kernel", source_suffix);
+    const std::string output = cat(folder.path(), "/kernel", binary_suffix);
+    write_file(input, source);
+    Words command{program};
+    command.insert(command.end(), flags.begin(), flags.end());
+    command.insert(command.end(), {input, "-o", output});
+    ProcessResult result = run_process(command);
+    std::optional<std::string> code = read_file(output);
+    if (!result.succeeded || !code) compilation_failed(program, result.output);
+    return Binary{std::move(*code), std::move(result.output)};
+  };
+  return {.name = program,
+          .identity = cat(file_identity(program), " ", join(flags, " ")),
+          .source_suffix = source_suffix,
+          .binary_suffix = binary_suffix,
+          .compile = compile};
+}
+
+// ---- AMD's two ----
+
+std::optional<Toolchain> find_hiprtc(const Words& options) {
+  const std::optional<Library> library =
+      Library::find({.variable = "TILELANG_TORCH_HIPRTC",
+                     .names = {"libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6"},
+                     .folders = toolkit_folders("ROCM_PATH", "/opt/rocm")});
+  if (!library) return std::nullopt;
+  return library_toolchain({*library, "hipRTC", "hiprtc", "Code"}, options, ".hip", ".hsaco");
+}
+
+std::optional<Toolchain> find_hip_clang(Words options) {
+  constexpr int kNewestClang = 30;
+  constexpr int kOldestClang = 19;  // The first with the buffer builtins.
+  Words names{environment("ROCM_PATH").value_or("/opt/rocm") + "/llvm/bin/clang"};
+  for (int release = kNewestClang; release >= kOldestClang; --release) {
+    names.push_back(cat("clang-", release));
+  }
+  names.emplace_back("clang");
+  const std::optional<std::string> clang = find_compiler("TILELANG_TORCH_CLANG", names);
+  if (!clang) return std::nullopt;
+  options.insert(options.end(), {"-x", "hip", "-nogpuinc", "-nogpulib", "--offload-device-only",
+                                 "--no-gpu-bundle-output"});
+  return program_toolchain(*clang, options, ".hip", ".hsaco");
+}
+
+}  // namespace
+
+Toolchain cuda_toolchain(const std::string& architecture) {
+  const std::optional<Library> library =
+      Library::find({.variable = "TILELANG_TORCH_NVRTC",
+                     .names = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"},
+                     .folders = toolkit_folders("CUDA_HOME", "/usr/local/cuda")});
+  if (!library) {
+    fail("compiling for ", architecture, " needs NVRTC, and libnvrtc.so was not found. Run `pip ",
+         "install nvidia-cuda-nvrtc`, or set TILELANG_TORCH_NVRTC to the library's path.");
+  }
+  int major = 0;
+  int minor = 0;
+  library->function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
+  const std::string version = cat(major, ".", minor);
+  const std::string path = library->path();
+  require(major >= 12, path, " is NVRTC ", version, ", and ", architecture,
+          " needs 12.0 or later. Set TILELANG_TORCH_NVRTC to the path of a newer one.");
+
+  // NVRTC opens its companion by name alone, which fails in a wheel unless it is loaded already.
+  const std::string folder = path.substr(0, path.rfind('/') + 1);
+  dlopen(cat(folder, "libnvrtc-builtins.so.", version).c_str(), RTLD_NOW | RTLD_LOCAL);
+
+  return library_toolchain(
+      {*library, "NVRTC " + version, "nvrtc", "CUBIN"},
+      {"-arch=" + architecture, "-std=c++17", "-default-device", "--ptxas-options=-v"}, ".cu",
+      ".cubin");
+}
+
+Toolchain hip_toolchain(const std::string& architecture) {
+  const std::string choice = environment("TILELANG_TORCH_HIP_COMPILER").value_or("");
+  require(choice.empty() || choice == "hiprtc" || choice == "clang",
+          "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
+  const Words options{"--offload-arch=" + architecture, "-std=c++17", "-O3"};
+  std::optional<Toolchain> found;
+  if (choice != "clang") found = find_hiprtc(options);
+  if (choice != "hiprtc" && !found) found = find_hip_clang(options);
+  if (!found) {
+    fail("compiling for ", architecture, " needs ", choice.empty() ? "hipRTC or clang" : choice,
+         ", and none was found. Install ROCm, or clang and lld 19 or later, or set ",
+         "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.");
+  }
+  return *found;
+}
+
+Toolchain host_toolchain(const std::vector<std::string>& flags) {
+  const std::optional<std::string> compiler =
+      find_compiler("TILELANG_TORCH_CXX", {"c++", "g++", "clang++"});
+  if (!compiler) {
+    fail("CPU kernels and the simulator need a C++ compiler, and PATH has no c++, g++ or ",
+         "clang++. Install one, or set TILELANG_TORCH_CXX to its path.");
+  }
+  return program_toolchain(*compiler, flags, ".cpp", ".so");
+}
+
+}  // namespace tlt::runtime
