@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,7 @@ struct Statistics {
   int64_t bank_conflicts = 0;       ///< Extra passes that those reads and writes needed.
   int64_t matrix_instructions = 0;  ///< MFMA, mma.sync and wgmma.
   int64_t tensor_copies = 0;        ///< TMA loads, stores and adds.
+  std::map<std::string, int64_t> conflicts_by_line;  ///< Keyed by "file:line".
 
   Statistics& operator+=(const Statistics& other);
 };

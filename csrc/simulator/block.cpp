@@ -1,0 +1,362 @@
+#include "simulator/block.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "simulator/elements.h"
+#include "simulator/matrix.h"
+#include "simulator/mbarriers.h"
+#include "simulator/tma.h"
+#include "simulator/warpgroups.h"
+#include "simulator/wgmma.h"
+#include "support/error.h"
+
+namespace tlt::simulator {
+namespace {
+
+using Lanes = std::span<const Thread>;
+constexpr int kMaxLanes = 64;
+
+/// A barrier among the block's first `threads` threads.
+struct Barrier final : Obstacle {
+  int threads = 0;
+  int arrived = 0;
+  std::vector<Thread*> waiting;
+
+  [[nodiscard]] std::string state() const override {
+    return cat("which only ", arrived, " of ", threads, " threads reached");
+  }
+};
+
+class Block final : public Services {
+ public:
+  Block(const Launch& launch, int index)
+      : launch_(launch),
+        index_(index),
+        scheduler_(launch.threads, launch.lanes),
+        ordering_(launch.threads),
+        mbarriers_(scheduler_, ordering_, launch.shared),
+        tma_(scheduler_, ordering_, launch.shared, launch.global, mbarriers_),
+        warpgroups_(scheduler_, launch.lanes) {
+    for (int warp = 0; warp < scheduler_.warps(); ++warp) {
+      wgmmas_.emplace_back(ordering_, launch.shared);
+    }
+  }
+
+  void run() {
+    launch_.shared.forget();
+    scheduler_.run([this] {
+      launch_.kernel(*this);
+      own_wgmmas().require_idle();
+    });
+    mbarriers_.finish();
+    tma_.finish();
+    warpgroups_.finish();
+    for (int warp = 0; warp < scheduler_.warps(); ++warp) launch_.banks.tally(warp);
+  }
+
+  // ---- Threads ----
+
+  int lane_index() override { return scheduler_.current().lane; }
+  int warp_index() override { return scheduler_.current().warp; }
+  int block_index() override { return index_; }
+  int block_count() override { return launch_.blocks; }
+
+  void sync_block(Site site) override {
+    enter("sync_block", site);
+    meet(block_barrier_, launch_.threads);
+  }
+
+  void sync_threads(int threads, Site site) override {
+    const Thread& thread = enter("sync_threads", site);
+    require(threads % launch_.lanes == 0 && threads <= launch_.threads && thread.index < threads,
+            "a barrier among the first ", threads, " of ", launch_.threads,
+            " threads needs whole warps, and only those");
+    meet(partial_barrier_, threads);
+  }
+
+  void sync_warp(Site site) override {
+    enter("sync_warp", site);
+    with_warp(nullptr, [&](Lanes lanes) { synchronize(lanes); });
+  }
+
+  void shuffle_xor(void* value, int bytes, int distance, Site site) override {
+    struct Shuffle {
+      void* value;
+      size_t source;
+    };
+    const Thread& thread = enter("shuffle_xor", site);
+    const Shuffle own{value, static_cast<size_t>(thread.lane ^ distance)};
+    with_warp(&own, [&](Lanes lanes) {
+      std::array<uint64_t, kMaxLanes> values{};
+      for (const Thread& lane : lanes) {
+        std::memcpy(&values[lane.lane], lane.brought<Shuffle>().value, bytes);
+      }
+      for (const Thread& lane : lanes) {
+        const auto& [to, source] = lane.brought<Shuffle>();
+        require(source < lanes.size(), "the warp has no lane ", source);
+        std::memcpy(to, &values[source], bytes);
+      }
+    });
+  }
+
+  bool warp_any(bool value, Site site) override {
+    enter("warp_any", site);
+    bool* const vote = &value;
+    with_warp(static_cast<const void*>(&vote), [](Lanes lanes) {
+      bool any = false;
+      for (const Thread& lane : lanes) any = any || *lane.brought<bool*>();
+      for (const Thread& lane : lanes) *lane.brought<bool*>() = any;
+    });
+    return value;
+  }
+
+  void set_registers(int registers, bool grow, Site site) override {
+    enter(grow ? "grow_registers" : "shrink_registers", site);
+    with_warpgroup(nullptr, registers, [&](Lanes) { warpgroups_.set_registers(registers, grow); });
+  }
+
+  // ---- Arithmetic ----
+
+  float widen_f16(uint16_t bits) override { return widen_float16(bits); }
+
+  uint16_t narrow(Element element, float value, Site site) override {
+    if (is_poisoned(value)) {
+      enter("a conversion", site);
+      fail("the value comes from a wgmma's accumulator in flight; a wgmma_wait is missing");
+    }
+    return simulator::narrow(element, value);
+  }
+
+  float exp2(float x) override {
+    // Both GPUs flush this instruction's subnormal results.
+    return x < std::numeric_limits<float>::min_exponent - 1 ? 0 : std::exp2(x);
+  }
+  float log2(float x) override { return std::log2(x); }
+  float sqrt(float x) override { return std::sqrt(x); }
+  float floor(float x) override { return std::floor(x); }
+
+  void divide_by_zero(Site site) override {
+    enter("a division", site);
+    fail("the integer divisor is zero");
+  }
+
+  // ---- Memory ----
+
+  void load_global(void* to, const void* from, int bytes, bool in_range, Site site) override {
+    enter("load_global", site);
+    load_or_zero(to, from, bytes, in_range);
+  }
+
+  void store_global(void* to, const void* from, int bytes, bool in_range, Site site) override {
+    if (!in_range) return;
+    enter("store_global", site);
+    launch_.global.check_store(to, bytes);
+    std::memcpy(to, from, bytes);
+  }
+
+  void atomic_add_global(void* to, const void* value, Element element, Site site) override {
+    enter("atomic_add_global", site);
+    launch_.global.check_store(to, bytes_of(element));
+    add_atomically(element, to, value);
+  }
+
+  void load_buffer(void* to, const void* base, uint32_t window, uint32_t offset, int bytes,
+                   Site site) override {
+    enter("load_buffer", site);
+    require(offset >= window || uint64_t{offset} + bytes <= window, bytes, " bytes at offset ",
+            offset, " straddle the end of a window of ", window);
+    load_or_zero(to, static_cast<const std::byte*>(base) + offset, bytes, offset < window);
+  }
+
+  void load_shared(void* to, uint32_t address, int bytes, Site site) override {
+    const Thread& thread = enter("load_shared", site);
+    launch_.shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
+                        ordering_.past(thread.index), address, bytes);
+    launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), true});
+    std::memcpy(to, launch_.shared.at(address), bytes);
+  }
+
+  void store_shared(uint32_t address, const void* from, int bytes, Site site) override {
+    store(enter("store_shared", site), address, from, bytes);
+  }
+
+  void store_matrices(uint32_t address, const void* from, Site site) override {
+    using Words = std::array<uint32_t, 4>;
+    struct Operands {
+      uint32_t address;
+      Words words;
+    };
+    enter("store_matrices", site);
+    Operands own{address, {}};
+    std::memcpy(&own.words, from, sizeof(Words));
+    with_warp(&own, [&](Lanes lanes) {
+      require(lanes.size() == 32, "the instruction needs 32 lanes, and this warp has ",
+              lanes.size());
+      for (const Thread& lane : lanes) {
+        Words row;
+        for (int word = 0; word < 4; ++word) {
+          row[word] = lanes[lane.lane % 8 * 4 + word].brought<Operands>().words[lane.lane / 8];
+        }
+        store(lane, lane.brought<Operands>().address, &row, sizeof(row));
+      }
+    });
+  }
+
+  // ---- Transaction barriers and TMA ----
+
+  void mbarrier_init(uint32_t barrier, int arrivals, Site site) override {
+    enter("mbarrier_init", site);
+    mbarriers_.init(barrier, arrivals);
+  }
+
+  void mbarrier_arrive(uint32_t barrier, int expected_bytes, Site site) override {
+    enter(expected_bytes == 0 ? "mbarrier_arrive" : "mbarrier_expect", site);
+    mbarriers_.arrive(barrier, expected_bytes);
+  }
+
+  void mbarrier_wait(uint32_t barrier, int parity, Site site) override {
+    enter("mbarrier_wait", site);
+    mbarriers_.wait(barrier, parity);
+  }
+
+  void fence_async() override { ordering_.fence_async(scheduler_.current().index); }
+
+  void tma_load(const TensorCopy& copy, uint32_t barrier, Site site) override {
+    enter("tma_load", site);
+    tma_.load(copy, barrier);
+    ++launch_.statistics.tensor_copies;
+  }
+
+  void tma_store(const TensorCopy& copy, bool add, Site site) override {
+    enter(add ? "tma_add" : "tma_store", site);
+    tma_.store(copy, add);
+    ++launch_.statistics.tensor_copies;
+  }
+
+  void tma_commit() override { tma_.commit(); }
+
+  void tma_wait_read(int pending, Site site) override {
+    enter("tma_wait_read", site);
+    tma_.wait_read(pending);
+  }
+
+  // ---- Matrix instructions ----
+
+  void multiply(const MatrixOperands& operands, Site site) override {
+    enter("a matrix instruction", site);
+    with_warp(&operands, [&](Lanes lanes) {
+      multiply_fragments(lanes);
+      ++launch_.statistics.matrix_instructions;
+    });
+  }
+
+  void wgmma(const WgmmaOperands& operands, Site site) override {
+    enter("wgmma", site);
+    const uint64_t addresses = operands.a_descriptor << 32 | (operands.b_descriptor & 0xffffffff);
+    with_warpgroup(&operands, addresses, [&](Lanes lanes) {
+      own_wgmmas().issue(lanes);
+      ++launch_.statistics.matrix_instructions;
+    });
+  }
+
+  void wgmma_fence(Site site) override {
+    enter("wgmma_fence", site);
+    with_warpgroup(nullptr, 0, [&](Lanes) { own_wgmmas().fence(); });
+  }
+
+  void wgmma_commit(Site site) override {
+    enter("wgmma_commit", site);
+    with_warpgroup(nullptr, 0, [&](Lanes) { own_wgmmas().commit(); });
+  }
+
+  void wgmma_wait(int pending, Site site) override {
+    enter("wgmma_wait", site);
+    with_warpgroup(nullptr, pending, [&](Lanes lanes) { own_wgmmas().wait(lanes, pending); });
+  }
+
+ private:
+  /// Notes where the current thread is, for whatever report may follow.
+  Thread& enter(const char* instruction, Site site) {
+    Thread& thread = scheduler_.current();
+    thread.instruction = instruction;
+    thread.site = site;
+    return thread;
+  }
+
+  template <class Execute>
+  void with_warp(const void* operands, Execute execute) {
+    scheduler_.with_warp(operands, [&](Lanes lanes) {
+      launch_.banks.tally(lanes.front().warp);
+      execute(lanes);
+    });
+  }
+
+  /// `uniform` stands for the operands that the whole warpgroup must agree on.
+  template <class Execute>
+  void with_warpgroup(const void* operands, uint64_t uniform, Execute execute) {
+    with_warp(operands, [&](Lanes lanes) {
+      warpgroups_.note(lanes, uniform);
+      execute(lanes);
+    });
+  }
+
+  WgmmaQueue& own_wgmmas() { return wgmmas_[scheduler_.current().warp]; }
+
+  void synchronize(Lanes threads) {
+    ordering_.synchronize(threads.front().index, static_cast<int>(threads.size()));
+  }
+
+  /// The last lane of each warp waits at the barrier, and holds the others back meanwhile.
+  void meet(Barrier& barrier, int threads) {
+    with_warp(nullptr, [&](Lanes lanes) {
+      require(barrier.waiting.empty() || barrier.threads == threads, "this barrier is among ",
+              threads, " threads, while others wait in one among ", barrier.threads);
+      barrier.threads = threads;
+      barrier.arrived += static_cast<int>(lanes.size());
+      if (barrier.arrived < threads) {
+        barrier.waiting.push_back(&scheduler_.current());
+        scheduler_.wait_for(barrier);
+      } else {
+        barrier.arrived = 0;
+        synchronize(scheduler_.threads().first(threads));
+        scheduler_.wake(barrier.waiting);
+      }
+    });
+  }
+
+  void load_or_zero(void* to, const void* from, int bytes, bool in_range) const {
+    if (in_range) {
+      launch_.global.check_load(from, bytes);
+      std::memcpy(to, from, bytes);
+    } else {
+      std::memset(to, 0, bytes);
+    }
+  }
+
+  void store(const Thread& thread, uint32_t address, const void* from, int bytes) {
+    launch_.shared.write(access_by(thread, Access::Kind::Store, ordering_.now(thread.index)),
+                         ordering_.past(thread.index), address, bytes);
+    launch_.banks.note(thread, {thread.site, address, static_cast<uint8_t>(bytes), false});
+    std::memcpy(launch_.shared.at(address), from, bytes);
+  }
+
+  const Launch& launch_;
+  int index_;
+  Scheduler scheduler_;
+  Ordering ordering_;
+  Barrier block_barrier_;
+  Barrier partial_barrier_;
+  Mbarriers mbarriers_;
+  Tma tma_;
+  Warpgroups warpgroups_;
+  std::deque<WgmmaQueue> wgmmas_;  // By warp.
+};
+
+}  // namespace
+
+void run_block(const Launch& launch, int index) { Block(launch, index).run(); }
+
+}  // namespace tlt::simulator

@@ -1,0 +1,105 @@
+#include "simulator/mbarriers.h"
+
+#include "support/error.h"
+
+namespace tlt::simulator {
+namespace {
+
+constexpr uint32_t kBarrierBytes = 8;
+constexpr int kMaxCount = (1 << 20) - 1;  // Of arrivals, and of bytes.
+
+}  // namespace
+
+std::string Mbarriers::Barrier::state() const {
+  return cat("where phase ", ended, " of the mbarrier at shared byte ", address, " has ", arrived,
+             " of ", arrivals, " arrivals and ", loaded_bytes, " of ", expected_bytes, " bytes");
+}
+
+void Mbarriers::init(uint32_t address, int arrivals) {
+  require(arrivals >= 1 && arrivals <= kMaxCount, "an mbarrier counts 1 to ", kMaxCount,
+          " arrivals, not ", arrivals);
+  const Thread& thread = scheduler_.current();
+  shared_.write(access_by(thread, Access::Kind::MbarrierInit, ordering_.now(thread.index)),
+                ordering_.past(thread.index), address, kBarrierBytes);
+  Barrier& barrier = barriers_[address];
+  barrier.address = address;
+  barrier.agent = ordering_.new_agent();
+  barrier.arrivals = arrivals;
+}
+
+void Mbarriers::arrive(uint32_t address, int expected_bytes) {
+  Barrier& barrier = use(address, Access::Kind::MbarrierUse);
+  require_phase_is_certain(barrier, barrier.ended);
+  if (barrier.arrived == barrier.arrivals) fail("one arrival too many, ", barrier.state());
+  barrier.expected_bytes += expected_bytes;
+  require(expected_bytes >= 0 && barrier.expected_bytes <= kMaxCount, "a phase expects 0 to ",
+          kMaxCount, " bytes, not ", barrier.expected_bytes);
+  ++barrier.arrived;
+  ordering_.release(scheduler_.current().index, barrier.released);
+  end_phase_if_complete(barrier);
+}
+
+void Mbarriers::wait(uint32_t address, int parity) {
+  require(parity == 0 || parity == 1, "a parity is 0 or 1, not ", parity);
+  Barrier& barrier = use(address, Access::Kind::MbarrierUse);
+  const bool has_ended = static_cast<int>(barrier.ended % 2) != parity;
+  if (has_ended && barrier.ended == 0) return;
+  const uint32_t phase = has_ended ? barrier.ended - 1 : barrier.ended;
+  require_phase_is_certain(barrier, phase);
+  if (!has_ended) {
+    barrier.waiting.push_back(&scheduler_.current());
+    scheduler_.wait_for(barrier);
+    if (barrier.ended != phase + 1) fail("the wait missed phase ", phase, ", ", barrier.state());
+  }
+  for (const Load& load : barrier.landing) load.land();
+  barrier.landing.clear();
+  ordering_.acquire(scheduler_.current().index, barrier.past);
+}
+
+Stamp Mbarriers::add_load(uint32_t address, int bytes, std::function<void()> land) {
+  Barrier& barrier = use(address, Access::Kind::TmaSignal);
+  require_phase_is_certain(barrier, barrier.ended);
+  const Stamp end{barrier.agent, barrier.ended + 1};
+  barrier.loaded_bytes += bytes;
+  barrier.loads.push_back({scheduler_.current().site, std::move(land)});
+  end_phase_if_complete(barrier);
+  return end;
+}
+
+void Mbarriers::finish() const {
+  for (const auto& [address, barrier] : barriers_) {
+    for (const auto* loads : {&barrier.landing, &barrier.loads}) {
+      if (loads->empty()) continue;
+      fail("the block ends with the TMA load at ", loads->front().site,
+           " in flight; an mbarrier_wait for it is missing");
+    }
+  }
+}
+
+Mbarriers::Barrier& Mbarriers::use(uint32_t address, Access::Kind kind) {
+  const Thread& thread = scheduler_.current();
+  shared_.read(access_by(thread, kind, ordering_.now(thread.index)), ordering_.past(thread.index),
+               address, kBarrierBytes);
+  return barriers_.at(address);
+}
+
+void Mbarriers::require_phase_is_certain(const Barrier& barrier, uint32_t phase) const {
+  require(ordering_.past(scheduler_.current().index).covers({barrier.agent, phase}),
+          "race on the mbarrier at shared byte ", barrier.address,
+          ": nothing orders this use of phase ", phase, " after the end of phase ", phase - 1,
+          "; an mbarrier_wait is missing, or that phase expected too few arrivals or bytes");
+}
+
+void Mbarriers::end_phase_if_complete(Barrier& barrier) {
+  if (barrier.arrived < barrier.arrivals || barrier.loaded_bytes < barrier.expected_bytes) return;
+  if (barrier.loaded_bytes > barrier.expected_bytes) fail("too many bytes, ", barrier.state());
+  barrier.released.include({barrier.agent, ++barrier.ended});
+  barrier.past = std::make_shared<const Clock>(barrier.released);
+  // Some wait has emptied `landing`, or nobody could have been certain of this phase.
+  std::swap(barrier.landing, barrier.loads);
+  barrier.arrived = 0;
+  barrier.expected_bytes = barrier.loaded_bytes = 0;
+  scheduler_.wake(barrier.waiting);
+}
+
+}  // namespace tlt::simulator

@@ -1,0 +1,112 @@
+
+// What a simulated kernel asks of the simulator. Both sides compile this text, so it includes no
+// header. The work stays on the simulator's side, where it is compiled once and optimised.
+#ifndef TLT_SIMULATOR_SERVICES_H
+#define TLT_SIMULATOR_SERVICES_H
+
+namespace tlt::simulator {
+
+/// A line of the kernel.
+struct Site {
+  const char* file;
+  int line;
+};
+
+enum class Element : unsigned char { Float16, BFloat16, Float32, Int32 };
+
+enum class MatrixShape : unsigned char {
+  Mfma16x16x16,
+  Mfma32x32x8,
+  Mfma16x16x4,
+  MmaM16N8K16,
+  MmaM16N8K8,
+};
+
+/// One lane's registers for c += a b.
+struct MatrixOperands {
+  MatrixShape shape;
+  Element element;
+  float* c;
+  const void* a;
+  const void* b;
+};
+
+/// One lane's operands of a wgmma.
+struct WgmmaOperands {
+  Element element;
+  int n;
+  bool transpose_a;
+  bool transpose_b;
+  bool accumulate;
+  float* c;
+  const void* a_registers;  ///< Null when `a_descriptor` counts.
+  unsigned long long a_descriptor;
+  unsigned long long b_descriptor;
+};
+
+class TensorMap;
+
+/// One box of a tensor, and its place in shared memory.
+struct TensorCopy {
+  const TensorMap* map;
+  unsigned address;
+  int element_bytes;
+  int coordinates[4];  // NOLINT(modernize-avoid-c-arrays): no header is available.
+};
+
+/// The instructions of one block. Each acts for the thread that calls it, and throws on a fault.
+/// Addresses in shared memory count bytes from its start.
+class Services {
+ public:
+  virtual int lane_index() = 0;
+  virtual int warp_index() = 0;
+  virtual int block_index() = 0;
+  virtual int block_count() = 0;
+
+  virtual void sync_block(Site site) = 0;
+  virtual void sync_threads(int threads, Site site) = 0;
+  virtual void sync_warp(Site site) = 0;
+  virtual void shuffle_xor(void* value, int bytes, int lanes, Site site) = 0;
+  virtual bool warp_any(bool value, Site site) = 0;
+  virtual void set_registers(int registers, bool grow, Site site) = 0;
+
+  virtual float widen_f16(unsigned short bits) = 0;
+  virtual unsigned short narrow(Element element, float value, Site site) = 0;
+  virtual float exp2(float x) = 0;
+  virtual float log2(float x) = 0;
+  virtual float sqrt(float x) = 0;
+  virtual float floor(float x) = 0;
+  virtual void divide_by_zero(Site site) = 0;
+
+  virtual void load_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
+  virtual void store_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
+  virtual void atomic_add_global(void* to, const void* value, Element element, Site site) = 0;
+  virtual void load_buffer(void* to, const void* base, unsigned window, unsigned offset, int bytes,
+                           Site site) = 0;
+  virtual void load_shared(void* to, unsigned address, int bytes, Site site) = 0;
+  virtual void store_shared(unsigned address, const void* from, int bytes, Site site) = 0;
+  virtual void store_matrices(unsigned address, const void* from, Site site) = 0;
+
+  virtual void mbarrier_init(unsigned barrier, int arrivals, Site site) = 0;
+  virtual void mbarrier_arrive(unsigned barrier, int expected_bytes, Site site) = 0;
+  virtual void mbarrier_wait(unsigned barrier, int parity, Site site) = 0;
+  virtual void fence_async() = 0;
+
+  virtual void tma_load(const TensorCopy& copy, unsigned barrier, Site site) = 0;
+  virtual void tma_store(const TensorCopy& copy, bool add, Site site) = 0;
+  virtual void tma_commit() = 0;
+  virtual void tma_wait_read(int pending, Site site) = 0;
+
+  virtual void multiply(const MatrixOperands& operands, Site site) = 0;
+  virtual void wgmma(const WgmmaOperands& operands, Site site) = 0;
+  virtual void wgmma_fence(Site site) = 0;
+  virtual void wgmma_commit(Site site) = 0;
+  virtual void wgmma_wait(int pending, Site site) = 0;
+
+ protected:
+  ~Services() = default;
+};
+
+}  // namespace tlt::simulator
+
+#endif

@@ -1,0 +1,171 @@
+#include "simulator/simulator.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <deque>
+#include <limits>
+#include <set>
+
+#include "simulator/block.h"
+#include "simulator/tensor_map.h"
+#include "support/embedded.h"
+#include "support/error.h"
+
+namespace tlt::simulator {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+/// Reports give this name to the source that the GPU's compiler gets, and count its lines.
+std::string file_name(const KernelPlan& kernel, const Machine& machine) {
+  return kernel.name + (machine.instructions == InstructionSet::Cuda ? ".cu" : ".hip");
+}
+
+/// A launch's parameters, as the kernel's host version takes them.
+class Parameters {
+ public:
+  Parameters(const KernelPlan& kernel, const Arguments& arguments)
+      : values_(kernel.parameters.size()) {
+    for (const ParameterPlan& parameter : kernel.parameters) {
+      uint64_t& value = values_[pointers_.size()];
+      pointers_.push_back(&value);
+      value = encode(parameter, arguments);
+    }
+  }
+
+  [[nodiscard]] void* const* pointers() const { return pointers_.data(); }
+
+ private:
+  // Hosts are little-endian, so a narrower parameter is the start of its 64 bits.
+  uint64_t encode(const ParameterPlan& parameter, const Arguments& arguments) {
+    using Kind = ParameterPlan::Kind;
+    if (parameter.kind == Kind::Integer) {
+      const int64_t value = parameter.value.evaluate(arguments);
+      return parameter.dtype == DType::Bool ? static_cast<uint64_t>(value != 0) : value;
+    }
+    const bool is_real = parameter.kind == Kind::Real;
+    invariant(static_cast<size_t>(parameter.index) <
+                  (is_real ? arguments.scalars.size() : arguments.tensors.size()),
+              "a call has too few arguments");
+    if (is_real) {
+      return std::bit_cast<uint32_t>(static_cast<float>(arguments.scalars[parameter.index].real));
+    }
+    if (parameter.kind == Kind::TensorMap) {
+      return reinterpret_cast<uintptr_t>(&maps_.emplace_back(parameter, arguments));
+    }
+    return reinterpret_cast<uintptr_t>(arguments.tensors[parameter.index].data);
+  }
+
+  std::vector<uint64_t> values_;
+  std::vector<void*> pointers_;
+  std::deque<TensorMap> maps_;
+};
+
+/// The lines of `source` that `report` mentions as "file:line".
+std::string quote_lines(std::string_view report, const std::string& file, std::string_view source) {
+  const std::string prefix = file + ":";
+  std::set<int> lines;
+  for (size_t at = report.find(prefix); at != std::string_view::npos;
+       at = report.find(prefix, at)) {
+    at += prefix.size();
+    int line = 0;
+    std::from_chars(report.data() + at, report.data() + report.size(), line);
+    lines.insert(line);
+  }
+  std::string quotes;
+  for (int line = 1; !source.empty(); ++line) {
+    const std::string_view text = source.substr(0, source.find('\n'));
+    source.remove_prefix(std::min(source.size(), text.size() + 1));
+    if (!lines.contains(line)) continue;
+    quotes +=
+        cat("\n  ", line, " | ", text.substr(std::min(text.size(), text.find_first_not_of(' '))));
+  }
+  return quotes;
+}
+
+}  // namespace
+
+Statistics& Statistics::operator+=(const Statistics& other) {
+  shared_reads += other.shared_reads;
+  shared_writes += other.shared_writes;
+  bank_conflicts += other.bank_conflicts;
+  matrix_instructions += other.matrix_instructions;
+  tensor_copies += other.tensor_copies;
+  for (const auto& [line, conflicts] : other.conflicts_by_line)
+    conflicts_by_line[line] += conflicts;
+  return *this;
+}
+
+std::string host_source(const KernelPlan& kernel, const Machine& machine) {
+  const Source& source = kernel.source;
+  const bool is_cuda = machine.instructions == InstructionSet::Cuda;
+  const int64_t body_line = 1 + std::ranges::count(source.types + source.instructions, '\n');
+  std::vector<size_t> indices(kernel.parameters.size());
+  for (size_t index = 0; index < indices.size(); ++index) indices[index] = index;
+  return cat(source.types, embedded_prelude("simulator/prelude/services.h"),
+             embedded_prelude("simulator/prelude/common.h"),
+             embedded_prelude(is_cuda ? "simulator/prelude/cuda.h" : "simulator/prelude/hip.h"),
+             "#line ", body_line, " \"", file_name(kernel, machine), "\"\n", source.body,
+             "\nstatic_assert(kKernelThreads == ", kernel.threads,
+             ", \"the plan and the source disagree on the number of threads\");\n",
+             "extern \"C\" __attribute__((visibility(\"default\"))) void ", kEntryPoint,
+             "(simulator::Services* services, void* const* parameters) {\n", "  simulator::launch<",
+             join(indices), ">(", kernel.name, ", services, parameters);\n}\n");
+}
+
+std::vector<std::string> compiler_flags() {
+  return {
+      "-std=c++17",
+      "-O1",
+      "-w",
+      "-shared",
+      "-fPIC",
+      "-fvisibility=hidden",
+      "-fno-strict-aliasing",               // Kernels view registers as several types.
+      "-fwrapv",                            // As on a GPU.
+      "-ffp-contract=off",                  // Every host gives the same result.
+      "-funwind-tables",                    // A fault is thrown through the kernel's frames.
+      "-fsanitize=integer-divide-by-zero",  // The prelude has the handler,
+      "-nostdlib",                          // so the sanitizer's library stays out.
+  };
+}
+
+Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arguments,
+               const Machine& machine) {
+  Statistics statistics;
+  const int64_t blocks = kernel.blocks.evaluate(arguments);
+  if (blocks <= 0) return statistics;
+
+  int block = -1;
+  try {
+    require(blocks <= std::numeric_limits<int32_t>::max(), "a grid has under 2^31 blocks, not ",
+            blocks);
+    require(kernel.threads >= 1 && kernel.threads <= kMaxThreads, "a block has 1 to ", kMaxThreads,
+            " threads, not ", kernel.threads);
+    require(kernel.shared_bytes <= machine.shared_bytes, "a block has at most ",
+            machine.shared_bytes, " bytes of shared memory, not ", kernel.shared_bytes);
+    const Parameters parameters(kernel, arguments);
+    const GlobalMemory global(kernel, arguments);
+    SharedMemory shared(kernel.shared_bytes);
+    BankCounter banks(machine, kernel.threads, statistics);
+    const auto entry = reinterpret_cast<void (*)(Services*, void* const*)>(entry_point);
+    const Launch launch{
+        .blocks = static_cast<int>(blocks),
+        .threads = kernel.threads,
+        .lanes = machine.lanes,
+        .kernel = [&](Services& services) { entry(&services, parameters.pointers()); },
+        .global = global,
+        .shared = shared,
+        .banks = banks,
+        .statistics = statistics,
+    };
+    for (block = 0; block < blocks; ++block) run_block(launch, block);
+  } catch (const UserError& error) {
+    fail("simulated kernel ", kernel.name, block < 0 ? "" : cat(", block ", block), ": ",
+         error.what(), quote_lines(error.what(), file_name(kernel, machine), kernel.source.text()));
+  }
+  return statistics;
+}
+
+}  // namespace tlt::simulator
