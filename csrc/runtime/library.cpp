@@ -124,7 +124,6 @@ std::string_view own_build_id() {
       const ElfW(Addr) start = binary.dlpi_addr + segment.p_vaddr;
       is_ours |= segment.p_type == PT_LOAD && start <= here && here < start + segment.p_memsz;
       if (segment.p_type == PT_NOTE && id.empty()) {
-        // NOLINTNEXTLINE(performance-no-int-to-ptr): the loader gives addresses as integers.
         id = build_id_in({reinterpret_cast<const char*>(start), segment.p_memsz});
       }
     }

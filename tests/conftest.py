@@ -1,0 +1,70 @@
+"""The suite's options, its sampling of sweeps, and the places where an operator is tested."""
+
+import contextlib
+import os
+import random
+import tempfile
+from collections import defaultdict
+
+import pytest
+import torch
+
+import tilelang_torch as tlt
+from helpers import CACHE_VARIABLE, PLACES, Place
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-sweeps", action="store_true", help="run every case, not a sample")
+    parser.addoption("--sweep-seed", default="0", help="draws another sample")
+    parser.addoption(
+        "--require-tools", action="store_true", help="fail a test that lacks a compiler or a model"
+    )
+
+
+def pytest_configure(config):
+    # One cold cache, which the workers inherit and share.
+    if CACHE_VARIABLE not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tilelang-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ[CACHE_VARIABLE] = folder.name
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Samples each sweep. A real GPU is fast and rarely at hand, so it runs every case."""
+    if config.getoption("whole_sweeps"):
+        return
+    groups = defaultdict(list)
+    for item in items:
+        sweep = item.get_closest_marker("sweep")
+        if sweep and not item.get_closest_marker("gpu"):
+            values = [str(item.callspec.params[name]) for name in sweep.kwargs["per"]]
+            groups[sweep.kwargs["keep"], item.originalname, " ".join(values)].append(item)
+    left_out = set()
+    for (keep, *name), group in groups.items():
+        random.Random(f"{config.getoption('sweep_seed')} {name}").shuffle(group)
+        left_out.update(group[keep:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def lacking(request):
+    """Call it with the reason when a compiler or a model is absent."""
+    return pytest.fail if request.config.getoption("require_tools") else pytest.skip
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    """The CPU, each simulated GPU and a real GPU. Parametrise it with `on(...)` for fewer."""
+    place = Place(request.param)
+    if place.name == "gpu" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    with tlt.simulate(place.name) if place.simulated else contextlib.nullcontext():
+        yield place

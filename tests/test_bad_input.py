@@ -1,0 +1,174 @@
+"""Each error names the argument, its value and the remedy, and leaves the process usable."""
+
+import re
+
+import pytest
+import torch
+
+import tilelang_torch as tlt
+from helpers import (
+    CACHE_VARIABLE,
+    each,
+    flash_attn,
+    gemm,
+    on,
+    output_of,
+    start_python,
+    start_script,
+)
+from tilelang_torch import _compiler
+
+
+def raises(*parts, kind=RuntimeError):
+    return pytest.raises(kind, match="(?s)" + ".*".join(map(re.escape, parts)))
+
+
+def zeros(*shape, **kind):
+    return torch.zeros(shape, **kind)
+
+
+GOOD = (2, 4, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "message"),
+    [
+        ((4, 8, 16), GOOD, GOOD, ["q has shape (4, 8, 16)", "Give it 4 dimensions"]),
+        (GOOD, GOOD, (16,), ["v has shape (16,)", "Give it 4 dimensions"]),
+        (GOOD, (3, 4, 8, 16), GOOD, ["k has shape (3, 4, 8, 16)", "same batch size"]),
+        (GOOD, (2, 4, 8, 32), GOOD, ["k has shape (2, 4, 8, 32)", "same head size"]),
+        (GOOD, GOOD, (2, 4, 9, 16), ["v has shape (2, 4, 9, 16)", "same length"]),
+        (GOOD, GOOD, (2, 2, 8, 16), ["v has shape (2, 2, 8, 16)", "same number of heads"]),
+        (GOOD, (2, 3, 8, 16), (2, 3, 8, 16), ["k has 3 heads and q has 4", "divides"]),
+        (GOOD, (2, 0, 8, 16), (2, 0, 8, 16), ["k has 0 heads and q has 4", "divides"]),
+        (GOOD, GOOD, (2, 4, 8, 8), ["v has head size 8", "not supported yet", "Pad"]),
+        (*[(1, 1, 1, 257)] * 3, ["q has head size 257", "limit is 256", "Use PyTorch"]),
+    ],
+)
+def test_attention_shapes(q, k, v, message):
+    with raises("flash_attn: ", *message):
+        flash_attn(zeros(*q), zeros(*k), zeros(*v))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(8,), (8, 4)], ["a has shape (8,)", "unsqueeze"]),
+        ([(4, 8), ()], ["b has shape ()", "at least 2 dimensions"]),
+        ([(4, 8), (4, 8)], ["a has shape (4, 8) and b has shape (4, 8)", "weight.T"]),
+        ([(2, 4, 8), (3, 8, 4)], ["a has shape (2, 4, 8)", "(3, 8, 4)", "equal or 1"]),
+        ([(4, 8), (8, 5), (4,)], ["bias has shape (4,)", "(4, 5)", "such as (5,)"]),
+        ([(4, 8), (8, 5), (1, 4, 5)], ["bias has shape (1, 4, 5)", "broadcasts"]),
+        ([(1,) * 9, (1, 1)], ["a has 9 dimensions", "limit is 8", "Flatten"]),
+    ],
+)
+def test_gemm_shapes(shapes, message):
+    with raises("gemm: ", *message):
+        gemm(*(zeros(*shape) for shape in shapes))
+
+
+def test_the_shapes_of_the_function():
+    q, k = zeros(*GOOD), zeros(2, 2, 8, 16)
+    with raises("query has shape (2, 4, 8, 16), key (2, 2, 8, 16)", "enable_gqa=True"):
+        tlt.scaled_dot_product_attention(q, k, k)
+    with raises("value (16,)", "at least 2 dimensions"):
+        tlt.scaled_dot_product_attention(q, q, zeros(16))
+
+
+def test_a_dimension_too_long_to_count():
+    with raises("a has shape (1, 2147483648)", "limit", "Split"):
+        gemm(zeros(1, 1).expand(1, 2**31), zeros(1, 1).expand(2**31, 1))
+
+
+def test_a_result_too_large_for_memory():
+    with raises("out of memory", "(1073741824, 1073741824)", "split"):
+        gemm(zeros(1, 1).expand(2**30, 1), zeros(1, 1).expand(1, 2**30))
+
+
+@each("dtype", [torch.float64, torch.int64, torch.bool, torch.complex64, torch.float8_e4m3fn])
+def test_unsupported_dtypes(dtype):
+    q, name = zeros(*GOOD, dtype=dtype), str(dtype).removeprefix("torch.")
+    with raises(f"q has dtype {name}.", "Convert it to float16"):
+        flash_attn(q, q, q)
+    with raises(f"a has dtype {name}.", "Convert it to float16"):
+        gemm(q, q.mT)
+
+
+def test_mismatched_dtypes():
+    q = zeros(*GOOD)
+    with raises("v has dtype float16, but q has float32", "Convert"):
+        flash_attn(q, q, q.half())
+    with raises("bias has dtype bfloat16, but a has float32", "Convert"):
+        gemm(q, q.mT, zeros(8).bfloat16())
+
+
+def test_a_meta_tensor_among_real_ones():
+    q = zeros(*GOOD)
+    with raises("k is on meta", "Move them to one device"):
+        flash_attn(q, q.to("meta"), q)
+    with raises("b is on meta", "Move them to one device"):
+        gemm(q, q.mT.to("meta"))
+
+
+@on("gpu")
+def test_mismatched_devices(place):
+    q = place.randn(*GOOD)
+    with raises("k is on cpu, but q is on cuda:0", "Move them to one device"):
+        flash_attn(q, q.cpu(), q)
+    with raises("b is on cuda:0, but a is on cpu", "Move them to one device"):
+        gemm(q.cpu(), q.mT)
+
+
+@each("attention", [flash_attn, tlt.scaled_dot_product_attention])
+def test_options_that_are_not_built(attention):
+    q = zeros(*GOOD)
+    with raises("attn_mask is a tensor", "not supported yet", "Pass None"):
+        attention(q, q, q, zeros(8, 8))
+    with raises("dropout_p is 0.1", "not supported yet", "Pass 0"):
+        attention(q, q, q, dropout_p=0.1)
+
+
+def test_targets_that_cannot_be_simulated():
+    with raises("gfx1100", "gfx942"), tlt.simulate("gfx1100"):
+        pass
+    with raises("target is 'avx2'", "gfx942"), tlt.simulate("avx2"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("target", "variable", "remedy"),
+    [
+        ("generic", "TILELANG_TORCH_CXX", "path of a compiler"),
+        ("sm_90a", "TILELANG_TORCH_NVRTC", "path of libnvrtc"),
+        ("gfx942", "TILELANG_TORCH_HIPRTC", "path of libhiprtc"),
+        ("gfx942", "TILELANG_TORCH_HIP_COMPILER", "hiprtc or clang"),
+    ],
+)
+def test_a_setting_that_names_no_compiler(monkeypatch, target, variable, remedy):
+    monkeypatch.delenv("TILELANG_TORCH_HIP_COMPILER", raising=False)
+    monkeypatch.setenv(variable, "no such thing")
+    with raises(f"{variable} is 'no such thing'", remedy):
+        _compiler.toolchain(target)
+
+
+def test_a_missing_compiler_until_it_is_installed(tmp_path):
+    script = """
+        import os
+        one, path = torch.ones(1, 1), os.environ["PATH"]
+        os.environ["PATH"] = os.environ["TILELANG_TORCH_CACHE_DIR"]
+        try:
+            torch.ops.tilelang.gemm(one, one)
+        except RuntimeError as error:
+            print(error)
+        os.environ["PATH"] = path
+        print(torch.ops.tilelang.gemm(one, one))
+    """
+    output = output_of(start_script(script, TILELANG_TORCH_CXX="", **{CACHE_VARIABLE: tmp_path}))
+    assert re.search(r"need a C\+\+ compiler.*Install one, or set TILELANG_TORCH_CXX", output)
+    assert "tensor([[1.]])" in output
+
+
+def test_an_old_pytorch():
+    code = "import torch; torch.__version__ = '2.9.1+cpu'; import tilelang_torch"
+    _, errors = start_python("-c", code).communicate()
+    assert "needs PyTorch 2.10 or later, and this is 2.9.1+cpu. Upgrade" in errors

@@ -1,0 +1,96 @@
+"""The GPU kernels under their real compilers. Nothing here needs a GPU."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from helpers import DTYPES, HALF_DTYPES, each
+from tilelang_torch import _compiler, _inspect
+
+
+@pytest.fixture(params=["hiprtc", "clang", "nvrtc"])
+def compiler(request, monkeypatch, lacking):
+    """Selects one compiler, and gives a function that builds a kernel with it and checks it."""
+    target = "sm_90a" if request.param == "nvrtc" else "gfx942"
+    if target == "gfx942":
+        monkeypatch.setenv("TILELANG_TORCH_HIP_COMPILER", request.param)
+    try:
+        _compiler.toolchain(target)
+    except RuntimeError as error:
+        lacking(str(error))
+
+    def build_and_check(build, *tensors, **options):
+        for kernel in build(target, *tensors, **options).kernels:
+            assert kernel.resources.registers > 0
+            if target == "gfx942":
+                check_gfx942(kernel, lacking)
+            else:
+                check_sm_90a(kernel, tensors[0].dtype)
+
+    return build_and_check
+
+
+def check_gfx942(kernel, lacking):
+    assert kernel.resources.scratch_bytes == 0
+    assert 0 < kernel.resources.shared_bytes <= 64 * 1024
+    names = [f"llvm-objdump-{release}" for release in range(30, 18, -1)]
+    objdump = next(filter(None, map(shutil.which, names)), None)
+    if objdump is None:
+        lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
+    listing = subprocess.check_output([objdump, "--disassemble", "-"], input=kernel.binary)
+    assert b"v_mfma_f32" in listing
+
+
+def check_sm_90a(kernel, dtype):
+    assert kernel.resources.warnings == []  # Such as ptxas serialising wgmma.
+    assert kernel.resources.shared_bytes <= 227 * 1024
+    if dtype in HALF_DTYPES:
+        assert kernel.resources.scratch_bytes == 0
+
+
+def meta(*shape, dtype=torch.bfloat16, offset=0):
+    flat = torch.empty(offset + torch.Size(shape).numel(), dtype=dtype, device="meta")
+    return flat[offset:].view(shape)
+
+
+@each("causal", [False, True])
+def test_the_flagship_attention(compiler, causal):
+    q = meta(4, 16, 4096, 128)
+    compiler(_inspect.build_flash_attn, q, q, q, causal=causal)
+
+
+def test_the_flagship_gemm(compiler):
+    compiler(_inspect.build_gemm, meta(4096, 4096), meta(4096, 4096).T)
+
+
+@pytest.mark.sweep(keep=1, per=["compiler", "size"])
+@each("causal", [False, True])
+@each("dtype", DTYPES)
+@each("length", [1, 4096])
+@each("size", [16, 40, 64, 80, 128, 192, 256])
+def test_attention(compiler, size, length, dtype, causal):
+    q, k = meta(4, 16, length, size, dtype=dtype), meta(4, 4, 4096, size, dtype=dtype)
+    compiler(_inspect.build_flash_attn, q, k, k, causal=causal)
+
+
+@pytest.mark.sweep(keep=2, per=["compiler"])
+@each("oddity", ["misaligned", "transposed", "negative_scale"])
+@each("size", [36, 64, 128, 255])
+def test_unusual_attention(compiler, size, oddity):
+    q = meta(4, 16, 4096, size, offset=int(oddity == "misaligned"))
+    k = meta(4, 16, size, 4096).mT if oddity == "transposed" else q
+    scale = -1.0 if oddity == "negative_scale" else 1.0
+    compiler(_inspect.build_flash_attn, q, k, k, causal=True, scale=scale)
+
+
+@pytest.mark.sweep(keep=1, per=["compiler", "shape"])
+@each("dtype", DTYPES)
+@each("transposed", ["", "a", "b", "ab"])
+@each("shape", [(8, 4096, 4096), (1024, 1024, 1024), (8192, 8192, 8192), (4095, 4097, 1001)])
+def test_gemm_with_bias(compiler, shape, transposed, dtype):
+    m, n, k = shape
+    a = meta(k, m, dtype=dtype).T if "a" in transposed else meta(m, k, dtype=dtype)
+    b = meta(n, k, dtype=dtype).T if "b" in transposed else meta(k, n, dtype=dtype)
+    compiler(_inspect.build_gemm, a, b, meta(n, dtype=dtype))

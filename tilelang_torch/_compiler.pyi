@@ -1,0 +1,70 @@
+"""The pybind11 module of csrc/python. Its errors are RuntimeErrors."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+# builds.cpp
+
+class TensorClass:
+    unit_dimension: int
+    aligned: bool
+    whole_vectors: bool
+    def __init__(
+        self, unit_dimension: int = -1, aligned: bool = False, whole_vectors: bool = False
+    ) -> None: ...
+
+class Specialization:
+    constants: list[tuple[str, int]]
+    tensors: list[TensorClass]
+    def __init__(
+        self, constants: Sequence[tuple[str, int]], tensors: Sequence[TensorClass]
+    ) -> None: ...
+
+class Resources:
+    registers: int
+    scratch_bytes: int
+    shared_bytes: int
+    warnings: list[str]
+
+class Toolchain:
+    name: str
+    source_suffix: str
+    binary_suffix: str
+
+class Kernel:
+    name: str
+    source: str
+    binary: bytes
+    log: str
+    resources: Resources | None
+
+class Build:
+    report: str
+    toolchain: Toolchain
+    kernels: list[Kernel]
+    passes: list[tuple[str, str, str]]  # The kernel's name, the pass's, and the IR that it left.
+
+def build(ir: str, specialization: Specialization, target: str) -> Build:
+    """Compiles for the target's flagship card, past the caches. Needs no GPU."""
+
+def toolchain(target: str) -> Toolchain: ...
+def shipped_program(name: str) -> str: ...
+def runnable_cpu_targets() -> list[str]: ...
+
+# calls.cpp
+
+def attention_specialization(
+    tensors: Sequence[Tensor], scale: float, causal: bool, target: str
+) -> Specialization:
+    """`tensors` are the forward operator's three inputs and three results."""
+
+def gemm_specialization(tensors: Sequence[Tensor | None], target: str) -> Specialization:
+    """`tensors` are a, b, the bias and the result."""
+
+# state.cpp
+
+def counters() -> dict[str, int]: ...
+def exchange_simulated_target(target: str | None) -> str | None: ...
+def take_simulator_statistics() -> dict[str, int]:
+    """The totals of this thread's simulated launches since it last asked."""

@@ -1,0 +1,59 @@
+"""Builds the kernels that a call would run on a target's flagship card. Needs no GPU."""
+
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from . import _compiler
+from ._operators import flash_attn_forward, gemm
+
+
+def build_flash_attn(
+    target: str, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float = 1.0
+) -> _compiler.Build:
+    """The tensors are on the meta device. Only the sign of `scale` matters."""
+    results = flash_attn_forward(q, k, v, None, 0.0, None, causal, scale)
+    specialization = _compiler.attention_specialization((q, k, v, *results), scale, causal, target)
+    return _compiler.build(_compiler.shipped_program("flash_attn"), specialization, target)
+
+
+def build_gemm(target: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> _compiler.Build:
+    """The tensors are on the meta device."""
+    specialization = _compiler.gemm_specialization((a, b, bias, gemm(a, b, bias)), target)
+    return _compiler.build(_compiler.shipped_program("gemm"), specialization, target)
+
+
+def build_for_shape(
+    operator: str, target: str, dtype: torch.dtype, shape: tuple[int, ...], causal: bool
+) -> _compiler.Build:
+    """Self-attention on contiguous tensors of `shape`, or `x @ w.T` for a `shape` of (M, N, K)."""
+
+    def tensor(*sizes: int) -> Tensor:
+        return torch.empty(sizes, dtype=dtype, device="meta")
+
+    if operator == "flash_attn":
+        if len(shape) != 4 or shape[3] > 256:
+            raise ValueError(f"--shape is {shape}. Give batch,heads,length,head size (up to 256).")
+        return build_flash_attn(target, tensor(*shape), tensor(*shape), tensor(*shape), causal)
+    if len(shape) != 3:
+        raise ValueError(f"--shape is {shape}. Give M,N,K.")
+    if causal:
+        raise ValueError("--causal is an option of flash_attn. Leave it out for gemm.")
+    m, n, k = shape
+    return build_gemm(target, tensor(m, k), tensor(n, k).T)
+
+
+def write_files(build: _compiler.Build, folder: Path) -> None:
+    """Writes each kernel's IR after every pass, its source, its binary and the compiler's log."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "report.txt").write_text(build.report)
+    passes_run: Counter[str] = Counter()
+    for kernel_name, pass_name, ir in build.passes:
+        passes_run[kernel_name] += 1
+        (folder / f"{kernel_name}.{passes_run[kernel_name]:02}.{pass_name}.tile").write_text(ir)
+    for kernel in build.kernels:
+        (folder / (kernel.name + build.toolchain.source_suffix)).write_text(kernel.source)
+        (folder / (kernel.name + build.toolchain.binary_suffix)).write_bytes(kernel.binary)
+        (folder / f"{kernel.name}.log").write_text(kernel.log)
