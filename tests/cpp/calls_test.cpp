@@ -1,0 +1,86 @@
+// Tensor classes, and how a batched product becomes calls.
+#include <algorithm>
+#include <vector>
+
+#include "check.h"
+#include "jit/gemm_calls.h"
+#include "jit/tensor_class.h"
+
+namespace tlt::jit {
+namespace {
+
+using Numbers = std::vector<int64_t>;
+
+alignas(16) std::array<char, 4096> memory;
+
+TensorArgument tensor(const Numbers& sizes, const Numbers& strides, int byte_offset = 0) {
+  TensorArgument result{&memory.at(byte_offset), DType::Float16, static_cast<int>(sizes.size())};
+  std::ranges::copy(sizes, result.sizes.begin());
+  std::ranges::copy(strides, result.strides.begin());
+  return result;
+}
+
+std::string class_of(TensorArgument argument) {
+  const auto [unit_dimension, aligned, whole_vectors] = classify(argument);
+  return cat("unit ", unit_dimension, aligned ? " aligned" : "", whole_vectors ? " whole" : "");
+}
+
+TEST(a_class_describes_strides_and_alignment) {
+  CHECK_EQUAL(class_of(tensor({5, 64}, {64, 1})), "unit 1 aligned whole");
+  CHECK_EQUAL(class_of(tensor({64, 5}, {1, 64})), "unit 0 aligned whole");
+  CHECK_EQUAL(class_of(tensor({5, 64}, {0, 1})), "unit 1 aligned whole");
+  CHECK_EQUAL(class_of(tensor({5, 60}, {64, 1})), "unit 1 aligned");
+  CHECK_EQUAL(class_of(tensor({5, 64}, {65, 1})), "unit 1");
+  CHECK_EQUAL(class_of(tensor({5, 64}, {64, 1}, 2)), "unit 1");
+  CHECK_EQUAL(class_of(tensor({5, 64}, {128, 2})), "unit -1");
+}
+
+TEST(one_row_has_the_class_of_many) {
+  for (const auto& [columns, stride] : {std::pair{64, 64}, {60, 64}, {60, 60}}) {
+    CHECK_EQUAL(class_of(tensor({1, columns}, {stride, 1})),
+                class_of(tensor({5, columns}, {stride, 1})));
+  }
+}
+
+TEST(an_accidental_stride_is_rewritten_to_fit_the_class) {
+  TensorArgument row = tensor({1, 1, 64}, {3, 1, 1});
+  CHECK(classify(row) == TensorClass{2, true, true});
+  CHECK_EQUAL(Numbers(row.strides.begin(), row.strides.begin() + 3), Numbers{64, 64, 1});
+}
+
+/// Each call's batch and M, and where its a and b start.
+std::string calls_of(const TensorArgument& a, const TensorArgument& b, const TensorArgument& out) {
+  const GemmCalls calls(a, b, std::nullopt, out);
+  std::vector<std::string> lines;
+  for (int64_t i = 0; i < calls.count(); ++i) {
+    const Call call = calls.call(i, flagship_device(target_named("gfx942")));
+    const auto tensors = call.arguments(1).tensors;
+    const auto start = [&](int at) {
+      return (static_cast<char*>(tensors[at].data) - &memory[0]) / 2;
+    };
+    lines.push_back(
+        cat(tensors[0].sizes[0], " x ", tensors[0].sizes[1], " at ", start(0), ", ", start(1)));
+  }
+  return join(lines, "; ");
+}
+
+TEST(batches_merge_where_strides_allow) {
+  const TensorArgument a = tensor({2, 3, 4, 8}, {96, 32, 8, 1});
+  const TensorArgument out = a;
+  const TensorArgument weight = tensor({8, 8}, {8, 1});
+  CHECK_EQUAL(calls_of(a, weight, out), "1 x 24 at 0, 0");
+  CHECK_EQUAL(calls_of(a, tensor({2, 3, 8, 8}, {192, 64, 8, 1}), out), "6 x 4 at 0, 0");
+  CHECK_EQUAL(calls_of(a, tensor({2, 1, 8, 8}, {64, 64, 8, 1}), out), "2 x 12 at 0, 0");
+  CHECK_EQUAL(calls_of(a, tensor({3, 8, 8}, {64, 8, 1}), out), "3 x 4 at 0, 0; 3 x 4 at 96, 0");
+  const TensorArgument heads_inside = tensor({2, 3, 4, 8}, {96, 8, 24, 1});
+  CHECK_EQUAL(calls_of(heads_inside, weight, out), "3 x 4 at 0, 0; 3 x 4 at 96, 0");
+}
+
+TEST(single_rows_that_share_a_weight_become_one_matrix) {
+  const TensorArgument rows = tensor({5, 1, 8}, {8, 8, 1});
+  CHECK_EQUAL(calls_of(rows, tensor({8, 8}, {8, 1}), rows), "1 x 5 at 0, 0");
+  CHECK_EQUAL(calls_of(rows, tensor({5, 8, 8}, {64, 8, 1}), rows), "5 x 1 at 0, 0");
+}
+
+}  // namespace
+}  // namespace tlt::jit

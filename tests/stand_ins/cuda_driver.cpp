@@ -1,0 +1,150 @@
+// A libcuda that runs nothing. It refuses what the real one refuses about contexts and captures,
+// and describes what it was asked. Device 0 is an H100 and device 1 an A100.
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+namespace {
+
+constexpr int kSuccess = 0;
+constexpr int kInvalidValue = 1;
+constexpr int kNotInitialized = 3;
+constexpr int kInvalidContext = 201;
+constexpr int kForbiddenDuringCapture = 900;
+constexpr int kRelaxedCapture = 2;
+
+bool initialized = false;
+int primary_contexts[2];
+thread_local std::vector<void*> contexts;
+thread_local int capture_mode = 0;
+std::string journal;
+
+struct Function {
+  void* context;
+  int max_shared_bytes = 48 * 1024;
+};
+
+void* current_context() { return contexts.empty() ? nullptr : contexts.back(); }
+
+/// As if some stream were always being captured.
+int status_of_unsafe_call() {
+  if (contexts.empty()) return kInvalidContext;
+  return capture_mode == kRelaxedCapture ? kSuccess : kForbiddenDuringCapture;
+}
+
+template <class T>
+void note(const char* label, const T* values, int count) {
+  journal += label;
+  for (int i = 0; i < count; ++i) journal += " " + std::to_string(values[i]);
+  journal += "; ";
+}
+
+}  // namespace
+
+extern "C" {
+
+/// What was asked since the last look, and whether this thread's state was restored.
+const char* take_journal() {
+  static std::string taken;
+  taken = journal + (contexts.empty() && capture_mode == 0 ? "restored" : "not restored");
+  journal.clear();
+  return taken.c_str();
+}
+
+int cuInit(unsigned flags) {
+  initialized = flags == 0;
+  return kSuccess;
+}
+int cuGetErrorString(int /*error*/, const char** text) {
+  *text = "refused by the stand-in";
+  return kSuccess;
+}
+int cuDeviceGet(int* device, int ordinal) {
+  *device = ordinal;
+  if (!initialized) return kNotInitialized;
+  return ordinal < 2 ? kSuccess : kInvalidValue;
+}
+int cuDeviceGetName(char* name, int length, int device) {
+  std::snprintf(name, length, "NVIDIA %s", device == 0 ? "H100" : "A100");
+  return kSuccess;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  if (attribute == 16) *value = device == 0 ? 114 : 108;
+  if (attribute == 75) *value = device == 0 ? 9 : 8;
+  if (attribute == 76) *value = 0;
+  return kSuccess;
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  *context = &primary_contexts[device];
+  return kSuccess;
+}
+int cuCtxGetCurrent(void** context) {
+  *context = current_context();
+  return kSuccess;
+}
+int cuCtxPushCurrent_v2(void* context) {
+  contexts.push_back(context);
+  return kSuccess;
+}
+int cuCtxPopCurrent_v2(void** context) {
+  if (contexts.empty()) return kInvalidContext;
+  *context = contexts.back();
+  contexts.pop_back();
+  return kSuccess;
+}
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  std::swap(*mode, capture_mode);
+  return kSuccess;
+}
+
+int cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  *memory = std::aligned_alloc(256, bytes);
+  return status_of_unsafe_call();
+}
+int cuModuleLoadData(void** module, const void* /*image*/) {
+  *module = current_context();
+  return status_of_unsafe_call();
+}
+int cuModuleGetFunction(Function** function, void* module, const char* /*name*/) {
+  *function = new Function{module};
+  return status_of_unsafe_call();
+}
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+  function->max_shared_bytes = value;
+  return attribute == 8 ? kSuccess : kInvalidValue;
+}
+
+int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, const uint64_t* sizes,
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* /*steps*/,
+                           int interleave, int swizzle, int /*promotion*/, int fill) {
+  if (contexts.empty()) return kInvalidContext;
+  bool valid = reinterpret_cast<uintptr_t>(map) % 64 == 0 && address != nullptr &&
+               reinterpret_cast<uintptr_t>(address) % 16 == 0 && interleave == 0 && fill == 0;
+  for (uint32_t i = 0; i < rank; ++i) valid &= sizes[i] > 0 && (i == 0 || strides[i - 1] % 16 == 0);
+  if (!valid) return kInvalidValue;
+  note("type", &type, 1);
+  note("sizes", sizes, static_cast<int>(rank));
+  note("strides", strides, static_cast<int>(rank) - 1);
+  note("box", box, static_cast<int>(rank));
+  note("swizzle", &swizzle, 1);
+  return kSuccess;
+}
+
+/// The kernel's second parameter is an int.
+int cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   const char* stream, void** parameters, void** extra) {
+  if (function->context != current_context()) return kInvalidContext;
+  if (extra != nullptr || static_cast<int>(shared_bytes) > function->max_shared_bytes) {
+    return kInvalidValue;
+  }
+  const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
+  note("launch", shape, 7);
+  note(stream, static_cast<int*>(parameters[1]), 1);
+  return kSuccess;
+}
+
+}  // extern "C"
