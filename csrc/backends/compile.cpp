@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backends/cpu/backend.h"
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
@@ -12,6 +13,7 @@ namespace tlt {
 namespace {
 
 KernelPlan compile_kernel(Pipeline& pipeline) {
+  if (pipeline.context.target.platform == Platform::Cpu) return compile_for_cpu(pipeline);
   fail("the back end for ", pipeline.context.target.name, " is not built yet");
 }
 

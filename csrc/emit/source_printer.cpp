@@ -25,12 +25,13 @@ constexpr std::string_view kReserved =
     " VECTORIZE GRID_CONSTANT INFINITY_F32 NAN_F32 NULL minimum maximum absolute floor_div "
     "floor_mod"
     " bit_cast pin convert_pair shuffle_xor lane_index warp_index warp_any block_index block_count"
-    " fence_async matrix_descriptor shared_memory threadIdx blockIdx blockDim gridDim warpSize ";
+    " fence_async matrix_descriptor shared_memory threadIdx blockIdx blockDim gridDim warpSize"
+    " ROUTINE Simd run_task multiply_block copy_rows copy_strided copy_transposed ";
 
 /// Families of the preludes' names.
-constexpr std::array<std::string_view, 16> kReservedPrefixes{
-    "_",     "load_", "store_", "read_", "write_",    "atomic_",   "sync_",   "to_",
-    "wgmma", "mma_",  "mfma_",  "tma_",  "mbarrier_", "schedule_", "shrink_", "grow_"};
+constexpr std::array<std::string_view, 17> kReservedPrefixes{
+    "_",    "load_", "store_", "read_",     "write_",    "atomic_", "sync_", "to_",    "wgmma",
+    "mma_", "mfma_", "tma_",   "mbarrier_", "schedule_", "shrink_", "grow_", "reduce_"};
 
 std::string function_text(std::string_view name, const Exprs& operands) {
   return cat(name, "(", join(operands, ", ", [](const Expr& e) { return print_source(e); }), ")");

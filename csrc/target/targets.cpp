@@ -70,7 +70,10 @@ Target cpu(std::string name, int vector_bytes, int vector_registers,
   target.card = "CPU";
   target.vector_bytes = vector_bytes;
   target.vector_registers = vector_registers;
-  target.compiler_flags = std::move(flags);
+  // None of these gives up an infinity or a NaN, or reorders a sum.
+  target.compiler_flags = {"-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno",
+                           "-fno-trapping-math"};
+  target.compiler_flags.insert(target.compiler_flags.end(), flags.begin(), flags.end());
   return target;
 }
 

@@ -1,0 +1,92 @@
+#include "backends/cpu/backend.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "backends/cpu/flatten_grid.h"
+#include "backends/cpu/lower_accesses.h"
+#include "backends/cpu/lower_copies.h"
+#include "backends/cpu/lower_gemms.h"
+#include "backends/cpu/lower_reductions.h"
+#include "backends/cpu/orient_tiles.h"
+#include "backends/cpu/stage_accesses.h"
+#include "backends/cpu/stage_operands.h"
+#include "backends/cpu/vectorize_loops.h"
+#include "backends/cpu/widen_tiles.h"
+#include "emit/parameters.h"
+#include "emit/source_printer.h"
+#include "passes/guard_masks.h"
+#include "passes/remove_unused.h"
+#include "support/embedded.h"
+
+namespace tlt {
+namespace {
+
+/// The function that runs one task, and the entry point that calls it. Tiles are parameters of the
+/// first because that is where compilers honour __restrict.
+std::string print_functions(const Kernel& kernel, const std::vector<Parameter>& parameters) {
+  std::vector<std::string> declarations;
+  std::vector<std::string> arguments;
+  for (const Parameter& parameter : parameters) {
+    declarations.push_back(cat(parameter.type, " ", parameter.name));
+    arguments.push_back(
+        cat("*static_cast<", parameter.type, "*>(parameters[", arguments.size(), "])"));
+  }
+  for (const Buffer& tile : kernel.buffers) {
+    if (tile.space != Space::Shared) continue;
+    const std::string pointer = source_name(tile.dtype()) + "*";
+    declarations.push_back(cat(pointer, " __restrict ", identifier(tile.name)));
+    arguments.push_back(cat("reinterpret_cast<", pointer, ">(workspace + ", tile.offset, ")"));
+  }
+  declarations.push_back("i64 " + identifier(kernel.grid[0].name));
+  arguments.emplace_back("task");
+  return cat("\nROUTINE void run_task(\n    ", join(declarations, ",\n    "), ") {\n",
+             print_locals(kernel, "  "), print_source(kernel.body, "  "), "}\n\n",
+             "extern \"C\" void ", identifier(kernel.name),
+             "(void* const* parameters, i64 first, i64 end, void* memory) {\n",
+             "  char* const workspace = static_cast<char*>(memory);\n",
+             "  for (i64 task = first; task < end; ++task) {\n", "    run_task(\n        ",
+             join(arguments, ",\n        "), ");\n  }\n}\n");
+}
+
+KernelPlan plan_of(const Kernel& kernel, const Names& written, const Target& target) {
+  const std::vector<Parameter> parameters = parameters_of(kernel, written);
+  KernelPlan plan;
+  plan.name = identifier(kernel.name);
+  plan.source.types = embedded_prelude("emit/prelude/types.h");
+  plan.source.instructions = cat("\nconstexpr int kVectorBytes = ", target.vector_bytes, ";\n",
+                                 embedded_prelude("backends/cpu/prelude/instructions.h"));
+  plan.source.body =
+      cat(embedded_prelude("emit/prelude/scalar.h"),
+          embedded_prelude("backends/cpu/prelude/tiles.h"), print_functions(kernel, parameters));
+  for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
+  plan.blocks = formula_of(kernel.grid[0].extent, *kernel.signature);
+  for (const Buffer& tile : kernel.buffers) {
+    if (tile.space != Space::Shared) continue;
+    plan.shared_bytes = std::max(plan.shared_bytes, static_cast<int>(tile.offset + tile.bytes()));
+  }
+  return plan;
+}
+
+}  // namespace
+
+KernelPlan compile_for_cpu(Pipeline& pipeline) {
+  // Asked now, because a routine's pointers do not say which of them it writes.
+  const Names written = effects_of(pipeline.kernel.body).writes;
+
+  pipeline.run("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
+  pipeline.run("stage_accesses", cpu::stage_accesses);
+  pipeline.run("stage_operands", cpu::stage_operands);
+  pipeline.run("widen_tiles", cpu::widen_tiles);
+  pipeline.run("orient_tiles", cpu::orient_tiles);  // Once the staged tiles exist.
+  pipeline.run("lower_gemms", cpu::lower_gemms);
+  pipeline.run("lower_copies", cpu::lower_copies);
+  pipeline.run("lower_reductions", cpu::lower_reductions);
+  pipeline.run("vectorize_loops", cpu::vectorize_loops);  // After the passes that add loops.
+  pipeline.run("flatten_grid", cpu::flatten_grid);
+  pipeline.lower("lower_accesses", cpu::lower_accesses);
+  pipeline.run("remove_unused", remove_unused);
+  return plan_of(pipeline.kernel, written, pipeline.context.target);
+}
+
+}  // namespace tlt

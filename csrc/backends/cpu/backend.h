@@ -1,0 +1,12 @@
+// The CPU back end. A block is one task for one thread, so it needs no layout inference and no
+// schedule. docs/cpu.md describes it.
+#pragma once
+
+#include "backends/pipeline.h"
+
+namespace tlt {
+
+/// Requires: a bound kernel at the tile level.
+KernelPlan compile_for_cpu(Pipeline& pipeline);
+
+}  // namespace tlt

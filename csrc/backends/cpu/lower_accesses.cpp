@@ -1,0 +1,60 @@
+#include "backends/cpu/lower_accesses.h"
+
+#include <utility>
+
+#include "analysis/bounds.h"
+#include "backends/cpu/tiles.h"
+#include "ir/visit.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt::cpu {
+namespace {
+
+constexpr int64_t kLargestStackArray = 4096;  // In bytes.
+constexpr int64_t kLargestWorkspace = int64_t{1} << 30;
+
+Expr is_inside(const Buffer& buffer, const Exprs& indices) {
+  return buffer.space == Space::Global ? in_range(buffer, indices) : boolean(true);
+}
+
+Block lower_store(const Buffer& buffer, const Store& store) {
+  const Expr offset = offset_of(buffer, store.indices);
+  return when(
+      is_inside(buffer, store.indices),
+      {store.atomic ? evaluate("atomic_add_global", {address(buffer.name, offset), store.value})
+                    : Stmt{Store{buffer.name, {offset}, store.value}}});
+}
+
+void plan_workspace(Kernel& kernel) {
+  int64_t used = 0;
+  for (Buffer& tile : kernel.buffers) {
+    tile.sizes = {tile.slot_elements()};
+    tile.layout.reset();
+    if (tile.space == Space::Local && tile.bytes() <= kLargestStackArray) continue;
+    tile.space = Space::Shared;
+    tile.offset = used;
+    used = round_up(used + tile.bytes(), kCacheLine);
+  }
+  require(used <= kLargestWorkspace, kernel.location, "the tiles of `", kernel.name, "` take ",
+          used, " bytes, and the limit is ", kLargestWorkspace, ". Use smaller tiles.");
+}
+
+}  // namespace
+
+void lower_accesses(Kernel& kernel, Context& /*context*/) {
+  rewrite_exprs(kernel.body, [&](const Expr& node) {
+    if (node->op != Op::Load) return node;
+    const Buffer& buffer = kernel.buffer(node->name);
+    const Expr value = load(buffer.name, node->type, {offset_of(buffer, node->operands)});
+    return select(is_inside(buffer, node->operands), value, zero(node->type));
+  });
+  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+    if (stmt.as<Barrier>()) return {};
+    const auto* store = stmt.as<Store>();
+    return store ? lower_store(kernel.buffer(store->buffer), *store) : Block{std::move(stmt)};
+  });
+  plan_workspace(kernel);
+}
+
+}  // namespace tlt::cpu

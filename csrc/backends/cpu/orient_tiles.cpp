@@ -1,0 +1,125 @@
+#include "backends/cpu/orient_tiles.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "backends/cpu/sweep.h"
+#include "backends/cpu/tiles.h"
+#include "ir/visit.h"
+
+namespace tlt::cpu {
+namespace {
+
+/// How often a loop is taken to run, where its bounds do not say.
+constexpr int64_t kLikelyTrips = 16;
+/// The search keeps the best that it has found after this many steps. Attention needs under 100.
+constexpr int kMostSteps = 4000;
+
+/// Branch and bound. An undecided tile costs nothing, so a partial cost is a lower bound.
+class Search {
+ public:
+  Search(const Kernel& kernel, int lanes)
+      : kernel_(kernel), lanes_(lanes), inner_(inner_dimensions(kernel)) {
+    collect(kernel.body, 1);
+    for (size_t tile = 0; tile < kernel.buffers.size(); ++tile) {
+      if (kernel.buffers[tile].space != Space::Local) inner_[tile] = Sweep::kUndecided;
+    }
+  }
+
+  std::vector<int> run() {
+    decide_from(0, 0);
+    return best_;
+  }
+
+ private:
+  void collect(const Block& block, double runs) {
+    for (const Stmt& stmt : block) {
+      Sweep sweep = sweep_of(stmt, kernel_, lanes_);
+      if (!sweep.cycles.empty()) sweeps_.emplace_back(std::move(sweep), runs);
+      const auto* loop = stmt.as<For>();
+      const int64_t trips = loop ? (loop->end - loop->start).constant().value_or(kLikelyTrips) : 1;
+      const double inner_runs = runs * static_cast<double>(std::clamp<int64_t>(trips, 1, 1024));
+      for (const Block* inner : blocks_of(stmt)) collect(*inner, inner_runs);
+    }
+  }
+
+  [[nodiscard]] double cost() const {
+    double total = 0;
+    for (const auto& [sweep, runs] : sweeps_) total += runs * sweep.cheapest(inner_).cycles;
+    return total;
+  }
+
+  void decide_from(size_t tile, double cost_so_far) {
+    if (!best_.empty() && (cost_so_far >= best_cost_ || ++steps_ > kMostSteps)) return;
+    while (tile < kernel_.buffers.size() && inner_[tile] != Sweep::kUndecided) ++tile;
+    if (tile == kernel_.buffers.size()) {
+      best_ = inner_;
+      best_cost_ = cost_so_far;
+      return;
+    }
+    std::vector<std::pair<double, int>> options;
+    for (int dimension = kernel_.buffers[tile].rank() - 1; dimension >= 0; --dimension) {
+      inner_[tile] = dimension;
+      options.emplace_back(cost(), dimension);
+    }
+    std::ranges::stable_sort(options, {}, &std::pair<double, int>::first);
+    for (const auto& [cycles, dimension] : options) {
+      inner_[tile] = dimension;
+      decide_from(tile + 1, cycles);
+    }
+    inner_[tile] = Sweep::kUndecided;
+  }
+
+  const Kernel& kernel_;
+  int lanes_;
+  std::vector<std::pair<Sweep, double>> sweeps_;  ///< With how often each runs.
+  std::vector<int> inner_;
+  std::vector<int> best_;
+  double best_cost_ = std::numeric_limits<double>::infinity();
+  int steps_ = 0;
+};
+
+/// Gives the gemm an operand that is contiguous the way c is.
+Block align_operand(Kernel& kernel, Gemm gemm, Context& context, const Location& location) {
+  const bool along_n = inner_dimension(kernel, gemm.c) == 1;
+  context.note(location, "the gemm's vectors lie along the ", along_n ? "rows" : "columns", " of `",
+               gemm.c.buffer, "`");
+  Region& operand = along_n ? gemm.b : gemm.a;
+  const int wanted = 1 - (along_n ? gemm.k_of_b() : gemm.k_of_a());
+  if (inner_dimension(kernel, operand) == wanted) return {{std::move(gemm)}};
+
+  context.note(location, "`", operand.buffer, "` lies the other way, so it is transposed first");
+  Buffer& transposed = kernel.add_buffer(operand.buffer + "_transposed", Space::Shared,
+                                         kernel.dtype(operand), operand.shape());
+  lay_out(transposed, wanted, lanes_of(context.target));
+  const Copy copy{std::exchange(operand, transposed.whole()), transposed.whole()};
+  return {{copy}, {std::move(gemm)}};
+}
+
+}  // namespace
+
+void orient_tiles(Kernel& kernel, Context& context) {
+  Names operands;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (const auto* gemm = stmt.as<Gemm>()) {
+      operands.insert({gemm->a.buffer, gemm->b.buffer, gemm->c.buffer});
+    }
+  });
+  const int lanes = lanes_of(context.target);
+  const std::vector<int> inner = Search(kernel, lanes).run();
+  for (size_t i = 0; i < kernel.buffers.size(); ++i) {
+    Buffer& tile = kernel.buffers[i];
+    if (tile.space != Space::Local)
+      lay_out(tile, inner[i], operands.contains(tile.name) ? lanes : 1);
+  }
+
+  Block body = kernel.body;
+  rewrite(body, [&](Stmt stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    return gemm ? align_operand(kernel, *gemm, context, stmt.location) : Block{std::move(stmt)};
+  });
+  kernel.body = std::move(body);
+}
+
+}  // namespace tlt::cpu

@@ -1,0 +1,51 @@
+#include "backends/cpu/stage_operands.h"
+
+#include <utility>
+
+#include "backends/cpu/tiles.h"
+#include "ir/visit.h"
+#include "support/error.h"
+
+namespace tlt::cpu {
+namespace {
+
+Block stage(Kernel& kernel, Gemm gemm, Context& context, const Location& location) {
+  const bool is_real = is_float(kernel.dtype(gemm.a)) || is_float(kernel.dtype(gemm.c));
+  const DType type = is_real ? DType::Float32 : DType::Int32;
+  Block before;
+  Block after;
+  for (Region* operand : {&gemm.a, &gemm.b, &gemm.c}) {
+    const Buffer& buffer = kernel.buffer(operand->buffer);
+    require(size_in_bytes(buffer.dtype()) <= 4, location, "gemm: `", buffer.name, "` is ",
+            buffer.dtype(), ". Use a type of at most 32 bits.");
+    const bool is_result = operand == &gemm.c;
+    const bool fits = is_result ? buffer.dtype() == type && buffer.name != gemm.a.buffer &&
+                                      buffer.name != gemm.b.buffer
+                                : widened(buffer.dtype()) == type;
+    if (fits && *operand == buffer.whole()) continue;
+
+    context.note(location, "the gemm works on a copy of `", buffer.name, "`, as a whole ", type,
+                 " tile");
+    const Region copy =
+        kernel.add_buffer(buffer.name + "_copy", Space::Shared, type, operand->shape()).whole();
+    if (!is_result || !gemm.clear) before.push_back({Copy{*operand, copy}});
+    if (is_result) after.push_back({Copy{copy, *operand}});
+    *operand = copy;
+  }
+  before.push_back({std::move(gemm)});
+  append(before, std::move(after));
+  return before;
+}
+
+}  // namespace
+
+void stage_operands(Kernel& kernel, Context& context) {
+  Block body = kernel.body;
+  rewrite(body, [&](Stmt stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    return gemm ? stage(kernel, *gemm, context, stmt.location) : Block{std::move(stmt)};
+  });
+  kernel.body = std::move(body);
+}
+
+}  // namespace tlt::cpu

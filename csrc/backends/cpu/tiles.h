@@ -1,0 +1,42 @@
+// Where a buffer's elements lie on the CPU, and loops over them.
+#pragma once
+
+#include <functional>
+
+#include "ir/program.h"
+#include "target/target.h"
+
+namespace tlt::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+
+/// How many 32-bit values a vector register holds.
+inline int lanes_of(const Target& target) { return target.vector_bytes / 4; }
+
+/// The type in which a tile keeps values of `type`: nothing is narrower than a lane.
+DType widened(DType type);
+
+/// Makes dimension `inner` contiguous, with room for a multiple of `multiple` elements.
+/// Rows lie an odd number of cache lines apart, or less, so that a column uses every cache set.
+void lay_out(Buffer& tile, int inner, int64_t multiple = 1);
+
+/// In elements. A tile without a layout is dense and row-major.
+Expr stride_of(const Buffer& buffer, int dimension);
+Expr offset_of(const Buffer& buffer, const Exprs& indices);
+
+/// The dimension of the region's tile along which elements are contiguous, or -1.
+int inner_dimension(const Kernel& kernel, const Region& region);
+
+/// One element of a region's tile, to read and to write.
+Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within);
+Stmt store_to(const Kernel& kernel, const Region& region, const Exprs& within, const Expr& value);
+
+/// A parallel loop over `shape`, or for an empty shape its one iteration.
+Stmt for_each_element(Kernel& kernel, const std::vector<int64_t>& shape,
+                      const std::function<Stmt(const Exprs& indices)>& body);
+
+/// A serial loop, or its body alone where it runs once.
+Block for_each_step(Kernel& kernel, const std::string& hint, const Expr& start, const Expr& end,
+                    const std::function<Block(const Expr& index)>& body);
+
+}  // namespace tlt::cpu
