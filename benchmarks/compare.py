@@ -32,8 +32,12 @@ GPU_SHAPES: dict[str, list[Shape]] = {
         for size in (64, 128, 256)
         for length in (1024, 4096, 16384)
     ],
-    "gemm": [(n, n, n) for n in (1024, 2048, 4096, 8192)]
-    + [(4096, 6144, 4096), (4096, 4096, 14336), (16, 4096, 4096)],
+    "gemm": [
+        *((size, size, size) for size in (1024, 2048, 4096, 8192)),
+        (4096, 6144, 4096),
+        (4096, 4096, 14336),
+        (16, 4096, 4096),
+    ],
 }
 CPU_SHAPES: dict[str, list[Shape]] = {
     "attention": [(1, 12, 128, 64), (1, 8, 1024, 64), (1, 4, 2048, 128)],
@@ -65,9 +69,9 @@ def runs(call: _timing.Call) -> bool:
     return True
 
 
-def pytorch_attention(backend: SDPBackend, *qkv: Tensor, causal: bool) -> Tensor:
+def pytorch_attention(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(*qkv, is_causal=causal)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
 def check_attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:

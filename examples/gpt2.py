@@ -47,7 +47,8 @@ def use_our_kernels(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, Conv1D | torch.nn.Linear):
             weight = module.weight if isinstance(module, Conv1D) else module.weight.T
-            module.forward = partial(torch.ops.tilelang.gemm, b=weight, bias=module.bias)
+            product = partial(torch.ops.tilelang.gemm, b=weight, bias=module.bias)
+            module.forward = product  # type: ignore[method-assign]
 
 
 @torch.inference_mode()

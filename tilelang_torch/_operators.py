@@ -29,15 +29,14 @@ def _require_one_device(operator: str, **tensors: Tensor | None) -> None:
 
 def _empty_in_order_of(q: Tensor) -> Tensor:
     """Predicts the strides of `layout_like` in csrc/ops/attention.cpp."""
-    order = [0, 1, 2]
-    if all(q.stride(dimension) != 0 for dimension in order):
-        order.sort(key=lambda dimension: -q.stride(dimension))
+    order, q_strides = [0, 1, 2], q.stride()
+    if all(q_strides[dimension] != 0 for dimension in order):
+        order.sort(key=lambda dimension: -q_strides[dimension])
     packed = q.new_empty([q.shape[dimension] for dimension in (*order, 3)])
     strides = [packed.stride(order.index(dimension)) for dimension in range(3)]
     return q.new_empty_strided(q.shape, (*strides, 1))
 
 
-@torch.library.register_fake(flash_attn_forward, lib=_library)
 def _fake_flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, *options: object
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -51,7 +50,6 @@ def _fake_flash_attn_forward(
     return _empty_in_order_of(q), maxima, torch.empty_like(maxima)
 
 
-@torch.library.register_fake(gemm, lib=_library)
 def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     _require_one_device("gemm", a=a, b=b, bias=bias)
     if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
@@ -81,15 +79,15 @@ class _WithoutGradient(torch.autograd.Function):
     """Runs an operator so that its backward raises. PyTorch's default gives None and goes on."""
 
     @staticmethod
-    def forward(context: Any, operator: Any, *arguments: object) -> Any:
-        context.name = operator.name()
+    def forward(ctx: Any, operator: Any, *arguments: object) -> Any:
+        ctx.name = operator.name()
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*arguments)
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
         raise NotImplementedError(
-            f"{context.name} has no gradient yet. "
+            f"{ctx.name} has no gradient yet. "
             "Detach its inputs, or use PyTorch's operator where you need one."
         )
 
@@ -110,6 +108,8 @@ def _register_autograd(operator: Any, recorded: Callable[..., Any]) -> None:
     _library.impl(operator, kernel, "Autograd", with_keyset=True)
 
 
+torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=_library)
+torch.library.register_fake(gemm, _fake_gemm, lib=_library)
 _library.impl(flash_attn, _composite_flash_attn, "CompositeImplicitAutograd")
 _register_autograd(flash_attn, _composite_flash_attn)
 _register_autograd(flash_attn_forward, partial(_WithoutGradient.apply, flash_attn_forward))

@@ -51,8 +51,8 @@ std::optional<runtime::Resources> resources_of(const KernelPlan& kernel,
                                                const Device& device) {
   if (device.simulated || device.target->platform == Platform::Cpu) return std::nullopt;
   if (device.target->platform == Platform::Hip) return runtime::hip_resources(binary);
-  runtime::Resources resources = runtime::cuda_resources(binary);
-  resources.shared_bytes += kernel.shared_bytes;
+  std::optional<runtime::Resources> resources = runtime::cuda_resources(binary);
+  if (resources) resources->shared_bytes += kernel.shared_bytes;
   return resources;
 }
 

@@ -1,9 +1,6 @@
 #include "runtime/resources.h"
 
-#include <optional>
 #include <sstream>
-
-#include "support/error.h"
 
 namespace tlt::runtime {
 namespace {
@@ -18,9 +15,9 @@ std::optional<int64_t> number_before(const std::string& log, std::string_view wo
 }
 
 /// The metadata is MessagePack, where a map's value directly follows its key.
-int64_t metadata_number(std::string_view code, std::string_view key) {
+std::optional<int64_t> metadata_number(std::string_view code, std::string_view key) {
   size_t place = code.find(key);
-  invariant(place != std::string_view::npos, "a code object's metadata has no ", key);
+  if (place == std::string_view::npos) return std::nullopt;
   place += key.size();
   const auto next_byte = [&] { return static_cast<uint8_t>(code.at(place++)); };
 
@@ -28,7 +25,7 @@ int64_t metadata_number(std::string_view code, std::string_view key) {
   constexpr uint8_t kOneByte = 0xcc;
   const uint8_t tag = next_byte();
   if (tag < 128) return tag;
-  invariant(tag >= kOneByte && tag < kOneByte + 4, "a code object's ", key, " is not a number");
+  if (tag < kOneByte || tag >= kOneByte + 4) return std::nullopt;
   int64_t value = 0;
   for (int i = 0; i < 1 << (tag - kOneByte); ++i) value = value << 8 | next_byte();
   return value;
@@ -36,10 +33,10 @@ int64_t metadata_number(std::string_view code, std::string_view key) {
 
 }  // namespace
 
-Resources cuda_resources(const Binary& binary) {
+std::optional<Resources> cuda_resources(const Binary& binary) {
   const std::optional<int64_t> registers = number_before(binary.log, " registers");
   const std::optional<int64_t> stack = number_before(binary.log, " bytes stack frame");
-  if (!registers || !stack) internal_error("ptxas reported no resources:\n", binary.log);
+  if (!registers || !stack) return std::nullopt;
   Resources resources{.registers = *registers,
                       .scratch_bytes = *stack,
                       .shared_bytes = number_before(binary.log, " bytes smem").value_or(0)};
@@ -50,10 +47,12 @@ Resources cuda_resources(const Binary& binary) {
   return resources;
 }
 
-Resources hip_resources(const Binary& binary) {
-  return {.registers = metadata_number(binary.code, ".vgpr_count"),
-          .scratch_bytes = metadata_number(binary.code, ".private_segment_fixed_size"),
-          .shared_bytes = metadata_number(binary.code, ".group_segment_fixed_size")};
+std::optional<Resources> hip_resources(const Binary& binary) {
+  const auto registers = metadata_number(binary.code, ".vgpr_count");
+  const auto scratch = metadata_number(binary.code, ".private_segment_fixed_size");
+  const auto shared = metadata_number(binary.code, ".group_segment_fixed_size");
+  if (!registers || !scratch || !shared) return std::nullopt;
+  return Resources{.registers = *registers, .scratch_bytes = *scratch, .shared_bytes = *shared};
 }
 
 }  // namespace tlt::runtime

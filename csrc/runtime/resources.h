@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,10 +18,12 @@ struct Resources {
   std::vector<std::string> warnings;
 };
 
-/// From ptxas's verbose log. The binary holds one kernel.
-Resources cuda_resources(const Binary& binary);
+// The binary holds one kernel. A record that we cannot read gives nothing: the kernel still runs.
 
-/// From the code object's metadata. The binary holds one kernel.
-Resources hip_resources(const Binary& binary);
+/// From ptxas's verbose log.
+std::optional<Resources> cuda_resources(const Binary& binary);
+
+/// From the code object's metadata.
+std::optional<Resources> hip_resources(const Binary& binary);
 
 }  // namespace tlt::runtime

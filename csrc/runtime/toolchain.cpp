@@ -170,10 +170,11 @@ Toolchain cuda_toolchain(const std::string& architecture) {
   const std::string folder = path.substr(0, path.rfind('/') + 1);
   dlopen(cat(folder, "libnvrtc-builtins.so.", version).c_str(), RTLD_NOW | RTLD_LOCAL);
 
-  return library_toolchain(
-      {*library, "NVRTC " + version, "nvrtc", "CUBIN"},
-      {"-arch=" + architecture, "-std=c++17", "-default-device", "--ptxas-options=-v"}, ".cu",
-      ".cubin");
+  Words options{"-arch=" + architecture, "-std=c++17", "-default-device", "--ptxas-options=-v"};
+  // We have our own cache, and need ptxas to run every time, for its log.
+  if (major >= 13) options.emplace_back("--no-cache");
+  return library_toolchain({*library, "NVRTC " + version, "nvrtc", "CUBIN"}, options, ".cu",
+                           ".cubin");
 }
 
 Toolchain hip_toolchain(const std::string& architecture) {
