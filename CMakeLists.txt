@@ -28,6 +28,7 @@ find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
 endif()
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
 if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)  # For development: builds sooner than Release, runs nearly as fast.
 endif()

@@ -54,11 +54,15 @@ def use_our_kernels(model: Any) -> None:
 @torch.inference_mode()
 def generate(model: Any, prompt: Tensor, count: int) -> list[int]:
     """The `count` likeliest tokens after a prompt of shape (1, length), one at a time."""
-    tokens, new, cache = [], prompt, None
-    for _ in range(count):
-        step = model(new, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        new, cache = step.logits.argmax(-1), step.past_key_values
-        tokens.append(int(new))
+    text = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        do_sample=False,
+        min_new_tokens=count,
+        max_new_tokens=count,
+        pad_token_id=model.config.eos_token_id,
+    )
+    tokens: list[int] = text[0, prompt.shape[1] :].tolist()
     return tokens
 
 

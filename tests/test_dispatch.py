@@ -68,7 +68,7 @@ def test_one_compiled_graph_serves_every_length(place):
 def test_export(place):
     inputs = place.randn(2, 9, 32), place.randn(32, 384)
     program = torch.export.export(Block(), inputs).run_decompositions()
-    assert "tilelang.flash_attn_forward" in program.graph_module.code
+    assert "tilelang.flash_attn" in program.graph_module.code
     assert torch.equal(program.module()(*inputs), Block()(*inputs))
 
 

@@ -32,32 +32,37 @@ def test_greedy_tokens_equal_pytorchs(place, example, lacking):
     except OSError as error:
         lacking(f"{example.MODEL} cannot be downloaded: {error}")
     prompt = tokenizer("The history of the compiler began", return_tensors="pt").input_ids
-    expected = model.generate(prompt, max_new_tokens=24, do_sample=False)[0, prompt.shape[1] :]
+    expected = example.generate(model, prompt, 24)
 
     example.use_our_kernels(model)
     before = tlt.stats()
-    assert example.generate(model, prompt, 24) == expected.tolist()
+    assert example.generate(model, prompt, 24) == expected
     assert tlt.stats().launches - before.launches == 24 * launches_a_step(model)
     assert tlt.stats().fallbacks == before.fallbacks
 
 
-@on("gfx942", "gpu")
+@on("cpu", "gfx942", "gpu")
 def test_a_small_random_copy_matches_in_bfloat16(place, example):
+    sizes = {"vocab_size": 512, "n_embd": 128, "n_layer": 2, "n_head": 2}
     config = example.transformers.GPT2Config(
-        vocab_size=512, n_embd=128, n_layer=2, n_head=2, initializer_range=0.1
+        **sizes, initializer_range=0.1, bos_token_id=None, eos_token_id=None, pad_token_id=0
     )
-    config._attn_implementation = "eager"
     model = example.transformers.GPT2LMHeadModel(config).to(place.device, torch.bfloat16).eval()
-    tokens = torch.randint(512, (2, 73)).to(place.device)
-    steps = tokens.split([70, 1, 1, 1], dim=1)  # A prompt, then decoding from the cache.
+    model.set_attn_implementation("eager")
+    tokens = torch.randint(1, 512, (2, 74))
+    prompt, steps = tokens[:, :70].to(place.device), 4
 
     @torch.inference_mode()
     def logits(model):
-        cache, results = None, []
-        for step in steps:
-            output = model(step, past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
-            results.append(output.logits)
+        """Of the prompt, then of decoding from the cache. Every model is fed the same tokens."""
+        results = [model(prompt).logits]
+        with model.register_forward_hook(lambda _, __, output: results.append(output.logits)):
+            model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=steps,
+                prefix_allowed_tokens_fn=lambda row, text: [int(tokens[row, len(text)])],
+            )
         return torch.cat(results, dim=1)
 
     def pytorch_logits(like):
@@ -67,5 +72,5 @@ def test_a_small_random_copy_matches_in_bfloat16(place, example):
     example.use_our_kernels(ours)
     before = tlt.stats().launches
     result = logits(ours)
-    assert tlt.stats().launches - before == len(steps) * launches_a_step(model)
+    assert tlt.stats().launches - before == (1 + steps) * launches_a_step(model)
     _accuracy.check(result, pytorch_logits, result.new_empty(0))

@@ -102,8 +102,7 @@ def _register_autograd(operator: Any, recorded: Callable[..., Any]) -> None:
         backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         if backward or forward_ad._current_level >= 0:
             return recorded(*arguments, **options)
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & below_autograd, *arguments, **options)
+        return operator.redispatch(keys & below_autograd, *arguments, **options)
 
     _library.impl(operator, kernel, "Autograd", with_keyset=True)
 

@@ -58,6 +58,7 @@ std::vector<std::string> runnable_cpu_targets() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     names.emplace_back("avx512");
   }
+  // Every processor with these two has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.emplace_back("avx2");
 #elif defined(__aarch64__)
   names.emplace_back("neon");
