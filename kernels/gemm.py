@@ -22,7 +22,7 @@ def gemm(
         b_tile = T.alloc_shared((block_k, block_n), dtype)
         total = T.alloc_fragment((block_m, block_n), T.float32)
         row, column = tile_m * block_m, tile_n * block_n
-        T.use_swizzle(16, order="column")
+        T.use_swizzle(16)
 
         T.clear(total)
         for step in T.Pipelined(T.ceildiv(k, block_k), num_stages=stages):

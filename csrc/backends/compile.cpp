@@ -3,18 +3,25 @@
 #include <utility>
 
 #include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "backends/hip/backend.h"
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "passes/bind.h"
-#include "support/error.h"
 
 namespace tlt {
 namespace {
 
 KernelPlan compile_kernel(Pipeline& pipeline) {
-  if (pipeline.context.target.platform == Platform::Cpu) return compile_for_cpu(pipeline);
-  fail("the back end for ", pipeline.context.target.name, " is not built yet");
+  switch (pipeline.context.target.platform) {
+    case Platform::Cuda:
+      return compile_for_cuda(pipeline);
+    case Platform::Hip:
+      return compile_for_hip(pipeline);
+    default:
+      return compile_for_cpu(pipeline);
+  }
 }
 
 }  // namespace

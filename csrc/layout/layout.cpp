@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -139,6 +140,14 @@ Layout Layout::truncate(int dimension, int64_t extent) const {
   return renumber_registers(std::move(dimensions), swizzle_);
 }
 
+Layout Layout::with_vector(int dimension, int64_t width) const {
+  std::vector<Digits> dimensions = dimensions_;
+  const Digits rest = split_digits(digits(dimension), width).second;
+  dimensions.at(dimension) = {{Axis::Register, width, 0}};  // Stride 0 sorts first.
+  dimensions[dimension].insert(dimensions[dimension].end(), rest.begin(), rest.end());
+  return renumber_registers(std::move(dimensions), swizzle_);
+}
+
 bool Layout::same_threads(const Layout& other) const {
   return std::ranges::equal(dimensions_, other.dimensions_, {}, thread_digits, thread_digits);
 }
@@ -148,6 +157,7 @@ int64_t Layout::run(int dimension, Axis axis) const {
   for (const Digit& digit : digits(dimension)) {
     if (digit.axis != axis) break;
     length *= digit.extent;
+    if (!is_power_of_two(length)) break;
   }
   return length;
 }

@@ -86,11 +86,15 @@ class Layout {
   [[nodiscard]] Layout select(const std::vector<int>& dimensions) const;
   /// The layout of the first `extent` indices of a dimension, which must end between digits.
   [[nodiscard]] Layout truncate(int dimension, int64_t extent) const;
+  /// The same threads, renumbered so that `width` consecutive indices of a dimension, which must
+  /// stay in one thread, lie in consecutive registers.
+  [[nodiscard]] Layout with_vector(int dimension, int64_t width) const;
   [[nodiscard]] Layout with_swizzle(Swizzle swizzle) const { return Layout(dimensions_, swizzle); }
 
   /// Whether each thread holds the same elements in both, perhaps in other registers.
   [[nodiscard]] bool same_threads(const Layout& other) const;
-  /// How many consecutive indices of a dimension, from 0, stay on `axis` alone.
+  /// How many consecutive indices of a dimension, from 0, stay on `axis` alone. It counts no
+  /// further than a digit whose extent is not a power of two.
   [[nodiscard]] int64_t run(int dimension, Axis axis) const;
   /// How many of those also lie at consecutive positions.
   [[nodiscard]] int64_t contiguous_run(int dimension, Axis axis) const;

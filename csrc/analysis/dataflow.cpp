@@ -1,0 +1,62 @@
+#include "analysis/dataflow.h"
+
+#include <algorithm>
+
+namespace tlt {
+namespace {
+
+int count_with(Names Effects::* kind, const Block& block, const std::string& buffer) {
+  int count = 0;
+  walk(block, [&](const Stmt& stmt) {
+    count += static_cast<int>((own_effects(stmt).*kind).count(buffer));
+  });
+  return count;
+}
+
+}  // namespace
+
+std::vector<Dependence> dataflow_graph(const Block& body) {
+  std::vector<Effects> effects;
+  for (const Stmt& stmt : body) effects.push_back(effects_of(stmt));
+  std::vector<Dependence> graph;
+  for (size_t late = 0; late < body.size(); ++late) {
+    for (size_t early = 0; early < late; ++early) {
+      Names written = effects[early].writes;
+      written.insert(effects[late].writes.begin(), effects[late].writes.end());
+      for (const std::string& buffer : written) {
+        if (!effects[early].touches(buffer) || !effects[late].touches(buffer)) continue;
+        graph.push_back({early, late, buffer, false});
+        graph.push_back({late, early, buffer, true});
+      }
+    }
+  }
+  return graph;
+}
+
+bool has_stable_operands(const Stmt& stmt, const Kernel& kernel, const Names& unstable) {
+  return std::ranges::all_of(exprs_of(stmt), [&](const Expr* expr) {
+    return is_stable(*expr, kernel) && !intersect(names_in(*expr), unstable);
+  });
+}
+
+Names unstable_variables(const Kernel& kernel) {
+  Names unstable;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* let = stmt.as<Let>();
+    const auto* loop = stmt.as<For>();
+    if ((let != nullptr || loop != nullptr) && !has_stable_operands(stmt, kernel, unstable)) {
+      unstable.insert(let != nullptr ? let->name : loop->name);
+    }
+  });
+  return unstable;
+}
+
+int count_writers(const Block& block, const std::string& buffer) {
+  return count_with(&Effects::writes, block, buffer);
+}
+
+int count_readers(const Block& block, const std::string& buffer) {
+  return count_with(&Effects::reads, block, buffer);
+}
+
+}  // namespace tlt

@@ -1,0 +1,19 @@
+// Vectorisation: the widest access with which a thread can move its part of a fragment to or from
+// a region of memory. A width is a power of two, and 16 bytes at most.
+#pragma once
+
+#include "ir/program.h"
+#include "layout/standard.h"
+
+namespace tlt {
+
+/// The widest run that a region of a global tensor allows, whatever the fragment.
+Run global_run(const Buffer& tensor, const Region& region);
+
+/// The same for a region of a shared tile, were it laid out as `layout`.
+Run shared_run(const Layout& layout, DType dtype, const Region& region);
+
+/// The part of such a run that stays in one thread.
+Run held_by_thread(Run run, const Layout& fragment);
+
+}  // namespace tlt

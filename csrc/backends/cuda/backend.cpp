@@ -1,0 +1,66 @@
+#include "backends/cuda/backend.h"
+
+#include "analysis/effects.h"
+#include "backends/cuda/lower_roles.h"
+#include "backends/cuda/tma_stores.h"
+#include "backends/cuda/wgmma.h"
+#include "emit/gpu_kernel.h"
+#include "passes/convert_layouts.h"
+#include "passes/defer_sums.h"
+#include "passes/guard_masks.h"
+#include "passes/infer_layouts.h"
+#include "passes/lay_out_shared.h"
+#include "passes/order_blocks.h"
+#include "passes/plan_shared.h"
+#include "passes/regularize.h"
+#include "passes/remove_unused.h"
+#include "passes/skip_unit_scaling.h"
+#include "passes/slice_gemms.h"
+#include "passes/stage_copies.h"
+#include "schedule/assign_rings.h"
+#include "schedule/insert_awaits.h"
+#include "schedule/insert_barriers.h"
+#include "schedule/policies.h"
+#include "schedule/split_roles.h"
+#include "support/embedded.h"
+
+namespace tlt {
+namespace {
+
+void schedule_loops(Kernel& kernel, Context& context) {
+  pipeline_loops(kernel, context, {fetch_early, accumulate_late});
+}
+
+}  // namespace
+
+KernelPlan compile_for_cuda(Pipeline& pipeline) {
+  const Names written = effects_of(pipeline.kernel.body).writes;
+  pipeline.run("regularize", regularize);
+  pipeline.run("assign_rings", assign_rings);
+  pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.
+  pipeline.run("infer_layouts", infer_layouts);
+  pipeline.run("convert_layouts", convert_layouts);
+  pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
+  pipeline.run("guard_masks", guard_masks);
+  pipeline.run("skip_unit_scaling", skip_unit_scaling);
+  pipeline.run("slice_gemms", slice_gemms);
+  pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
+  pipeline.run("stage_stores", stage_stores);      // These two spend the spare shared memory.
+  pipeline.run("deepen_rings", deepen_rings);
+  pipeline.run("schedule_loops", schedule_loops);
+  pipeline.run("plan_shared", plan_shared);
+  pipeline.run("order_blocks", order_blocks);
+  pipeline.run("split_roles", split_roles);  // Last, so that both roles have the same loops.
+  pipeline.run("insert_barriers", insert_barriers);
+  pipeline.run("insert_awaits", insert_awaits);
+  pipeline.lower("lower_roles", lower_roles);
+  pipeline.run("remove_unused", remove_unused);
+
+  const Kernel& kernel = pipeline.kernel;
+  return emit_gpu_kernel(
+      kernel, written, planned_shared_bytes(kernel),
+      cat(embedded_prelude("backends/cuda/prelude/instructions.h"), define_wgmma_wrappers(kernel)),
+      embedded_prelude("backends/cuda/prelude/helpers.h"));
+}
+
+}  // namespace tlt

@@ -1,0 +1,31 @@
+// A float32 product to float32 accuracy, from three TF32 products. Each operand is split into a
+// part that TF32 holds exactly and a remainder, and only remainder times remainder is left out.
+template <int N>
+struct SplitOperand {
+  alignas(16) f32 high[N];
+  alignas(16) f32 finite_high[N];  // Infinity times a remainder of zero must not make a NaN.
+  alignas(16) f32 low[N];
+
+  DEVICE explicit SplitOperand(const f32* values) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
+      const f32 cut = bit_cast<f32>(bit_cast<u32>(values[i]) & 0xffffe000U);
+      const bool finite = absolute(values[i]) < INFINITY_F32;
+      high[i] = values[i];
+      finite_high[i] = finite ? cut : 0;
+      low[i] = finite ? values[i] - cut : 0;
+    }
+  }
+};
+
+DEVICE void mma_m16n8k8(f32* c, const f32* a, const f32* b) {
+  const SplitOperand<4> left(a);
+  const SplitOperand<2> right(b);
+  // Tensor cores truncate as they add, so the running sum is kept outside them.
+  alignas(16) f32 product[4] = {};
+  mma_m16n8k8_tf32(product, left.low, right.finite_high);
+  mma_m16n8k8_tf32(product, left.finite_high, right.low);
+  mma_m16n8k8_tf32(product, left.high, right.high);
+  UNROLL
+  for (int i = 0; i < 4; ++i) c[i] += product[i];
+}

@@ -1,0 +1,125 @@
+#include "backends/cuda/rings.h"
+
+#include <utility>
+
+#include "analysis/effects.h"
+#include "backends/cuda/tensor_maps.h"
+#include "layout/standard.h"
+#include "passes/plan_shared.h"
+
+namespace tlt {
+namespace {
+
+Expr counter(const std::string& name) { return load(name, DType::UInt32, {0}); }
+Stmt advance(const std::string& name) { return {Store{name, {0}, counter(name) + 1}}; }
+
+Expr slot_of(const Buffer& tile, const Expr& turn) {
+  return tile.ring == 1 ? 0 : cast(turn % tile.ring, DType::Int32);
+}
+Expr parity_of(const Buffer& tile, const Expr& turn) {
+  return cast(turn / tile.ring % 2, DType::Int32);
+}
+
+}  // namespace
+
+Rings::Rings(Threads& threads) : threads_(threads) {
+  Kernel& kernel = threads.kernel;
+  Names plainly_read;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (stmt.as<Gemm>() == nullptr) plainly_read.merge(own_effects(stmt).reads);
+  });
+  int64_t barriers = 0;
+  for (size_t i = 0, count = kernel.buffers.size(); i < count; ++i) {
+    const Buffer& tile = kernel.buffers[i];
+    if (tile.ring == 0) continue;
+    rings_[tile.name] = {&tile, barriers,
+                         threads.add_registers(tile.name + "_turns", DType::UInt32, 1).name,
+                         threads.add_registers(tile.name + "_releases", DType::UInt32, 1).name,
+                         plainly_read.contains(tile.name)};
+    barriers += int64_t{2} * tile.ring;
+  }
+  if (rings_.empty()) return;
+  const int64_t offset = planned_shared_bytes(kernel);
+  Buffer& buffer = kernel.add_buffer("ring_barriers", Space::Shared, DType::UInt64, {barriers});
+  buffer.offset = offset;
+  barriers_ = buffer.name;
+}
+
+Expr Rings::full(const Ring& ring, const Expr& turn) const {
+  return address(barriers_, slot_of(*ring.tile, turn) + ring.first_barrier);
+}
+
+Expr Rings::free(const Ring& ring, const Expr& turn) const {
+  return address(barriers_, slot_of(*ring.tile, turn) + ring.first_barrier + ring.tile->ring);
+}
+
+Block Rings::set_up() const {
+  Block block;
+  Block barriers;
+  for (const auto& [name, ring] : rings_) {
+    for (const std::string& each : {ring.turns, ring.releases})
+      block.push_back({Store{each, {0}, zero(DType::UInt32)}});
+    for (int slot = 0; slot < ring.tile->ring; ++slot) {
+      barriers.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
+      barriers.push_back(evaluate("mbarrier_init", {free(ring, slot), threads_.warps}));
+    }
+  }
+  barriers.push_back(evaluate("fence_async"));
+  append(block, when(both(equal(threads_.warp.variable(), 0), equal(threads_.lane.variable(), 0)),
+                     std::move(barriers)));
+  block.push_back(evaluate("sync_block"));
+  return block;
+}
+
+Block Rings::fill(const Copy& copy) {
+  const Ring& ring = rings_.at(copy.target.buffer);
+  const Buffer& tile = *ring.tile;
+  const Expr turn = counter(ring.turns);
+  const Run panel = panel_of(*tile.layout);
+  const int64_t rows = tile.shape()[1 - panel.dimension];
+  const TensorView view(threads_.kernel, copy.source, panel.width, rows);
+
+  Block block{evaluate("mbarrier_wait", {free(ring, turn), parity_of(tile, turn) ^ 1}),
+              evaluate("mbarrier_expect", {full(ring, turn), tile.bytes() / tile.ring})};
+  append(block,
+         threads_.unrolled(
+             "panel", tile.shape()[panel.dimension] / panel.width, [&](const Expr& index) -> Block {
+               Exprs corner{0, 0};
+               corner[panel.dimension] = index * panel.width;
+               Exprs arguments = view.coordinates(corner);
+               const Expr place = address(tile.name, slot_of(tile, turn) * tile.slot_elements() +
+                                                         index * (rows * panel.width));
+               arguments.insert(arguments.begin(), {place, view.map(), full(ring, turn)});
+               return {evaluate("tma_load", std::move(arguments))};
+             }));
+  block.push_back(advance(ring.turns));
+  return block;
+}
+
+Block Rings::hand_off(const Handoff& handoff) const {
+  const Ring& ring = rings_.at(handoff.buffer);
+  if (handoff.kind == Handoff::Kind::Acquire) {
+    const Expr turn = counter(ring.turns);
+    return {evaluate("mbarrier_wait", {full(ring, turn), parity_of(*ring.tile, turn)}),
+            advance(ring.turns)};
+  }
+  Block block;
+  if (ring.has_plain_readers) block.push_back(evaluate("sync_warp"));
+  append(block, when(equal(threads_.lane.variable(), 0),
+                     {evaluate("mbarrier_arrive", {free(ring, counter(ring.releases))})}));
+  block.push_back(advance(ring.releases));
+  return block;
+}
+
+void Rings::select_slots(Block& consumers) const {
+  rewrite_exprs(consumers, [&](const Expr& expr) {
+    const auto found = expr->op == Op::Address ? rings_.find(expr->name) : rings_.end();
+    if (found == rings_.end()) return expr;
+    const Buffer& tile = *found->second.tile;
+    return address(
+        tile.name,
+        slot_of(tile, counter(found->second.turns) - 1) * tile.slot_elements() + expr.operand(0));
+  });
+}
+
+}  // namespace tlt

@@ -1,0 +1,47 @@
+// Ring buffers, as transaction barriers.
+//
+// Each slot has two. "Full" completes when TMA has delivered the slot's bytes, and "free" when each
+// consumer warp has released it. Every role counts its own turns: turn n uses slot n % depth, and
+// the parity of n / depth tells that turn's phase from the one before.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "lowering/threads.h"
+
+namespace tlt {
+
+class Rings {
+ public:
+  /// Declares the barriers, after the planned shared memory, and the counters.
+  explicit Rings(Threads& threads);
+
+  /// For all threads, before the roles part.
+  [[nodiscard]] Block set_up() const;
+
+  /// The producer's side.
+  Block fill(const Copy& copy);
+  /// The consumers' side.
+  [[nodiscard]] Block hand_off(const Handoff& handoff) const;
+  /// Points the consumers' lowered accesses at the slot that they acquired last.
+  void select_slots(Block& consumers) const;
+
+ private:
+  struct Ring {
+    const Buffer* tile;
+    int64_t first_barrier;
+    std::string turns;  ///< Fills for the producer, and acquires for a consumer.
+    std::string releases;
+    bool has_plain_readers;  ///< Not only wgmma, which a whole warp waits for together.
+  };
+
+  [[nodiscard]] Expr full(const Ring& ring, const Expr& turn) const;
+  [[nodiscard]] Expr free(const Ring& ring, const Expr& turn) const;
+
+  Threads& threads_;
+  std::map<std::string, Ring> rings_;
+  std::string barriers_;
+};
+
+}  // namespace tlt

@@ -1,0 +1,141 @@
+#include "backends/cuda/wgmma.h"
+
+#include <numeric>
+#include <utility>
+
+#include "ir/visit.h"
+#include "layout/standard.h"
+
+namespace tlt {
+namespace {
+
+constexpr int64_t kRows = 64;   ///< Of one instruction.
+constexpr int64_t kDepth = 16;  ///< Its k.
+constexpr int kHalfBytes = 2;
+
+/// A shared operand, as the hardware's descriptor sees it.
+class SharedOperand {
+ public:
+  /// This warpgroup's part starts at `first` along m or n.
+  SharedOperand(const Buffer& tile, int k_dimension, const Expr& first, Threads& threads,
+                Block& block)
+      : layout_(*tile.layout), k_dimension_(k_dimension), panel_(panel_of(layout_)) {
+    const int64_t panel_bytes = panel_.width * kHalfBytes;
+    // The leading offset leads to the next panel, which only a transposed operand's instruction
+    // spans.
+    const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
+    const Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
+                  call("matrix_descriptor", {address(tile.name, offset_of(first, 0))},
+                       {panel_bytes, leading, 8 * panel_bytes}, DType::UInt64)};
+    block.push_back({let});
+    descriptor_ = let.variable();
+  }
+
+  [[nodiscard]] int64_t transposed() const { return panel_.dimension == k_dimension_ ? 0 : 1; }
+  [[nodiscard]] Expr descriptor(const Expr& outer, const Expr& k) const {
+    return descriptor_ + offset_of(outer, k) / (16 / kHalfBytes);
+  }
+
+ private:
+  [[nodiscard]] Expr offset_of(const Expr& outer, const Expr& k) const {
+    return position_on(Axis::Offset, layout_,
+                       k_dimension_ == 0 ? Exprs{k, outer} : Exprs{outer, k});
+  }
+
+  const Layout& layout_;
+  int k_dimension_;
+  Run panel_;
+  Expr descriptor_;
+};
+
+Stmt pin(const Buffer& fragment) {
+  return evaluate("pin", {address(fragment.name, 0)}, {fragment.layout->size(Axis::Register)});
+}
+
+/// "%first, ..., %(first + count - 1)".
+std::string numbered(int64_t first, int64_t count) {
+  std::vector<int64_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), first);
+  return join(numbers, ", ", [](int64_t number) { return cat("%", number); });
+}
+
+std::string define_wrapper(const Node& wrapper) {
+  const std::vector<int64_t>& statics = wrapper.template_arguments;
+  const bool from_registers = wrapper.name.starts_with("wgmma_rs");
+  const std::string type = wrapper.name.substr(wrapper.name.rfind('_') + 1);
+  const int64_t results = statics[0] / 2;
+  std::string outputs;
+  for (int64_t i = 0; i < results; ++i)
+    outputs += cat(i == 0 ? "" : i % 8 == 0 ? ",\n        " : ", ", "\"+f\"(c[", i, "])");
+  return cat("template <>\nDEVICE void ", wrapper.name, "<", join(statics), ">(f32* c, ",
+             from_registers ? cat("const ", type, "*") : "u64", " a, u64 b, bool accumulate) {\n",
+             from_registers ? "  const u32* pairs = reinterpret_cast<const u32*>(a);\n" : "",
+             "  asm volatile(\n      \"{ .reg .pred p; setp.ne.b32 p, %", results + 1,
+             ", 0; wgmma.mma_async.sync.aligned.m64n", statics[0], "k16.f32.", type, ".", type,
+             "\"\n      \" {", numbered(0, results), "}, ",
+             from_registers ? cat("{", numbered(results + 2, 4), "}") : numbered(results + 2, 1),
+             ", %", results, ", p, 1, 1, ", join(std::vector(statics.begin() + 1, statics.end())),
+             "; }\"\n      : ", outputs,
+             "\n      : \"l\"(b), \"r\"(static_cast<i32>(accumulate)), ",
+             from_registers ? R"("r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]))"
+                            : R"("l"(a))",
+             ");\n}\n");
+}
+
+}  // namespace
+
+Block lower_wgmma(const Gemm& gemm, Threads& threads) {
+  const Kernel& kernel = threads.kernel;
+  const Buffer& a = kernel.buffer(gemm.a.buffer);
+  const Buffer& c = kernel.buffer(gemm.c.buffer);
+  const int64_t groups_m = gemm.plan->warps_m / 4;
+  const int64_t columns = gemm.n() / gemm.plan->warps_n;
+  const int64_t k_tiles = gemm.k() / kDepth;
+  const Expr group = threads.warp.variable() / 4;
+
+  Block block;
+  std::optional<SharedOperand> shared_a;
+  if (a.space == Space::Shared)
+    shared_a.emplace(a, gemm.k_of_a(), group % groups_m * kRows, threads, block);
+  const SharedOperand b(kernel.buffer(gemm.b.buffer), gemm.k_of_b(), group / groups_m * columns,
+                        threads, block);
+  if (!shared_a) block.push_back(pin(a));
+  append(block, {pin(c), evaluate("wgmma_fence")});
+
+  const std::string name = cat(shared_a ? "wgmma_ss_" : "wgmma_rs_", source_name(a.dtype()));
+  std::vector<int64_t> statics{columns, b.transposed()};
+  if (shared_a) statics.insert(statics.begin() + 1, shared_a->transposed());
+  append(block, threads.unrolled("m_tile", gemm.m() / kRows / groups_m, [&](const Expr& m) {
+    return threads.unrolled("k_tile", k_tiles, [&](const Expr& k) -> Block {
+      const Expr left = shared_a ? shared_a->descriptor(m * (kRows * groups_m), k * kDepth)
+                                 : address(a.name, (m * k_tiles + k) * 8);
+      const Expr accumulate = gemm.clear ? less(0, k) : boolean(true);
+      return {evaluate(
+          name, {address(c.name, m * (columns / 2)), left, b.descriptor(0, k * kDepth), accumulate},
+          statics)};
+    });
+  }));
+  block.push_back(evaluate("wgmma_commit"));
+  return block;
+}
+
+Block lower_await(const Await& await, Threads& threads) {
+  Block block{evaluate("wgmma_wait", {}, {await.pending})};
+  for (const std::string& fragment : await.fragments)
+    block.push_back(pin(threads.kernel.buffer(fragment)));
+  return block;
+}
+
+std::string define_wgmma_wrappers(const Kernel& kernel) {
+  Names definitions;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* evaluation = stmt.as<Evaluate>();
+    if (evaluation == nullptr) return;
+    const Node& wrapper = *evaluation->call;
+    if (wrapper.name.starts_with("wgmma_ss") || wrapper.name.starts_with("wgmma_rs"))
+      definitions.insert(define_wrapper(wrapper));
+  });
+  return join(definitions, "");
+}
+
+}  // namespace tlt

@@ -1,0 +1,67 @@
+#include "backends/hip/backend.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "emit/gpu_kernel.h"
+#include "lowering/lower.h"
+#include "passes/convert_layouts.h"
+#include "passes/defer_sums.h"
+#include "passes/guard_masks.h"
+#include "passes/hold_operands.h"
+#include "passes/infer_layouts.h"
+#include "passes/lay_out_shared.h"
+#include "passes/order_blocks.h"
+#include "passes/plan_shared.h"
+#include "passes/regularize.h"
+#include "passes/remove_unused.h"
+#include "passes/skip_unit_scaling.h"
+#include "passes/slice_gemms.h"
+#include "passes/stage_copies.h"
+#include "schedule/insert_barriers.h"
+#include "schedule/policies.h"
+#include "support/embedded.h"
+
+namespace tlt {
+namespace {
+
+void schedule_loops(Kernel& kernel, Context& context) {
+  pipeline_loops(kernel, context, {fetch_early});
+}
+
+void lower(Kernel& kernel, Context& context) {
+  Threads threads(kernel, context.target);
+  Block body{{threads.lane}, {threads.warp}};
+  append(body, lower_block(kernel.body, threads));
+  kernel.body = std::move(body);
+  flatten_buffers(kernel);
+}
+
+}  // namespace
+
+KernelPlan compile_for_hip(Pipeline& pipeline) {
+  const Names written = effects_of(pipeline.kernel.body).writes;
+  pipeline.run("regularize", regularize);
+  pipeline.run("hold_operands", hold_operands);
+  pipeline.run("stage_copies", stage_copies);
+  pipeline.run("infer_layouts", infer_layouts);
+  pipeline.run("convert_layouts", convert_layouts);
+  pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
+  pipeline.run("guard_masks", guard_masks);
+  pipeline.run("skip_unit_scaling", skip_unit_scaling);
+  pipeline.run("slice_gemms", slice_gemms);
+  pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
+  pipeline.run("schedule_loops", schedule_loops);
+  pipeline.run("plan_shared", plan_shared);
+  pipeline.run("order_blocks", order_blocks);
+  pipeline.run("insert_barriers", insert_barriers);
+  pipeline.lower("lower", lower);
+  pipeline.run("remove_unused", remove_unused);
+
+  const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
+  return emit_gpu_kernel(pipeline.kernel, written, shared_bytes,
+                         cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
+                             ";\n", embedded_prelude("backends/hip/prelude/instructions.h")));
+}
+
+}  // namespace tlt

@@ -1,0 +1,62 @@
+#include "lowering/lower.h"
+
+#include <utility>
+
+#include "ir/visit.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
+  if (const auto* loop = stmt.as<Parallel>()) return lower_parallel(*loop, threads);
+  if (const auto* store = stmt.as<Store>()) return lower_uniform(*store, threads);
+  for (Expr* expr : exprs_of(stmt)) *expr = lower_uniform(*expr, threads);
+  if (auto special = extension ? extension(stmt) : std::nullopt) return *special;
+  if (const auto* copy = stmt.as<Copy>()) return lower_copy(*copy, threads);
+  if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, threads);
+  if (const auto* reduce = stmt.as<Reduce>()) return lower_reduce(*reduce, threads);
+  if (stmt.as<Barrier>() != nullptr) return threads.barrier;
+  for (Block* inner : blocks_of(stmt)) *inner = lower_block(*inner, threads, extension);
+  return {std::move(stmt)};
+}
+
+}  // namespace
+
+Block lower_block(const Block& block, Threads& threads, const Extension& extension) {
+  Block result;
+  for (const Stmt& stmt : block) {
+    Block lowered = lower_statement(stmt, threads, extension);
+    for (Stmt& part : lowered) part.location = stmt.location;
+    append(result, std::move(lowered));
+  }
+  return result;
+}
+
+void flatten_buffers(Kernel& kernel) {
+  for (Buffer& buffer : kernel.buffers) {
+    if (buffer.space == Space::Shared) continue;
+    buffer.sizes = {buffer.layout ? buffer.layout->size(Axis::Register) : buffer.elements()};
+    buffer.space = Space::Local;
+    buffer.layout.reset();
+  }
+}
+
+Block assign_registers(Threads& threads, const Buffer& to, const Expr& at, int64_t count,
+                       const std::function<Expr(const Expr&)>& value) {
+  const auto converted = [&](const Expr& i) { return cast(value(i), to.dtype()); };
+  const Expr sample = converted(0);
+  const bool in_pairs = is_half(to.dtype()) && sample->op == Op::Cast && count % 2 == 0 &&
+                        sample.operand(0)->type == DType::Float32 && at.is_multiple_of(2);
+  if (!in_pairs) {
+    return threads.unrolled("r", count, [&](const Expr& i) -> Block {
+      return {{Store{to.name, {at + i}, converted(i)}}};
+    });
+  }
+  return threads.unrolled("r", count / 2, [&](const Expr& i) -> Block {
+    return {evaluate("convert_pair", {address(to.name, at + i * 2), converted(i * 2).operand(0),
+                                      converted(i * 2 + 1).operand(0)})};
+  });
+}
+
+}  // namespace tlt

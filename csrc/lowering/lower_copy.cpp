@@ -1,0 +1,149 @@
+// A copy between a fragment and memory becomes a loop of the widest accesses that both allow.
+#include <utility>
+
+#include "analysis/bounds.h"
+#include "analysis/vectors.h"
+#include "lowering/lower.h"
+
+namespace tlt {
+namespace {
+
+class CopyLowering {
+ public:
+  CopyLowering(const Copy& copy, Threads& threads)
+      : threads_(threads),
+        atomic_(copy.atomic),
+        is_load_(threads.kernel.space(copy.target) == Space::Fragment),
+        region_(is_load_ ? copy.source : copy.target),
+        memory_(threads.kernel.buffer(region_.buffer)),
+        fragment_(threads.kernel.buffer((is_load_ ? copy.target : copy.source).buffer)),
+        run_(held_by_thread(allowed_run(), *fragment_.layout)),
+        walked_(run_.width > 1 ? fragment_.layout->with_vector(run_.dimension, run_.width)
+                               : *fragment_.layout) {}
+
+  Block run() {
+    // Elements that need converting or gathering pass through a vector of their own.
+    const bool direct = walked_ == fragment_.layout && fragment_.dtype() == memory_.dtype();
+    const Buffer* vector =
+        direct ? nullptr : &threads_.add_registers("vector", memory_.dtype(), run_.width);
+    Block loop =
+        threads_.unrolled("v", walked_.size(Axis::Register) / run_.width, [&](const Expr& v) {
+          const Expr first = v * run_.width;
+          const SplitIndex index = threads_.index_of(walked_, first);
+          Block block;
+          if (vector != nullptr && !is_load_) block = gather(*vector, first);
+          block.push_back(
+              access(vector != nullptr ? address(vector->name, 0) : address(fragment_.name, first),
+                     index));
+          if (vector != nullptr && is_load_) append(block, scatter(*vector, first));
+          return when(Threads::is_inside(index.sum(), fragment_.shape()), std::move(block));
+        });
+    return is_load_ ? loop : when(threads_.is_first_replica(walked_), std::move(loop));
+  }
+
+ private:
+  [[nodiscard]] Run allowed_run() const {
+    if (atomic_) return {};
+    return memory_.space == Space::Global ? global_run(memory_, region_)
+                                          : shared_run(*memory_.layout, memory_.dtype(), region_);
+  }
+
+  [[nodiscard]] Expr register_of(const Expr& walked_register) const {
+    return Threads::register_of(*fragment_.layout, walked_, walked_register);
+  }
+
+  Block gather(const Buffer& vector, const Expr& first) {
+    return assign_registers(threads_, vector, 0, run_.width, [&](const Expr& i) {
+      return load(fragment_.name, fragment_.dtype(), {register_of(first + i)});
+    });
+  }
+
+  Block scatter(const Buffer& vector, const Expr& first) {
+    return threads_.unrolled("r", run_.width, [&](const Expr& i) -> Block {
+      return {{Store{fragment_.name,
+                     {register_of(first + i)},
+                     cast(load(vector.name, vector.dtype(), {i}), fragment_.dtype())}}};
+    });
+  }
+
+  [[nodiscard]] Stmt access(const Expr& registers, const SplitIndex& index) const {
+    if (memory_.space == Space::Global) return global_access(registers, index);
+    return transfer("shared", registers, Threads::shared_address(memory_, region_, walked_, index),
+                    {});
+  }
+
+  [[nodiscard]] Stmt global_access(const Expr& registers, const SplitIndex& index) const {
+    const Exprs whole = index.within(region_).sum();
+    const Expr in_bounds = in_range(memory_, whole);
+    const Expr corner = tensor_offset(memory_, region_.indices(Exprs(index.thread.size(), 0)));
+    const Expr place = address(memory_.name, corner + offset_in_tile(index.thread, DType::Int64) +
+                                                 offset_in_tile(index.constant, DType::Int64));
+    if (atomic_) {
+      return evaluate(
+          "atomic_add_global",
+          {place, load(registers->name, memory_.dtype(), registers->operands), in_bounds});
+    }
+    if (run_.width > 1) {
+      const int inner = region_.dimensions()[run_.dimension];
+      if (!memory_.sizes[inner].is_multiple_of(run_.width)) {
+        const Expr count =
+            cast(select(in_bounds, memory_.sizes[inner] - whole[inner], 0), DType::Int32);
+        return transfer("global_prefix", registers, place, count);
+      }
+    }
+    if (is_load_ && threads_.target.buffer_loads && fits_window()) {
+      // A lane that is out of range aims past the window, so the load needs no branch.
+      const int element = size_in_bytes(memory_.dtype());
+      const Expr bytes = (offset_in_tile(index.thread, DType::Int32) +
+                          offset_in_tile(index.constant, DType::Int32)) *
+                         element;
+      const Expr window = integer(kWindowBytes, DType::UInt32);
+      return evaluate("load_buffer",
+                      {registers, address(memory_.name, corner), window,
+                       select(in_bounds, cast(bytes, DType::UInt32), window)},
+                      {run_.width});
+    }
+    return transfer("global", registers, place, in_bounds);
+  }
+
+  [[nodiscard]] Expr offset_in_tile(const Exprs& index, DType type) const {
+    const std::vector<int> dimensions = region_.dimensions();
+    Expr offset = zero(type);
+    for (size_t i = 0; i < index.size(); ++i)
+      offset = offset + cast(index[i], type) * cast(memory_.strides[dimensions[i]], type);
+    return offset;
+  }
+
+  /// Whether every element of the tile lies within a window that starts at its corner.
+  [[nodiscard]] bool fits_window() const {
+    Exprs extents;
+    for (int i = 0; i < walked_.rank(); ++i) extents.emplace_back(walked_.extent(i) - 1);
+    const Facts reach =
+        (offset_in_tile(extents, DType::Int64) * size_in_bytes(memory_.dtype()))->facts;
+    return reach.min >= 0 && reach.max <= kWindowBytes - 16;
+  }
+
+  [[nodiscard]] Stmt transfer(const std::string& kind, const Expr& registers, const Expr& place,
+                              const Expr& guard) const {
+    Exprs arguments = is_load_ ? Exprs{registers, place} : Exprs{place, registers};
+    if (guard) arguments.push_back(guard);
+    return evaluate((is_load_ ? "load_" : "store_") + kind, std::move(arguments), {run_.width});
+  }
+
+  static constexpr int64_t kWindowBytes = int64_t{1} << 31;
+
+  Threads& threads_;
+  bool atomic_;
+  bool is_load_;
+  const Region& region_;
+  const Buffer& memory_;
+  const Buffer& fragment_;
+  Run run_;
+  Layout walked_;  ///< The fragment's layout, with each access's registers together.
+};
+
+}  // namespace
+
+Block lower_copy(const Copy& copy, Threads& threads) { return CopyLowering(copy, threads).run(); }
+
+}  // namespace tlt

@@ -1,0 +1,162 @@
+// Element-wise code: a parallel loop becomes an unrolled loop over the thread's registers.
+#include <algorithm>
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "analysis/bounds.h"
+#include "analysis/effects.h"
+#include "lowering/lower.h"
+
+namespace tlt {
+namespace {
+
+/// Lowers the loads and stores of one iteration, or of code outside any parallel loop.
+class Elements {
+ public:
+  Elements(Threads& threads, Expr may_store)
+      : threads_(threads), may_store_(std::move(may_store)) {}
+
+  /// The register that this iteration uses, of each fragment.
+  std::map<std::string, Expr> registers;
+
+  [[nodiscard]] Expr lower(const Expr& value) const {
+    return rewrite(value, [&](const Expr& expr) {
+      if (expr->op != Op::Load) return expr;
+      const Buffer& buffer = threads_.kernel.buffer(expr->name);
+      const Exprs& index = expr->operands;
+      if (buffer.space == Space::Global) {
+        return call("read_global",
+                    {address(buffer.name, tensor_offset(buffer, index)), in_range(buffer, index)},
+                    {}, expr->type);
+      }
+      if (buffer.space == Space::Shared)
+        return call("read_shared", {Threads::shared_address(buffer, index)}, {}, expr->type);
+      return load(buffer.name, expr->type, {register_of(buffer, index)});
+    });
+  }
+
+  [[nodiscard]] Block lower(const Store& store) const {
+    const Buffer& buffer = threads_.kernel.buffer(store.buffer);
+    const Expr value = lower(store.value);
+    Exprs index;
+    for (const Expr& each : store.indices) index.push_back(lower(each));
+    if (buffer.space == Space::Global) {
+      return {evaluate(store.atomic ? "atomic_add_global" : "write_global",
+                       {address(buffer.name, tensor_offset(buffer, index)), value,
+                        both(may_store_, in_range(buffer, index))})};
+    }
+    if (buffer.space == Space::Shared) {
+      return when(may_store_,
+                  {evaluate("write_shared", {Threads::shared_address(buffer, index), value})});
+    }
+    return {{Store{buffer.name, {register_of(buffer, index)}, value}}};
+  }
+
+  [[nodiscard]] Block lower(Block body) const {
+    rewrite(body, [&](Stmt stmt) -> Block {
+      if (const auto* store = stmt.as<Store>()) return lower(*store);
+      for (Expr* expr : exprs_of(stmt)) *expr = lower(*expr);
+      return {std::move(stmt)};
+    });
+    return body;
+  }
+
+ private:
+  [[nodiscard]] Expr register_of(const Buffer& buffer, const Exprs& index) const {
+    if (buffer.space == Space::Fragment) return registers.at(buffer.name);
+    Expr flat = 0;
+    for (int i = 0; i < buffer.rank(); ++i) flat = flat * buffer.sizes[i] + index[i];
+    return flat;
+  }
+
+  Threads& threads_;
+  Expr may_store_;
+};
+
+class ParallelLowering {
+ public:
+  ParallelLowering(const Parallel& loop, Threads& threads)
+      : loop_(loop),
+        layout_(*loop.layout),
+        threads_(threads),
+        uses_(fragment_uses(loop, threads.kernel)) {}
+
+  Block run() {
+    const int64_t count = layout_.size(Axis::Register);
+    if (const Store* store = plain_assignment()) {
+      return assign_registers(
+          threads_, threads_.kernel.buffer(store->buffer), 0, count,
+          [&](const Expr& r) { return elements_at(r, boolean(true)).lower(store->value); });
+    }
+    // Replicas keep their registers up to date, but leave memory to the first of them.
+    const bool writes_registers =
+        std::ranges::any_of(effects_of(loop_.body).writes, [&](const std::string& name) {
+          return threads_.kernel.buffer(name).space >= Space::Fragment;
+        });
+    const Expr first = threads_.is_first_replica(layout_);
+    return when(writes_registers ? boolean(true) : first,
+                threads_.unrolled("r", count, [&](const Expr& r) {
+                  return iteration(r, writes_registers ? first : boolean(true));
+                }));
+  }
+
+ private:
+  /// The body, if it only sets a fragment that lies as the loop does, from other registers.
+  [[nodiscard]] const Store* plain_assignment() const {
+    const Store* store = loop_.body.size() == 1 ? loop_.body[0].as<Store>() : nullptr;
+    if (store == nullptr || !uses_.contains(store->buffer) || !is_half(store->value->type))
+      return nullptr;
+    const Expr r = variable("r", DType::Int32, Facts::below(layout_.size(Axis::Register)));
+    const Elements elements = elements_at(r, boolean(true));
+    const Names used = names_in(elements.lower(store->value));
+    const bool uses_index = std::ranges::any_of(
+        loop_.indices, [&](const Index& index) { return used.contains(index.name); });
+    return !uses_index && elements.registers.at(store->buffer) == r ? store : nullptr;
+  }
+
+  [[nodiscard]] Elements elements_at(const Expr& r, const Expr& may_store) const {
+    Elements elements(threads_, may_store);
+    const Exprs constant = threads_.index_of(layout_, r).constant;
+    for (const auto& [name, use] : uses_) {
+      const Layout& fragment = *threads_.kernel.buffer(name).layout;
+      Exprs index;
+      for (const int dimension : *use.dimensions)
+        index.push_back(dimension < 0 ? 0 : constant[dimension]);
+      const bool alike = use.spans_loop && fragment == layout_.select(*use.dimensions);
+      elements.registers[name] = alike ? r : position_on(Axis::Register, fragment, index);
+    }
+    return elements;
+  }
+
+  Block iteration(const Expr& r, const Expr& may_store) {
+    const Exprs index = threads_.index_of(layout_, r).sum();
+    Block block;
+    for (size_t i = 0; i < index.size(); ++i)
+      block.push_back({Let{loop_.indices[i].name, index[i]}});
+    append(block, elements_at(r, may_store).lower(loop_.body));
+    return when(Threads::is_inside(index, loop_.shape()), std::move(block));
+  }
+
+  const Parallel& loop_;
+  const Layout& layout_;
+  Threads& threads_;
+  std::map<std::string, FragmentUse> uses_;
+};
+
+Elements uniform_elements(Threads& threads) { return {threads, threads.is_first_replica({})}; }
+
+}  // namespace
+
+Block lower_parallel(const Parallel& loop, Threads& threads) {
+  return ParallelLowering(loop, threads).run();
+}
+
+Expr lower_uniform(const Expr& value, Threads& threads) {
+  return uniform_elements(threads).lower(value);
+}
+
+Block lower_uniform(const Store& store, Threads& threads) {
+  return uniform_elements(threads).lower(store);
+}
+
+}  // namespace tlt

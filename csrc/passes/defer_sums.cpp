@@ -1,0 +1,117 @@
+#include "passes/defer_sums.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "analysis/effects.h"
+
+namespace tlt {
+namespace {
+
+bool mentions(const Expr& value, const Names& shares) { return intersect(names_in(value), shares); }
+
+/// Whether the sum over threads of `value` is `value` of the sums.
+bool is_linear(const Expr& value, const Names& shares) {
+  if (value->op == Op::Load) return shares.contains(value->name);
+  if (value->op != Op::Add && value->op != Op::Multiply) return value == real(0);
+  const Expr& a = value.operand(0);
+  const Expr& b = value.operand(1);
+  if (value->op == Op::Add) return is_linear(a, shares) && is_linear(b, shares);
+  return (is_linear(a, shares) && !mentions(b, shares)) ||
+         (is_linear(b, shares) && !mentions(a, shares));
+}
+
+/// The fragments that the sum's result flows into.
+Names shares_of(const Reduce& sum, const Block& body) {
+  Names shares{sum.result.buffer};
+  for (size_t before = 0; before != shares.size();) {
+    before = shares.size();
+    walk(body, [&](const Stmt& stmt) {
+      const auto* store = stmt.as<Store>();
+      if (store != nullptr && mentions(store->value, shares)) shares.insert(store->buffer);
+    });
+  }
+  return shares;
+}
+
+bool stays_linear(const Reduce& sum, const Block& body, const Names& shares) {
+  bool linear = true;
+  walk(body, [&](const Stmt& stmt) {
+    const Effects effects = own_effects(stmt);
+    if (stmt.as<Reduce>() == &sum || !effects.conflicts_with({{}, shares})) return;
+    const auto* store = stmt.as<Store>();
+    linear = linear && store != nullptr && is_linear(store->value, shares);
+  });
+  return linear;
+}
+
+/// Whether the last statement before `end` to touch a fragment clears it.
+bool starts_at_zero(const std::string& fragment, const Block& block, size_t end) {
+  while (end > 0 && !effects_of(block[end - 1]).touches(fragment)) --end;
+  const Store* store = end > 0 ? sole_store(block[end - 1]) : nullptr;
+  return store != nullptr && store->buffer == fragment && store->value == real(0);
+}
+
+/// Whether each iteration overwrites a fragment before it reads it, and nothing else uses it.
+bool is_temporary(const std::string& fragment, const Reduce& sum, const Block& body,
+                  const Kernel& kernel) {
+  const auto uses = [&](const Block& block) {
+    int count = 0;
+    walk(block,
+         [&](const Stmt& stmt) { count += static_cast<int>(own_effects(stmt).touches(fragment)); });
+    return count;
+  };
+  const auto first = std::ranges::find_if(
+      body, [&](const Stmt& stmt) { return effects_of(stmt).touches(fragment); });
+  return first->as<Reduce>() == &sum && !sum.accumulate && uses(body) == uses(kernel.body);
+}
+
+/// Defers one sum of the loop at `block[position]`, and returns what must follow the loop.
+Block defer(Reduce& sum, const Block& block, size_t position, const Kernel& kernel) {
+  const Block& body = block[position].as<For>()->body;
+  const Names shares = shares_of(sum, body);
+  if (!stays_linear(sum, body, shares)) return {};
+  Block totals;
+  for (const std::string& name : shares) {
+    const Buffer& share = kernel.buffer(name);
+    const Buffer& result = kernel.buffer(sum.result.buffer);
+    if (share.space != Space::Fragment || share.dtype() != DType::Float32 ||
+        share.layout != result.layout)
+      return {};
+    if (is_temporary(name, sum, body, kernel)) continue;
+    if (!starts_at_zero(name, block, position)) return {};
+    totals.push_back({Reduce{Reduce::Kind::Sum, sum.source, share.whole(), sum.dimension, false,
+                             Reduce::Scope::Across, sum.scratch}});
+  }
+  if (totals.empty()) return {};
+  sum.scope = Reduce::Scope::Within;
+  sum.scratch.clear();
+  return totals;
+}
+
+void defer_in(Block& block, const Kernel& kernel, Context& context) {
+  for (size_t position = 0; position < block.size(); ++position) {
+    for (Block* inner : blocks_of(block[position])) defer_in(*inner, kernel, context);
+    auto* loop = block[position].as<For>();
+    if (loop == nullptr) continue;
+    Block after;
+    for (Stmt& stmt : loop->body) {
+      auto* sum = stmt.as<Reduce>();
+      if (sum == nullptr || sum->kind != Reduce::Kind::Sum || sum->scope != Reduce::Scope::Whole)
+        continue;
+      Block totals = defer(*sum, block, position, kernel);
+      if (totals.empty()) continue;
+      context.note(stmt.location, "threads combine their sums of `", sum->source.buffer,
+                   "` after the loop");
+      append(after, std::move(totals));
+    }
+    block.insert(block.begin() + static_cast<ptrdiff_t>(position) + 1, after.begin(), after.end());
+  }
+}
+
+}  // namespace
+
+void defer_sums(Kernel& kernel, Context& context) { defer_in(kernel.body, kernel, context); }
+
+}  // namespace tlt

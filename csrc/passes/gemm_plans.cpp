@@ -1,0 +1,132 @@
+#include "passes/gemm_plans.h"
+
+#include <algorithm>
+
+#include "layout/standard.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+constexpr int kWarpgroup = 4;
+
+/// Whether wgmma can read a shared operand, of which each warpgroup takes `share` rows or columns.
+bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, int64_t share) {
+  const Buffer& tile = kernel.buffer(operand.buffer);
+  if (tile.space != Space::Shared || operand != tile.whole()) return false;
+  if (!tile.layout) return share % 16 == 0;  // The narrowest panel, whichever way they will lie.
+  const Run panel = panel_of(*tile.layout);
+  return panel.dimension == k_dimension || share % panel.width == 0;
+}
+
+bool suits_warpgroups(const Gemm& gemm, const Gemm::Plan& plan, const Kernel& kernel, int warps) {
+  const int64_t columns = gemm.n() / plan.warps_n;
+  const bool a_fits = kernel.space(gemm.a) == Space::Fragment
+                          ? !gemm.transpose_a
+                          : fits_panels(kernel, gemm.a, gemm.k_of_a(), 64);
+  return is_half(kernel.dtype(gemm.a)) && plan.warps_m % kWarpgroup == 0 &&
+         plan.warps_m * plan.warps_n == warps && columns <= 256 && a_fits &&
+         fits_panels(kernel, gemm.b, gemm.k_of_b(), columns);
+}
+
+/// Extends an instruction's layout, handing out registers in the order of the calls.
+class Tiler {
+ public:
+  explicit Tiler(const Layout& instruction)
+      : dimensions_{instruction.digits(0), instruction.digits(1)},
+        registers_(instruction.size(Axis::Register)) {}
+
+  /// Interleaves `count` instructions, `weight` indices at a time.
+  Tiler& interleave(int dimension, int64_t weight, int64_t count) {
+    dimensions_[dimension] = insert_digit(dimensions_[dimension], weight, next_registers(count));
+    return *this;
+  }
+  Tiler& repeat(int dimension, int64_t count) {
+    dimensions_[dimension].push_back(next_registers(count));
+    return *this;
+  }
+  Tiler& spread(int dimension, int64_t warps, int64_t stride) {
+    dimensions_[dimension].push_back({Axis::Warp, warps, stride});
+    return *this;
+  }
+  [[nodiscard]] Layout layout(bool transposed) const {
+    return Layout(dimensions_).select(transposed ? std::vector{1, 0} : std::vector{0, 1});
+  }
+
+ private:
+  Digit next_registers(int64_t count) {
+    const Digit digit{Axis::Register, count, registers_};
+    registers_ *= count;
+    return digit;
+  }
+
+  std::vector<Digits> dimensions_;
+  int64_t registers_;
+};
+
+}  // namespace
+
+const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& target) {
+  const auto row =
+      std::ranges::find(target.matrix_instructions, plan.instruction, &MatrixInstruction::name);
+  require(row != target.matrix_instructions.end(), target.name, " has no instruction named ",
+          plan.instruction);
+  return *row;
+}
+
+std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, const Kernel& kernel,
+                                   const Target& target) {
+  const DType dtype = kernel.dtype(gemm.a);
+  const auto row = std::ranges::find_if(
+      target.matrix_instructions,
+      [&](const MatrixInstruction& each) { return std::ranges::count(each.inputs, dtype) > 0; });
+  require(row != target.matrix_instructions.end(), location, "gemm: `", gemm.a.buffer, "` is ",
+          dtype, ", which ", target.name, " cannot multiply. Use float16, bfloat16 or float32.");
+  require(gemm.m() % row->m() == 0 && gemm.n() % row->n() == 0 && gemm.k() % row->k() == 0,
+          location, "gemm: m, n and k are ", shape_text({gemm.m(), gemm.n(), gemm.k()}), "; ",
+          target.name, " needs multiples of ", shape_text({row->m(), row->n(), row->k()}),
+          ". Pad the tiles.");
+
+  const int warps = kernel.thread_count() / target.lanes;
+  std::vector<Gemm::Plan> plans;
+  for (int warps_m = 1; warps_m <= warps; ++warps_m) {
+    for (int warps_n = 1; warps_m * warps_n <= warps; ++warps_n) {
+      if (gemm.m() % (row->m() * warps_m) != 0 || gemm.n() % (row->n() * warps_n) != 0) continue;
+      Gemm::Plan& plan = plans.emplace_back(Gemm::Plan{row->name, warps_m, warps_n});
+      plan.asynchronous = target.warpgroup_gemm && suits_warpgroups(gemm, plan, kernel, warps);
+    }
+  }
+  return plans;
+}
+
+GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target) {
+  const MatrixInstruction& row = instruction_of(plan, target);
+  const int64_t m_tiles = gemm.m() / plan.warps_m / row.m();
+  const int64_t n_tiles = gemm.n() / plan.warps_n / row.n();
+  const int64_t k_tiles = gemm.k() / row.k();
+
+  // Columns of c interleave as k does, so that c can be the next gemm's a.
+  const int64_t k_run = row.a.run(1, Axis::Register);
+  const int64_t n_run = row.c.run(1, Axis::Register);
+  const int64_t k_packing = k_tiles % row.packing == 0 ? row.packing : 1;
+  const int64_t n_wanted = std::max<int64_t>(1, k_run * row.packing / n_run);
+  const int64_t n_packing = n_tiles % n_wanted == 0 ? n_wanted : 1;
+
+  const auto along_k = [&](const Layout& operand) {
+    return Tiler(operand).interleave(1, k_run, k_packing).repeat(1, k_tiles / k_packing);
+  };
+  const auto along_m = [&](Tiler tiler) {
+    return tiler.spread(0, plan.warps_m, 1).repeat(0, m_tiles);
+  };
+  const auto along_n = [&](Tiler tiler, int dimension) {
+    return tiler.interleave(dimension, n_run, n_packing)
+        .repeat(dimension, n_tiles / n_packing)
+        .spread(dimension, plan.warps_n, plan.warps_m);
+  };
+  return {.a = along_m(along_k(row.a)).layout(gemm.transpose_a),
+          .b = along_n(along_k(row.b), 0).layout(!gemm.transpose_b),
+          .c = along_m(along_n(Tiler(row.c), 1)).layout(false),
+          .k_step = row.k() * k_packing};
+}
+
+}  // namespace tlt

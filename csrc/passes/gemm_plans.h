@@ -1,0 +1,34 @@
+// The ways in which a block's warps can share a gemm, and the layouts that each way implies.
+//
+// A layout grows from the instruction's. For c, with 4 warps along m and two instructions along n:
+//
+//     one mma        m: (lane 8 @4) (reg 2 @2)               n: (reg 2 @1) (lane 4 @1)
+//     64 x 16 tile   m: (lane 8 @4) (reg 2 @2) (warp 4 @1)   n: (reg 2 @1) (lane 4 @1) (reg 2 @4)
+//
+// Each instruction's registers stay together. They are numbered n before m in c, and k first in a
+// and b, which is all that lowering needs to know.
+#pragma once
+
+#include <vector>
+
+#include "passes/context.h"
+
+namespace tlt {
+
+/// Over each operand's tile as it lies, transposed or not.
+struct GemmLayouts {
+  Layout a;
+  Layout b;
+  Layout c;
+  int64_t k_step = 0;  ///< The k that one load of a and of b serves.
+};
+
+const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& target);
+
+/// Every legal plan. Throws a UserError where the target has none.
+std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, const Kernel& kernel,
+                                   const Target& target);
+
+GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target);
+
+}  // namespace tlt

@@ -1,0 +1,51 @@
+#include "passes/hold_operands.h"
+
+#include "analysis/dataflow.h"
+
+namespace tlt {
+namespace {
+
+/// A quarter of what a thread has when two warps share a SIMD.
+constexpr int64_t kMostRegisters = 64;
+
+/// The gemms in `stmt`'s loops that take the whole tile as their left operand only.
+int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) {
+  const auto* gemm = stmt.as<Gemm>();
+  int count = static_cast<int>(in_loop && gemm != nullptr && gemm->a == tile.whole() &&
+                               gemm->b.buffer != tile.name);
+  for (const Block* block : blocks_of(stmt)) {
+    for (const Stmt& inner : *block) {
+      count += count_left_uses(inner, tile, in_loop || stmt.as<For>() != nullptr);
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+void hold_operands(Kernel& kernel, Context& context) {
+  for (const Stmt& stmt : kernel.body) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr || kernel.space(copy->source) != Space::Global ||
+        kernel.space(copy->target) != Space::Shared) {
+      continue;
+    }
+    Buffer& tile = kernel.own_buffer(copy->target.buffer);
+    int uses = 0;
+    for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
+    if (uses == 0 || uses != count_readers(kernel.body, tile.name) ||
+        count_writers(kernel.body, tile.name) != 1 || copy->target != tile.whole()) {
+      continue;
+    }
+    const int64_t registers = tile.bytes() / 4 / kernel.thread_count();
+    if (registers <= kMostRegisters) {
+      tile.space = Space::Fragment;
+      context.note(stmt.location, "`", tile.name, "` stays in registers");
+    } else {
+      context.note(stmt.location, "declined to hold `", tile.name, "` in registers: it needs ",
+                   registers, " a thread");
+    }
+  }
+}
+
+}  // namespace tlt

@@ -1,0 +1,231 @@
+#include "passes/lay_out_shared.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "analysis/vectors.h"
+#include "ir/visit.h"
+#include "support/arithmetic.h"
+
+namespace tlt {
+namespace {
+
+/// How much more a copy counts for each loop around it.
+constexpr int64_t kLoopWeight = 16;
+
+/// The copies between one fragment and a shared tile.
+struct Traffic {
+  const Buffer* fragment;
+  Region region;
+  bool is_read;
+  int64_t weight;
+};
+
+void collect(const Block& block, const Kernel& kernel, const Buffer& tile, int64_t weight,
+             std::vector<Traffic>& traffic) {
+  for (const Stmt& stmt : block) {
+    for (const Block* inner : blocks_of(stmt)) {
+      const bool repeats = stmt.as<For>() != nullptr && weight < kLoopWeight * kLoopWeight;
+      collect(*inner, kernel, tile, repeats ? weight * kLoopWeight : weight, traffic);
+    }
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr || (copy->source.buffer != tile.name && copy->target.buffer != tile.name))
+      continue;
+    const bool is_read = copy->source.buffer == tile.name;
+    const Buffer* fragment = &kernel.buffer((is_read ? copy->target : copy->source).buffer);
+    const auto known = std::ranges::find_if(traffic, [&](const Traffic& each) {
+      return each.fragment == fragment && each.is_read == is_read;
+    });
+    if (known != traffic.end()) {
+      known->weight += weight;
+    } else {
+      traffic.push_back({fragment, is_read ? copy->source : copy->target, is_read, weight});
+    }
+  }
+}
+
+/// Rows in the order of a reader's digits, with its lanes' digits first.
+Digits rows_by_lane(Digits reader, int64_t row_stride) {
+  for (const bool lanes : {true, false}) {
+    for (Digit& digit : reader) {
+      if (digit.axis == Axis::Offset || (digit.axis == Axis::Lane) != lanes) continue;
+      digit = {Axis::Offset, digit.extent, row_stride};
+      row_stride *= digit.extent;
+    }
+  }
+  return reader;
+}
+
+std::vector<Layout> unswizzled_candidates(const Buffer& tile, const std::vector<Traffic>& traffic) {
+  const std::vector<int64_t> shape = tile.shape();
+  std::vector<int> order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::vector<Layout> candidates{Layout::dense(shape, order)};
+  if (shape.size() != 2) return candidates;
+  candidates.push_back(Layout::dense(shape, {0, 1}));
+  for (const Traffic& each : traffic) {
+    const Layout& reader = *each.fragment->layout;
+    for (int rows = 0; rows < 2 && each.is_read && reader.rank() == 2; ++rows) {
+      if (reader.extent(rows) != shape[rows]) continue;
+      std::vector<Digits> dimensions(2);
+      dimensions[1 - rows] = {{Axis::Offset, shape[1 - rows], 1}};
+      dimensions[rows] = rows_by_lane(reader.digits(rows), shape[1 - rows]);
+      const Layout layout(std::move(dimensions));
+      if (std::ranges::count(candidates, layout) == 0) candidates.push_back(layout);
+    }
+  }
+  return candidates;
+}
+
+std::vector<Swizzle> swizzle_candidates(const Buffer& tile, const Target& target) {
+  const int element = size_in_bytes(tile.dtype());
+  const int64_t row_of_banks = 4 * target.banks / element;
+  std::vector<Swizzle> candidates{{}};
+  for (const int64_t unit : {16 / element, 8 / element}) {
+    for (int64_t phases = 2; unit * phases <= row_of_banks; phases *= 2) {
+      if (tile.elements() % (unit * phases) != 0) continue;
+      for (int64_t period = row_of_banks; period <= 16 * row_of_banks; period *= 2) {
+        candidates.push_back({unit, period, phases});
+      }
+    }
+  }
+  return candidates;
+}
+
+/// Where the first warp's lanes find one register, before any swizzle.
+std::vector<int64_t> lane_offsets(const Layout& layout, const Traffic& traffic, int lanes) {
+  const std::vector<int> dimensions = traffic.region.dimensions();
+  std::vector<int64_t> offsets;
+  for (int lane = 0; lane < lanes; ++lane) {
+    const std::vector<int64_t> within = traffic.fragment->layout->index_at({{0, lane, 0, 0}});
+    std::vector<int64_t> index;
+    for (const Range& range : traffic.region.ranges)
+      index.push_back(range.start.constant().value_or(0));
+    for (size_t i = 0; i < dimensions.size(); ++i) index[dimensions[i]] += within[i];
+    offsets.push_back(layout.place_of(index)[Axis::Offset]);
+  }
+  return offsets;
+}
+
+struct Score {
+  int64_t passes = 0;
+  int64_t conflicts = 0;  ///< In one access of each kind.
+};
+
+class Scorer {
+ public:
+  Scorer(const Layout& plain, const Buffer& tile, const std::vector<Traffic>& traffic,
+         const Target& target)
+      : tile_(tile), traffic_(traffic), target_(target) {
+    for (const Traffic& each : traffic) offsets_.push_back(lane_offsets(plain, each, target.lanes));
+  }
+
+  [[nodiscard]] Score score(const Layout& swizzled) const {
+    const int element = size_in_bytes(tile_.dtype());
+    Score total;
+    for (size_t i = 0; i < traffic_.size(); ++i) {
+      const Traffic& each = traffic_[i];
+      const Layout& fragment = *each.fragment->layout;
+      const int64_t width =
+          held_by_thread(shared_run(swizzled, tile_.dtype(), each.region), fragment).width;
+      const int bytes = static_cast<int>(width) * element;
+      std::vector<int64_t> offsets = offsets_[i];
+      for (int64_t& offset : offsets) offset = swizzled.swizzle().apply(offset) * element;
+      const LaneGroups groups = target_.lane_groups(bytes, each.is_read);
+      const int passes = bank_passes(offsets, bytes, groups, target_.banks);
+      // One more for issuing it, so that of two equal costs the wider access wins.
+      total.passes += (passes + 1) * fragment.size(Axis::Register) / width * each.weight;
+      total.conflicts += passes - static_cast<int64_t>(groups.size());
+    }
+    return total;
+  }
+
+ private:
+  const Buffer& tile_;
+  const std::vector<Traffic>& traffic_;
+  const Target& target_;
+  std::vector<std::vector<int64_t>> offsets_;
+};
+
+void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, Context& context) {
+  Score best;
+  for (const Layout& plain : unswizzled_candidates(tile, traffic)) {
+    const Scorer scorer(plain, tile, traffic, context.target);
+    for (const Swizzle& swizzle : swizzle_candidates(tile, context.target)) {
+      const Layout layout = plain.with_swizzle(swizzle);
+      const Score score = scorer.score(layout);
+      if (tile.layout && score.passes >= best.passes) continue;
+      tile.layout = layout;
+      best = score;
+      if (score.conflicts == 0) break;  // No other swizzle can do better.
+    }
+  }
+  context.note(tile.location, "`", tile.name, "` is ", *tile.layout, ": ", best.conflicts,
+               " bank conflicts");
+}
+
+/// The panels for a tile that asynchronous gemms read, along the dimension that its writer prefers.
+std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>& traffic,
+                                 const Kernel& kernel) {
+  int contiguous = 1;
+  for (const Traffic& each : traffic) {
+    const Layout& writer = *each.fragment->layout;
+    if (each.is_read || writer.rank() != 2) continue;
+    const bool down_columns = writer.digits(0).empty() ? false : writer.digits(0)[0].stride == 1;
+    if (down_columns && writer.run(0, Axis::Register) >= writer.run(1, Axis::Register))
+      contiguous = 0;
+  }
+  int64_t columns = 0;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    if (gemm == nullptr || !gemm->plan->asynchronous) return;
+    if (gemm->a.buffer == tile.name)
+      columns = std::gcd(columns, contiguous == gemm->k_of_a() ? gemm->k() : 64);
+    if (gemm->b.buffer == tile.name) {
+      columns = std::gcd(
+          columns, contiguous == gemm->k_of_b() ? gemm->k() : gemm->n() / gemm->plan->warps_n);
+    }
+  });
+  if (columns == 0) return std::nullopt;
+  const int element = size_in_bytes(tile.dtype());
+  return panel_layout(tile.shape(), contiguous, widest_panel(columns * element), element);
+}
+
+}  // namespace
+
+int bank_passes(const std::vector<int64_t>& offsets, int bytes, const LaneGroups& groups,
+                int banks) {
+  int passes = 0;
+  std::vector<int64_t> words;
+  std::vector<int> load(banks);
+  for (const std::vector<int>& group : groups) {
+    words.clear();
+    for (const int lane : group) {
+      for (int word = 0; word < ceil_div(bytes, 4); ++word)
+        words.push_back(offsets[lane] / 4 + word);
+    }
+    std::ranges::sort(words);  // Lanes that want the same word share one read.
+    words.erase(std::ranges::unique(words).begin(), words.end());
+    std::ranges::fill(load, 0);
+    for (const int64_t word : words) ++load[word % banks];
+    passes += std::ranges::max(load);
+  }
+  return passes;
+}
+
+void lay_out_shared(Kernel& kernel, Context& context) {
+  for (Buffer& tile : kernel.buffers) {
+    if (tile.space != Space::Shared || tile.layout) continue;
+    std::vector<Traffic> traffic;
+    collect(kernel.body, kernel, tile, 1, traffic);
+    tile.layout = panels_for(tile, traffic, kernel);
+    if (tile.layout) {
+      context.note(tile.location, "`", tile.name, "` is ", *tile.layout, ": wgmma reads it");
+    } else {
+      lay_out_by_cost(tile, traffic, context);
+    }
+  }
+}
+
+}  // namespace tlt

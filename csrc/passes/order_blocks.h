@@ -1,0 +1,17 @@
+// From a grid of up to three indices to one row of blocks, in an order that suits the hardware.
+//
+// One row has no limit of 65,535 on its second and third index. The order serves two ends: tiles
+// that run together should share their operands in the L2 cache (`band`), and where tiles differ in
+// length, as under a causal mask, no processor should be left with only long ones.
+#pragma once
+
+#include "passes/context.h"
+
+namespace tlt {
+
+/// Ensures: the grid has one index, and the old ones are lets.
+/// A kernel with ring buffers becomes persistent: each processor gets one block, which loops over
+/// its tiles, so that the producer loads the next tile while the consumers finish this one.
+void order_blocks(Kernel& kernel, Context& context);
+
+}  // namespace tlt

@@ -1,0 +1,184 @@
+#include "passes/regularize.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "analysis/effects.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+/// A loop that runs `body(indices)` over a tile: serially in each thread, or in parallel.
+Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, bool serial,
+               const std::function<Stmt(const Exprs&)>& body) {
+  std::vector<Index> indices;
+  Exprs variables;
+  for (const int64_t extent : shape) {
+    variables.push_back(indices.emplace_back(Index{kernel.fresh_name("e"), extent}).variable());
+  }
+  Stmt stmt = body(variables);
+  if (!serial && !indices.empty()) return {Parallel{std::move(indices), {std::move(stmt)}}};
+  for (; !indices.empty(); indices.pop_back()) {
+    stmt = {
+        For{indices.back().name, 0, indices.back().extent, For::Kind::Unrolled, {std::move(stmt)}}};
+  }
+  return stmt;
+}
+
+Stmt copy_loop(Kernel& kernel, const Copy& copy, bool serial) {
+  return loop_over(kernel, copy.target.shape(), serial, [&](const Exprs& at) -> Stmt {
+    const Expr value = load(copy.source.buffer, kernel.dtype(copy.source), copy.source.indices(at));
+    return {Store{copy.target.buffer, copy.target.indices(at),
+                  cast(value, kernel.dtype(copy.target)), copy.atomic}};
+  });
+}
+
+/// Has a statement use `stand_in` for `region`, with the copies in and out that its effects need.
+Block with_stand_in(Stmt stmt, const Region& region, const Buffer& stand_in) {
+  for (Region* each : regions_of(stmt)) {
+    if (*each == region) *each = stand_in.whole();
+  }
+  const Effects effects = own_effects(stmt);
+  Block block;
+  if (effects.reads.contains(stand_in.name)) block.push_back({Copy{region, stand_in.whole()}});
+  block.push_back(std::move(stmt));
+  if (effects.writes.contains(stand_in.name)) block.push_back({Copy{stand_in.whole(), region}});
+  return block;
+}
+
+class Regularizer {
+ public:
+  Regularizer(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
+
+  void run() {
+    do {
+      rewrite(kernel_.body, [&](Stmt stmt) { return stage_operands(std::move(stmt)); });
+      rewrite(kernel_.body, [&](Stmt stmt) -> Block { return {expand(std::move(stmt))}; });
+    } while (share_scalar_fragments(kernel_.body));
+    rewrite(kernel_.body, [&](Stmt stmt) { return spill_irregular(std::move(stmt)); });
+  }
+
+ private:
+  [[nodiscard]] bool is_whole_fragment(const Region& region) const {
+    const Buffer& buffer = kernel_.buffer(region.buffer);
+    return buffer.space == Space::Fragment && buffer.whole() == region;
+  }
+
+  /// Gives reductions and gemms the fragments that they need.
+  Block stage_operands(Stmt stmt) {
+    const auto in_fragment = [&](const Region& region, DType dtype) {
+      const Buffer& stand_in =
+          kernel_.add_buffer(region.buffer + "_held", Space::Fragment, dtype, region.shape());
+      Block staged = with_stand_in(stmt, region, stand_in);
+      rewrite(staged, [&](Stmt part) { return stage_operands(std::move(part)); });
+      return staged;
+    };
+    if (const auto* reduce = stmt.as<Reduce>()) {
+      for (const Region& region : {reduce->source, reduce->result}) {
+        if (!is_whole_fragment(region)) return in_fragment(region, kernel_.dtype(region));
+      }
+    }
+    if (const auto* gemm = stmt.as<Gemm>()) {
+      if (!is_whole_fragment(gemm->c) || kernel_.dtype(gemm->c) != DType::Float32) {
+        return in_fragment(gemm->c, DType::Float32);
+      }
+    }
+    return {std::move(stmt)};
+  }
+
+  /// Turns what needs no vector access into a loop.
+  Stmt expand(Stmt stmt) {
+    const auto is_local = [&](const Region& region) {
+      return kernel_.space(region) == Space::Local;
+    };
+    if (const auto* fill = stmt.as<Fill>()) {
+      const Region& target = fill->target;
+      return loop_over(kernel_, target.shape(), is_local(target), [&](const Exprs& at) -> Stmt {
+        return {Store{target.buffer, target.indices(at), fill->value}};
+      });
+    }
+    if (const auto* copy = stmt.as<Copy>()) {
+      const auto is_memory = [&](const Region& region) {
+        return kernel_.space(region) <= Space::Shared;
+      };
+      const bool serial = is_local(copy->source) || is_local(copy->target);
+      const bool moves_memory = (is_memory(copy->source) &&
+                                 (is_memory(copy->target) || is_whole_fragment(copy->target))) ||
+                                (is_memory(copy->target) && is_whole_fragment(copy->source));
+      if (!moves_memory || copy->target.shape().empty()) return copy_loop(kernel_, *copy, serial);
+    }
+    return stmt;
+  }
+
+  /// Outside a parallel loop every thread wants the same element, so it must be in shared memory.
+  /// Returns whether any moved.
+  bool share_scalar_fragments(const Block& block) {
+    bool moved = false;
+    for (const Stmt& stmt : block) {
+      if (stmt.as<Parallel>() != nullptr) continue;
+      Names used;
+      for (const Expr* expr : exprs_of(stmt)) used.merge(own_effects({Evaluate{*expr}}).reads);
+      if (const auto* store = stmt.as<Store>()) used.insert(store->buffer);
+      for (const std::string& name : used) {
+        if (kernel_.buffer(name).space != Space::Fragment) continue;
+        context_.note(stmt.location, "`", name,
+                      "` is in shared memory: all threads use one element");
+        kernel_.own_buffer(name).space = Space::Shared;
+        moved = true;
+      }
+      for (const Block* inner : blocks_of(stmt)) moved |= share_scalar_fragments(*inner);
+    }
+    return moved;
+  }
+
+  Block spill_irregular(Stmt stmt) {
+    Names irregular;
+    if (const auto* loop = stmt.as<Parallel>()) {
+      for (const auto& [name, use] : fragment_uses(*loop, kernel_)) {
+        if (!use.dimensions) irregular.insert(name);
+      }
+    }
+    for (const Region* region : regions_of(stmt)) {
+      if (kernel_.space(*region) == Space::Fragment && !is_whole_fragment(*region)) {
+        irregular.insert(region->buffer);
+      }
+    }
+    Block before;
+    Block after;
+    for (const std::string& name : irregular) {
+      context_.note(stmt.location, "`", name,
+                    "` goes through shared memory: its indices are irregular");
+      const Buffer& fragment = kernel_.buffer(name);
+      const Buffer& shared =
+          kernel_.add_buffer(name + "_spill", Space::Shared, fragment.dtype(), fragment.shape());
+      before.push_back({Copy{fragment.whole(), shared.whole()}});
+      if (effects_of(stmt).writes.contains(name))
+        after.push_back({Copy{shared.whole(), fragment.whole()}});
+      rename_buffer(stmt, name, shared.name);
+    }
+    before.push_back(std::move(stmt));
+    append(before, std::move(after));
+    return before;
+  }
+
+  Kernel& kernel_;
+  Context& context_;
+};
+
+}  // namespace
+
+void regularize(Kernel& kernel, Context& context) {
+  const int lanes = context.target.lanes;
+  require(kernel.thread_count() % lanes == 0 && kernel.thread_count() <= context.target.max_threads,
+          kernel.location, "threads is ", kernel.thread_count(), "; ", context.target.name,
+          " needs a multiple of ", lanes, ", up to ", context.target.max_threads);
+  Regularizer(kernel, context).run();
+}
+
+Stmt elementwise_copy(Kernel& kernel, const Region& source, const Region& target) {
+  return copy_loop(kernel, {source, target}, false);
+}
+
+}  // namespace tlt

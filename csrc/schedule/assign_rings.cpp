@@ -1,0 +1,131 @@
+#include "schedule/assign_rings.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/bounds.h"
+#include "analysis/dataflow.h"
+#include "layout/standard.h"
+#include "passes/plan_shared.h"
+
+namespace tlt {
+namespace {
+
+class RingAssigner {
+ public:
+  RingAssigner(Kernel& kernel, Context& context)
+      : kernel_(kernel),
+        context_(context),
+        unstable_(unstable_variables(kernel)),
+        written_(effects_of(kernel.body).writes) {}
+
+  /// `predictable` says whether the producer can follow the control flow around the block.
+  void assign(Block& block, int depth, bool predictable) {
+    for (Stmt& stmt : block) {
+      const auto* loop = stmt.as<For>();
+      const int stages = loop != nullptr && loop->stages
+                             ? static_cast<int>(loop->stages.constant().value_or(1))
+                             : depth;
+      for (Block* inner : blocks_of(stmt)) {
+        assign(*inner, std::max(stages, 1),
+               predictable && has_stable_operands(stmt, kernel_, unstable_));
+      }
+    }
+    // From the end, so that a copy that moves down is not met again.
+    for (size_t position = block.size(); position-- > 0;) {
+      const auto* copy = block[position].as<Copy>();
+      if (copy == nullptr || kernel_.space(copy->source) != Space::Global ||
+          kernel_.space(copy->target) != Space::Shared)
+        continue;
+      const std::string why_not =
+          predictable ? objection(block, position) : "it runs under a condition on computed data";
+      if (why_not.empty()) {
+        make_ring(block, position, depth);
+      } else {
+        context_.note(block[position].location, "declined TMA for `", copy->target.buffer,
+                      "`: ", why_not);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] std::string objection(const Block& block, size_t position) const {
+    const Copy& copy = *block[position].as<Copy>();
+    const Buffer& tensor = kernel_.buffer(copy.source.buffer);
+    const Buffer& tile = kernel_.buffer(copy.target.buffer);
+    if (kernel_.thread_count() % 128 != 0 ||
+        kernel_.thread_count() + 128 > context_.target.max_threads) {
+      return "the threads are not whole warpgroups, with room for a producer";
+    }
+    if (std::string why = tensor_map_objection(tensor, copy.source); !why.empty()) return why;
+    if (tensor.dtype() != tile.dtype() || copy.target != tile.whole() || tile.layout) {
+      return "it converts, or fills part of a tile, or a tile with a given layout";
+    }
+    const int contiguous = contiguous_dimension(tensor, copy.source);
+    const std::vector<int64_t> shape = tile.shape();
+    if (widest_panel(shape[contiguous] * size_in_bytes(tile.dtype())) == 0 ||
+        shape[1 - contiguous] % 8 != 0 || shape[1 - contiguous] > 256) {
+      return "the tile must have 8 to 256 rows in steps of 8, each a multiple of 32 bytes";
+    }
+    if (written_.contains(tensor.name)) return "the kernel also writes its source";
+    if (!has_stable_operands(block[position], kernel_, unstable_))
+      return "its position depends on computed data";
+    const Block after(block.begin() + static_cast<ptrdiff_t>(position), block.end());
+    const int readers = count_readers(after, tile.name);
+    if (count_writers(kernel_.body, tile.name) != 1 ||
+        readers != count_readers(kernel_.body, tile.name) || readers == 0) {
+      return "the tile is written elsewhere too, or not read just after the copy";
+    }
+    return "";
+  }
+
+  void make_ring(Block& block, size_t position, int depth) {
+    const Copy copy = *block[position].as<Copy>();
+    Buffer& tile = kernel_.own_buffer(copy.target.buffer);
+    const int element = size_in_bytes(tile.dtype());
+    const int contiguous = contiguous_dimension(kernel_.buffer(copy.source.buffer), copy.source);
+    tile.ring = depth;
+    tile.layout = panel_layout(tile.shape(), contiguous,
+                               widest_panel(tile.shape()[contiguous] * element), element);
+    context_.note(block[position].location, "the producer fills `", tile.name, "` by TMA");
+
+    const auto is_reader = [&](const Stmt& stmt) {
+      return effects_of(stmt).reads.contains(tile.name);
+    };
+    block.insert(std::find_if(block.rbegin(), block.rend(), is_reader).base(),
+                 {Handoff{Handoff::Kind::Release, tile.name}});
+    const auto at = block.begin() + static_cast<ptrdiff_t>(position);
+    std::rotate(at, at + 1, std::find_if(at, block.end(), is_reader));
+  }
+
+  Kernel& kernel_;
+  Context& context_;
+  Names unstable_;
+  Names written_;
+};
+
+}  // namespace
+
+std::string tensor_map_objection(const Buffer& tensor, const Region& region) {
+  if (tensor.rank() > 4 || region.shape().size() != 2)
+    return "it takes tiles of 2 dimensions from tensors of up to 4";
+  if (contiguous_dimension(tensor, region) < 0 || row_alignment(tensor, region) < 16) {
+    return cat("the rows of `", tensor.name, "` are not contiguous and aligned to 16 bytes");
+  }
+  return "";
+}
+
+void assign_rings(Kernel& kernel, Context& context) {
+  RingAssigner(kernel, context).assign(kernel.body, 1, true);
+}
+
+void deepen_rings(Kernel& kernel, Context& context) {
+  for (const Stmt& stmt : kernel.body) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr || kernel.buffer(copy->target.buffer).ring != 1) continue;
+    Buffer& tile = kernel.own_buffer(copy->target.buffer);
+    if (tile.bytes() <= spare_shared_bytes(kernel, context.target)) tile.ring = 2;
+  }
+}
+
+}  // namespace tlt

@@ -1,0 +1,134 @@
+#include "schedule/insert_awaits.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "analysis/effects.h"
+
+namespace tlt {
+namespace {
+
+struct InFlight {
+  Gemm gemm;
+  Block releases{};  ///< What to do once it has finished.
+};
+
+using Queue = std::deque<InFlight>;
+
+const Gemm* asynchronous_gemm(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  return gemm != nullptr && gemm->plan->asynchronous ? gemm : nullptr;
+}
+
+bool reads(const InFlight& flight, const std::string& buffer) {
+  return flight.gemm.a.buffer == buffer || flight.gemm.b.buffer == buffer;
+}
+
+class AwaitPlacer {
+ public:
+  explicit AwaitPlacer(const Kernel& kernel) : kernel_(kernel) {}
+
+  /// Places the waits in a block that starts with nothing in flight, and returns what it leaves.
+  Queue place(Block& block) {
+    Queue queue;
+    Block result;
+    for (Stmt& stmt : block) {
+      const auto* handoff = stmt.as<Handoff>();
+      if (handoff != nullptr && handoff->kind == Handoff::Kind::Release) {
+        const auto reader = std::find_if(queue.rbegin(), queue.rend(), [&](const InFlight& flight) {
+          return reads(flight, handoff->buffer);
+        });
+        (reader != queue.rend() ? reader->releases : result).push_back(std::move(stmt));
+        continue;
+      }
+      size_t finished = queue.size();
+      while (finished > 0 && !must_wait(stmt, queue[finished - 1])) --finished;
+      retire(queue, finished, result);
+      if (const Gemm* gemm = asynchronous_gemm(stmt)) queue.push_back({*gemm});
+      Queue left = place_inside(stmt);
+      result.push_back(std::move(stmt));
+      if (!left.empty()) queue = std::move(left);
+    }
+    block = std::move(result);
+    return queue;
+  }
+
+  void retire(Queue& queue, size_t count, Block& block) const {
+    if (count == 0) return;
+    Await await{static_cast<int>(queue.size() - count)};
+    Block releases;
+    for (; count > 0; --count, queue.pop_front()) {
+      for (const Region* operand : {&queue.front().gemm.a, &queue.front().gemm.c}) {
+        if (kernel_.space(*operand) == Space::Fragment) await.fragments.push_back(operand->buffer);
+      }
+      append(releases, std::move(queue.front().releases));
+    }
+    std::erase_if(await.fragments, [&](const std::string& name) {
+      return std::ranges::any_of(
+          queue, [&](const InFlight& flight) { return flight.gemm.c.buffer == name; });
+    });
+    block.push_back({std::move(await)});
+    append(block, std::move(releases));
+  }
+
+ private:
+  [[nodiscard]] bool must_wait(const Stmt& stmt, const InFlight& flight) const {
+    const Gemm& earlier = flight.gemm;
+    if (const Gemm* gemm = asynchronous_gemm(stmt); gemm != nullptr && gemm->c == earlier.c) {
+      return gemm->clear;  // Accumulations run in order by themselves.
+    }
+    const auto is_plain_shared = [&](const Region& operand) {
+      return kernel_.space(operand) == Space::Shared && kernel_.buffer(operand.buffer).ring == 0;
+    };
+    if (contains<Barrier>(stmt) && (is_plain_shared(earlier.a) || is_plain_shared(earlier.b)))
+      return true;
+    if (!blocks_of(stmt).empty() && (contains<Gemm>(stmt) || contains<Handoff>(stmt))) return true;
+    return effects_of(stmt).conflicts_with(own_effects({earlier}));
+  }
+
+  /// Whether a loop's gemms may overlap those of its next iteration: it holds nothing else, and
+  /// each of its rings has a second slot.
+  [[nodiscard]] bool only_accumulates(const For& loop) const {
+    return std::ranges::all_of(loop.body, [&](const Stmt& stmt) {
+      if (const auto* handoff = stmt.as<Handoff>()) return kernel_.buffer(handoff->buffer).ring > 1;
+      const Gemm* gemm = asynchronous_gemm(stmt);
+      return gemm != nullptr ? !gemm->clear && kernel_.space(gemm->a) == Space::Shared
+                             : stmt.as<Let>() != nullptr && own_effects(stmt).reads.empty();
+    });
+  }
+
+  /// Returns what is in flight after the statement.
+  Queue place_inside(Stmt& stmt) {
+    auto* loop = stmt.as<For>();
+    const bool overlaps = loop != nullptr && only_accumulates(*loop);
+    for (Block* inner : blocks_of(stmt)) {
+      Queue queue = place(*inner);
+      if (!overlaps || queue.empty() ||
+          std::ranges::any_of(*inner, [](const Stmt& s) { return s.as<Await>(); })) {
+        retire(queue, queue.size(), *inner);
+        continue;
+      }
+      // Each iteration waits for the one before, and releases that one's slots.
+      inner->push_back({Await{static_cast<int>(queue.size())}});
+      for (InFlight& flight : queue) {
+        append(*inner, when(less(loop->start, loop->variable()), flight.releases));
+        flight.releases = when(less(loop->start, loop->end), std::move(flight.releases));
+      }
+      return queue;
+    }
+    return {};
+  }
+
+  const Kernel& kernel_;
+};
+
+}  // namespace
+
+void insert_awaits(Kernel& kernel, Context& /*context*/) {
+  AwaitPlacer placer(kernel);
+  Queue left = placer.place(kernel.body);
+  placer.retire(left, left.size(), kernel.body);
+}
+
+}  // namespace tlt

@@ -1,0 +1,84 @@
+#include "schedule/insert_barriers.h"
+
+#include <utility>
+
+#include "analysis/dataflow.h"
+
+namespace tlt {
+namespace {
+
+class BarrierPlacer {
+ public:
+  explicit BarrierPlacer(const Kernel& kernel) {
+    for (const Buffer& tile : kernel.buffers) {
+      if (tile.space != Space::Shared || tile.ring > 0) continue;
+      for (const Buffer& other : kernel.buffers) {
+        if (other.offset >= 0 && other.offset < tile.offset + tile.bytes() &&
+            tile.offset < other.offset + other.bytes()) {
+          aliases_[tile.name].insert(other.name);
+        }
+      }
+    }
+    // A tensor matters only if one statement's writes can meet another's accesses.
+    for (const Buffer& tensor : kernel.signature->tensors) {
+      const int writers = count_writers(kernel.body, tensor.name);
+      if (writers > 1 || (writers == 1 && count_readers(kernel.body, tensor.name) > 0)) {
+        aliases_[tensor.name] = {tensor.name};
+      }
+    }
+  }
+
+  /// `pending` is what has happened since the last barrier, before the block and after it.
+  void place(Block& block, Effects& pending) {
+    Block result;
+    for (Stmt& stmt : block) {
+      const bool is_leaf = stmt.as<Parallel>() != nullptr;
+      const Effects effects = visible(is_leaf ? effects_of(stmt) : own_effects(stmt));
+      if (stmt.as<Barrier>() != nullptr) {
+        pending = {};
+      } else if (effects.conflicts_with(pending)) {
+        result.push_back({Barrier{}, stmt.location});
+        pending = {};
+      }
+      pending.include(effects);
+      if (!is_leaf) place_inside(stmt, pending);
+      result.push_back(std::move(stmt));
+    }
+    block = std::move(result);
+  }
+
+ private:
+  void place_inside(Stmt& stmt, Effects& pending) {
+    const Effects before = pending;
+    for (Block* inner : blocks_of(stmt)) {
+      Effects inside = before;
+      place(*inner, inside);
+      if (stmt.as<For>() != nullptr) {  // The next iteration starts from this one's end.
+        inside.include(before);
+        place(*inner, inside);
+      }
+      pending.include(inside);
+    }
+  }
+
+  /// The part of the effects that other threads can see.
+  [[nodiscard]] Effects visible(const Effects& effects) const {
+    Effects result;
+    for (const auto& [name, aliases] : aliases_) {
+      if (effects.reads.contains(name)) result.reads.insert(name);
+      if (effects.writes.contains(name)) result.writes.insert(aliases.begin(), aliases.end());
+    }
+    return result;
+  }
+
+  std::map<std::string, Names> aliases_;
+};
+
+}  // namespace
+
+void insert_barriers(Kernel& kernel, Context& /*context*/) {
+  Effects pending;
+  BarrierPlacer(kernel).place(kernel.body, pending);
+}
+
+}  // namespace tlt

@@ -1,0 +1,52 @@
+#include "schedule/policies.h"
+
+#include <algorithm>
+
+#include "analysis/dataflow.h"
+
+namespace tlt {
+namespace {
+
+/// Moves a statement's row to just after another's.
+void place_after(Schedule& schedule, size_t anchor, Row row) {
+  schedule.erase(std::ranges::find(schedule, row.statement, &Row::statement));
+  schedule.insert(std::ranges::find(schedule, anchor, &Row::statement) + 1, row);
+}
+
+}  // namespace
+
+void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
+  const Names written = effects_of(kernel.body).writes;
+  for (size_t i = 0; i + 1 < body.size(); ++i) {
+    const auto* fetch = body[i].as<Copy>();
+    const auto* commit = body[i + 1].as<Copy>();
+    if (fetch != nullptr && commit != nullptr && kernel.space(fetch->source) == Space::Global &&
+        !written.contains(fetch->source.buffer) && kernel.space(fetch->target) == Space::Fragment &&
+        commit->source == fetch->target && count_readers(kernel.body, commit->source.buffer) == 1) {
+      place_after(schedule, i + 1, {i, -1});
+    }
+  }
+}
+
+void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel) {
+  std::vector<size_t> gemms;
+  for (size_t i = 0; i < body.size(); ++i) {
+    if (const auto* gemm = body[i].as<Gemm>(); gemm != nullptr && gemm->plan->asynchronous)
+      gemms.push_back(i);
+  }
+  if (gemms.size() != 2 || body[gemms[1]].as<Gemm>()->clear) return;
+
+  // The gemm takes along the copies that fill its rings, and the releases that follow it.
+  const auto fills_ring = [&](const Stmt& stmt) {
+    return stmt.as<Copy>() != nullptr && kernel.buffer(stmt.as<Copy>()->target.buffer).ring > 0;
+  };
+  size_t first = gemms[1];
+  while (fills_ring(body[first - 1])) --first;
+  for (size_t i = gemms[1] + 1; i < body.size(); ++i) {
+    if (body[i].as<Handoff>() == nullptr) return;
+  }
+  for (size_t i = first, anchor = gemms[0]; i < body.size(); anchor = i++)
+    place_after(schedule, anchor, {i, 1});
+}
+
+}  // namespace tlt

@@ -1,0 +1,16 @@
+// The ways of filling in a schedule. A back end lists those that suit its hardware.
+#pragma once
+
+#include "schedule/schedule.h"
+
+namespace tlt {
+
+/// A tile that goes through registers to shared memory is fetched a step early, as soon as its
+/// registers are free, so that the gemms hide the latency of global memory.
+void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel);
+
+/// Of two asynchronous gemms, one that ends the body and only accumulates runs a step late, right
+/// after the other. What lies between them, such as a softmax, then overlaps it.
+void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel);
+
+}  // namespace tlt

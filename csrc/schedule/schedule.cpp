@@ -1,0 +1,143 @@
+#include "schedule/schedule.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/dataflow.h"
+#include "ir/printer.h"
+
+namespace tlt {
+namespace {
+
+/// Expands one loop. Its lets of stable values are taken out of the body, since each lag needs
+/// them for another step.
+class Expander {
+ public:
+  Expander(Stmt stmt, Kernel& kernel, Context& context, const Names& unstable)
+      : location_(stmt.location),
+        loop_(std::move(*stmt.as<For>())),
+        kernel_(kernel),
+        context_(context),
+        unstable_(unstable) {
+    for (Stmt& inner : loop_.body) {
+      const auto* let = inner.as<Let>();
+      (let != nullptr && !unstable.contains(let->name) ? lets_ : body_).push_back(std::move(inner));
+    }
+    for (size_t i = 0; i < body_.size(); ++i) schedule_.push_back({i, 0});
+  }
+
+  void try_policy(Policy policy) {
+    Schedule proposed = schedule_;
+    policy(proposed, body_, kernel_);
+    const std::string objection = objection_to(proposed);
+    if (objection.empty()) {
+      schedule_ = std::move(proposed);
+    } else {
+      context_.note(location_, "declined to overlap this loop's steps: ", objection);
+    }
+  }
+
+  Block expand() {
+    for (const Row& row : schedule_) {
+      if (row.lag == 0) continue;
+      const Stmt& stmt = body_[row.statement];
+      if (stmt.as<Handoff>() != nullptr) continue;
+      context_.note(stmt.location, "runs one step ", row.lag > 0 ? "late" : "early");
+    }
+    const bool has_late = std::ranges::count(schedule_, 1, &Row::lag) > 0;
+    Block block = step(loop_.start - 1, -1, -1, "_first");
+    if (has_late) {
+      append(block, step(loop_.start, -1, 0, "_first"));
+      loop_.start = loop_.start + 1;
+    }
+    const Expr runs = has_late ? at_most(loop_.start, loop_.end) : boolean(true);
+    loop_.body = step(loop_.variable(), -1, 1, "");
+    block.push_back({loop_, location_});
+    append(block, step(loop_.end, 1, 1, "_last"));
+    return when(runs, std::move(block));
+  }
+
+ private:
+  [[nodiscard]] std::string objection_to(const Schedule& schedule) const {
+    std::vector<std::pair<int, size_t>> time(body_.size());
+    for (size_t order = 0; order < schedule.size(); ++order) {
+      const auto [statement, lag] = schedule[order];
+      time[statement] = {lag, order};
+      if (lag != 0 && intersect(names_in(body_[statement]), unstable_)) {
+        return cat("`", headline(kernel_, body_[statement]),
+                   "` depends on a value that changes in the loop");
+      }
+    }
+    for (const auto& [from, to, buffer, carried] : dataflow_graph(body_)) {
+      if (time[from] < std::pair(time[to].first + (carried ? 1 : 0), time[to].second)) continue;
+      return cat("`", headline(kernel_, body_[to]), "` must follow `",
+                 headline(kernel_, body_[from]), "`, because of `", buffer, "`");
+    }
+    return "";
+  }
+
+  /// The rows with a lag from `least` to `most`, as they run in step `index`.
+  Block step(const Expr& index, int least, int most, const std::string& suffix) {
+    Block block;
+    std::map<int, Substitution> values;
+    for (const auto [statement, lag] : schedule_) {
+      if (lag < least || lag > most) continue;
+      if (!values.contains(lag)) {
+        values[lag] = define_lets(index - lag,
+                                  !suffix.empty() ? suffix
+                                  : lag > 0       ? "_before"
+                                  : lag < 0       ? "_next"
+                                                  : "",
+                                  block);
+      }
+      Block instance = substitute({body_[statement]}, values[lag]);
+      // An unstable let stays in its place, and outside the loop it too needs a name of its own.
+      if (auto* let = instance[0].as<Let>(); let != nullptr && !suffix.empty()) {
+        const std::string name = std::exchange(let->name, kernel_.fresh_name(let->name + suffix));
+        values[lag][name] = let->variable();
+      }
+      append(block, std::move(instance));
+    }
+    return block;
+  }
+
+  Substitution define_lets(const Expr& index, const std::string& suffix, Block& block) {
+    Substitution values{{loop_.name, index}};
+    for (const Stmt& stmt : lets_) {
+      const Let& original = *stmt.as<Let>();
+      const Let let{suffix.empty() ? original.name : kernel_.fresh_name(original.name + suffix),
+                    substitute(original.value, values)};
+      values[original.name] = let.value->op == Op::Integer ? let.value : let.variable();
+      block.push_back({let, stmt.location});
+    }
+    return values;
+  }
+
+  Location location_;
+  For loop_;
+  Kernel& kernel_;
+  Context& context_;
+  const Names& unstable_;
+  Block lets_;
+  Block body_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+void pipeline_loops(Kernel& kernel, Context& context, const std::vector<Policy>& policies) {
+  const Names unstable = unstable_variables(kernel);
+  Block body = kernel.body;  // Policies look at the whole kernel, so it must stay whole.
+  rewrite(body, [&](Stmt stmt) -> Block {
+    const auto* loop = stmt.as<For>();
+    if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->stages.constant() < 2) {
+      return {std::move(stmt)};
+    }
+    Expander expander(std::move(stmt), kernel, context, unstable);
+    for (const Policy policy : policies) expander.try_policy(policy);
+    return expander.expand();
+  });
+  kernel.body = std::move(body);
+}
+
+}  // namespace tlt

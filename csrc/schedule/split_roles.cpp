@@ -1,0 +1,26 @@
+#include "schedule/split_roles.h"
+
+#include <utility>
+
+#include "ir/visit.h"
+#include "passes/remove_unused.h"
+
+namespace tlt {
+
+void split_roles(Kernel& kernel, Context& context) {
+  const auto fills_ring = [&](const Stmt& stmt) {
+    return stmt.as<Copy>() != nullptr && kernel.buffer(stmt.as<Copy>()->target.buffer).ring > 0;
+  };
+  kernel.producer = kernel.body;
+  rewrite(kernel.producer, [&](Stmt stmt) -> Block {
+    const bool kept = fills_ring(stmt) || stmt.as<Let>() || stmt.as<If>() || stmt.as<For>();
+    return kept ? Block{std::move(stmt)} : Block{};
+  });
+  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+    if (!fills_ring(stmt)) return {std::move(stmt)};
+    return {{Handoff{Handoff::Kind::Acquire, stmt.as<Copy>()->target.buffer}}};
+  });
+  remove_unused(kernel, context);
+}
+
+}  // namespace tlt
