@@ -5,6 +5,7 @@
 
 #include "support/arithmetic.h"
 #include "tuning/cpu_tiling.h"
+#include "tuning/register_tiling.h"
 
 namespace tlt {
 namespace {
@@ -12,8 +13,6 @@ namespace {
 // Largest first. Deeper rings make up for the smaller tiles' shorter steps.
 constexpr Tiling kWarpgroupGemms[]{
     {128, 256, 64, 256, 4}, {128, 128, 64, 256, 6}, {64, 128, 64, 128, 8}, {64, 64, 64, 128, 8}};
-constexpr Tiling kRegisterGemms[]{
-    {256, 256, 64, 512, 2}, {128, 128, 64, 256, 2}, {64, 64, 64, 256, 2}, {16, 128, 64, 256, 2}};
 
 /// What a tile costs follows the rows and columns that it loads, since the L2 cache is the limit.
 /// The tiles of one wave take that time together.
@@ -35,31 +34,21 @@ Tiling warpgroup_attention(const AttentionProblem& problem, int columns, int pro
   return {128, keys, columns, 256, 2};
 }
 
-Tiling register_attention(const AttentionProblem& problem, int columns, const Target& target,
-                          int processors) {
-  const int row_bytes = columns * size_in_bytes(problem.dtype);
-  const int keys = row_bytes <= 256 && problem.aligned ? 64 : row_bytes <= 512 ? 32 : 16;
-  const int rows = row_bytes <= 256 && problem.aligned ? 32 : 16;  // Of each warp.
-  const bool fills = problem.query_length > 4 * rows &&
-                     2 * problem.heads * ceil_div(problem.query_length, 8 * rows) > processors;
-  return fills ? Tiling{8 * rows, keys, columns, 8 * target.lanes, 2}
-               : Tiling{64, keys, columns, 4 * target.lanes, 2};
-}
-
 }  // namespace
 
 Tiling configure(const GemmProblem& problem, const Target& target, int processors) {
   if (target.platform == Platform::Cpu) return cpu_tiling(problem, target, processors);
+  if (!target.warpgroup_gemm) return register_tiling(problem, target, processors);
   if (!problem.aligned || !is_half(problem.dtype)) {
     return problem.m > 64 ? Tiling{128, 128, 32, 256, 2} : Tiling{64, 64, 32, 4 * target.lanes, 2};
   }
-  return cheapest(target.warpgroup_gemm ? kWarpgroupGemms : kRegisterGemms, problem, processors);
+  return cheapest(kWarpgroupGemms, problem, processors);
 }
 
 Tiling configure(const AttentionProblem& problem, const Target& target, int processors) {
   if (target.platform == Platform::Cpu) return cpu_tiling(problem, target, processors);
+  if (!target.warpgroup_gemm) return register_tiling(problem, target, processors);
   const int columns = static_cast<int>(round_up(std::max<int64_t>(problem.head_size, 1), 32));
-  if (!target.warpgroup_gemm) return register_attention(problem, columns, target, processors);
   if (is_half(problem.dtype) && problem.aligned)
     return warpgroup_attention(problem, columns, processors);
   return {64, columns <= 128 && is_half(problem.dtype) ? 64 : 32, columns, 128, 2};
