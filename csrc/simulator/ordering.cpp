@@ -54,12 +54,16 @@ void Ordering::release(int thread, Clock& clock) {
 
 void Ordering::acquire(int thread, const SharedClock& clock) {
   SharedClock& known = threads_[thread].clock;
-  if (last_join_.before != known || last_join_.added != clock) {
-    auto joined = std::make_shared<Clock>(*known);
-    joined->include(*clock);
-    last_join_ = {known, clock, std::move(joined)};
+  for (const Join& join : recent_joins_) {
+    if (join.before == known && join.added == clock) {
+      known = join.after;
+      return;
+    }
   }
-  known = last_join_.after;
+  const auto joined = std::make_shared<Clock>(*known);
+  joined->include(*clock);
+  recent_joins_[joins_++ % recent_joins_.size()] = {known, clock, joined};
+  known = joined;
 }
 
 void Ordering::learn(int first, int count, Stamp stamp) {

@@ -14,6 +14,7 @@
 // then may its TMA load overwrite the tile. Without any one of the three steps, the load is a race.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -100,7 +101,9 @@ class Ordering {
 
   std::vector<State> threads_;
   Agent agents_ = 0;
-  Join last_join_;  // Lanes acquire the same clock one after another.
+  // Lanes go through the same few waits one after another, and should end up sharing a clock.
+  std::array<Join, 8> recent_joins_;
+  size_t joins_ = 0;
   Clock common_;
 };
 
