@@ -62,6 +62,16 @@ def attention_specialization(
 def gemm_specialization(tensors: Sequence[Tensor | None], target: str) -> Specialization:
     """`tensors` are a, b, the bias and the result."""
 
+# simulations.cpp
+
+class EditableKernel:
+    body: str  # The generated source, after the instruction wrappers.
+    def __init__(self, ir: str, specialization: Specialization, target: str) -> None: ...
+    def simulate(
+        self, body: str, tensors: Sequence[Tensor], reals: Sequence[float], processors: int
+    ) -> None:
+        """Runs `body` in place of the generated one, on the program's own arguments."""
+
 # state.cpp
 
 def counters() -> dict[str, int]: ...

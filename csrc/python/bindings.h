@@ -4,15 +4,23 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "support/plan.h"
+
 namespace tlt::python {
 
 namespace py = pybind11;
+
+/// Reads a torch.Tensor through its Python methods. One on the meta device will do.
+TensorArgument describe(const py::handle& tensor);
 
 /// Specialisations, and building a program without running it.
 void bind_builds(py::module_& module);
 
 /// What the operators would compile for given tensors.
 void bind_calls(py::module_& module);
+
+/// Simulating a kernel whose source was edited, which tests the simulator.
+void bind_simulations(py::module_& module);
 
 /// The counters, and the switch for the simulator.
 void bind_state(py::module_& module);

@@ -6,9 +6,7 @@
 #include "support/error.h"
 
 namespace tlt::python {
-namespace {
 
-/// Reads a torch.Tensor through its Python methods. One on the meta device will do.
 TensorArgument describe(const py::handle& tensor) {
   const auto sizes = tensor.attr("shape").cast<std::vector<int64_t>>();
   const auto strides = tensor.attr("stride")().cast<std::vector<int64_t>>();
@@ -24,6 +22,8 @@ TensorArgument describe(const py::handle& tensor) {
   std::ranges::copy(strides, argument.strides.begin());
   return argument;
 }
+
+namespace {
 
 Specialization attention_specialization(const std::array<py::object, 6>& tensors, double scale,
                                         bool causal, const std::string& target) {

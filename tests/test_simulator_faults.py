@@ -1,0 +1,69 @@
+"""The simulator fails a generated kernel from which any one barrier, wait or fence is removed.
+
+That also shows that the compiler emits none that the kernel could do without.
+"""
+
+import re
+
+import pytest
+import torch
+
+from helpers import each
+from tilelang_torch import _accuracy, _compiler
+
+SYNCHRONISATION = re.compile(r"^ *(sync_\w+|fence_async|\w+_wait\w*)[<(].*;$", re.MULTILINE)
+HOPPER_ONLY = {"sync_warp", "fence_async", "mbarrier_wait", "wgmma_wait", "tma_wait_read"}
+EXPECTED = {"gfx942": {"sync_block"}, "sm_90a": {"sync_block", *HOPPER_ONLY}}
+
+# A wait for a free buffer matters only once its ring wraps. So the shapes have many steps and
+# several tiles, and one processor takes all the tiles of a persistent kernel.
+PROCESSORS = 1
+
+
+def randn(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+def attention(target):
+    q, k, v = randn(1, 4, 60, 64), randn(1, 4, 600, 64), randn(1, 4, 600, 64)
+    out, scale = torch.empty_like(q), 64**-0.5
+    tensors = [q, k, v, out, torch.empty(1, 4, 60), torch.empty(1, 4, 60)]
+    specialization = _compiler.attention_specialization(tensors, scale, False, target)
+    kernel = _compiler.EditableKernel(
+        _compiler.shipped_program("flash_attn"), specialization, target
+    )
+    kernel.simulate(kernel.body, tensors, [scale], PROCESSORS)
+    _accuracy.check(out, _accuracy.plain_attention, q, k, v)
+    return kernel, tensors, [scale]
+
+
+def gemm(target):
+    a, b = randn(1, 136, 640), randn(1, 640, 136)
+    out = torch.empty(1, 136, 136, dtype=torch.bfloat16)
+    specialization = _compiler.gemm_specialization([a, b, None, out], target)
+    kernel = _compiler.EditableKernel(_compiler.shipped_program("gemm"), specialization, target)
+    tensors = [a, b, out, out]  # The kernel has no bias, so any tensor can stand in its place.
+    kernel.simulate(kernel.body, tensors, [], PROCESSORS)
+    _accuracy.check(out, _accuracy.plain_gemm, a, b, None)
+    return kernel, tensors, []
+
+
+@each("target", list(EXPECTED))
+@pytest.mark.parametrize("sound_kernel", [attention, gemm])
+def test_every_synchronisation_is_needed_and_missed(sound_kernel, target):
+    kernel, tensors, reals = sound_kernel(target)
+    body = kernel.body
+    statements = list(SYNCHRONISATION.finditer(body))
+    assert {statement[1] for statement in statements} >= EXPECTED[target]
+
+    unnoticed = []
+    for statement in statements:
+        edited = body[: statement.start()] + body[statement.end() :]
+        try:
+            kernel.simulate(edited, tensors, reals, PROCESSORS)
+        except RuntimeError as error:
+            assert re.match(r"simulated kernel \w+, block \d+: .*\.(cu|hip):\d+", str(error), re.S)
+        else:
+            line = body.count("\n", 0, statement.start()) + 1
+            unnoticed.append(f"line {line} of the body: {statement[0].strip()}")
+    assert not unnoticed
