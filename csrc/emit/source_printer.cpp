@@ -26,7 +26,7 @@ constexpr std::string_view kReserved =
     "floor_mod"
     " bit_cast pin convert_pair shuffle_xor lane_index warp_index warp_any block_index block_count"
     " fence_async matrix_descriptor shared_memory threadIdx blockIdx blockDim gridDim warpSize"
-    " ROUTINE Simd run_task multiply_block copy_rows copy_strided copy_transposed ";
+    " ROUTINE Simd run_task multiply_block multiply_dots copy_rows copy_strided copy_transposed ";
 
 /// Families of the preludes' names.
 constexpr std::array<std::string_view, 17> kReservedPrefixes{

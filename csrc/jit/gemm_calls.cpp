@@ -97,13 +97,13 @@ Call GemmCalls::call(int64_t index, const Device& device) const {
   for (int operand = 0; operand < kOperandCount; ++operand) {
     call.add_tensor(operands[operand], classes[operand]);
   }
-  const GemmProblem problem{
-      .dtype = out.dtype,
-      .batch = out.sizes[0],
-      .m = out.sizes[1],
-      .n = out.sizes[2],
-      .k = a.sizes[2],
-      .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB])};
+  const GemmProblem problem{.dtype = out.dtype,
+                            .batch = out.sizes[0],
+                            .m = out.sizes[1],
+                            .n = out.sizes[2],
+                            .k = a.sizes[2],
+                            .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]),
+                            .b_transposed = classes[kB].unit_dimension == 1};
   call.bind("dtype", problem.dtype);
   call.bind("has_bias", has_bias_);
   call.bind(configure(problem, *device.target, device.processors));

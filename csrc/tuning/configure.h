@@ -25,7 +25,8 @@ struct GemmProblem {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
-  bool aligned = true;  ///< Both operands have an aligned TensorClass with a unit dimension.
+  bool aligned = true;        ///< Both operands have an aligned TensorClass with a unit dimension.
+  bool b_transposed = false;  ///< b is contiguous along k, as the weight in `x @ w.T` is.
 };
 
 /// The key length is absent on purpose: it grows with every step of decoding.

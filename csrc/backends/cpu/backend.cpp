@@ -8,6 +8,7 @@
 #include "backends/cpu/lower_copies.h"
 #include "backends/cpu/lower_gemms.h"
 #include "backends/cpu/lower_reductions.h"
+#include "backends/cpu/merge_tiles.h"
 #include "backends/cpu/orient_tiles.h"
 #include "backends/cpu/stage_accesses.h"
 #include "backends/cpu/stage_operands.h"
@@ -76,7 +77,9 @@ KernelPlan compile_for_cpu(Pipeline& pipeline) {
 
   pipeline.run("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
   pipeline.run("stage_accesses", cpu::stage_accesses);
+  pipeline.run("merge_tiles", cpu::merge_tiles);
   pipeline.run("stage_operands", cpu::stage_operands);
+
   pipeline.run("widen_tiles", cpu::widen_tiles);
   pipeline.run("orient_tiles", cpu::orient_tiles);  // Once the staged tiles exist.
   pipeline.run("lower_gemms", cpu::lower_gemms);

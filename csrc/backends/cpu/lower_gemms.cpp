@@ -1,103 +1,115 @@
 #include "backends/cpu/lower_gemms.h"
 
-#include <algorithm>
-#include <limits>
+#include <map>
 #include <utility>
 
+#include "analysis/bounds.h"
+#include "analysis/effects.h"
+#include "backends/cpu/copy_lifetime.h"
+#include "backends/cpu/gemm_loops.h"
+#include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
-#include "support/arithmetic.h"
 
 namespace tlt::cpu {
 namespace {
 
-/// A piece of c: `rows` rows, of `width` vectors each.
-struct Piece {
-  int64_t rows = 1;
-  int64_t width = 1;
-};
+/// Packing pays once each element is used more often than this.
+constexpr int64_t kMostUsesInPlace = 16;
 
-/// One step of k takes as long as its multiply-adds, or as one of them from start to end.
-/// Two issue in a cycle, and each takes four. Among equals, fewer loads are better.
-double cycles_a_step(Piece block) {
-  if (block.rows == 0 || block.width == 0) return 0;
-  const auto sums = static_cast<double>(block.rows * block.width);
-  const auto loads = static_cast<double>(block.rows + block.width);
-  return std::max(sums / 2, 4.0) + loads / 8;
+Expr is_all_in_range(const Buffer& tensor, const Region& region) {
+  Exprs last;
+  for (const int64_t extent : region.shape()) last.emplace_back(extent - 1);
+  return both(in_range(tensor, region.indices(Exprs(last.size(), 0))),
+              in_range(tensor, region.indices(last)));
 }
 
-/// The block that covers `whole` soonest. It leaves registers for one row of the vector operand, a
-/// broadcast scalar and a product.
-Piece choose_block(Piece whole, int registers) {
-  Piece best;
-  double least = std::numeric_limits<double>::infinity();
-  for (int64_t rows = 1; rows <= whole.rows && rows < registers; ++rows) {
-    for (int64_t width = 1; width <= whole.width; ++width) {
-      const int64_t sums = rows * width;
-      if (sums > registers * 3 / 4 || sums + (rows > 1 ? width : 0) + 2 > registers) break;
-      const auto strip = [&](int64_t strip_width) {
-        return static_cast<double>(floor_div(whole.rows, rows)) *
-                   cycles_a_step({rows, strip_width}) +
-               cycles_a_step({whole.rows % rows, strip_width});
-      };
-      const double cycles = static_cast<double>(floor_div(whole.width, width)) * strip(width) +
-                            strip(whole.width % width);
-      if (cycles < least) std::tie(best, least) = std::pair(Piece{rows, width}, cycles);
+class GemmLowering {
+ public:
+  GemmLowering(Kernel& kernel, Context& context)
+      : kernel_(kernel), context_(context), written_(effects_of(kernel.body).writes) {}
+
+  Block lower(const Block& block) {
+    // The copy that each gemm takes over. It has the larger operand, if there are two.
+    std::map<size_t, size_t> copy_of;
+    for (size_t i = 0; i < block.size(); ++i) {
+      const std::optional<size_t> gemm = reader_in_place(block, i);
+      if (!gemm) continue;
+      size_t& chosen = copy_of.emplace(*gemm, i).first->second;
+      if (elements_copied(block[i]) > elements_copied(block[chosen])) chosen = i;
     }
+
+    std::vector<Block> parts(block.size());
+    for (size_t i = 0; i < block.size(); ++i) {
+      Stmt stmt = block[i];
+      for (size_t j = 0; j < blocks_of(stmt).size(); ++j) {
+        *blocks_of(stmt)[j] = lower(*blocks_of(block[i])[j]);
+      }
+      if (copy_of.contains(i)) {
+        parts[copy_of[i]].clear();
+        parts[i] = in_place_or_packed(block[copy_of[i]], stmt);
+      } else {
+        parts[i] = stmt.as<Gemm>() ? loops(stmt, axis_of(stmt)) : Block{stmt};
+      }
+    }
+    Block result;
+    for (Block& part : parts) append(result, std::move(part));
+    return result;
   }
-  return best;
-}
 
-/// Covers `total` with a loop over pieces of `size`, and one piece for the rest.
-Block in_pieces(Kernel& kernel, const std::string& hint, int64_t total, int64_t size,
-                const std::function<Block(const Expr& start, int64_t size)>& piece) {
-  Block block = for_each_step(kernel, hint, 0, total / size,
-                              [&](const Expr& index) { return piece(index * size, size); });
-  if (total % size != 0) append(block, piece(total - total % size, total % size));
-  return block;
-}
+ private:
+  [[nodiscard]] int lanes() const { return lanes_of(context_.target); }
+  [[nodiscard]] GemmAxis axis_of(const Stmt& gemm) const {
+    return static_cast<GemmAxis>(cheapest_axis(gemm, kernel_, lanes()));
+  }
+  [[nodiscard]] int64_t elements_copied(const Stmt& copy) const {
+    return kernel_.buffer(copy.as<Copy>()->target.buffer).elements();
+  }
+  Block loops(const Stmt& gemm, GemmAxis axis) {
+    return gemm_loops(kernel_, *gemm.as<Gemm>(), axis, context_, gemm.location);
+  }
 
-Block lower(Kernel& kernel, const Gemm& gemm, Context& context, const Location& location) {
-  // Along m, the micro-kernel computes the transpose: a and b change places.
-  const int along = inner_dimension(kernel, gemm.c);
-  const Region& vectors = along == 1 ? gemm.b : gemm.a;
-  const Region& scalars = along == 1 ? gemm.a : gemm.b;
-  const int k_of_vectors = along == 1 ? gemm.k_of_b() : gemm.k_of_a();
-  const int k_of_scalars = along == 1 ? gemm.k_of_a() : gemm.k_of_b();
-  const auto stride = [&](const Region& tile, int dimension) {
-    return stride_of(kernel.buffer(tile.buffer), dimension)->integer;
-  };
-  const int64_t c_row = stride(gemm.c, 1 - along);
-  const int64_t scalar_row = stride(scalars, 1 - k_of_scalars);
+  /// The gemm that should read the source of the copy `block[position]`, if there is one.
+  [[nodiscard]] std::optional<size_t> reader_in_place(const Block& block, size_t position) const {
+    const auto* copy = block[position].as<Copy>();
+    if (copy == nullptr) return std::nullopt;
+    const auto& [source, tile] = std::tie(copy->source, copy->target);
+    const int inner = inner_dimension(kernel_, source);
+    if (kernel_.space(source) != Space::Global || written_.contains(source.buffer) ||
+        kernel_.dtype(source) != kernel_.dtype(tile) || inner < 0 ||
+        inner != inner_dimension(kernel_, tile) || tile.shape()[inner] % lanes() != 0) {
+      return std::nullopt;
+    }
+    const std::vector<size_t> readers = readers_of_copy(kernel_, block, position);
+    const Gemm* gemm = readers.size() == 1 ? block[readers[0]].as<Gemm>() : nullptr;
+    if (gemm == nullptr) return std::nullopt;
+    const int64_t uses = gemm->a == tile ? gemm->n() : gemm->m();
+    return uses <= kMostUsesInPlace ? std::optional(readers[0]) : std::nullopt;
+  }
 
-  const int lanes = lanes_of(context.target);
-  const Piece whole{gemm.c.shape()[1 - along], ceil_div(gemm.c.shape()[along], lanes)};
-  const Piece block = choose_block(whole, context.target.vector_registers);
-  context.note(location, "the micro-kernel holds ", block.rows, " x ", block.width, " vectors");
-  return in_pieces(
-      kernel, "strip", whole.width, block.width, [&](const Expr& first, int64_t width) {
-        const Expr column = first * lanes;
-        return in_pieces(
-            kernel, "group", whole.rows, block.rows, [&](const Expr& row, int64_t rows) {
-              return Block{evaluate(
-                  "multiply_block",
-                  {address(gemm.c.buffer, row * c_row + column),
-                   address(scalars.buffer, row * scalar_row), address(vectors.buffer, column)},
-                  {rows, width, gemm.k(), c_row, scalar_row, stride(scalars, k_of_scalars),
-                   stride(vectors, k_of_vectors), gemm.clear ? 1 : 0})};
-            });
-      });
-}
+  Block in_place_or_packed(const Stmt& packing, const Stmt& gemm) {
+    const Copy& copy = *packing.as<Copy>();
+    context_.note(gemm.location, "`", copy.source.buffer, "` is read in place, and packed into `",
+                  copy.target.buffer, "` only at its edges");
+    Stmt direct = gemm;
+    for (Region* operand : regions_of(direct)) {
+      if (*operand == copy.target) *operand = copy.source;
+    }
+    const GemmAxis axis = axis_of(gemm);
+    Block packed{packing};
+    append(packed, loops(gemm, axis));
+    const Expr in_range = is_all_in_range(kernel_.buffer(copy.source.buffer), copy.source);
+    return {{If{in_range, loops(direct, axis), std::move(packed)}, gemm.location}};
+  }
+
+  Kernel& kernel_;
+  Context& context_;
+  Names written_;
+};
 
 }  // namespace
 
 void lower_gemms(Kernel& kernel, Context& context) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    return gemm ? lower(kernel, *gemm, context, stmt.location) : Block{std::move(stmt)};
-  });
-  kernel.body = std::move(body);
+  kernel.body = GemmLowering(kernel, context).lower(kernel.body);
 }
 
 }  // namespace tlt::cpu

@@ -5,8 +5,8 @@
 namespace tlt::cpu {
 
 /// Requires: oriented tiles.
-/// Ensures: each gemm is loops around calls of the micro-kernel, on blocks of c that fit the
-/// registers. The outer loop keeps one strip of the vector operand in the first-level cache.
+/// Ensures: each gemm is loops around calls of a micro-kernel. An operand that is too little reused
+/// to repay its packing is read straight from its tensor, in the steps where all of it is in range.
 void lower_gemms(Kernel& kernel, Context& context);
 
 }  // namespace tlt::cpu

@@ -80,21 +80,25 @@ class Search {
   int steps_ = 0;
 };
 
-/// Gives the gemm an operand that is contiguous the way c is.
-Block align_operand(Kernel& kernel, Gemm gemm, Context& context, const Location& location) {
-  const bool along_n = inner_dimension(kernel, gemm.c) == 1;
-  context.note(location, "the gemm's vectors lie along the ", along_n ? "rows" : "columns", " of `",
-               gemm.c.buffer, "`");
-  Region& operand = along_n ? gemm.b : gemm.a;
-  const int wanted = 1 - (along_n ? gemm.k_of_b() : gemm.k_of_a());
-  if (inner_dimension(kernel, operand) == wanted) return {{std::move(gemm)}};
-
-  context.note(location, "`", operand.buffer, "` lies the other way, so it is transposed first");
-  Buffer& transposed = kernel.add_buffer(operand.buffer + "_transposed", Space::Shared,
-                                         kernel.dtype(operand), operand.shape());
-  lay_out(transposed, wanted, lanes_of(context.target));
-  const Copy copy{std::exchange(operand, transposed.whole()), transposed.whole()};
-  return {{copy}, {std::move(gemm)}};
+/// Makes the operands that span the gemm's best axis contiguous along it.
+Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
+  const int lanes = lanes_of(context.target);
+  const auto axis = static_cast<GemmAxis>(cheapest_axis(stmt, kernel, lanes));
+  Block block;
+  const auto align = [&](Region& operand, int depth_dimension) {
+    const int wanted = axis == GemmAxis::K ? depth_dimension : 1 - depth_dimension;
+    if (inner_dimension(kernel, operand) == wanted) return;
+    context.note(stmt.location, "the gemm reads a transposed copy of `", operand.buffer, "`");
+    Buffer& copy = kernel.add_buffer(operand.buffer + "_transposed", Space::Shared,
+                                     kernel.dtype(operand), operand.shape());
+    lay_out(copy, wanted, lanes);
+    block.push_back({Copy{std::exchange(operand, copy.whole()), copy.whole()}});
+  };
+  Gemm& gemm = *stmt.as<Gemm>();
+  if (axis != GemmAxis::N) align(gemm.a, gemm.k_of_a());
+  if (axis != GemmAxis::M) align(gemm.b, gemm.k_of_b());
+  block.push_back(std::move(stmt));
+  return block;
 }
 
 }  // namespace
@@ -116,8 +120,8 @@ void orient_tiles(Kernel& kernel, Context& context) {
 
   Block body = kernel.body;
   rewrite(body, [&](Stmt stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    return gemm ? align_operand(kernel, *gemm, context, stmt.location) : Block{std::move(stmt)};
+    return stmt.as<Gemm>() ? align_operands(kernel, std::move(stmt), context)
+                           : Block{std::move(stmt)};
   });
   kernel.body = std::move(body);
 }

@@ -12,9 +12,10 @@ namespace {
 
 // In cycles.
 constexpr double kMultiplyAdd = 0.5;  // Of one vector.
+constexpr double kDotProduct = 0.6;   // The same, with no broadcast operand to save loads.
 constexpr double kTranspose = 0.4;    // Of one element.
 constexpr double kGather = 1;         // Of one element.
-constexpr double kCrossLanes = 8;     // To reduce one vector to a scalar.
+constexpr double kCrossLanes = 4;     // To reduce one vector to a scalar.
 constexpr double kForbidden = std::numeric_limits<double>::infinity();
 
 double elements_of(const std::vector<int64_t>& shape) {
@@ -55,14 +56,18 @@ struct SweepBuilder {
 
   void operator()(const Gemm& gemm) {
     add_axes(gemm.c.shape(), kMultiplyAdd * static_cast<double>(gemm.k()));
+    if (gemm.k() % lanes == 0) {
+      const auto steps = static_cast<double>(floor_div(gemm.k(), lanes));
+      sweep.cycles.push_back((kDotProduct * steps + kCrossLanes) * elements_of(gemm.c.shape()));
+    }
     add_region(gemm.c, kForbidden);
-    const auto add_operand = [&](const Region& operand, int depth_dimension, int axis) {
-      std::vector<int> axes{axis, axis};
-      axes[depth_dimension] = Sweep::kNone;
+    const auto add_operand = [&](const Region& operand, int depth_dimension, GemmAxis axis) {
+      std::vector<int> axes(2, static_cast<int>(axis));
+      axes[depth_dimension] = static_cast<int>(GemmAxis::K);
       add_access(operand.buffer, std::move(axes), kTranspose * elements_of(operand.shape()));
     };
-    add_operand(gemm.a, gemm.k_of_a(), 0);
-    add_operand(gemm.b, gemm.k_of_b(), 1);
+    add_operand(gemm.a, gemm.k_of_a(), GemmAxis::M);
+    add_operand(gemm.b, gemm.k_of_b(), GemmAxis::N);
   }
 
   void operator()(const Copy& copy) {
@@ -135,6 +140,10 @@ Sweep sweep_of(const Stmt& stmt, const Kernel& kernel, int lanes) {
   SweepBuilder builder{kernel, lanes};
   std::visit(builder, stmt.node);
   return builder.sweep;
+}
+
+int cheapest_axis(const Stmt& stmt, const Kernel& kernel, int lanes) {
+  return sweep_of(stmt, kernel, lanes).cheapest(inner_dimensions(kernel)).axis;
 }
 
 }  // namespace tlt::cpu

@@ -36,7 +36,13 @@ struct Sweep {
 /// The contiguous dimension of each of the kernel's buffers, and then of each tensor.
 std::vector<int> inner_dimensions(const Kernel& kernel);
 
-/// Has no axes for any other kind of statement. A gemm's axes are those of c.
+/// A gemm has axis K only where that holds whole vectors.
+enum class GemmAxis : uint8_t { M, N, K };
+
+/// Has no axes for any other kind of statement.
 Sweep sweep_of(const Stmt& stmt, const Kernel& kernel, int lanes);
+
+/// The best axis for a statement, with the layouts that its buffers have.
+int cheapest_axis(const Stmt& stmt, const Kernel& kernel, int lanes);
 
 }  // namespace tlt::cpu

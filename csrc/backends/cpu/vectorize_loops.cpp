@@ -34,7 +34,7 @@ Stmt without_branch(const Kernel& kernel, Stmt stmt) {
 }
 
 Block nest_of(const Kernel& kernel, Stmt stmt, int lanes) {
-  const int axis = sweep_of(stmt, kernel, lanes).cheapest(inner_dimensions(kernel)).axis;
+  const int axis = cheapest_axis(stmt, kernel, lanes);
   auto& [indices, body, layout] = *stmt.as<Parallel>();
   rewrite(body, [&](Stmt inner) { return Block{without_branch(kernel, std::move(inner))}; });
   const auto wrap = [](const Index& index, For::Kind kind, Block inner) {

@@ -48,10 +48,17 @@ DEVICE f32 absolute(f32 a) { return __builtin_fabsf(a); }
 DEVICE f32 sqrt_f32(f32 x) { return __builtin_sqrtf(x); }
 DEVICE f32 floor_f32(f32 x) { return __builtin_floorf(x); }
 
+// Variables, so that each clamp is one instruction. With constants GCC computes a result for each
+// side of each clamp, and blends them.
+__attribute__((visibility("hidden"))) f32 lowest_exponent_f32 = -126;
+__attribute__((visibility("hidden"))) f32 highest_exponent_f32 = 129;
+
 // Within 3 units in the last place. A result below 2^-125.5 is zero, never a slow subnormal.
 DEVICE f32 exp2_f32(f32 x) {
-  x = x < -126 ? -126 : x;
-  x = x > 129 ? 129 : x;
+  const f32 lowest = lowest_exponent_f32;
+  const f32 highest = highest_exponent_f32;
+  x = lowest > x ? lowest : x;
+  x = highest < x ? highest : x;
   // The sum's low bits hold n + 126, for the integer n nearest to x: the exponent of 2^(n - 1).
   // At the ends of the range that makes a zero and an infinity.
   constexpr f32 kShift = 0x1.8p23F + 126;

@@ -13,34 +13,72 @@ struct Simd {
   DEVICE void store(T* to, Register value) { *reinterpret_cast<Unaligned*>(to) = value; }
 };
 
-// ---- The micro-kernel ----
+// Combines the lanes of a vector, by halves.
+template <class T, int Bytes = kVectorBytes, class Merge>
+DEVICE T fold_lanes(typename Simd<T, Bytes>::Register x, Merge merge) {
+  if constexpr (Bytes == 16) {
+    return merge(merge(x[0], x[2]), merge(x[1], x[3]));
+  } else {
+    struct Halves {
+      typename Simd<T, Bytes / 2>::Register low, high;
+    };
+    const auto halves = __builtin_bit_cast(Halves, x);
+    return fold_lanes<T, Bytes / 2>(merge(halves.low, halves.high), merge);
+  }
+}
 
-// c[r, :] += scalars[r, k] * vectors[k, :] for every k, with c held in Rows x Width registers.
-template <int Rows, int Width, int Depth, int CRow, int ScalarRow, int ScalarStep, int VectorStep,
-          int Clear, class T>
-ROUTINE void multiply_block(T* c, const T* scalars, const T* vectors) {
+// ---- Micro-kernels: c += a b, on Rows x Width registers. Each matrix comes with two strides. ----
+
+// Vectors lie along the rows of c and b, and an element of a is broadcast.
+template <int Rows, int Width, int Depth, int Clear, class T>
+ROUTINE void multiply_block(T* c, i64 c_row, i64 /*one*/, const T* a, i64 a_row, i64 a_column,
+                            const T* b, i64 b_row, i64 /*one*/) {
   using V = Simd<T>;
   typename V::Register sums[Rows][Width];
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
     for (int w = 0; w < Width; ++w) {
-      sums[r][w] = Clear ? typename V::Register{} : V::load(c + r * CRow + w * V::kLanes);
+      sums[r][w] = Clear ? typename V::Register{} : V::load(c + r * c_row + w * V::kLanes);
     }
   }
-  NO_UNROLL for (int k = 0; k < Depth; ++k, scalars += ScalarStep, vectors += VectorStep) {
+  NO_UNROLL for (int k = 0; k < Depth; ++k, a += a_column, b += b_row) {
+    UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      UNROLL
+      for (int w = 0; w < Width; ++w) sums[r][w] += a[r * a_row] * V::load(b + w * V::kLanes);
+    }
+  }
+  UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    UNROLL
+    for (int w = 0; w < Width; ++w) V::store(c + r * c_row + w * V::kLanes, sums[r][w]);
+  }
+}
+
+// Vectors lie along the rows of a and the columns of b, and each register ends as one element of c.
+template <int Rows, int Width, int Depth, int Clear, class T>
+ROUTINE void multiply_dots(T* c, i64 c_row, i64 c_column, const T* a, i64 a_row, i64 /*one*/,
+                           const T* b, i64 /*one*/, i64 b_column) {
+  using V = Simd<T>;
+  typename V::Register sums[Rows][Width] = {};
+  NO_UNROLL for (int k = 0; k < Depth; k += V::kLanes) {
     UNROLL
     for (int r = 0; r < Rows; ++r) {
       UNROLL
       for (int w = 0; w < Width; ++w) {
-        sums[r][w] += scalars[r * ScalarRow] * V::load(vectors + w * V::kLanes);
+        sums[r][w] += V::load(a + r * a_row + k) * V::load(b + w * b_column + k);
       }
     }
   }
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
-    for (int w = 0; w < Width; ++w) V::store(c + r * CRow + w * V::kLanes, sums[r][w]);
+    for (int w = 0; w < Width; ++w) {
+      const T sum = fold_lanes<T>(sums[r][w], [](auto x, auto y) { return x + y; });
+      T& element = c[r * c_row + w * c_column];
+      element = Clear ? sum : element + sum;
+    }
   }
 }
 
@@ -77,10 +115,18 @@ ROUTINE void copy_strided(To* to, i64 to_row, i64 to_column, const From* from, i
   }
 }
 
+// A tile's rows are too short and too far apart for the hardware to see them coming.
+constexpr int kRowsAhead = 8;
+template <class T>
+DEVICE void prefetch_row(const T* row, i32 columns) {
+  for (i32 c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row + c);
+}
+
 // Rows are contiguous on both sides.
 template <class To, class From>
 ROUTINE void copy_rows(To* to, i64 to_row, const From* from, i64 from_row, i32 rows, i32 columns) {
   for (i32 r = 0; r < rows; ++r, to += to_row, from += from_row) {
+    if (r + kRowsAhead < rows) prefetch_row(from + kRowsAhead * from_row, columns);
     i32 c = 0;
     if constexpr (__is_same(To, From) && sizeof(To) == 4) {
       using V = Simd<To>;
@@ -99,6 +145,9 @@ ROUTINE void copy_transposed(T* to, i64 to_row, const T* from, i64 from_row, i32
   const i32 whole_rows = rows & -4;
   const i32 whole_columns = columns & -4;
   for (i32 r = 0; r < whole_rows; r += 4) {
+    for (i32 ahead = r + kRowsAhead; ahead < r + kRowsAhead + 4 && ahead < rows; ++ahead) {
+      prefetch_row(from + ahead * from_row, columns);
+    }
     for (i32 c = 0; c < whole_columns; c += 4) {
       Quad x[4];
       UNROLL
@@ -132,15 +181,9 @@ DEVICE f32 reduce_row(const f32* row, f32 identity, Step step, Merge merge) {
   typename V::Register partial = identity + typename V::Register{};
   constexpr int kWhole = Count / V::kLanes * V::kLanes;
   for (int i = 0; i < kWhole; i += V::kLanes) partial = step(partial, V::load(row + i));
-  f32 lanes[V::kLanes];
-  V::store(lanes, partial);
-  UNROLL
-  for (int half = V::kLanes / 2; half > 0; half /= 2) {
-    UNROLL
-    for (int i = 0; i < half; ++i) lanes[i] = merge(lanes[i], lanes[i + half]);
-  }
-  for (int i = kWhole; i < Count; ++i) lanes[0] = step(lanes[0], row[i]);
-  return lanes[0];
+  f32 result = fold_lanes<f32>(partial, merge);
+  for (int i = kWhole; i < Count; ++i) result = step(result, row[i]);
+  return result;
 }
 
 template <int Count>

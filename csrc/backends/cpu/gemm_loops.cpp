@@ -1,0 +1,136 @@
+#include "backends/cpu/gemm_loops.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "backends/cpu/tiles.h"
+#include "support/arithmetic.h"
+
+namespace tlt::cpu {
+namespace {
+
+/// A part of c: `rows` rows, of `width` vector registers each.
+struct Piece {
+  int64_t rows = 1;
+  int64_t width = 1;
+};
+
+/// A row's pointer takes a general register.
+constexpr int64_t kMostRows = 8;
+
+/// `count` pieces of one size, side by side.
+struct Run {
+  int64_t size;
+  int64_t count;
+};
+
+/// Cuts `total` into the fewest pieces of at most `most`, as evenly as can be: a thin piece would
+/// have too few sums to keep the multipliers busy.
+std::array<Run, 2> cut(int64_t total, int64_t most) {
+  const int64_t pieces = ceil_div(total, most);
+  return {Run{total / pieces + 1, total % pieces}, Run{total / pieces, pieces - total % pieces}};
+}
+
+/// One step of k in a block takes as long as its multiply-adds, or as one of them from start to
+/// end. Two issue in a cycle, and each takes four. Among equals, fewer loads are better.
+double cycles_a_step(Piece whole, Piece block) {
+  double cycles = 0;
+  for (const Run& rows : cut(whole.rows, block.rows)) {
+    for (const Run& width : cut(whole.width, block.width)) {
+      const auto sums = static_cast<double>(rows.size * width.size);
+      const auto loads = static_cast<double>(rows.size + width.size);
+      cycles +=
+          static_cast<double>(rows.count * width.count) * (std::max(sums / 2, 4.0) + loads / 8);
+    }
+  }
+  return cycles;
+}
+
+/// Leaves registers for `width` vectors of one operand, one of the other, and a product.
+Piece choose_block(Piece whole, int registers, int64_t most_width) {
+  std::vector<Piece> legal;
+  for (int64_t rows = 1; rows <= std::min(whole.rows, kMostRows); ++rows) {
+    for (int64_t width = 1; width <= std::min(whole.width, most_width); ++width) {
+      const int64_t sums = rows * width;
+      if (sums <= registers * 3 / 4 && sums + (rows > 1 ? width : 0) + 2 <= registers) {
+        legal.push_back({rows, width});
+      }
+    }
+  }
+  return std::ranges::min(legal, {}, [&](Piece block) { return cycles_a_step(whole, block); });
+}
+
+/// A loop for each run of the cut.
+Block in_pieces(Kernel& kernel, const std::string& hint, int64_t total, int64_t most,
+                const std::function<Block(const Expr& start, int64_t size)>& piece) {
+  Block block;
+  int64_t done = 0;
+  for (const Run& run : cut(total, most)) {
+    append(block, for_each_step(kernel, hint, 0, run.count, [&](const Expr& index) {
+             return piece(index * run.size + done, run.size);
+           }));
+    done += run.size * run.count;
+  }
+  return block;
+}
+
+/// A two-dimensional region, or its transpose.
+struct Matrix {
+  const Buffer& buffer;
+  const Region& region;
+  bool transposed;
+
+  /// The micro-kernel's arguments: the address of an element, and the two strides.
+  void pass(Exprs& arguments, const Expr& row, const Expr& column) const {
+    const Exprs within = transposed ? Exprs{column, row} : Exprs{row, column};
+    arguments.push_back(address(buffer.name, offset_of(buffer, region.indices(within))));
+    for (const int dimension : {0, 1}) {
+      arguments.push_back(
+          stride_of(buffer, region.dimensions()[transposed ? 1 - dimension : dimension]));
+    }
+  }
+};
+
+}  // namespace
+
+Block gemm_loops(Kernel& kernel, const Gemm& gemm, GemmAxis axis, Context& context,
+                 const Location& location) {
+  // Along m, the micro-kernel computes the transpose of c, from those of b and of a.
+  const bool swapped = axis == GemmAxis::M;
+  const auto matrix = [&](const Region& region, bool transposed) {
+    return Matrix{kernel.buffer(region.buffer), region, transposed != swapped};
+  };
+  const Matrix a = matrix(gemm.a, gemm.transpose_a);
+  const Matrix b = matrix(gemm.b, gemm.transpose_b);
+  const Matrix c = matrix(gemm.c, false);
+
+  // Along k, a register holds the partial sums of one element, and each column has a pointer.
+  const bool dots = axis == GemmAxis::K;
+  const int registers = context.target.vector_registers;
+  const int64_t columns_a_register = dots ? 1 : lanes_of(context.target);
+  const Piece whole{swapped ? gemm.n() : gemm.m(),
+                    ceil_div(swapped ? gemm.m() : gemm.n(), columns_a_register)};
+  const Piece block = choose_block(whole, registers, dots ? kMostRows : registers);
+  context.note(location, "the gemm's vectors lie along ",
+               dots      ? "k"
+               : swapped ? "m"
+                         : "n",
+               ", and its micro-kernel keeps ", block.rows, " x ", block.width, " of them");
+
+  return in_pieces(
+      kernel, "strip", whole.width, block.width, [&](const Expr& first, int64_t width) {
+        const Expr column = first * columns_a_register;
+        return in_pieces(
+            kernel, "group", whole.rows, block.rows, [&](const Expr& row, int64_t rows) {
+              Exprs arguments;
+              c.pass(arguments, row, column);
+              (swapped ? b : a).pass(arguments, row, 0);
+              (swapped ? a : b).pass(arguments, 0, column);
+              return Block{evaluate(dots ? "multiply_dots" : "multiply_block", std::move(arguments),
+                                    {rows, width, gemm.k(), gemm.clear ? 1 : 0})};
+            });
+      });
+}
+
+}  // namespace tlt::cpu
