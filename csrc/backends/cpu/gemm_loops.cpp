@@ -47,15 +47,19 @@ double cycles_a_step(Piece whole, Piece block) {
   return cycles;
 }
 
-/// Leaves registers for `width` vectors of one operand, one of the other, and a product.
+/// One step holds the sums, a vector of b for each column of them, a value of a and a product.
+/// Where there are 32 registers, GCC may load all the step's values before it uses any.
+bool fits(Piece block, int registers) {
+  const int64_t sums = block.rows * block.width;
+  if (registers >= 32) return sums + block.width + block.rows + 1 <= registers;
+  return sums + (block.rows > 1 ? block.width : 2) + 2 <= registers;
+}
+
 Piece choose_block(Piece whole, int registers, int64_t most_width) {
   std::vector<Piece> legal;
   for (int64_t rows = 1; rows <= std::min(whole.rows, kMostRows); ++rows) {
     for (int64_t width = 1; width <= std::min(whole.width, most_width); ++width) {
-      const int64_t sums = rows * width;
-      if (sums <= registers * 3 / 4 && sums + (rows > 1 ? width : 0) + 2 <= registers) {
-        legal.push_back({rows, width});
-      }
+      if (fits({rows, width}, registers)) legal.push_back({rows, width});
     }
   }
   return std::ranges::min(legal, {}, [&](Piece block) { return cycles_a_step(whole, block); });

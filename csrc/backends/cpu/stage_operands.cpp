@@ -19,15 +19,15 @@ Block stage(Kernel& kernel, Gemm gemm, Context& context, const Location& locatio
     require(size_in_bytes(buffer.dtype()) <= 4, location, "gemm: `", buffer.name, "` is ",
             buffer.dtype(), ". Use a type of at most 32 bits.");
     const bool is_result = operand == &gemm.c;
-    const bool fits = is_result ? buffer.dtype() == type && buffer.name != gemm.a.buffer &&
-                                      buffer.name != gemm.b.buffer
-                                : widened(buffer.dtype()) == type;
-    if (fits && *operand == buffer.whole()) continue;
+    const DType suitable = !is_result && widened(buffer.dtype()) == type ? buffer.dtype() : type;
+    const bool overlaps =
+        is_result && (buffer.name == gemm.a.buffer || buffer.name == gemm.b.buffer);
+    if (*operand == buffer.whole() && buffer.dtype() == suitable && !overlaps) continue;
 
-    context.note(location, "the gemm works on a copy of `", buffer.name, "`, as a whole ", type,
+    context.note(location, "the gemm works on a copy of `", buffer.name, "`, as a whole ", suitable,
                  " tile");
     const Region copy =
-        kernel.add_buffer(buffer.name + "_copy", Space::Shared, type, operand->shape()).whole();
+        kernel.add_buffer(buffer.name + "_copy", Space::Shared, suitable, operand->shape()).whole();
     if (!is_result || !gemm.clear) before.push_back({Copy{*operand, copy}});
     if (is_result) after.push_back({Copy{copy, *operand}});
     *operand = copy;
