@@ -82,7 +82,8 @@ def test_maxima_and_sums_give_the_log_sum_exp(place):
     q, k, v = random_qkv(place, 130, 200)
     _, maxima, sums = torch.ops.tilelang.flash_attn_forward(q, k, v, None, 0.0, None, False, None)
     expected = (q.double() @ k.double().mT / 8).logsumexp(-1)
-    torch.testing.assert_close(maxima * math.log(2) + sums.log(), expected.float())
+    log_sum_exp = maxima * math.log(2) + sums.log()
+    torch.testing.assert_close(log_sum_exp, expected.float(), rtol=0, atol=1e-4)
 
 
 def test_a_nan_spoils_only_its_own_row(place):

@@ -119,7 +119,7 @@ def test_mismatched_devices(place):
         gemm(q.cpu(), q.mT)
 
 
-@each("attention", [flash_attn, tlt.scaled_dot_product_attention])
+@pytest.mark.parametrize("attention", [flash_attn, tlt.scaled_dot_product_attention])
 def test_options_that_are_not_built(attention):
     q = zeros(*GOOD)
     with raises("attn_mask is a tensor", "not supported yet", "Pass None"):
