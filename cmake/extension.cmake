@@ -32,6 +32,7 @@ file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
 add_library(tilelang_ops SHARED ${ops_sources})
 target_include_directories(tilelang_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(tilelang_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+set_target_properties(tilelang_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)  # As torch::stable is.
 target_link_libraries(tilelang_ops PRIVATE tilelang_core "${torch_dir}/lib/libtorch_cpu.so")
 
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/python/*.cpp)

@@ -32,9 +32,11 @@ def attention(target):
     kernel = _compiler.EditableKernel(
         _compiler.shipped_program("flash_attn"), specialization, target
     )
-    kernel.simulate(kernel.body, tensors, [scale], PROCESSORS)
+    # There is no mask, seed or route, so any tensor can stand in their places.
+    tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1]
+    kernel.simulate(kernel.body, tensors, reals, PROCESSORS)
     _accuracy.check(out, _accuracy.plain_attention, q, k, v)
-    return kernel, tensors, [scale]
+    return kernel, tensors, reals
 
 
 def gemm(target):

@@ -38,7 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("inspect", help="compile a kernel for any target; needs no GPU")
     command.set_defaults(run=inspect)
-    command.add_argument("operator", choices=["flash_attn", "gemm"])
+    command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
     command.add_argument(
         "--target", default="gfx942", help="gfx942, sm_90a, cpu (this one), avx2, avx512 or neon"
     )

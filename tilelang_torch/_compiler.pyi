@@ -55,9 +55,19 @@ def runnable_cpu_targets() -> list[str]: ...
 # calls.cpp
 
 def attention_specialization(
-    tensors: Sequence[Tensor], scale: float, causal: bool, target: str
+    tensors: Sequence[Tensor],
+    scale: float,
+    causal: bool,
+    target: str,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    gradients: Sequence[Tensor | None] | None = None,
+    deterministic: bool = False,
 ) -> Specialization:
-    """`tensors` are the forward operator's three inputs and three results."""
+    """`tensors` are the forward operator's three inputs and three results. `mask` has rank 4.
+
+    With `gradients`, those of the output, q, k, v and the mask, it is the backward's.
+    """
 
 def gemm_specialization(tensors: Sequence[Tensor | None], target: str) -> Specialization:
     """`tensors` are a, b, the bias and the result."""

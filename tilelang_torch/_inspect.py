@@ -11,12 +11,29 @@ from ._operators import flash_attn_forward, gemm
 
 
 def build_flash_attn(
-    target: str, q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float = 1.0
+    target: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    scale: float = 1.0,
+    *,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    backward: bool = False,
+    deterministic: bool = False,
 ) -> _compiler.Build:
-    """The tensors are on the meta device. Only the sign of `scale` matters."""
-    results = flash_attn_forward(q, k, v, None, 0.0, None, causal, scale)
-    specialization = _compiler.attention_specialization((q, k, v, *results), scale, causal, target)
-    return _compiler.build(_compiler.shipped_program("flash_attn"), specialization, target)
+    """The tensors are on the meta device. Only the signs of `scale` and `dropout` matter."""
+    out, maxima, sums = flash_attn_forward(q, k, v, None, 0.0, None, causal, scale)
+    gradients = None
+    if backward:
+        mask_gradient = mask if mask is not None and mask.requires_grad else None
+        gradients = out, *(each.new_empty(each.shape) for each in (q, k, v)), mask_gradient
+    specialization = _compiler.attention_specialization(
+        (q, k, v, out, maxima, sums), scale, causal, target, mask, dropout, gradients, deterministic
+    )
+    program = _compiler.shipped_program("flash_attn_backward" if backward else "flash_attn")
+    return _compiler.build(program, specialization, target)
 
 
 def build_gemm(target: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> _compiler.Build:
@@ -33,10 +50,15 @@ def build_for_shape(
     def tensor(*sizes: int) -> Tensor:
         return torch.empty(sizes, dtype=dtype, device="meta")
 
-    if operator == "flash_attn":
-        if len(shape) != 4 or shape[3] > 256:
-            raise ValueError(f"--shape is {shape}. Give batch,heads,length,head size (up to 256).")
-        return build_flash_attn(target, tensor(*shape), tensor(*shape), tensor(*shape), causal)
+    if operator != "gemm":
+        backward = operator == "flash_attn_backward"
+        limit = 256 if backward else 512
+        if len(shape) != 4 or shape[3] > limit:
+            raise ValueError(
+                f"--shape is {shape}. Give batch,heads,length,head size (up to {limit})."
+            )
+        q = tensor(*shape)
+        return build_flash_attn(target, q, q, q, causal, backward=backward)
     if len(shape) != 3:
         raise ValueError(f"--shape is {shape}. Give M,N,K.")
     if causal:

@@ -1,51 +1,218 @@
 #include "jit/attention_call.h"
 
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
 #include "jit/tensor_class.h"
+#include "support/arithmetic.h"
 #include "support/embedded.h"
 
 namespace tlt::jit {
 namespace {
 
-constexpr int8_t kLengthDimension = 2;
+enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
 
-/// Lengths change from call to call, so whether one is a multiple of a vector stays out of the key.
-TensorClass classify_sequence(TensorArgument& tensor) {
-  TensorClass tensor_class = classify(tensor);
-  if (tensor_class.unit_dimension == kLengthDimension) tensor_class.whole_vectors = false;
-  return tensor_class;
+constexpr int64_t kStatistics = 3;  // For each query, in the backward.
+constexpr int kDropoutLevels = 65536;
+
+/// A workspace whose rows start on 16 bytes if `row_multiple` says so.
+TensorArgument workspace(DType dtype, const std::array<int64_t, 4>& sizes, Executor& executor,
+                         int64_t row_multiple = 1) {
+  TensorArgument tensor{.dtype = dtype, .rank = 4};
+  std::ranges::copy(sizes, tensor.sizes.begin());
+  int64_t stride = 1;
+  for (int dimension = kColumns; dimension >= 0; --dimension) {
+    tensor.strides[dimension] = stride;
+    stride *=
+        round_up(std::max<int64_t>(sizes[dimension], 1), dimension == kColumns ? row_multiple : 1);
+  }
+  executor.allocate(tensor);
+  return tensor;
 }
+
+/// Stretches the dimensions of size 1, with a stride of zero.
+TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& sizes) {
+  for (int dimension = 0; dimension < 4; ++dimension) {
+    if (tensor.sizes[dimension] == 1 && sizes[dimension] != 1) tensor.strides[dimension] = 0;
+    tensor.sizes[dimension] = sizes[dimension];
+  }
+  return tensor;
+}
+
+/// A mask's strides follow the lengths, so its class says only which way it is contiguous.
+TensorClass classify_mask(TensorArgument& mask) {
+  return {.unit_dimension = classify(mask).unit_dimension};
+}
+
+/// Builds the calls of one attention, forward or backward.
+class AttentionCalls {
+ public:
+  AttentionCalls(const Program& program, const AttentionOperands& operands, Executor& executor)
+      : call(program), operands_(operands), executor_(executor) {
+    const TensorArgument& q = operands.q;
+    problem = {.dtype = q.dtype,
+               .heads = q.sizes[kBatch] * q.sizes[kHeads],
+               .query_length = q.sizes[kLength],
+               .head_size = q.sizes[kColumns],
+               .value_size = operands.v.sizes[kColumns],
+               .causal = operands.causal,
+               .elaborate = operands.mask || operands.dropout > 0};
+    for (const TensorArgument& input : {q, operands.k, operands.v}) add_input(input);
+
+    TensorArgument mask = operands.mask ? broadcast(*operands.mask, scores_shape())
+                                        : TensorArgument{.dtype = DType::Bool};
+    const TensorClass mask_class = operands.mask ? classify_mask(mask) : TensorClass{};
+    call.add_tensor(mask, mask_class);
+    call.add_tensor(operands.seed.value_or(TensorArgument{.dtype = DType::Int64, .rank = 1}), {});
+
+    const auto scale = static_cast<float>(operands.scale);  // As the kernel will see it.
+    const double dropout = operands.dropout;
+    call.add_scalar({.real = scale});
+    call.add_scalar(
+        {.integer = operands.lower_right ? operands.k.sizes[kLength] - q.sizes[kLength] : 0});
+    call.add_scalar({.integer = std::llround(dropout * kDropoutLevels)});
+    call.add_scalar({.real = dropout < 1 ? 1 / (1 - dropout) : 0});
+    call.bind("dtype", q.dtype);
+    call.bind("mask_dtype", mask.dtype);
+    call.bind("causal", operands.causal);
+    call.bind("has_mask", operands.mask.has_value());
+    call.bind("has_dropout", dropout > 0);
+    call.bind("late_scale", scale > 0 && mask.dtype == DType::Bool);
+    call.bind("head_size", problem.head_size);
+    call.bind("value_size", problem.value_size);
+  }
+
+  /// Lengths change from call to call, so whether one is a multiple of a vector stays out of the
+  /// key.
+  void add_input(TensorArgument tensor) {
+    TensorClass tensor_class = classify(tensor);
+    if (tensor_class.unit_dimension == kLength) tensor_class.whole_vectors = false;
+    problem.aligned &= is_vectorizable(tensor_class);
+    call.add_tensor(tensor, tensor_class);
+  }
+
+  void add_result(TensorArgument tensor) {
+    const TensorClass tensor_class = classify_row_major(tensor);
+    call.add_tensor(tensor, tensor_class);
+  }
+
+  void add_row_values() {
+    for (const TensorArgument& rows : {operands_.maxima, operands_.sums})
+      call.add_tensor(rows, {.unit_dimension = kLength});
+  }
+
+  Tiling bind_tiling() {
+    const Device& device = executor_.device();
+    const AttentionTiling tiling = configure(problem, *device.target, device.processors);
+    call.bind(tiling);
+    call.bind("block_v", tiling.block_v);
+    return tiling;
+  }
+
+  /// Adds the route of blocks that own `owned` rows of the scores (columns, if `transposed`) and
+  /// take `walked` of the others a step. Without a mask, or if it is not `wanted`, it is absent.
+  void add_route(int owned, int walked, bool transposed, bool wanted = true) {
+    if (!operands_.mask || !wanted) return call.add_tensor({.dtype = DType::Int32}, {});
+    TensorArgument mask = *operands_.mask;
+    std::array<int64_t, 4> shape = scores_shape();
+    if (transposed) {
+      std::swap(mask.sizes[kLength], mask.sizes[kColumns]);
+      std::swap(mask.strides[kLength], mask.strides[kColumns]);
+      std::swap(shape[kLength], shape[kColumns]);
+    }
+    // Blocks that see the same mask share one route.
+    mask = broadcast(
+        mask, {mask.sizes[kBatch], mask.sizes[kHeads], mask.sizes[kLength], shape[kColumns]});
+    const int64_t tiles = ceil_div(shape[kColumns], walked);
+    std::array<int64_t, 4> sizes{mask.sizes[kBatch], mask.sizes[kHeads],
+                                 ceil_div(mask.sizes[kLength], owned), tiles};
+    const TensorArgument kinds = workspace(DType::Int32, sizes, executor_);
+    ++sizes[kColumns];
+    const TensorArgument route = workspace(DType::Int32, sizes, executor_);
+
+    static const Program program{"plan_mask", embedded_program("plan_mask.tile")};
+    Call plan(program);
+    const TensorClass mask_class = classify_mask(mask);
+    plan.add_tensor(mask, mask_class);
+    plan.add_tensor(kinds, {});
+    plan.add_tensor(route, {});
+    plan.bind("mask_dtype", mask.dtype);
+    plan.bind("block_m", owned);
+    plan.bind("block_n", walked);
+    executor_.launch(plan);
+    call.add_tensor(broadcast(route, {shape[kBatch], shape[kHeads], ceil_div(shape[kLength], owned),
+                                      tiles + 1}),
+                    {.unit_dimension = kColumns});
+  }
+
+  Call call;
+  AttentionProblem problem;
+
+ private:
+  [[nodiscard]] std::array<int64_t, 4> scores_shape() const {
+    const auto& sizes = operands_.q.sizes;
+    return {sizes[kBatch], sizes[kHeads], sizes[kLength], operands_.k.sizes[kLength]};
+  }
+
+  const AttentionOperands& operands_;
+  Executor& executor_;
+};
 
 }  // namespace
 
-Call attention_call(AttentionOperands operands, const Device& device) {
+void attention_forward(const AttentionOperands& operands, Executor& executor) {
   static const Program program{"flash_attn", embedded_program("flash_attn.tile")};
-  auto& [q, k, v, out, maxima, sums, scale, causal] = operands;
-  Call call(program);
+  AttentionCalls calls(program, operands, executor);
+  calls.add_result(operands.out);
+  calls.add_row_values();
+  const Tiling tiling = calls.bind_tiling();
+  calls.add_route(tiling.block_m, tiling.block_n, false);
+  executor.launch(calls.call);
+}
 
-  bool aligned = true;
-  for (TensorArgument* input : {&q, &k, &v}) {
-    const TensorClass input_class = classify_sequence(*input);
-    aligned &= is_vectorizable(input_class);
-    call.add_tensor(*input, input_class);
+void attention_backward(const AttentionOperands& operands, AttentionGradients gradients,
+                        Executor& executor) {
+  static const Program program{"flash_attn_backward", embedded_program("flash_attn_backward.tile")};
+  AttentionCalls calls(program, operands, executor);
+  Call& call = calls.call;
+  calls.problem.backward = true;
+  TensorArgument out = operands.out;
+  const TensorClass out_class = classify(out);
+  call.add_tensor(out, out_class.unit_dimension == kColumns ? out_class : TensorClass{});
+  calls.add_row_values();
+  calls.add_input(gradients.d_out);
+  for (const TensorArgument& result : {gradients.dq, gradients.dk, gradients.dv})
+    calls.add_result(result);
+
+  const TensorArgument d_mask = gradients.d_mask.value_or(TensorArgument{});
+  call.add_tensor(d_mask, {});
+  call.bind("mask_grad", gradients.d_mask.has_value());
+  call.bind("one_mask_row", d_mask.sizes[kLength] == 1);
+  call.bind("one_mask_column", d_mask.sizes[kColumns] == 1);
+
+  const auto& sizes = operands.q.sizes;
+  constexpr int64_t kVector = 4;  // Of float32.
+  call.add_tensor(
+      workspace(DType::Float32, {sizes[kBatch], sizes[kHeads], kStatistics, sizes[kLength]},
+                executor, kVector),
+      {.unit_dimension = kColumns, .aligned = true});
+  // On the CPU, atomic adds cost more than the two gemms that they save.
+  const bool sums_dq =
+      !gradients.deterministic && executor.device().target->platform != Platform::Cpu;
+  call.bind("sums_dq", sums_dq);
+  if (sums_dq) {
+    calls.add_result(workspace(DType::Float32,
+                               {sizes[kBatch], sizes[kHeads], sizes[kLength], sizes[kColumns]},
+                               executor, kVector));
+  } else {
+    call.add_tensor({}, {});
   }
-  const TensorClass out_class = classify_row_major(out);
-  call.add_tensor(out, out_class);
-  call.add_tensor(maxima, {.unit_dimension = kLengthDimension});
-  call.add_tensor(sums, {.unit_dimension = kLengthDimension});
-  call.add_scalar({.real = scale});
 
-  const AttentionProblem problem{.dtype = q.dtype,
-                                 .heads = q.sizes[0] * q.sizes[1],
-                                 .query_length = q.sizes[2],
-                                 .head_size = q.sizes[3],
-                                 .causal = causal,
-                                 .aligned = aligned};
-  call.bind("dtype", problem.dtype);
-  call.bind("causal", causal);
-  call.bind("positive_scale", static_cast<float>(scale) > 0);  // As the kernel will see it.
-  call.bind("head_size", problem.head_size);
-  call.bind(configure(problem, *device.target, device.processors));
-  return call;
+  const Tiling tiling = calls.bind_tiling();
+  calls.add_route(tiling.block_n, tiling.block_m, true);
+  calls.add_route(tiling.block_n, tiling.block_m, false, !sums_dq);
+  executor.launch(call);
 }
 
 }  // namespace tlt::jit

@@ -1,12 +1,13 @@
-// From attention's tensors to a call of kernels/attention.py.
+// From attention's tensors to calls of the programs in kernels/.
 #pragma once
 
-#include "jit/call.h"
-#include "jit/device.h"
+#include <optional>
+
+#include "jit/executor.h"
 
 namespace tlt::jit {
 
-/// The shapes are those that the program declares. The last dimension of each result is packed.
+/// The shapes are those that the programs declare. The last dimension of each result is packed.
 struct AttentionOperands {
   TensorArgument q;
   TensorArgument k;
@@ -14,11 +15,28 @@ struct AttentionOperands {
   TensorArgument out;
   TensorArgument maxima;
   TensorArgument sums;
+  /// Of rank 4, with a size of 1 wherever it is broadcast.
+  std::optional<TensorArgument> mask;
+  /// One int64. Only a dropout strictly between 0 and 1 needs it.
+  std::optional<TensorArgument> seed;
+  double dropout = 0;
   double scale = 1;
   bool causal = false;
+  bool lower_right = false;
 };
 
-/// The key does not depend on the number of keys, so decoding compiles once.
-Call attention_call(AttentionOperands operands, const Device& device);
+struct AttentionGradients {
+  TensorArgument d_out;
+  TensorArgument dq;
+  TensorArgument dk;
+  TensorArgument dv;
+  std::optional<TensorArgument> d_mask;  ///< Shaped as the mask.
+  bool deterministic = false;
+};
+
+/// No key depends on the number of keys, so decoding compiles once.
+void attention_forward(const AttentionOperands& operands, Executor& executor);
+void attention_backward(const AttentionOperands& operands, AttentionGradients gradients,
+                        Executor& executor);
 
 }  // namespace tlt::jit

@@ -12,7 +12,7 @@
 namespace tlt::jit {
 
 inline constexpr int kMaxConstants = 24;
-inline constexpr int kMaxTensors = 16;
+inline constexpr int kMaxTensors = 20;
 inline constexpr int kMaxScalars = 16;
 
 /// A traced tile program. Keys hold its address, so it must last as long as the process.

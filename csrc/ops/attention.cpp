@@ -1,132 +1,136 @@
-// torch.ops.tilelang.flash_attn, and the inner operator that also returns what a backward needs.
+// torch.ops.tilelang.flash_attn, and the inner operators of its forward and its backward.
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
-#include <cmath>
 
-#include "jit/attention_call.h"
-#include "jit/launch.h"
+#include "ops/attention_inputs.h"
 #include "ops/destination.h"
-#include "ops/tensors.h"
 #include "support/error.h"
 
 namespace tlt::ops {
 namespace {
 
-constexpr const char* kName = "flash_attn";
-constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kLargestHead = 512;
+constexpr int64_t kLargestHeadBackward = 256;
 
-enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize, kRank };
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-void require_equal(Dimension dimension, const Input& input, const Input& other) {
-  constexpr std::array<const char*, kRank> kNames{"batch size", "number of heads", "length",
-                                                  "head size"};
-  require(input.sizes[dimension] == other.sizes[dimension], kName, ": ", input.name, " has shape ",
-          input.shape(), " and ", other.name, " has shape ", other.shape(), ". Give them the same ",
-          kNames[dimension], " (dimension ", static_cast<int>(dimension), ").");
-}
-
-void check_inputs(const Input& q, const Input& k, const Input& v) {
-  for (const Input* input : {&q, &k, &v}) {
-    input->require_same_kind_as(q);
-    require(input->rank == kRank, kName, ": ", input->name, " has shape ", input->shape(),
-            ". Give it 4 dimensions: (batch, heads, length, head size).");
-  }
-  for (const Dimension dimension : {kBatch, kHeadSize}) require_equal(dimension, k, q);
-  for (const Dimension dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
-  require(v.sizes[kHeadSize] == q.sizes[kHeadSize], kName, ": v has head size ", v.sizes[kHeadSize],
-          " and q has ", q.sizes[kHeadSize],
-          ", and unequal head sizes are not supported yet. Pad the smaller with zeros.");
-  require(q.sizes[kHeadSize] <= kMaxHeadSize, kName, ": q has head size ", q.sizes[kHeadSize],
-          "; the limit is ", kMaxHeadSize, ". Use PyTorch's attention for this call.");
-  const int64_t heads = q.sizes[kHeads];
-  const int64_t kv_heads = k.sizes[kHeads];
-  require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0), kName, ": k has ", kv_heads,
-          " heads and q has ", heads, ". Give k and v a number of heads that divides q's.");
-}
-
-void check_options(const std::optional<Tensor>& mask, double dropout_p) {
-  require(!mask, kName, ": attn_mask is a tensor, and masks are not supported yet. Pass None, ",
-          "with is_causal=True for a causal mask, or use PyTorch's attention for this call.");
-  if (dropout_p != 0) {
-    fail(kName, ": dropout_p is ", std::to_string(dropout_p),
-         ", and dropout is not supported yet. Pass 0, or use PyTorch's attention for this call.");
-  }
-}
-
-/// Dense, with the head size innermost and the other dimensions in q's order, so that a caller who
-/// transposed q can transpose the result back and view it. The fake kernel does the same.
-TensorArgument layout_like(const Input& q) {
-  std::array<Dimension, kRank> order{kBatch, kHeads, kLength, kHeadSize};
-  const auto outer = std::span(order).first(kHeadSize);
-  const bool expanded = std::ranges::any_of(outer, [&](Dimension d) { return q.strides[d] == 0; });
-  if (!expanded) {
-    std::ranges::sort(outer, {}, [&](Dimension d) { return std::pair(-q.strides[d], d); });
-  }
-  TensorArgument out{.dtype = q.dtype, .rank = kRank, .sizes = q.sizes};
-  int64_t stride = 1;
-  for (int place = kRank - 1; place >= 0; --place) {
-    out.strides[order[place]] = stride;
-    stride *= std::max<int64_t>(q.sizes[order[place]], 1);
-  }
-  return out;
-}
-
-TensorArgument one_float_a_row(const Input& q) {
-  TensorArgument rows{.dtype = DType::Float32, .rank = kRank - 1, .sizes = q.sizes};
-  set_contiguous_strides(rows);
-  return rows;
-}
-
-std::tuple<Tensor, Tensor, Tensor> flash_attn_forward(
-    const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
-    const std::optional<Tensor>& mask, double dropout_p, const std::optional<Tensor>& /*seed*/,
-    bool is_causal, std::optional<double> scale) {
-  const Input q(kName, "q", q_tensor);
-  const Input k(kName, "k", k_tensor);
-  const Input v(kName, "v", v_tensor);
-  check_inputs(q, k, v);
-  check_options(mask, dropout_p);
-
-  jit::AttentionOperands operands{
-      .q = q,
-      .k = k,
-      .v = v,
-      .out = layout_like(q),
-      .maxima = one_float_a_row(q),
-      .sums = one_float_a_row(q),
-      .scale = scale.value_or(1 / std::sqrt(static_cast<double>(q.sizes[kHeadSize]))),
-      .causal = is_causal};
-  std::tuple results{allocate(operands.out, q.place), allocate(operands.maxima, q.place),
-                     allocate(operands.sums, q.place)};
-  if (!is_empty(operands.out)) {
-    const auto [device, queue] = destination_for(q.place);
-    jit::launch(jit::attention_call(operands, device), device, queue);
+Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const std::optional<Tensor>& mask, double dropout_p,
+                           const std::optional<Tensor>& seed, bool is_causal,
+                           std::optional<double> scale, bool lower_right) {
+  AttentionInputs inputs(
+      "flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right}, kLargestHead);
+  jit::AttentionOperands& operands = inputs.operands;
+  const Place& place = inputs.q.place;
+  Results results{allocate(operands.out, place), allocate(operands.maxima, place),
+                  allocate(operands.sums, place)};
+  if (!is_empty(operands.sums)) {
+    DeviceExecutor executor(place);
+    jit::attention_forward(operands, executor);
   }
   return results;
+}
+
+/// A tensor that the forward gave, or its gradient, which must be like `expected`.
+TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
+                     const TensorArgument& expected) {
+  const Input input(q.operator_name, name, tensor, {expected.dtype});
+  input.require_same_place_as(q);
+  const Shape shape{std::span(expected.sizes).first(expected.rank)};
+  require(std::ranges::equal(input.shape().sizes, shape.sizes), q.operator_name, ": ", name,
+          " has shape ", input.shape(), ". Give it the forward's, ", shape, ".");
+  const bool packed = expected.rank == 4 || input.sizes[2] <= 1 || input.strides[2] == 1;
+  require(packed, q.operator_name, ": ", name, " has a stride of ", input.strides[2],
+          " along the length. Make it contiguous.");
+  return input;
+}
+
+Gradients flash_attn_backward(const Tensor& grad_out, const Tensor& q, const Tensor& k,
+                              const Tensor& v, const Tensor& out, const Tensor& maxima,
+                              const Tensor& sums, const std::optional<Tensor>& mask,
+                              double dropout_p, const std::optional<Tensor>& seed, bool is_causal,
+                              std::optional<double> scale, bool lower_right, bool mask_grad,
+                              bool deterministic) {
+  AttentionInputs inputs("flash_attn_backward",
+                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right},
+                         kLargestHeadBackward);
+  jit::AttentionOperands& operands = inputs.operands;
+  operands.out = saved(inputs.q, "out", out, operands.out);
+  operands.maxima = saved(inputs.q, "maxima", maxima, operands.maxima);
+  operands.sums = saved(inputs.q, "sums", sums, operands.sums);
+  jit::AttentionGradients gradients{.d_out = saved(inputs.q, "grad_out", grad_out, operands.out),
+                                    .dq = layout_like(inputs.q, inputs.q.sizes[3]),
+                                    .dk = layout_like(inputs.k, inputs.k.sizes[3]),
+                                    .dv = layout_like(inputs.v, inputs.v.sizes[3]),
+                                    .deterministic = deterministic};
+
+  TensorArgument d_mask{.dtype = inputs.q.dtype, .rank = 1};
+  if (mask_grad) {
+    require(
+        operands.mask && is_float(operands.mask->dtype),
+        "flash_attn_backward: mask_grad is True, but attn_mask is not a float tensor. Pass False.");
+    d_mask = Input("flash_attn_backward", "attn_mask", *mask);
+  }
+  set_contiguous_strides(d_mask);
+  const Place& place = inputs.q.place;
+  Gradients results{allocate(gradients.dq, place), allocate(gradients.dk, place),
+                    allocate(gradients.dv, place), allocate(d_mask, place)};
+  if (mask_grad) {
+    gradients.d_mask = operands.mask;
+    gradients.d_mask->data = d_mask.data;
+    set_contiguous_strides(*gradients.d_mask);
+  }
+  if (!is_empty(gradients.dq) || !is_empty(gradients.dk) || !is_empty(gradients.dv) ||
+      !is_empty(d_mask)) {
+    DeviceExecutor executor(place);
+    jit::attention_backward(operands, gradients, executor);
+  }
+  return results;
+}
+
+/// As `torch.randint(2**62, (1,))` draws it.
+Tensor draw_seed(const Place& place) {
+  using torch::stable::detail::from;
+  TensorArgument layout{.dtype = DType::Int64, .rank = 1, .sizes = {1}, .strides = {1}};
+  std::array stack{from(allocate(layout, place)), from(int64_t{1} << 62), from(std::nullopt)};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("aten::random_", "to", stack.data(), TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
 // To autograd and to tracers this is a composite over the inner operator: see _operators.py.
 // Every other call comes straight here, which saves a second dispatch and needs no Python.
 Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v,
                   const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
-                  std::optional<double> scale) {
-  return std::get<0>(flash_attn_forward(q, k, v, mask, dropout_p, std::nullopt, is_causal, scale));
+                  std::optional<double> scale, bool lower_right) {
+  std::optional<Tensor> seed;
+  if (needs_seed(dropout_p)) seed = draw_seed(Input("flash_attn", "q", q).place);
+  return std::get<0>(
+      flash_attn_forward(q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right));
 }
 
 void add_kernels(auto& library) {
   library.impl("flash_attn", TORCH_BOX(&flash_attn));
   library.impl("flash_attn_forward", TORCH_BOX(&flash_attn_forward));
+  library.impl("flash_attn_backward", TORCH_BOX(&flash_attn_backward));
 }
 
 // Exported programs hold these schemas, so they only ever grow at their ends.
 STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
   library.def(
       "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, float dropout_p=0.0, "
-      "bool is_causal=False, *, float? scale=None) -> Tensor");
+      "bool is_causal=False, *, float? scale=None, bool lower_right=False) -> Tensor");
   library.def(
       "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
-      "Tensor? seed, bool is_causal, float? scale) -> (Tensor out, Tensor maxima, Tensor sums)");
+      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False) "
+      "-> (Tensor out, Tensor maxima, Tensor sums)");
+  library.def(
+      "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
+      "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
+      "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic) "
+      "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
 }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }

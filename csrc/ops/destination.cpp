@@ -1,5 +1,6 @@
 #include "ops/destination.h"
 
+#include "jit/launch.h"
 #include "runtime/library.h"
 #include "support/error.h"
 
@@ -46,6 +47,14 @@ Destination destination_for(const Place& place) {
   Destination destination{.device = jit::gpu_device(gpus.platform, place.index)};
   TORCH_ERROR_CODE_CHECK(gpus.current_stream(place.index, &destination.queue.stream));
   return destination;
+}
+
+void DeviceExecutor::allocate(TensorArgument& workspace) {
+  workspaces_.push_back(ops::allocate(workspace, place_));
+}
+
+void DeviceExecutor::launch(const jit::Call& call) {
+  jit::launch(call, destination_.device, destination_.queue);
 }
 
 }  // namespace tlt::ops

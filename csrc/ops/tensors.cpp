@@ -29,18 +29,24 @@ std::string python_name(ScalarType type) {
 int32_t torch_dtype(DType type) {
   if (type == DType::Float16) return aoti_torch_dtype_float16();
   if (type == DType::BFloat16) return aoti_torch_dtype_bfloat16();
+  if (type == DType::Bool) return aoti_torch_dtype_bool();
+  if (type == DType::Int32) return aoti_torch_dtype_int32();
+  if (type == DType::Int64) return aoti_torch_dtype_int64();
   invariant(type == DType::Float32, "no operator makes a tensor of ", type);
   return aoti_torch_dtype_float32();
 }
 
-DType dtype_of(const Input& input, const Tensor& tensor) {
+DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<DType> dtypes) {
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  for (const DType type : {DType::BFloat16, DType::Float16, DType::Float32}) {
+  for (const DType type : dtypes) {
     if (code == torch_dtype(type)) return type;
   }
+  std::vector<DType> others = dtypes;
+  const DType last = others.back();
+  std::erase(others, last);
   fail(input.operator_name, ": ", input.name, " has dtype ", python_name(tensor.scalar_type()),
-       ". Convert it to float16, bfloat16 or float32.");
+       ". Convert it to ", join(others), others.empty() ? "" : " or ", last, ".");
 }
 
 }  // namespace
@@ -51,14 +57,15 @@ std::string to_text(const Shape& shape) {
   return cat("(", join(shape.sizes), shape.sizes.size() == 1 ? ",)" : ")");
 }
 
-Input::Input(const char* operator_name, const char* name, const Tensor& tensor)
+Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
+             std::initializer_list<DType> dtypes)
     : operator_name(operator_name), name(name) {
   if (!tensor.is_cpu()) {
     require(tensor.is_cuda(), operator_name, ": ", name,
             " is neither on the CPU nor on a CUDA or ROCm GPU. Move it to one of those.");
     place = {.is_gpu = true, .index = tensor.get_device_index()};
   }
-  dtype = dtype_of(*this, tensor);
+  dtype = dtype_of(*this, tensor, dtypes);
 
   const auto all_sizes = tensor.sizes();
   require(all_sizes.size() <= kMaxRank, operator_name, ": ", name, " has ", all_sizes.size(),
@@ -73,9 +80,13 @@ Input::Input(const char* operator_name, const char* name, const Tensor& tensor)
   data = const_cast<void*>(tensor.const_data_ptr());
 }
 
-void Input::require_same_kind_as(const Input& other) const {
+void Input::require_same_place_as(const Input& other) const {
   require(place == other.place, operator_name, ": ", name, " is on ", place, ", but ", other.name,
           " is on ", other.place, ". Move them to one device.");
+}
+
+void Input::require_same_kind_as(const Input& other) const {
+  require_same_place_as(other);
   require(dtype == other.dtype, operator_name, ": ", name, " has dtype ", dtype, ", but ",
           other.name, " has ", other.dtype, ". Convert them to one dtype.");
 }

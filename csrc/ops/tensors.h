@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <initializer_list>
 #include <span>
 #include <string>
 
@@ -31,9 +32,11 @@ std::string to_text(const Shape& shape);
 /// An operator's input, with the names that errors call it by.
 struct Input : TensorArgument {
   /// Throws a UserError unless the tensor's dtype, device, rank and sizes suit our kernels.
-  Input(const char* operator_name, const char* name, const Tensor& tensor);
+  Input(const char* operator_name, const char* name, const Tensor& tensor,
+        std::initializer_list<DType> dtypes = {DType::Float16, DType::BFloat16, DType::Float32});
 
-  /// Throws a UserError unless the two have one dtype and one device.
+  /// Throw a UserError unless the two have one device, and for the second, one dtype too.
+  void require_same_place_as(const Input& other) const;
   void require_same_kind_as(const Input& other) const;
 
   [[nodiscard]] Shape shape() const { return {std::span(sizes).first(rank)}; }

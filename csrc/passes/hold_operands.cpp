@@ -5,8 +5,8 @@
 namespace tlt {
 namespace {
 
-/// A quarter of what a thread has when two warps share a SIMD.
-constexpr int64_t kMostRegisters = 64;
+/// A quarter of what a thread has: four warps have a SIMD each, and more must share them.
+int64_t most_registers(int warps) { return warps <= 4 ? 128 : 64; }
 
 /// The gemms in `stmt`'s loops that take the whole tile as their left operand only.
 int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) {
@@ -38,7 +38,7 @@ void hold_operands(Kernel& kernel, Context& context) {
       continue;
     }
     const int64_t registers = tile.bytes() / 4 / kernel.thread_count();
-    if (registers <= kMostRegisters) {
+    if (registers <= most_registers(context.warps(kernel))) {
       tile.space = Space::Fragment;
       context.note(stmt.location, "`", tile.name, "` stays in registers");
     } else {

@@ -41,9 +41,10 @@ std::map<std::string, Life> lives_of(const Kernel& kernel) {
 }
 
 /// Hardware swizzles by address, so there a pattern must start where it repeats.
+/// The copy engine writes whole lines of 128 bytes.
 int64_t alignment_of(const Buffer& tile, const Target& target) {
   const bool by_address = target.tensor_copies && tile.layout && tile.layout->swizzle().phases > 1;
-  return by_address ? 1024 : 16;
+  return by_address ? 1024 : tile.ring > 0 ? 128 : 16;
 }
 
 int64_t usable_bytes(const Kernel& kernel, const Target& target) {

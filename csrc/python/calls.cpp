@@ -25,29 +25,65 @@ TensorArgument describe(const py::handle& tensor) {
 
 namespace {
 
+std::optional<TensorArgument> describe_optional(const py::handle& tensor) {
+  return tensor.is_none() ? std::nullopt : std::optional(describe(tensor));
+}
+
+/// Runs nothing, and keeps the shape class of the last call.
+struct Recorder final : jit::Executor {
+  explicit Recorder(const std::string& target) : card(jit::flagship_device(target_named(target))) {}
+
+  [[nodiscard]] const jit::Device& device() const override { return card; }
+  void allocate(TensorArgument& /*workspace*/) override {}
+  void launch(const jit::Call& call) override { last = call.key().specialization(); }
+
+  jit::Device card;
+  Specialization last;
+};
+
 Specialization attention_specialization(const std::array<py::object, 6>& tensors, double scale,
-                                        bool causal, const std::string& target) {
+                                        bool causal, const std::string& target,
+                                        const py::object& mask, double dropout,
+                                        const std::optional<std::array<py::object, 5>>& gradients,
+                                        bool deterministic) {
   const auto& [q, k, v, out, maxima, sums] = tensors;
-  const jit::AttentionOperands operands{
-      describe(q),      describe(k),    describe(v), describe(out),
-      describe(maxima), describe(sums), scale,       causal};
-  const jit::Device device = jit::flagship_device(target_named(target));
-  return jit::attention_call(operands, device).key().specialization();
+  const jit::AttentionOperands operands{.q = describe(q),
+                                        .k = describe(k),
+                                        .v = describe(v),
+                                        .out = describe(out),
+                                        .maxima = describe(maxima),
+                                        .sums = describe(sums),
+                                        .mask = describe_optional(mask),
+                                        .dropout = dropout,
+                                        .scale = scale,
+                                        .causal = causal};
+  Recorder recorder(target);
+  if (gradients) {
+    const auto& [d_out, dq, dk, dv, d_mask] = *gradients;
+    jit::attention_backward(operands,
+                            {describe(d_out), describe(dq), describe(dk), describe(dv),
+                             describe_optional(d_mask), deterministic},
+                            recorder);
+  } else {
+    jit::attention_forward(operands, recorder);
+  }
+  return recorder.last;
 }
 
 Specialization gemm_specialization(const std::array<py::object, 4>& tensors,
                                    const std::string& target) {
   const auto& [a, b, bias, out] = tensors;
-  const jit::GemmCalls calls(describe(a), describe(b),
-                             bias.is_none() ? std::nullopt : std::optional(describe(bias)),
-                             describe(out));
+  const jit::GemmCalls calls(describe(a), describe(b), describe_optional(bias), describe(out));
   return calls.call(0, jit::flagship_device(target_named(target))).key().specialization();
 }
 
 }  // namespace
 
 void bind_calls(py::module_& module) {
-  module.def("attention_specialization", attention_specialization);
+  using namespace py::literals;
+  module.def("attention_specialization", attention_specialization, "tensors"_a, "scale"_a,
+             "causal"_a, "target"_a, "mask"_a = py::none(), "dropout"_a = 0.0,
+             "gradients"_a = py::none(), "deterministic"_a = false);
   module.def("gemm_specialization", gemm_specialization);
 }
 

@@ -11,6 +11,20 @@
 namespace tlt {
 namespace {
 
+/// Panels, or for a few short rows, such as one statistic each, just those rows. Absent if neither.
+std::optional<Layout> ring_layout(const Buffer& tile, int contiguous) {
+  const std::vector<int64_t> shape = tile.shape();
+  const int element = size_in_bytes(tile.dtype());
+  const int64_t rows = shape[1 - contiguous];
+  const int64_t row_bytes = shape[contiguous] * element;
+  if (rows % 8 == 0 && rows <= 256 && widest_panel(row_bytes) > 0) {
+    return panel_layout(shape, contiguous, widest_panel(row_bytes), element);
+  }
+  if (rows < 8 && shape[contiguous] <= 256 && row_bytes % 128 == 0)
+    return Layout::dense(shape, {contiguous, 1 - contiguous});
+  return std::nullopt;
+}
+
 class RingAssigner {
  public:
   RingAssigner(Kernel& kernel, Context& context)
@@ -61,10 +75,7 @@ class RingAssigner {
     if (tensor.dtype() != tile.dtype() || copy.target != tile.whole() || tile.layout) {
       return "it converts, or fills part of a tile, or a tile with a given layout";
     }
-    const int contiguous = contiguous_dimension(tensor, copy.source);
-    const std::vector<int64_t> shape = tile.shape();
-    if (widest_panel(shape[contiguous] * size_in_bytes(tile.dtype())) == 0 ||
-        shape[1 - contiguous] % 8 != 0 || shape[1 - contiguous] > 256) {
+    if (!ring_layout(tile, contiguous_dimension(tensor, copy.source))) {
       return "the tile must have 8 to 256 rows in steps of 8, each a multiple of 32 bytes";
     }
     if (written_.contains(tensor.name)) return "the kernel also writes its source";
@@ -82,11 +93,9 @@ class RingAssigner {
   void make_ring(Block& block, size_t position, int depth) {
     const Copy copy = *block[position].as<Copy>();
     Buffer& tile = kernel_.own_buffer(copy.target.buffer);
-    const int element = size_in_bytes(tile.dtype());
     const int contiguous = contiguous_dimension(kernel_.buffer(copy.source.buffer), copy.source);
     tile.ring = depth;
-    tile.layout = panel_layout(tile.shape(), contiguous,
-                               widest_panel(tile.shape()[contiguous] * element), element);
+    tile.layout = ring_layout(tile, contiguous);
     context_.note(block[position].location, "the producer fills `", tile.name, "` by TMA");
 
     const auto is_reader = [&](const Stmt& stmt) {

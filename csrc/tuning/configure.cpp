@@ -24,14 +24,36 @@ Tiling cheapest(std::span<const Tiling> candidates, const GemmProblem& problem, 
   });
 }
 
-Tiling warpgroup_attention(const AttentionProblem& problem, int columns, int processors) {
-  const int keys = columns <= 128 ? 128 : columns <= 192 ? 96 : 64;
+// Each of these sees the wider of the head size and the value size as the head size.
+
+Tiling warpgroup_forward(const AttentionProblem& problem, int processors) {
+  const int columns = static_cast<int>(problem.head_size);
+  if (!is_half(problem.dtype)) return {64, columns <= 256 ? 32 : 16, columns, 128, 2};
+  if (!problem.aligned || columns > 256) return {64, columns <= 128 ? 64 : 32, columns, 128, 2};
+  const int keys = columns <= 128 ? 128 : columns <= 192 && !problem.elaborate ? 96 : 64;
   const int64_t large_tiles = problem.heads * ceil_div(problem.query_length, 128);
   if (problem.query_length <= 64 || 2 * large_tiles <= processors)
     return {64, keys, columns, 128, 2};
   // Small heads are bound by the softmax, which a third warpgroup hides.
-  if (columns <= 64 && problem.query_length >= 2048) return {192, keys, columns, 384, 2};
+  if (columns <= 64 && problem.query_length >= 2048 && !problem.elaborate)
+    return {192, keys, columns, 384, 2};
   return {128, keys, columns, 256, 2};
+}
+
+/// Two accumulators of `block_n` keys fill half of the registers.
+Tiling warpgroup_backward(const AttentionProblem& problem) {
+  const int columns = static_cast<int>(problem.head_size);
+  if (!is_half(problem.dtype))
+    return {columns <= 64 ? 32 : 16, columns <= 128 ? 64 : 32, columns, 128, 2};
+  if (columns > 128) return {64, 64, columns, 256, 1};
+  if (!problem.aligned) return {64, 128, columns, 256, 1};
+  return {columns <= 64 && !problem.elaborate ? 128 : 64, 128, columns, 256, 2};
+}
+
+Tiling attention_tiling(const AttentionProblem& problem, const Target& target, int processors) {
+  if (target.platform == Platform::Cpu) return cpu_tiling(problem, target, processors);
+  if (!target.warpgroup_gemm) return register_tiling(problem, target, processors);
+  return problem.backward ? warpgroup_backward(problem) : warpgroup_forward(problem, processors);
 }
 
 }  // namespace
@@ -45,13 +67,23 @@ Tiling configure(const GemmProblem& problem, const Target& target, int processor
   return cheapest(kWarpgroupGemms, problem, processors);
 }
 
-Tiling configure(const AttentionProblem& problem, const Target& target, int processors) {
-  if (target.platform == Platform::Cpu) return cpu_tiling(problem, target, processors);
-  if (!target.warpgroup_gemm) return register_tiling(problem, target, processors);
-  const int columns = static_cast<int>(round_up(std::max<int64_t>(problem.head_size, 1), 32));
-  if (is_half(problem.dtype) && problem.aligned)
-    return warpgroup_attention(problem, columns, processors);
-  return {64, columns <= 128 && is_half(problem.dtype) ? 64 : 32, columns, 128, 2};
+AttentionTiling configure(const AttentionProblem& problem, const Target& target, int processors) {
+  // A warpgroup's half of dQ must be whole panels of shared memory.
+  const bool whole_panels = target.warpgroup_gemm && problem.backward && is_half(problem.dtype);
+  const int64_t multiple = target.platform == Platform::Cpu ? 1 : whole_panels ? 64 : 32;
+  const auto padded = [&](int64_t size) {
+    return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
+  };
+  // A GPU's accumulators hold 256 columns at most.
+  const int64_t parts = target.platform != Platform::Cpu && problem.value_size > 256 ? 2 : 1;
+  const int block_k = padded(problem.head_size);
+  const int block_v = padded(ceil_div(problem.value_size, parts));
+
+  AttentionProblem widest = problem;
+  widest.head_size = std::max(block_k, block_v);
+  AttentionTiling tiling{attention_tiling(widest, target, processors), block_v};
+  tiling.block_k = block_k;
+  return tiling;
 }
 
 }  // namespace tlt

@@ -19,6 +19,12 @@ struct Tiling {
   bool operator==(const Tiling&) const = default;
 };
 
+/// In the backward, a block owns `block_n` keys or queries, and takes `block_m` of the others a
+/// step.
+struct AttentionTiling : Tiling {
+  int block_v = 0;  ///< The value size rounded up, or the part of it that one block takes.
+};
+
 struct GemmProblem {
   DType dtype = DType::Float32;
   int64_t batch = 1;
@@ -35,11 +41,14 @@ struct AttentionProblem {
   int64_t heads = 1;  ///< Over the whole batch.
   int64_t query_length = 0;
   int64_t head_size = 0;
+  int64_t value_size = 0;
   bool causal = false;
+  bool elaborate = false;  ///< It has a mask or dropout, which need registers of their own.
+  bool backward = false;
   bool aligned = true;  ///< Q, K and V all have an aligned TensorClass with a unit dimension.
 };
 
 Tiling configure(const GemmProblem& problem, const Target& target, int processors);
-Tiling configure(const AttentionProblem& problem, const Target& target, int processors);
+AttentionTiling configure(const AttentionProblem& problem, const Target& target, int processors);
 
 }  // namespace tlt

@@ -46,6 +46,7 @@ Tiling cpu_tiling(const GemmProblem& problem, const Target& target, int processo
 Tiling cpu_tiling(const AttentionProblem& problem, const Target& /*target*/, int processors) {
   const int64_t queries = problem.query_length;
   const int head_size = static_cast<int>(problem.head_size);
+  if (problem.backward) return tiles(64, 64, head_size);
   if (queries <= 1) return tiles(1, 64, head_size);
   if (queries <= 8) return tiles(4, 64, head_size);
   if (queries <= 48) return tiles(16, 64, head_size);

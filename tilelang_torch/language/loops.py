@@ -10,7 +10,7 @@ from .builder import Block, KernelText, current
 from .errors import TraceError, not_built
 from .expressions import Expr, Integer, as_integer, binary, is_literal, text_of
 from .scalars import ceildiv
-from .text import Name, Text, commas
+from .text import Name, Text, commas, identifier
 
 
 def _domain(user: str, extents: Sequence[object]) -> tuple[list[Name], Text]:
@@ -29,9 +29,15 @@ def _indices(names: Sequence[Name]) -> Any:
 
 @contextmanager
 def Kernel(
-    *blocks: Integer, threads: "Integer | Sequence[Integer] | None" = None, prelude: object = None
+    *blocks: Integer,
+    threads: "Integer | Sequence[Integer] | None" = None,
+    prelude: object = None,
+    name: str | None = None,
 ) -> Iterator[Any]:
-    """One launch, on a grid of `blocks`. Yields the block's indices."""
+    """One launch, on a grid of `blocks`. Yields the block's indices.
+
+    Reports and profilers call it by the program's name, followed by `name` or by a number.
+    """
     builder = current()
     if prelude is not None:
         raise not_built("T.Kernel with `prelude`", "Write the helper as a @T.macro.")
@@ -44,8 +50,9 @@ def Kernel(
     threads = as_integer(128 if threads is None else threads, "`threads`")
 
     names, grid = _domain("T.Kernel", blocks)
-    name = f"{builder.name}_{len(builder.kernels)}" if builder.kernels else builder.name
-    header = (f"kernel {name} grid [", *grid, "] threads ", *text_of(threads))
+    suffix = name or len(builder.kernels)
+    full_name = identifier(f"{builder.name}_{suffix}") if suffix else builder.name
+    header = (f"kernel {full_name} grid [", *grid, "] threads ", *text_of(threads))
     if builder.launch_conditions:
         when = functools.reduce(lambda a, b: binary(a, "&&", b), builder.launch_conditions)
         header += (" when ", *when.text)

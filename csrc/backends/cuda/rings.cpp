@@ -77,7 +77,7 @@ Block Rings::fill(const Copy& copy) {
   const Expr turn = counter(ring.turns);
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
-  const TensorView view(threads_.kernel, copy.source, panel.width, rows);
+  const TensorView view(threads_.kernel, copy.source, tile, rows);
 
   Block block{evaluate("mbarrier_wait", {free(ring, turn), parity_of(tile, turn) ^ 1}),
               evaluate("mbarrier_expect", {full(ring, turn), tile.bytes() / tile.ring})};

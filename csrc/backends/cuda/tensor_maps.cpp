@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "analysis/bounds.h"
+#include "layout/standard.h"
 
 namespace tlt {
 
-TensorView::TensorView(Kernel& kernel, const Region& region, int64_t columns, int64_t rows)
+TensorView::TensorView(Kernel& kernel, const Region& region, const Buffer& tile, int64_t rows)
     : region_(region) {
   const Buffer& tensor = kernel.buffer(region.buffer);
   const std::vector<int> dimensions = region.dimensions();
@@ -15,8 +16,13 @@ TensorView::TensorView(Kernel& kernel, const Region& region, int64_t columns, in
   for (int i = tensor.rank() - 1; i >= 0; --i) {
     if (!region.ranges[i].extent) order_.push_back(i);
   }
-  TensorMap wanted{
-      "", tensor.name, order_, {columns, rows}, columns * size_in_bytes(tensor.dtype())};
+  const int64_t columns = panel_of(*tile.layout).width;
+  const bool swizzles = tile.layout->swizzle().phases > 1;
+  TensorMap wanted{"",
+                   tensor.name,
+                   order_,
+                   {columns, rows},
+                   swizzles ? columns * size_in_bytes(tensor.dtype()) : 0};
   wanted.box.resize(order_.size(), 1);
 
   const bool exists = std::ranges::any_of(kernel.maps, [&](const TensorMap& map) {

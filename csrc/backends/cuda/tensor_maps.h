@@ -7,9 +7,9 @@ namespace tlt {
 
 class TensorView {
  public:
-  /// Declares a tensor map whose box is one panel, `columns` along the region's contiguous
-  /// dimension and `rows` along its other one, or finds the same map among the kernel's.
-  TensorView(Kernel& kernel, const Region& region, int64_t columns, int64_t rows);
+  /// Declares a tensor map whose box is `rows` of one panel of the shared tile, or finds the same
+  /// map among the kernel's.
+  TensorView(Kernel& kernel, const Region& region, const Buffer& tile, int64_t rows);
 
   [[nodiscard]] const Expr& map() const { return map_; }
   /// The four coordinates of the box whose corner is that element of the region's tile.

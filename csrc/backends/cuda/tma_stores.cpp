@@ -131,12 +131,12 @@ Block lower_staged_store(const Copy& copy, Threads& threads) {
   const int64_t slots = staging.shape()[0] / kRows / threads.warps;
   const int64_t registers = columns / 2;  // Of one panel.
   const int64_t panels = fragment.layout->size(Axis::Register) / registers;
-  const TensorView view(threads.kernel, copy.target, columns, kRows);
+  const TensorView view(threads.kernel, copy.target, staging, kRows);
   const Expr leads = equal(threads.lane.variable(), 0);
 
   return threads.unrolled("panel", panels, [&](const Expr& panel) {
-    const Expr top = (threads.warp.variable() * slots + panel % slots) * kRows;
-    // After an odd number of panels, the first slot is also the one that was used last.
+    // Every copy ends in the last slot. One with an odd number of panels must start there too.
+    const Expr top = (threads.warp.variable() * slots + (panel + panels) % slots) * kRows;
     const Expr follows_itself = both(boolean(panels % slots != 0), equal(panel, 0));
     Block block = when(both(leads, follows_itself), {evaluate("tma_wait_read", {}, {0})});
     append(block, when(both(leads, negation(follows_itself)),

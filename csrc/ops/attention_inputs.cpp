@@ -1,0 +1,121 @@
+#include "ops/attention_inputs.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace tlt::ops {
+namespace {
+
+enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize, kRank };
+
+void require_equal(Dimension dimension, const Input& input, const Input& other) {
+  constexpr std::array<const char*, kRank> kNames{"batch size", "number of heads", "length",
+                                                  "head size"};
+  require(input.sizes[dimension] == other.sizes[dimension], input.operator_name, ": ", input.name,
+          " has shape ", input.shape(), " and ", other.name, " has shape ", other.shape(),
+          ". Give them the same ", kNames[dimension], " (dimension ", static_cast<int>(dimension),
+          ").");
+}
+
+void check_inputs(const Input& q, const Input& k, const Input& v, int64_t largest_head) {
+  for (const Input* input : {&q, &k, &v}) {
+    input->require_same_kind_as(q);
+    require(input->rank == kRank, q.operator_name, ": ", input->name, " has shape ", input->shape(),
+            ". Give it 4 dimensions: (batch, heads, length, head size).");
+  }
+  for (const Dimension dimension : {kBatch, kHeadSize}) require_equal(dimension, k, q);
+  for (const Dimension dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
+  for (const Input* input : {&q, &v}) {
+    require(input->sizes[kHeadSize] <= largest_head, q.operator_name, ": ", input->name,
+            " has head size ", input->sizes[kHeadSize], "; the limit is ", largest_head,
+            ". Use PyTorch's attention for this call.");
+  }
+  const int64_t heads = q.sizes[kHeads];
+  const int64_t kv_heads = k.sizes[kHeads];
+  require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0), q.operator_name, ": k has ",
+          kv_heads, " heads and q has ", heads,
+          ". Give k and v a number of heads that divides q's.");
+}
+
+/// The mask with four dimensions, as broadcasting lines it up with the scores.
+TensorArgument checked_mask(const Tensor& tensor, const Input& q, const Input& k) {
+  const Input mask(q.operator_name, "attn_mask", tensor, {DType::Bool, DType::Float32, q.dtype});
+  mask.require_same_place_as(q);
+  const std::array scores{q.sizes[kBatch], q.sizes[kHeads], q.sizes[kLength], k.sizes[kLength]};
+  TensorArgument lined_up{
+      .data = mask.data, .dtype = mask.dtype, .rank = kRank, .sizes = {1, 1, 1, 1}};
+  bool fits = mask.rank <= kRank;
+  for (int from = 0, to = kRank - mask.rank; fits && to < kRank; ++from, ++to) {
+    fits = mask.sizes[from] == scores[to] || mask.sizes[from] == 1;
+    lined_up.sizes[to] = mask.sizes[from];
+    lined_up.strides[to] = mask.strides[from];
+  }
+  require(fits, q.operator_name, ": attn_mask has shape ", mask.shape(),
+          ". Give it one that broadcasts to the scores' ", Shape{scores}, ".");
+  return lined_up;
+}
+
+TensorArgument checked_seed(const std::optional<Tensor>& tensor, const Input& q) {
+  require(tensor && tensor->numel() == 1, q.operator_name,
+          ": dropout needs a seed. Pass an int64 tensor of one element.");
+  const Input seed(q.operator_name, "seed", *tensor, {DType::Int64});
+  seed.require_same_place_as(q);
+  return {.data = seed.data, .dtype = seed.dtype, .rank = 1, .sizes = {1}, .strides = {1}};
+}
+
+TensorArgument one_float_a_row(const Input& q) {
+  TensorArgument rows{.dtype = DType::Float32, .rank = kRank - 1, .sizes = q.sizes};
+  set_contiguous_strides(rows);
+  return rows;
+}
+
+}  // namespace
+
+AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
+                                 int64_t largest_head)
+    : q(operator_name, "q", arguments.q),
+      k(operator_name, "k", arguments.k),
+      v(operator_name, "v", arguments.v) {
+  check_inputs(q, k, v, largest_head);
+  const double dropout = arguments.dropout_p;
+  if (!(dropout >= 0 && dropout <= 1)) {
+    fail(operator_name, ": dropout_p is ", std::to_string(dropout),
+         ". Pass a probability from 0 to 1.");
+  }
+  const auto head_size = static_cast<double>(q.sizes[kHeadSize]);
+  operands = {.q = q,
+              .k = k,
+              .v = v,
+              .out = layout_like(q, v.sizes[kHeadSize]),
+              .maxima = one_float_a_row(q),
+              .sums = one_float_a_row(q),
+              .dropout = dropout,
+              // Empty heads have products of zero, which the default scale would make NaN.
+              .scale = arguments.scale.value_or(head_size == 0 ? 1 : 1 / std::sqrt(head_size)),
+              .causal = arguments.is_causal,
+              .lower_right = arguments.lower_right};
+  if (arguments.mask) operands.mask = checked_mask(*arguments.mask, q, k);
+  if (needs_seed(dropout)) operands.seed = checked_seed(arguments.seed, q);
+}
+
+TensorArgument layout_like(const TensorArgument& model, int64_t columns) {
+  std::array<Dimension, kRank> order{kBatch, kHeads, kLength, kHeadSize};
+  const auto outer = std::span(order).first(kHeadSize);
+  const bool expanded =
+      std::ranges::any_of(outer, [&](Dimension d) { return model.strides[d] == 0; });
+  if (!expanded) {
+    std::ranges::sort(outer, {}, [&](Dimension d) { return std::pair(-model.strides[d], d); });
+  }
+  TensorArgument result{.dtype = model.dtype, .rank = kRank, .sizes = model.sizes};
+  result.sizes[kHeadSize] = columns;
+  int64_t stride = 1;
+  for (int place = kRank - 1; place >= 0; --place) {
+    result.strides[order[place]] = stride;
+    stride *= std::max<int64_t>(result.sizes[order[place]], 1);
+  }
+  return result;
+}
+
+}  // namespace tlt::ops

@@ -1,0 +1,296 @@
+"""Attention's gradients, from recomputed scores.
+
+With weights P and the output's gradient dO:
+
+    dV = P.T @ dO      dP = dO @ V.T      dS = P * (dP - rowsum(dO * O))
+    dK = dS.T @ Q * scale                 dQ = dS @ K * scale              dMask = dS
+
+A block that owns `block_n` keys walks the queries, `block_m` at a time, for dK and dV. It either
+adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to a second kernel, which
+costs two more gemms and repeats bit for bit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from scores import (
+    Keys,
+    Mask,
+    Outputs,
+    Queries,
+    RowValues,
+    Rules,
+    Seed,
+    Tile,
+    Values,
+    apply_rules,
+    batch,
+    block_k,
+    block_m,
+    block_n,
+    block_v,
+    causal,
+    count_key_steps,
+    dtype,
+    exponent,
+    has_dropout,
+    has_mask,
+    head_size,
+    heads,
+    is_kept,
+    kv_heads,
+    kv_length,
+    late_scale,
+    mask_dtype,
+    q_length,
+    route_type,
+    stages,
+    threads,
+    visit,
+)
+
+import tilelang_torch.language as T
+
+sums_dq, mask_grad, one_mask_row, one_mask_column = T.const(
+    "sums_dq, mask_grad, one_mask_row, one_mask_column", "bool"
+)
+mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
+    "mask_batch, mask_heads, mask_rows, mask_columns"
+)
+
+# What is kept for each query. A late scale folds the second into the first.
+SHIFT, LOG_SUM, DELTA, STATISTICS = 0, 1, 2, 3
+
+# The rows that one block of the element-wise kernels takes.
+ROWS = 32
+
+Statistic = Callable[[int, Any], Any]
+
+
+@T.macro
+def differentiate(
+    scores: Any, slopes: Any, tile: Tile, statistic: Statistic, rules: Rules, kept_gain: Any
+) -> None:
+    """Turns scores into the weights that met V, and `slopes` from dP into dS."""
+    for i, j in T.Parallel(*tile.shape):
+        query, _ = tile.query_and_key(i, j)
+        power = exponent(scores[i, j], statistic(SHIFT, query), rules)
+        scores[i, j] = T.exp2(power if late_scale else power - statistic(LOG_SUM, query))
+    key = rules.seed[0]
+    for i, j in T.Parallel(*tile.shape):
+        query, _ = tile.query_and_key(i, j)
+        if has_dropout:
+            gain = kept_gain if is_kept(tile, i, j, key, rules) else 0.0
+            slopes[i, j] = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))
+            scores[i, j] *= gain
+        else:
+            slopes[i, j] = scores[i, j] * (slopes[i, j] - statistic(DELTA, query))
+
+
+def reader(statistics: Any, tile: Tile) -> Statistic:
+    """Reads a tile's statistics straight from global memory."""
+    return lambda which, query: statistics[tile.item, tile.head, which, tile.first_query + query]
+
+
+@T.macro
+def fold(values: Any, result: Any, dimension: int, is_summed: Any) -> None:
+    if is_summed:
+        T.reduce_sum(values, result, dim=dimension)
+    else:
+        T.copy(values, result)
+
+
+@T.macro
+def multiply(values: Any, factor: Any) -> None:
+    for i, j in T.Parallel(*values.shape):
+        values[i, j] *= factor
+
+
+@T.prim_func
+def flash_attn_backward(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    mask: Mask,
+    seed: Seed,
+    out: Outputs,
+    maxima: RowValues,
+    sums: RowValues,
+    d_out: Outputs,
+    dq: Queries,
+    dk: Keys,
+    dv: Values,
+    d_mask: T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype),
+    statistics: T.StridedTensor((batch, heads, STATISTICS, q_length), dtype=T.float32),
+    dq_sum: T.StridedTensor((batch, heads, q_length, head_size), dtype=T.float32),
+    query_route: route_type("query_route"),
+    key_route: route_type("key_route"),
+    scale: T.float32,
+    diagonal: T.int32,
+    drop_below: T.int32,
+    kept_gain: T.float32,
+) -> None:
+    rules = Rules(mask, seed, scale, diagonal, drop_below)
+    rows_grid = T.ceildiv(q_length, ROWS), heads, batch
+
+    # Each query's statistics.
+    with T.Kernel(*rows_grid, threads=128, name="statistics") as (block, head, item):
+        outputs = T.alloc_fragment((ROWS, block_v), T.float32)
+        products = T.alloc_fragment((ROWS, block_v), T.float32)
+        delta = T.alloc_fragment((ROWS,), T.float32)
+        first_row = block * ROWS
+        T.copy(out[item, head, first_row, 0], outputs)
+        T.copy(d_out[item, head, first_row, 0], products)
+        for i, j in T.Parallel(ROWS, block_v):
+            products[i, j] *= outputs[i, j]
+        T.reduce_sum(products, delta, dim=1)
+        for i in T.Parallel(ROWS):
+            row = first_row + i
+            row_sum = sums[item, head, row]
+            log_sum = T.infinity(T.float32) if row_sum == 0 else T.log2(row_sum)
+            shift = maxima[item, head, row]
+            statistics[item, head, SHIFT, row] = shift + log_sum if late_scale else shift
+            statistics[item, head, LOG_SUM, row] = log_sum
+            statistics[item, head, DELTA, row] = delta[i]
+        if sums_dq:
+            zeros = T.alloc_fragment((ROWS, block_k), T.float32)
+            T.clear(zeros)
+            T.copy(zeros, dq_sum[item, head, first_row, 0])
+
+    # dK and dV. Scores are transposed, so that P and dS are left operands as they stand.
+    grid = T.ceildiv(kv_length, block_n), kv_heads, batch
+    with T.Kernel(*grid, threads=threads, name="keys") as (block, kv_head, item):
+        k_tile = T.alloc_shared((block_n, block_k), dtype)
+        v_tile = T.alloc_shared((block_n, block_v), dtype)
+        q_tile = T.alloc_shared((block_m, block_k), dtype)
+        d_out_tile = T.alloc_shared((block_m, block_v), dtype)
+        row_tile = T.alloc_shared((STATISTICS, block_m), T.float32)
+        scores = T.alloc_fragment((block_n, block_m), T.float32)
+        slopes = T.alloc_fragment((block_n, block_m), T.float32)
+        weights = T.alloc_fragment((block_n, block_m), dtype)
+        d_scores = T.alloc_fragment((block_n, block_m), dtype)
+        d_scores_tile = T.alloc_shared((block_n, block_m), dtype)
+        dq_share = T.alloc_fragment((block_m, block_k), T.float32)
+        dk_total = T.alloc_fragment((block_n, block_k), T.float32)
+        dv_total = T.alloc_fragment((block_n, block_v), T.float32)
+
+        first_key = block * block_n
+        first = T.max(first_key - diagonal, 0) // block_m if causal and not has_mask else 0
+        group = heads // kv_heads
+        T.copy(k[item, kv_head, first_key, 0], k_tile)
+        T.copy(v[item, kv_head, first_key, 0], v_tile)
+        T.clear(dk_total)
+        T.clear(dv_total)
+        for head in T.serial(kv_head * group, (kv_head + 1) * group):
+            end = query_route[item, head, block, 0] if has_mask else T.ceildiv(q_length, block_m)
+            for step in T.Pipelined(first, end, num_stages=stages):
+                number, is_masked = visit(query_route, item, head, block, step)
+                first_row = number * block_m
+                tile = Tile(item, head, first_row, first_key, (block_n, block_m), transposed=True)
+                T.copy(q[item, head, first_row, 0], q_tile)
+                T.copy(d_out[item, head, first_row, 0], d_out_tile)
+                T.copy(statistics[item, head, 0, first_row], row_tile)
+                T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
+                T.gemm(v_tile, d_out_tile, slopes, transpose_B=True, clear_accum=True)
+                apply_rules(scores, tile, is_masked, rules)
+                differentiate(scores, slopes, tile, lambda *at: row_tile[at], rules, kept_gain)
+
+                T.copy(scores, weights)
+                T.copy(slopes, d_scores)
+                if sums_dq:
+                    T.copy(d_scores, d_scores_tile)
+                T.gemm(weights, d_out_tile, dv_total)
+                if sums_dq:
+                    T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True, clear_accum=True)
+                T.gemm(d_scores, q_tile, dk_total)
+                if sums_dq:
+                    T.atomic_add(dq_sum[item, head, first_row, 0], dq_share)
+        multiply(dk_total, scale)
+        T.copy(dk_total, dk[item, kv_head, first_key, 0])
+        T.copy(dv_total, dv[item, kv_head, first_key, 0])
+
+    # dQ, from its sum.
+    if sums_dq:
+        with T.Kernel(*rows_grid, threads=128, name="round_dq") as (block, head, item):
+            total = T.alloc_fragment((ROWS, block_k), T.float32)
+            T.copy(dq_sum[item, head, block * ROWS, 0], total)
+            multiply(total, scale)
+            T.copy(total, dq[item, head, block * ROWS, 0])
+
+    # Or dQ by itself. A block owns `block_n` queries and walks the keys.
+    if not sums_dq:
+        grid = T.ceildiv(q_length, block_n), heads, batch
+        with T.Kernel(*grid, threads=threads, name="queries") as (block, head, item):
+            q_tile = T.alloc_shared((block_n, block_k), dtype)
+            d_out_tile = T.alloc_shared((block_n, block_v), dtype)
+            row_tile = T.alloc_shared((STATISTICS, block_n), T.float32)
+            k_tile = T.alloc_shared((block_m, block_k), dtype)
+            v_tile = T.alloc_shared((block_m, block_v), dtype)
+            scores = T.alloc_fragment((block_n, block_m), T.float32)
+            slopes = T.alloc_fragment((block_n, block_m), T.float32)
+            d_scores = T.alloc_fragment((block_n, block_m), dtype)
+            total = T.alloc_fragment((block_n, block_k), T.float32)
+
+            first_row = block * block_n
+            kv_head = head // (heads // kv_heads)
+            steps = count_key_steps(key_route, item, head, block, (block_n, block_m), rules)
+            T.copy(q[item, head, first_row, 0], q_tile)
+            T.copy(d_out[item, head, first_row, 0], d_out_tile)
+            T.copy(statistics[item, head, 0, first_row], row_tile)
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=stages):
+                number, is_masked = visit(key_route, item, head, block, step)
+                tile = Tile(item, head, first_row, number * block_m, (block_n, block_m))
+                T.copy(k[item, kv_head, tile.first_key, 0], k_tile)
+                T.copy(v[item, kv_head, tile.first_key, 0], v_tile)
+                T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+                T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
+                apply_rules(scores, tile, is_masked, rules)
+                differentiate(scores, slopes, tile, lambda *at: row_tile[at], rules, kept_gain)
+                T.copy(slopes, d_scores)
+                T.gemm(d_scores, k_tile, total)
+            multiply(total, scale)
+            T.copy(total, dq[item, head, first_row, 0])
+
+    # dMask. A block owns a tile of it, and sums dS over everything that the mask is broadcast to.
+    if mask_grad:
+        planes = mask_batch * mask_heads
+        grid = T.ceildiv(mask_columns, block_m), T.ceildiv(mask_rows, block_m), planes
+        with T.Kernel(*grid, threads=threads, name="mask") as (column, row, plane):
+            q_tile = T.alloc_shared((block_m, block_k), dtype)
+            k_tile = T.alloc_shared((block_m, block_k), dtype)
+            v_tile = T.alloc_shared((block_m, block_v), dtype)
+            d_out_tile = T.alloc_shared((block_m, block_v), dtype)
+            scores = T.alloc_fragment((block_m, block_m), T.float32)
+            slopes = T.alloc_fragment((block_m, block_m), T.float32)
+            total = T.alloc_fragment((block_m, block_m), T.float32)
+
+            mask_item, mask_head = plane // mask_heads, plane % mask_heads
+            shared_heads = heads // mask_heads
+            row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
+            column_tiles = T.ceildiv(kv_length, block_m) if one_mask_column else 1
+            T.clear(total)
+            for use in T.serial(batch // mask_batch * shared_heads):
+                item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
+                kv_head = head // (heads // kv_heads)
+                for step in T.serial(row_tiles * column_tiles):
+                    first_row = (row + step // column_tiles) * block_m
+                    first_key = (column + step % column_tiles) * block_m
+                    tile = Tile(item, head, first_row, first_key, (block_m, block_m))
+                    T.copy(q[item, head, first_row, 0], q_tile)
+                    T.copy(k[item, kv_head, first_key, 0], k_tile)
+                    T.copy(v[item, kv_head, first_key, 0], v_tile)
+                    T.copy(d_out[item, head, first_row, 0], d_out_tile)
+                    T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+                    T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
+                    apply_rules(scores, tile, True, rules)
+                    differentiate(scores, slopes, tile, reader(statistics, tile), rules, kept_gain)
+                    for i, j in T.Parallel(block_m, block_m):
+                        total[i, j] += slopes[i, j]
+
+            height, width = 1 if one_mask_row else block_m, 1 if one_mask_column else block_m
+            narrow = T.alloc_fragment((block_m, width), T.float32)
+            result = T.alloc_fragment((height, width), T.float32)
+            fold(total, narrow, 1, one_mask_column)
+            fold(narrow, result, 0, one_mask_row)
+            T.copy(result, d_mask[mask_item, mask_head, row * block_m, column * block_m])
