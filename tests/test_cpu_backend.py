@@ -313,6 +313,7 @@ def test_copies_convert_and_clip_on_every_side(run, source, tile, target, order)
     ("m", "n", "k", "transpose_a", "transpose_b", "dtype", "result"),
     [
         (1, 1, 1, False, False, torch.float32, torch.float32),
+        (40, 1, 1, False, False, torch.bfloat16, torch.float32),
         (13, 37, 5, True, False, torch.float16, torch.float16),
         (37, 3, 19, False, True, torch.float32, torch.float32),
         (2, 5, 64, False, True, torch.int8, torch.int32),

@@ -63,8 +63,9 @@ class CopyLowering {
       const bool is_load = kernel_.space(source_) == Space::Global;
       const Region& tile = is_load ? target_ : source_;
       const bool converts = kernel_.dtype(source_) != kernel_.dtype(target_);
-      if (converts && kernel_.space(tile) != Space::Global && is_lane(tile)) {
-        return convert_apart(kernel_.dtype(tile), is_load ? source_inner_ : target_inner_);
+      const int inner = is_load ? source_inner_ : target_inner_;
+      if (converts && kernel_.space(tile) != Space::Global && is_lane(tile) && shape_[inner] > 1) {
+        return convert_apart(kernel_.dtype(tile), inner);
       }
     }
     clip_.narrow_to(kernel_.buffer(source_.buffer), source_);
