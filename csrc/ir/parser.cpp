@@ -87,6 +87,7 @@ class Parser : ExprParser {
     tokens.expect(":");
     declared.type = dtype();
     if (flag("multiple")) declared.multiple = count();
+    if (flag("below")) declared.below = count();
     variables[declared.name] = declared.variable();
     return declared;
   }

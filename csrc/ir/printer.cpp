@@ -179,7 +179,8 @@ std::string program_text(const Signature& signature, const std::string& kernels)
   std::string text = cat("program ", signature.name, " {\n");
   for (const Symbol& symbol : signature.symbols) {
     text += cat("  ", keyword(kSymbolKinds, symbol.kind), " ", symbol.name, ": ", symbol.type,
-                flag(symbol.multiple > 1, cat("multiple ", symbol.multiple)), "\n");
+                flag(symbol.multiple > 1, cat("multiple ", symbol.multiple)),
+                flag(symbol.below > 0, cat("below ", symbol.below)), "\n");
   }
   for (const Buffer& tensor : signature.tensors) text += cat("  ", buffer_text(tensor), "\n");
   return text + kernels + "}\n";

@@ -29,7 +29,7 @@ int64_t Buffer::bytes() const {
 
 Expr Symbol::variable() const {
   Facts facts;
-  if (kind == Kind::Dynamic) facts = {0, facts.max, multiple};
+  if (kind == Kind::Dynamic) facts = {0, below > 0 ? below - 1 : facts.max, multiple};
   return tlt::variable(name, type, facts);
 }
 

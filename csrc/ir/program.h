@@ -45,6 +45,7 @@ struct Symbol {
   std::string name;
   DType type = DType::Int32;
   int64_t multiple = 1;  ///< Divides a dynamic size.
+  int64_t below = 0;     ///< Exceeds a dynamic size, unless it is zero.
 
   [[nodiscard]] Expr variable() const;
 };

@@ -37,8 +37,10 @@ DiskKey disk_key(const Program& program, const Specialization& specialization, c
       cat(program.name, "-", device.target->name, device.simulated ? "-simulated" : "");
   std::string text = cat(label, "\n", compiler, "\n", toolchain.identity, "\n");
   for (const auto& [name, value] : specialization.constants) text += cat(name, " = ", value, "\n");
-  for (const auto& [unit_dimension, aligned, whole_vectors] : specialization.tensors) {
-    text += cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, "\n");
+  for (const auto& [unit_dimension, aligned, whole_vectors, short_strides] :
+       specialization.tensors) {
+    text +=
+        cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides, "\n");
   }
   return {label, cat(text, program.ir)};
 }

@@ -1,5 +1,7 @@
 #include "jit/tensor_class.h"
 
+#include <algorithm>
+
 #include "support/arithmetic.h"
 
 namespace tlt::jit {
@@ -21,6 +23,14 @@ int find_unit_dimension(const TensorArgument& tensor) {
   return last >= 0 && tensor.sizes[last] <= 1 ? last : -1;
 }
 
+bool has_short_strides(const TensorArgument& tensor) {
+  const int64_t limit = TensorClass::kShortStrideBytes / size_in_bytes(tensor.dtype);
+  for (int dimension = std::max(0, tensor.rank - 2); dimension < tensor.rank; ++dimension) {
+    if (tensor.strides[dimension] >= limit) return false;
+  }
+  return true;
+}
+
 TensorClass classify_along(TensorArgument& tensor, int unit_dimension) {
   const int64_t vector = kVectorBytes / size_in_bytes(tensor.dtype);
   const int64_t row = tensor.sizes[unit_dimension];
@@ -37,14 +47,16 @@ TensorClass classify_along(TensorArgument& tensor, int unit_dimension) {
   }
   return {.unit_dimension = static_cast<int8_t>(unit_dimension),
           .aligned = aligned,
-          .whole_vectors = aligned && row % vector == 0};
+          .whole_vectors = aligned && row % vector == 0,
+          .short_strides = has_short_strides(tensor)};
 }
 
 }  // namespace
 
 TensorClass classify(TensorArgument& tensor) {
   const int unit_dimension = find_unit_dimension(tensor);
-  return unit_dimension < 0 ? TensorClass{} : classify_along(tensor, unit_dimension);
+  return unit_dimension < 0 ? TensorClass{.short_strides = has_short_strides(tensor)}
+                            : classify_along(tensor, unit_dimension);
 }
 
 TensorClass classify_row_major(TensorArgument& tensor) {

@@ -70,12 +70,14 @@ class Binder {
   }
 
   void classify(Buffer& tensor, const TensorClass& known, std::vector<Symbol>& symbols) {
-    const int64_t vector =
-        kVectorBytes / std::max(1, size_in_bytes(named_type(bind(tensor.element))));
-    const auto promise_multiple = [&](const Expr& expr) {
+    const int element = std::max(1, size_in_bytes(named_type(bind(tensor.element))));
+    const auto symbol_of = [&](const Expr& expr) {
       const auto symbol = std::ranges::find(symbols, expr->name, &Symbol::name);
-      if (expr->op != Op::Variable || symbol == symbols.end()) return;
-      symbol->multiple = std::lcm(symbol->multiple, vector);
+      return expr->op != Op::Variable || symbol == symbols.end() ? nullptr : &*symbol;
+    };
+    const auto promise_multiple = [&](const Expr& expr) {
+      if (Symbol* symbol = symbol_of(expr))
+        symbol->multiple = std::lcm(symbol->multiple, kVectorBytes / element);
     };
     if (known.aligned) tensor.alignment = kVectorBytes;
     for (int i = 0; i < std::min<int>(tensor.rank(), static_cast<int>(tensor.strides.size()));
@@ -87,6 +89,9 @@ class Binder {
       } else if (known.aligned) {
         promise_multiple(stride);
       }
+      Symbol* symbol = symbol_of(stride);
+      if (symbol != nullptr && known.short_strides && i + 2 >= tensor.rank())
+        symbol->below = TensorClass::kShortStrideBytes / element;
     }
   }
 

@@ -39,11 +39,12 @@ Inspection inspect(const std::string& ir, const Specialization& specialization,
 
 void bind_specializations(py::module_& module) {
   py::class_<TensorClass>(module, "TensorClass")
-      .def(py::init<int8_t, bool, bool>(), "unit_dimension"_a = -1, "aligned"_a = false,
-           "whole_vectors"_a = false)
+      .def(py::init<int8_t, bool, bool, bool>(), "unit_dimension"_a = -1, "aligned"_a = false,
+           "whole_vectors"_a = false, "short_strides"_a = false)
       .def_readonly("unit_dimension", &TensorClass::unit_dimension)
       .def_readonly("aligned", &TensorClass::aligned)
-      .def_readonly("whole_vectors", &TensorClass::whole_vectors);
+      .def_readonly("whole_vectors", &TensorClass::whole_vectors)
+      .def_readonly("short_strides", &TensorClass::short_strides);
   py::class_<Specialization>(module, "Specialization")
       .def(py::init<decltype(Specialization::constants), decltype(Specialization::tensors)>(),
            "constants"_a, "tensors"_a)

@@ -16,6 +16,10 @@ struct TensorClass {
   bool aligned = false;
   /// So is the size of the unit dimension: no 16-byte access straddles its end.
   bool whole_vectors = false;
+  /// The last two strides are below kShortStrideBytes, so 32 bits reach all of a tile.
+  bool short_strides = false;
+
+  static constexpr int64_t kShortStrideBytes = int64_t{1} << 21;
 
   bool operator==(const TensorClass&) const = default;
 };

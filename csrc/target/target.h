@@ -43,14 +43,16 @@ struct Target {
 
   // GPUs
   int lanes = 1;  ///< Of a warp or wave.
+  int dies = 1;   ///< Each has an L2 cache of its own, and they take a launch's blocks in turn.
   int max_threads = 1024;
-  int64_t shared_bytes = 0;  ///< The most that one block can have.
-  int banks = 32;            ///< Of shared memory, 4 bytes each.
+  int64_t shared_bytes = 0;     ///< The most that one block can have.
+  int banks = 32;               ///< Of shared memory, 4 bytes each.
   LaneGroups wide_read_groups;  ///< For 16-byte reads, where they are not consecutive lanes.
   std::vector<MatrixInstruction> matrix_instructions;  ///< The preferred one first.
   bool warpgroup_gemm = false;  ///< Four warps multiply straight from shared memory (wgmma).
   bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
   bool buffer_loads = false;    ///< A load can check its own bounds.
+  bool rounds_bfloat16 = true;  ///< One instruction rounds a float32 to a bfloat16.
 
   // CPUs
   int vector_bytes = 16;
