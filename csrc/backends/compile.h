@@ -12,8 +12,8 @@
 namespace tlt {
 
 /// Called after each pass with the kernel's name, the pass's name and the IR that it left.
-using PassObserver = std::function<void(const std::string& kernel, const std::string& pass,
-                                        const std::string& ir)>;
+using PassObserver =
+    std::function<void(const std::string& kernel, const std::string& pass, const std::string& ir)>;
 
 /// Thread-safe. Throws a UserError where the program cannot be compiled for the target.
 ProgramPlan compile_program(std::string_view ir, const Specialization& specialization,

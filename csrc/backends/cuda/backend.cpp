@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 
 #include "analysis/effects.h"
+#include "backends/cuda/insert_fences.h"
 #include "backends/cuda/lower_roles.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
@@ -53,6 +54,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("split_roles", split_roles);  // Last, so that both roles have the same loops.
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.run("insert_awaits", insert_awaits);
+  pipeline.run("insert_fences", insert_fences);
   pipeline.lower("lower_roles", lower_roles);
   pipeline.run("remove_unused", remove_unused);
 

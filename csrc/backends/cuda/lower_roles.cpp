@@ -82,8 +82,6 @@ void lower_roles(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
   const bool has_producer = !kernel.producer.empty();
   if (has_producer) threads.barrier = {evaluate("sync_threads", {}, {kernel.thread_count()})};
-  if (std::ranges::any_of(kernel.body, contains<Await>))
-    threads.barrier.insert(threads.barrier.begin(), evaluate("fence_async"));
 
   Rings rings(threads);
   Block body = lower_consumers(kernel, threads, rings);

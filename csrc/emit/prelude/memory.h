@@ -45,4 +45,3 @@ DEVICE void store_global_prefix(T* to, const T* from, i32 count) {
     for (int i = 0; i < N; ++i) store_global<1>(to + i, from + i, i < count);
   }
 }
-

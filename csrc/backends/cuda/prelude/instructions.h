@@ -222,14 +222,14 @@ DEVICE void tma_wait_read() {
 
 // ---- mma.sync: c += a b, with the fragments of the PTX manual ----
 
-#define DEFINE_MMA(name, T, shape_and_types)                                                 \
-  DEVICE void name(f32* c, const T* a, const T* b) {                                         \
-    const u32* x = reinterpret_cast<const u32*>(a);                                          \
-    const u32* y = reinterpret_cast<const u32*>(b);                                          \
-    asm("mma.sync.aligned." shape_and_types                                                  \
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                     \
-        : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));                 \
+#define DEFINE_MMA(name, T, shape_and_types)                                 \
+  DEVICE void name(f32* c, const T* a, const T* b) {                         \
+    const u32* x = reinterpret_cast<const u32*>(a);                          \
+    const u32* y = reinterpret_cast<const u32*>(b);                          \
+    asm("mma.sync.aligned." shape_and_types                                  \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                     \
+        : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1])); \
   }
 DEFINE_MMA(mma_m16n8k16, f16, "m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(mma_m16n8k16, bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
@@ -249,6 +249,11 @@ DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending>
 DEVICE void wgmma_wait() {
+  // ptxas moves a wait to the top of its basic block, ahead of the work that should overlap the
+  // gemm. A loop that never repeats starts a new block here.
+  asm volatile(
+      "{ .reg .pred never; .reg .b32 rows; again: mov.u32 rows, %nctaid.y;"
+      " setp.eq.u32 never, rows, 0; @never bra.uni again; }");
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 // Keeps the compiler from moving these registers' uses across a fence or a wait.
