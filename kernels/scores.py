@@ -128,7 +128,8 @@ def is_kept(tile: Tile, row: Any, column: Any, seed: Any, rules: Rules) -> Any:
     """
     query_in_tile, key_in_tile = tile.query_and_key(row, column)
     query, key = tile.first_query + query_in_tile, tile.first_key + key_in_tile
-    words = philox((key & ~9, query & ~8, tile.head, tile.item), seed)
-    pair = tuple(T.if_then_else(query & 8 == 0, words[i], words[i + 2]) for i in (0, 1))
-    word = pair[0] if key & 8 == 0 else pair[1]
-    return (word & 0xFFFF if key & 1 == 0 else word >> 16) >= rules.drop_below
+    draw = key // 16 * 4 + key % 8 // 2, query // 16 * 8 + query % 8
+    words = philox((*draw, tile.head, tile.item), seed)
+    pair = tuple(T.if_then_else(query % 16 < 8, words[i], words[i + 2]) for i in (0, 1))
+    word = pair[0] if key % 16 < 8 else pair[1]
+    return (word & 0xFFFF if key % 2 == 0 else word >> 16) >= rules.drop_below

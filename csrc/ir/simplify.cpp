@@ -142,6 +142,8 @@ Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
   for (const auto& [atom, coefficient] : sum.terms) {
     if (coefficient % divisor == 0) {
       whole.add(atom, coefficient / divisor);
+    } else if (atom.is_multiple_of(divisor) && atom != dividend) {
+      whole.add(atom / divisor, coefficient);
     } else {
       rest.add(atom, coefficient);
     }

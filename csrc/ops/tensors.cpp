@@ -14,6 +14,8 @@ using torch::headeronly::ScalarType;
 /// Python's name for a type that our kernels do not take.
 std::string python_name(ScalarType type) {
   if (type == ScalarType::Double) return "float64";
+  if (type == ScalarType::Half) return "float16";
+  if (type == ScalarType::Float) return "float32";
   if (type == ScalarType::Long) return "int64";
   if (type == ScalarType::Int) return "int32";
   if (type == ScalarType::Short) return "int16";

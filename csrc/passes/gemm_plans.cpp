@@ -16,7 +16,7 @@ bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, i
   if (tile.space != Space::Shared || operand != tile.whole()) return false;
   if (!tile.layout) return share % 16 == 0;  // The narrowest panel, whichever way they will lie.
   const Run panel = panel_of(*tile.layout);
-  return panel.dimension == k_dimension || share % panel.width == 0;
+  return panel.dimension == k_dimension || share % panel.width == 0 || panel.width % share == 0;
 }
 
 bool suits_warpgroups(const Gemm& gemm, const Gemm::Plan& plan, const Kernel& kernel, int warps) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cuda/matrix_stores.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
@@ -43,11 +44,11 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
     if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->plan->asynchronous)
       return lower_wgmma(*gemm, threads);
-    if (const auto* copy = stmt.as<Copy>(); copy != nullptr && !copy->staging.empty()) {
-      stores_in_flight = true;
-      return lower_staged_store(*copy, threads);
-    }
-    return std::nullopt;
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr) return std::nullopt;
+    if (copy->staging.empty()) return lower_matrix_store(*copy, threads);
+    stores_in_flight = true;
+    return lower_staged_store(*copy, threads);
   });
   rings.select_slots(block);
   // Shared memory must outlive the reads of TMA.

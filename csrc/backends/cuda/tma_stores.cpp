@@ -5,6 +5,7 @@
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
+#include "backends/cuda/matrix_stores.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "lowering/lower.h"
@@ -16,18 +17,17 @@ namespace {
 
 constexpr int64_t kRows = 16;  ///< That a warp holds together.
 
-/// The columns of one run of a warp's rows, if the fragment lies as an accumulator does, or 0.
-int64_t columns_of_warp(const Buffer& fragment, int warps) {
-  const Layout& layout = *fragment.layout;
-  if (layout.rank() != 2 || layout.digits(0).size() < 2 || layout.digits(1).size() < 3) return 0;
-  const Digits& rows = layout.digits(0);
-  const Digits& columns = layout.digits(1);
-  const bool is_accumulator =
-      rows[0] == Digit{Axis::Lane, 8, 4} && rows[1] == Digit{Axis::Register, 2, 2} &&
-      columns[0] == Digit{Axis::Register, 2, 1} && columns[1] == Digit{Axis::Lane, 4, 1} &&
-      columns[2].axis == Axis::Register && columns[2].stride == 4;
-  const bool exact = layout.size(Axis::Register) * 32 * warps == fragment.elements();
-  return is_accumulator && exact ? 8 * columns[2].extent : 0;
+/// Why TMA cannot write a staged panel, or nothing if it can.
+std::string tma_objection(const Copy& copy, const Kernel& kernel) {
+  const Buffer& tensor = kernel.buffer(copy.target.buffer);
+  if (std::string why = tensor_map_objection(tensor, copy.target); !why.empty()) return why;
+  const std::vector<int> dimensions = copy.target.dimensions();
+  if (!tensor.sizes[dimensions[1]].is_multiple_of(16 / size_in_bytes(tensor.dtype()))) {
+    return "its rows must be whole runs of 16 bytes";
+  }
+  const auto may_be_negative = [&](int i) { return copy.target.ranges[i].start->facts.min < 0; };
+  return std::ranges::any_of(dimensions, may_be_negative) ? "the tile may start before the tensor"
+                                                          : "";
 }
 
 class StoreStager {
@@ -38,41 +38,36 @@ class StoreStager {
     for (Stmt& stmt : block) {
       for (Block* inner : blocks_of(stmt)) stage(*inner, in_loop || stmt.as<For>() != nullptr);
       auto* copy = stmt.as<Copy>();
-      if (copy == nullptr || kernel_.space(copy->target) != Space::Global) continue;
-      const int64_t columns =
-          columns_of_warp(kernel_.buffer(copy->source.buffer), context_.warps(kernel_));
-      if (columns == 0) continue;
-      const DType dtype = kernel_.dtype(copy->target);
-      std::string why_not = objection(*copy, columns, in_loop);
-      if (why_not.empty()) {
-        copy->staging = staging_for(dtype, widest_panel(columns * size_in_bytes(dtype)));
-        if (copy->staging.empty()) why_not = "no shared memory is left";
-      }
-      context_.note(stmt.location, why_not.empty() ? "TMA stores to `" : "declined TMA for `",
-                    copy->target.buffer, why_not.empty() ? "`" : "`: ", why_not);
+      if (copy != nullptr && kernel_.space(copy->target) == Space::Global)
+        stage(*copy, stmt.location, in_loop);
     }
   }
 
  private:
-  [[nodiscard]] std::string objection(const Copy& copy, int64_t columns, bool in_loop) const {
+  void stage(Copy& copy, const Location& location, bool in_loop) {
     const Buffer& tensor = kernel_.buffer(copy.target.buffer);
-    const int element = size_in_bytes(tensor.dtype());
-    if (std::string why = tensor_map_objection(tensor, copy.target); !why.empty()) return why;
-    if (contiguous_dimension(tensor, copy.target) != 1 || !is_float(tensor.dtype()) ||
-        widest_panel(columns * element) == 0 ||
-        !tensor.sizes[copy.target.dimensions()[1]].is_multiple_of(16 / element)) {
-      return "its rows must be floats, in whole runs of 16 bytes";
-    }
-    if (copy.target.ranges[copy.target.dimensions()[0]].start->facts.min < 0 ||
-        copy.target.ranges[copy.target.dimensions()[1]].start->facts.min < 0) {
-      return "the tile may start before the tensor does";
-    }
-    // Such stores finish in no particular order.
+    const int64_t columns =
+        columns_of_warp(kernel_.buffer(copy.source.buffer), context_.warps(kernel_));
+    const int64_t panel_bytes = widest_panel(columns * size_in_bytes(tensor.dtype()));
+    if (columns == 0 || panel_bytes == 0 || !is_float(tensor.dtype()) ||
+        contiguous_dimension(tensor, copy.target) != 1)
+      return;
+
+    const auto decline = [&](std::string_view why) {
+      context_.note(location, "declined TMA for `", tensor.name, "`: ", why);
+    };
+    // Staged stores finish in no particular order.
     if (count_readers(kernel_.body, tensor.name) > 0 ||
         count_writers(kernel_.body, tensor.name) > 1 || (in_loop && !copy.atomic)) {
-      return "the kernel may touch the same elements again";
+      return decline("the kernel may touch the same elements again");
     }
-    return "";
+    const std::string objection = tma_objection(copy, kernel_);
+    if (!objection.empty()) decline(objection);
+    if (!objection.empty() && (copy.atomic || !is_half(tensor.dtype()))) return;
+    copy.staging = staging_for(tensor.dtype(), panel_bytes);
+    if (copy.staging.empty()) return decline("no shared memory is left");
+    context_.note(location, objection.empty() ? "TMA stores" : "lanes store whole rows", " to `",
+                  tensor.name, "`");
   }
 
   /// With two slots a warp fills one panel while TMA reads the other.
@@ -95,28 +90,115 @@ class StoreStager {
   std::map<std::pair<DType, int64_t>, std::string> staging_;
 };
 
-/// Writes the panel whose registers start at `first` to the staging rows from `top`.
-Block write_panel(Threads& threads, const Buffer& fragment, const Expr& first,
-                  const Buffer& staging, const Expr& top) {
-  const Expr lane = threads.lane.variable();
-  const int64_t columns = staging.shape()[1];
-  const bool by_matrices = is_half(staging.dtype());
-  const int64_t count = by_matrices ? 8 : 2;
-  const Buffer& vector = threads.add_registers("vector", staging.dtype(), count);
-  return threads.unrolled("v", columns / 2 / count, [&](const Expr& v) {
-    Block block = assign_registers(threads, vector, 0, count, [&](const Expr& i) {
-      return load(fragment.name, fragment.dtype(), {first + v * count + i});
+/// One copy, a panel at a time.
+class StagedStore {
+ public:
+  StagedStore(const Copy& copy, Threads& threads)
+      : copy_(copy),
+        threads_(threads),
+        fragment_(threads.kernel.buffer(copy.source.buffer)),
+        staging_(threads.kernel.buffer(copy.staging)),
+        columns_(staging_.shape()[1]),
+        slots_(staging_.shape()[0] / kRows / threads.warps),
+        panels_(fragment_.layout->size(Axis::Register) / (columns_ / 2)),
+        lane_(threads.lane.variable()) {}
+
+  Block by_tma() {
+    const TensorView view(threads_.kernel, copy_.target, staging_, kRows);
+    const Expr leads = equal(lane_, 0);
+    // Panels that all fit at once share one fence. Others take the slots in turn.
+    const int64_t together = panels_ <= slots_ ? panels_ : 1;
+    return threads_.unrolled("batch", panels_ / together, [&](const Expr& batch) {
+      const auto each_panel = [&](const std::function<Block(const Expr&)>& body) {
+        return threads_.unrolled("panel", together,
+                                 [&](const Expr& i) { return body(batch * together + i); });
+      };
+      const Expr needs_all = either(boolean(together == slots_),
+                                    both(boolean(panels_ % slots_ != 0), equal(batch, 0)));
+      Block block = when(both(leads, needs_all), {evaluate("tma_wait_read", {}, {0})});
+      append(block, when(both(leads, negation(needs_all)), {evaluate("tma_wait_read", {}, {1})}));
+      block.push_back(evaluate("sync_warp"));
+      append(block, each_panel([&](const Expr& panel) { return write(panel); }));
+      append(block, {evaluate("fence_async"), evaluate("sync_warp")});
+
+      Block issue = each_panel([&](const Expr& panel) -> Block {
+        Exprs arguments = view.coordinates(corner(panel));
+        arguments.insert(arguments.begin(), {view.map(), address(staging_.name, slot(panel))});
+        return {evaluate(copy_.atomic ? "tma_add" : "tma_store", arguments),
+                evaluate("tma_commit")};
+      });
+      append(block, when(leads, std::move(issue)));
+      return block;
     });
-    const Exprs within = by_matrices ? Exprs{lane % 16, v * 16 + lane / 16 * 8}
-                                     : Exprs{lane / 4 + v % 2 * 8, v / 2 * 8 + lane % 4 * 2};
-    const Expr place =
-        address(staging.name, top * columns + Threads::shared_address(staging, within).operand(0));
-    block.push_back(by_matrices
-                        ? evaluate("store_matrices", {place, address(vector.name, 0)})
-                        : evaluate("store_shared", {place, address(vector.name, 0)}, {count}));
+  }
+
+  /// Neighbouring lanes store neighbouring elements, which fills the cache's sectors.
+  Block by_lanes() {
+    const Buffer& tensor = threads_.kernel.buffer(copy_.target.buffer);
+    Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
+    append(block, threads_.unrolled("panel", panels_, [&](const Expr& panel) {
+      Block steps{evaluate("sync_warp")};
+      append(steps, write(panel));
+      steps.push_back(evaluate("sync_warp"));
+      append(steps, threads_.unrolled("v", kRows * columns_ / 32, [&](const Expr& v) -> Block {
+        const Expr element = v * 32 + lane_;
+        const Exprs within = columns_ >= 32
+                                 ? Exprs{v / (columns_ / 32), v % (columns_ / 32) * 32 + lane_}
+                                 : Exprs{element / columns_, element % columns_};
+        const Exprs index = copy_.target.indices(SplitIndex{corner(panel), within}.sum());
+        const Expr value = call("read_shared", {place(panel, within)}, {}, tensor.dtype());
+        return {evaluate("write_global", {address(tensor.name, tensor_offset(tensor, index)), value,
+                                          in_range(tensor, index)})};
+      }));
+      return steps;
+    }));
     return block;
-  });
-}
+  }
+
+ private:
+  /// Every copy ends in the last slot. One with an odd number of panels must start there too.
+  [[nodiscard]] Expr slot(const Expr& panel) const {
+    return (threads_.warp.variable() * slots_ + (panel + panels_) % slots_) * (kRows * columns_);
+  }
+  [[nodiscard]] Expr place(const Expr& panel, const Exprs& within) const {
+    return address(staging_.name,
+                   slot(panel) + Threads::shared_address(staging_, within).operand(0));
+  }
+  /// Of this warp's part of a panel, in the tile.
+  [[nodiscard]] Exprs corner(const Expr& panel) const {
+    return warp_corner(threads_, *fragment_.layout, panel * (columns_ / 2)).sum();
+  }
+
+  Block write(const Expr& panel) {
+    const bool by_matrices = is_half(staging_.dtype());
+    const int64_t count = by_matrices ? 8 : 2;
+    const Buffer& vector = threads_.add_registers("vector", staging_.dtype(), count);
+    return threads_.unrolled("v", columns_ / 2 / count, [&](const Expr& v) {
+      Block block = assign_registers(threads_, vector, 0, count, [&](const Expr& i) {
+        return load(fragment_.name, fragment_.dtype(), {panel * (columns_ / 2) + v * count + i});
+      });
+      const Expr registers = address(vector.name, 0);
+      block.push_back(
+          by_matrices ? evaluate("store_matrices",
+                                 {place(panel, SplitIndex{matrix_row(lane_), {0, v * 16}}.sum()),
+                                  registers})
+                      : evaluate("store_shared",
+                                 {place(panel, {lane_ / 4 + v % 2 * 8, v / 2 * 8 + lane_ % 4 * 2}),
+                                  registers},
+                                 {count}));
+      return block;
+    });
+  }
+
+  const Copy& copy_;
+  Threads& threads_;
+  const Buffer& fragment_;
+  const Buffer& staging_;
+  int64_t columns_;  ///< Of one panel, of which a thread holds half as many elements.
+  int64_t slots_;
+  int64_t panels_;
+  Expr lane_;
+};
 
 }  // namespace
 
@@ -125,34 +207,8 @@ void stage_stores(Kernel& kernel, Context& context) {
 }
 
 Block lower_staged_store(const Copy& copy, Threads& threads) {
-  const Buffer& fragment = threads.kernel.buffer(copy.source.buffer);
-  const Buffer& staging = threads.kernel.buffer(copy.staging);
-  const int64_t columns = staging.shape()[1];
-  const int64_t slots = staging.shape()[0] / kRows / threads.warps;
-  const int64_t registers = columns / 2;  // Of one panel.
-  const int64_t panels = fragment.layout->size(Axis::Register) / registers;
-  const TensorView view(threads.kernel, copy.target, staging, kRows);
-  const Expr leads = equal(threads.lane.variable(), 0);
-
-  return threads.unrolled("panel", panels, [&](const Expr& panel) {
-    // Every copy ends in the last slot. One with an odd number of panels must start there too.
-    const Expr top = (threads.warp.variable() * slots + (panel + panels) % slots) * kRows;
-    const Expr follows_itself = both(boolean(panels % slots != 0), equal(panel, 0));
-    Block block = when(both(leads, follows_itself), {evaluate("tma_wait_read", {}, {0})});
-    append(block, when(both(leads, negation(follows_itself)),
-                       {evaluate("tma_wait_read", {}, {slots - 1})}));
-    block.push_back(evaluate("sync_warp"));
-    append(block, write_panel(threads, fragment, panel * registers, staging, top));
-    append(block, {evaluate("fence_async"), evaluate("sync_warp")});
-
-    Exprs corner = threads.index_of(*fragment.layout, panel * registers).sum();
-    for (Expr& each : corner) each = substitute(each, {{threads.lane.name, 0}});
-    Exprs arguments = view.coordinates(corner);
-    arguments.insert(arguments.begin(), {view.map(), address(staging.name, top * columns)});
-    append(block, when(leads, {evaluate(copy.atomic ? "tma_add" : "tma_store", arguments),
-                               evaluate("tma_commit")}));
-    return block;
-  });
+  StagedStore store(copy, threads);
+  return tma_objection(copy, threads.kernel).empty() ? store.by_tma() : store.by_lanes();
 }
 
 }  // namespace tlt

@@ -1,0 +1,57 @@
+#include "backends/cuda/matrix_stores.h"
+
+#include "analysis/vectors.h"
+#include "ir/visit.h"
+#include "lowering/lower.h"
+
+namespace tlt {
+
+int64_t columns_of_warp(const Buffer& fragment, int warps) {
+  const Layout& layout = *fragment.layout;
+  if (layout.rank() != 2 || layout.digits(0).size() < 2 || layout.digits(1).size() < 3) return 0;
+  const Digits& rows = layout.digits(0);
+  const Digits& columns = layout.digits(1);
+  const bool is_accumulator =
+      rows[0] == Digit{Axis::Lane, 8, 4} && rows[1] == Digit{Axis::Register, 2, 2} &&
+      columns[0] == Digit{Axis::Register, 2, 1} && columns[1] == Digit{Axis::Lane, 4, 1} &&
+      columns[2].axis == Axis::Register && columns[2].stride == 4;
+  const bool exact = layout.size(Axis::Register) * 32 * warps == fragment.elements() &&
+                     layout.extent(0) * layout.extent(1) == fragment.elements();
+  return is_accumulator && exact ? 8 * columns[2].extent : 0;
+}
+
+SplitIndex warp_corner(const Threads& threads, const Layout& layout, const Expr& register_index) {
+  SplitIndex corner = threads.index_of(layout, register_index);
+  for (Expr& each : corner.thread) each = substitute(each, {{threads.lane.name, 0}});
+  return corner;
+}
+
+Exprs matrix_row(const Expr& lane) { return {lane % 16, lane / 16 * 8}; }
+
+std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
+  constexpr int64_t kElements = 8;  // Of each thread, and of each row of a matrix.
+  const Buffer& fragment = threads.kernel.buffer(copy.source.buffer);
+  const Buffer& tile = threads.kernel.buffer(copy.target.buffer);
+  if (tile.space != Space::Shared || !is_half(tile.dtype()) || copy.target != tile.whole())
+    return std::nullopt;
+  const int64_t columns = columns_of_warp(fragment, threads.warps);
+  const Run run = shared_run(*tile.layout, tile.dtype(), copy.target);
+  if (columns == 0 || columns % 16 != 0 || run.dimension != 1 || run.width != kElements)
+    return std::nullopt;
+
+  const Layout& layout = *fragment.layout;
+  const Buffer& vector = threads.add_registers("vector", tile.dtype(), kElements);
+  return threads.unrolled("v", layout.size(Axis::Register) / kElements, [&](const Expr& v) {
+    Block block = assign_registers(threads, vector, 0, kElements, [&](const Expr& i) {
+      return load(fragment.name, fragment.dtype(), {v * kElements + i});
+    });
+    SplitIndex row = warp_corner(threads, layout, v * kElements);
+    row.thread = SplitIndex{row.thread, matrix_row(threads.lane.variable())}.sum();
+    block.push_back(evaluate(
+        "store_matrices",
+        {Threads::shared_address(tile, copy.target, layout, row), address(vector.name, 0)}));
+    return block;
+  });
+}
+
+}  // namespace tlt

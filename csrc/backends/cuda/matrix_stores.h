@@ -1,0 +1,23 @@
+// stmatrix: a warp stores 16 x 16 elements of an accumulator to shared memory in one instruction.
+#pragma once
+
+#include <optional>
+
+#include "lowering/threads.h"
+
+namespace tlt {
+
+/// If a fragment lies as an accumulator does, with no replicas: the columns that a warp holds of
+/// each run of 16 rows. Otherwise 0.
+int64_t columns_of_warp(const Buffer& fragment, int warps);
+
+/// The element that this warp's first lane holds in a register.
+SplitIndex warp_corner(const Threads& threads, const Layout& layout, const Expr& register_index);
+
+/// Where the 8 elements start, from such a corner, whose address a lane gives to `store_matrices`.
+Exprs matrix_row(const Expr& lane);
+
+/// A copy from an accumulator to the rows of a 16-bit shared tile, or nothing for any other copy.
+std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads);
+
+}  // namespace tlt

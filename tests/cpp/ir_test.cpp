@@ -1,0 +1,164 @@
+// The IR's algebra, its text and its verifier.
+#include <algorithm>
+#include <random>
+
+#include "analysis/bounds.h"
+#include "backends/compile.h"
+#include "check.h"
+#include "ir/parser.h"
+#include "ir/printer.h"
+#include "ir/visit.h"
+#include "support/arithmetic.h"
+#include "support/embedded.h"
+
+namespace tlt {
+namespace {
+
+/// A simplified expression of x in [0, 12) and y in [-6, 6), and its plain values at each point.
+struct Sample {
+  Expr expr;
+  std::vector<int64_t> values;
+};
+
+constexpr int kPoints = 144;
+
+Substitution point(int number) { return {{"x", number % 12}, {"y", number / 12 - 6}}; }
+
+Sample random_sample(std::mt19937& random, int depth) {
+  const auto pointwise = [](const Expr& expr, const std::function<int64_t(int)>& value) {
+    Sample sample{expr, {}};
+    for (int i = 0; i < kPoints; ++i) sample.values.push_back(value(i));
+    return sample;
+  };
+  const int64_t number = 1 + static_cast<int64_t>(random() % 9);
+  if (depth == 0) {
+    const auto leaf = random() % 3;
+    if (leaf == 0) return pointwise(number - 4, [&](int) { return number - 4; });
+    if (leaf == 1)
+      return pointwise(variable("x", DType::Int32, Facts::below(12)), [](int i) { return i % 12; });
+    return pointwise(variable("y", DType::Int32, {-6, 5, 1}), [](int i) { return i / 12 - 6; });
+  }
+  const Sample left = random_sample(random, depth - 1);
+  const Sample right = random_sample(random, static_cast<int>(random() % depth));
+  const auto combined = [&](const Expr& expr, auto operation) {
+    return pointwise(expr,
+                     [&](int i) -> int64_t { return operation(left.values[i], right.values[i]); });
+  };
+  const Expr& a = left.expr;
+  const Expr& b = right.expr;
+  switch (random() % 9) {
+    case 0:
+      return combined(a + b, std::plus());
+    case 1:
+      return combined(a - b, std::minus());
+    case 2:
+      return combined(a * (number - 3), [&](auto v, auto) { return v * (number - 3); });
+    case 3:
+      return combined(a / number, [&](auto v, auto) { return floor_div(v, number); });
+    case 4:
+      return combined(a % number, [&](auto v, auto) { return floor_mod(v, number); });
+    case 5:
+      return combined(minimum(a, b), [](auto v, auto w) { return std::min(v, w); });
+    case 6:
+      return combined(maximum(a, b), [](auto v, auto w) { return std::max(v, w); });
+    case 7:
+      return combined(a ^ b, std::bit_xor());
+    default:
+      return combined(select(less(a, b), a, number),
+                      [&](auto v, auto w) { return v < w ? v : number; });
+  }
+}
+
+TEST(simplifying_keeps_values_and_facts_hold_of_them) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 300; ++trial) {
+    const auto [expr, values] = random_sample(random, 4);
+    for (int i = 0; i < kPoints; ++i) {
+      CHECK_EQUAL(substitute(expr, point(i)), Expr(values[i]));
+      const Facts& facts = expr->facts;
+      CHECK(facts.min <= values[i] && values[i] <= facts.max);
+      CHECK(facts.multiple == 0 ? values[i] == 0 : values[i] % facts.multiple == 0);
+    }
+  }
+}
+
+TEST(a_condition_that_holds_somewhere_is_never_missed) {
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 300; ++trial) {
+    const Sample left = random_sample(random, 3);
+    const Sample right = random_sample(random, 2);
+    const Expr somewhere = holds_somewhere(less(left.expr, right.expr), {{"x", 12}});
+    CHECK(!names_in(somewhere).contains("x"));
+    for (int i = 0; i < kPoints; ++i) {
+      if (left.values[i] < right.values[i]) CHECK(substitute(somewhere, point(i)).is(1));
+    }
+  }
+}
+
+TEST(floats_keep_their_infinities_and_nans) {
+  const Expr x = variable("x", DType::Float32);
+  CHECK_EQUAL(to_text(x * 0), "x * 0.0");
+  CHECK_EQUAL(to_text(x + 0), "x + 0.0");
+  CHECK_EQUAL(to_text(negation(less(x, 1))), "!(x < 1.0)");
+  CHECK_EQUAL(x * 1, x);
+}
+
+TEST(traced_programs_read_back_as_they_print) {
+  for (const char* name :
+       {"gemm.tile", "flash_attn.tile", "flash_attn_backward.tile", "plan_mask.tile"}) {
+    const std::string text = to_text(parse_program(embedded_program(name)));
+    CHECK_EQUAL(to_text(parse_program(text)), text);
+  }
+}
+
+TEST(what_each_pass_leaves_reads_back) {
+  const Specialization gemm{{{"dtype", static_cast<int>(DType::BFloat16)},
+                             {"has_bias", 1},
+                             {"block_m", 128},
+                             {"block_n", 128},
+                             {"block_k", 64},
+                             {"threads", 256},
+                             {"stages", 2}},
+                            std::vector(4, TensorClass{2, true, true})};
+  for (const char* target : {"gfx942", "sm_90a"}) {
+    int passes = 0;
+    compile_program(embedded_program("gemm.tile"), gemm, target_named(target),
+                    [&](auto&, auto&, const std::string& ir) {
+                      const std::string again = to_text(parse_program(ir));
+                      CHECK_EQUAL(std::ranges::count(again, '\n'), std::ranges::count(ir, '\n'));
+                      CHECK_EQUAL(to_text(parse_program(again)), again);
+                      ++passes;
+                    });
+    CHECK(passes > 10);
+  }
+}
+
+void compile_body(const std::string& body, const char* target = "sm_90a") {
+  compile_program(cat("program p { tensor x: float16[256, 256] strides [256, 1]\n",
+                      "kernel p grid [b < 1] threads 128 {\n", body, "}}"),
+                  {}, target_named(target));
+}
+
+TEST(errors_name_the_line_the_value_and_the_remedy) {
+  const std::string tiles =
+      "shared a: float16[64, 72] shared c: float16[72, 64] fragment f: float32[64, 64]\n";
+  CHECK_THROWS(compile_body(tiles + R"(gemm a, a -> f @"k.py":7)"),
+               "k.py:7: gemm: cannot multiply `a` (64, 72) by `a`");
+  CHECK_THROWS(
+      compile_body(tiles + R"(gemm a, c -> f @"k.py":8)"),
+      "k.py:8: gemm: m, n and k are (64, 64, 72); sm_90a needs multiples of (16, 8, 16). Pad");
+  CHECK_THROWS(compile_body(tiles + R"(copy a -> f @"k.py":9)"),
+               "k.py:9: copy: `a` gives a tile of shape (64, 72)");
+  CHECK_THROWS(compile_body(tiles + "fill f[60 +: 8, 0], 0"), "leaves dimension 0 of `f`");
+  CHECK_THROWS(compile_body(tiles + "parallel i < 4 { fill f, 0 }"),
+               "Move it out of the parallel loop");
+  CHECK_THROWS(compile_body(tiles + R"(f[0, 0] = f[0, 1] % 2 @"k.py":3)"),
+               "k.py:3: `%` takes integers, but got float32");
+  CHECK_THROWS(compile_body("shared big: float16[256, 256] copy x -> big copy big -> x", "gfx942"),
+               "(`big` 131072); gfx942 has 65536");
+  CHECK_THROWS(compile_body("x[0, y] = 1"), "IR line 3: expected a declared name, but found `y`");
+  CHECK_THROWS(compile_body("x[0, 0] = " + std::string(5000, '(')), "nesting is deeper than 200");
+}
+
+}  // namespace
+}  // namespace tlt
