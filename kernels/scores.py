@@ -119,7 +119,6 @@ def exponent(score: Any, shift: Any, rules: Rules) -> Any:
     return in_base_two(as_shift(score, rules) - shift)
 
 
-@T.macro
 def is_kept(tile: Tile, row: Any, column: Any, seed: Any, rules: Rules) -> Any:
     """Whether dropout spares a weight. It depends on the seed and the weight's place alone.
 
@@ -130,6 +129,6 @@ def is_kept(tile: Tile, row: Any, column: Any, seed: Any, rules: Rules) -> Any:
     query, key = tile.first_query + query_in_tile, tile.first_key + key_in_tile
     draw = key // 16 * 4 + key % 8 // 2, query // 16 * 8 + query % 8
     words = philox((*draw, tile.head, tile.item), seed)
-    pair = tuple(T.if_then_else(query % 16 < 8, words[i], words[i + 2]) for i in (0, 1))
-    word = pair[0] if key % 16 < 8 else pair[1]
-    return (word & 0xFFFF if key % 2 == 0 else word >> 16) >= rules.drop_below
+    pair = [T.if_then_else(query // 8 % 2, words[i + 2], words[i]) for i in (0, 1)]
+    word = T.if_then_else(key // 8 % 2, pair[1], pair[0])
+    return T.if_then_else(key % 2, word >> 16, word & 0xFFFF) >= rules.drop_below

@@ -134,6 +134,22 @@ Expr simplify_logic(Op op, const Expr& a, const Expr& b) {
   return b.is(neutral) || a.is(1 - neutral) ? a : Expr();
 }
 
+/// A part too small to matter drops out: (8 * i + j) // 16 is i // 2 where j is below 8.
+Expr divide_in_steps(const Linear& dividend, int64_t divisor) {
+  for (const Linear::Term& term : dividend.terms) {
+    const int64_t step = term.coefficient;
+    if (step <= 1 || divisor % step != 0) continue;
+    const Expr first = dividend.expr() / step;
+    const bool is_exact =
+        std::ranges::none_of(Linear::of(first).terms, [&](const Linear::Term& part) {
+          return part.atom->op == Op::FloorDivide &&
+                 std::ranges::count(dividend.terms, part.atom, &Linear::Term::atom) == 0;
+        });
+    if (is_exact) return first / (divisor / step);
+  }
+  return {};
+}
+
 /// Terms that the divisor divides leave the division: (64 * i + j) // 8 is 8 * i + j // 8.
 Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
   const Linear sum = Linear::of(dividend);
@@ -156,7 +172,7 @@ Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
     return op == Op::Modulo ? remainder - Expr(quotient) * divisor : whole.expr() + quotient;
   }
   if (op == Op::Modulo && remainder.is_multiple_of(divisor)) return zero(sum.type);
-  if (remainder == dividend) return {};
+  if (remainder == dividend) return op == Op::FloorDivide ? divide_in_steps(rest, divisor) : Expr();
   return op == Op::Modulo ? remainder % divisor : whole.expr() + remainder / divisor;
 }
 

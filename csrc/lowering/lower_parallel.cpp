@@ -130,10 +130,10 @@ class ParallelLowering {
 
   Block iteration(const Expr& r, const Expr& may_store) {
     const Exprs index = threads_.index_of(layout_, r).sum();
-    Block block;
-    for (size_t i = 0; i < index.size(); ++i)
-      block.push_back({Let{loop_.indices[i].name, index[i]}});
-    append(block, elements_at(r, may_store).lower(loop_.body));
+    // Written out, an index's digits cancel against the body's own divisions and remainders.
+    Substitution values;
+    for (size_t i = 0; i < index.size(); ++i) values[loop_.indices[i].name] = index[i];
+    Block block = elements_at(r, may_store).lower(substitute(loop_.body, values));
     return when(Threads::is_inside(index, loop_.shape()), std::move(block));
   }
 

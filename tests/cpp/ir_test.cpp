@@ -95,6 +95,14 @@ TEST(a_condition_that_holds_somewhere_is_never_missed) {
   }
 }
 
+TEST(digits_cancel_against_divisions) {
+  const Expr i = variable("i", DType::Int32, Facts::below(100));
+  const Expr j = variable("j", DType::Int32, Facts::below(8));
+  const Expr first = variable("first", DType::Int32, {0, 6400, 64});
+  CHECK_EQUAL(to_text((first + i * 8 + j) / 16), "first // 16 + i // 2");
+  CHECK_EQUAL(to_text((first + i * 8 + j) % 8), "j");
+}
+
 TEST(floats_keep_their_infinities_and_nans) {
   const Expr x = variable("x", DType::Float32);
   CHECK_EQUAL(to_text(x * 0), "x * 0.0");

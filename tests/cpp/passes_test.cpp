@@ -74,7 +74,7 @@ TEST(a_gemms_result_feeds_the_next_without_leaving_registers) {
     const Outcome outcome =
         run(target, {regularize, stage_copies, infer_layouts, convert_layouts}, kTwoGemms);
     CHECK(outcome.report.find("converted") == std::string::npos);
-    CHECK_CONTAINS(outcome.report, "it is `s`, reduced");
+    CHECK_CONTAINS(outcome.report, "`top` is {(lane ");
   }
 }
 
