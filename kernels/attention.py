@@ -1,5 +1,7 @@
 """FlashAttention-2 forward: out = softmax(scale * q @ k.T + mask) @ v."""
 
+from typing import Any
+
 from scores import (
     Keys,
     Mask,
@@ -39,6 +41,23 @@ import tilelang_torch.language as T
 # Weights then reach 2**8 at most, and most steps leave the output unscaled.
 SLACK = 8.0
 
+# With too few queries to fill the device, the keys are split among this many blocks at most.
+MOST_SPLITS = 64
+
+is_split = T.const("is_split", "bool")
+planes, splits = T.dynamic("planes, splits")
+
+
+def share_of(steps: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
+    """The range of steps that one of `pieces` blocks takes."""
+    most = T.ceildiv(steps, pieces)
+    return split * most, T.min(steps, (split + 1) * most)
+
+
+def gain_of(row_sum: Any, kept_gain: Any) -> Any:
+    """A row that sees no key gives zeros."""
+    return T.if_then_else(row_sum == 0, 0.0, kept_gain / row_sum)
+
 
 @T.prim_func
 def flash_attn(
@@ -51,6 +70,9 @@ def flash_attn(
     maxima: RowValues,
     sums: RowValues,
     route: route_type("route"),
+    split_totals: T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32),
+    split_maxima: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
+    split_sums: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
     scale: T.float32,
     diagonal: T.int32,
     drop_below: T.int32,
@@ -59,8 +81,9 @@ def flash_attn(
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
     rules = Rules(mask, seed, scale, diagonal, drop_below)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
-    grid = T.ceildiv(q_length, block_m), heads * parts, batch
-    with T.Kernel(*grid, threads=threads) as (block, head_part, item):
+    pieces = splits if is_split else 1
+    grid = T.ceildiv(q_length, block_m), heads * parts, batch * pieces
+    with T.Kernel(*grid, threads=threads) as (block, head_part, item_split):
         q_tile = T.alloc_shared((block_m, block_k), dtype)
         k_tile = T.alloc_shared((block_n, block_k), dtype)
         v_tile = T.alloc_shared((block_n, block_v), dtype)
@@ -73,6 +96,7 @@ def flash_attn(
         factor = T.alloc_fragment((block_m,), T.float32)
 
         head, first_column = head_part // parts, head_part % parts * block_v
+        item, split = item_split // pieces, item_split % pieces
         kv_head = head // (heads // kv_heads)
         first_row = block * block_m
         steps = count_key_steps(route, item, head, block, (block_m, block_n), rules)
@@ -82,7 +106,7 @@ def flash_attn(
         T.clear(total)
         T.clear(row_sum)
         T.fill(row_max, T.min_value(T.float32))
-        for step in T.Pipelined(steps, num_stages=stages):
+        for step in T.Pipelined(*share_of(steps, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
             tile = Tile(item, head, first_row, number * block_n, (block_m, block_n))
             T.copy(k[item, kv_head, tile.first_key, 0], k_tile)
@@ -109,11 +133,48 @@ def flash_attn(
             T.copy(v[item, kv_head, tile.first_key, first_column], v_tile)
             T.gemm(weights, v_tile, total)
 
-        for i in T.Parallel(block_m):
-            factor[i] = 0.0 if row_sum[i] == 0 else kept_gain / row_sum[i]
-        for i, j in T.Parallel(block_m, block_v):
-            total[i, j] *= factor[i]
-        T.copy(total, out[item, head, first_row, first_column])
-        if first_column == 0:
-            T.copy(row_max, maxima[item, head, first_row])
-            T.copy(row_sum, sums[item, head, first_row])
+        if is_split:
+            plane = item * heads + head
+            T.copy(total, split_totals[plane, split, first_row, first_column])
+            if first_column == 0:
+                T.copy(row_max, split_maxima[plane, split, first_row])
+                T.copy(row_sum, split_sums[plane, split, first_row])
+        else:
+            for i in T.Parallel(block_m):
+                factor[i] = gain_of(row_sum[i], kept_gain)
+            for i, j in T.Parallel(block_m, block_v):
+                total[i, j] *= factor[i]
+            T.copy(total, out[item, head, first_row, first_column])
+            if first_column == 0:
+                T.copy(row_max, maxima[item, head, first_row])
+                T.copy(row_sum, sums[item, head, first_row])
+
+    # A block brings one query's splits to their largest shift, and adds them up.
+    if is_split:
+        with T.Kernel(q_length, parts, planes, threads=256, name="merge") as (row, part, plane):
+            totals = T.alloc_fragment((MOST_SPLITS, block_v), T.float32)
+            total = T.alloc_fragment((block_v,), T.float32)
+            shifts = T.alloc_fragment((MOST_SPLITS,), T.float32)
+            shares = T.alloc_fragment((MOST_SPLITS,), T.float32)
+            top = T.alloc_fragment((1,), T.float32)
+            row_sum = T.alloc_fragment((1,), T.float32)
+            item, head, first_column = plane // heads, plane % heads, part * block_v
+
+            columns = slice(first_column, first_column + block_v)
+            T.copy(split_totals[plane, 0:MOST_SPLITS, row, columns], totals)
+            for i in T.Parallel(MOST_SPLITS):
+                shifts[i] = split_maxima[plane, i, row] if i < splits else T.min_value(T.float32)
+                shares[i] = split_sums[plane, i, row]
+            T.reduce_max(shifts, top, dim=0)
+            for i in T.Parallel(MOST_SPLITS):
+                shifts[i] = T.exp2(in_base_two(shifts[i] - top[0]))
+                shares[i] *= shifts[i]
+            T.reduce_sum(shares, row_sum, dim=0)
+            for i, j in T.Parallel(MOST_SPLITS, block_v):
+                totals[i, j] *= shifts[i]
+            T.reduce_sum(totals, total, dim=0)
+            for j in T.Parallel(block_v):
+                out[item, head, row, first_column + j] = total[j] * gain_of(row_sum[0], kept_gain)
+            if part == 0:
+                for i in T.Parallel(1):
+                    maxima[item, head, row], sums[item, head, row] = top[i], row_sum[i]

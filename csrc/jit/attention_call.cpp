@@ -14,6 +14,7 @@ namespace {
 enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
 
 constexpr int64_t kStatistics = 3;  // For each query, in the backward.
+constexpr int64_t kFloatsInVector = 4;
 constexpr int kDropoutLevels = 65536;
 
 /// A workspace whose rows start on 16 bytes if `row_multiple` says so.
@@ -43,6 +44,27 @@ TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& si
 /// A mask's strides follow the lengths, so its class says only which way it is contiguous.
 TensorClass classify_mask(TensorArgument& mask) {
   return {.unit_dimension = classify(mask).unit_dimension};
+}
+
+/// One query a head, as in decoding: the heads that share keys become the rows of one tile, which
+/// then reads those keys once. Dropout and an upper-left diagonal depend on which row is which.
+AttentionOperands with_heads_as_rows(AttentionOperands operands) {
+  const int64_t kv_heads = operands.k.sizes[kHeads];
+  if (operands.q.sizes[kLength] != 1 || operands.dropout > 0 ||
+      (operands.causal && !operands.lower_right))
+    return operands;
+  const int64_t group = operands.q.sizes[kHeads] / kv_heads;
+  const auto regroup = [&](TensorArgument& tensor) {
+    if (group == 1 || tensor.sizes[kHeads] == 1) return;
+    tensor.sizes[kHeads] = kv_heads;
+    tensor.sizes[kLength] = group;
+    tensor.strides[kLength] = std::exchange(tensor.strides[kHeads], tensor.strides[kHeads] * group);
+  };
+  for (TensorArgument* tensor : {&operands.q, &operands.out, &operands.maxima, &operands.sums})
+    regroup(*tensor);
+  if (operands.mask) regroup(*operands.mask);
+  operands.causal = false;  // The last query sees every key.
+  return operands;
 }
 
 /// Builds the calls of one attention, forward or backward.
@@ -102,7 +124,7 @@ class AttentionCalls {
       call.add_tensor(rows, {.unit_dimension = kLength});
   }
 
-  Tiling bind_tiling() {
+  AttentionTiling bind_tiling() {
     const Device& device = executor_.device();
     const AttentionTiling tiling = configure(problem, *device.target, device.processors);
     call.bind(tiling);
@@ -161,13 +183,27 @@ class AttentionCalls {
 
 }  // namespace
 
-void attention_forward(const AttentionOperands& operands, Executor& executor) {
+void attention_forward(const AttentionOperands& given, Executor& executor) {
   static const Program program{"flash_attn", embedded_program("flash_attn.tile")};
+  const AttentionOperands operands = with_heads_as_rows(given);
   AttentionCalls calls(program, operands, executor);
   calls.add_result(operands.out);
   calls.add_row_values();
-  const Tiling tiling = calls.bind_tiling();
+  const AttentionTiling tiling = calls.bind_tiling();
   calls.add_route(tiling.block_m, tiling.block_n, false);
+
+  calls.call.bind("is_split", tiling.splits > 1);
+  if (tiling.splits > 1) {
+    std::array<int64_t, 4> sizes{calls.problem.heads, tiling.splits, calls.problem.query_length,
+                                 calls.problem.value_size};
+    calls.add_result(workspace(DType::Float32, sizes, executor, kFloatsInVector));
+    sizes[kColumns] = 1;
+    for (int statistic = 0; statistic < 2; ++statistic) {
+      TensorArgument rows = workspace(DType::Float32, sizes, executor);
+      rows.rank = 3;
+      calls.call.add_tensor(rows, {.unit_dimension = kLength});
+    }
+  }
   executor.launch(calls.call);
 }
 
@@ -192,10 +228,9 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   call.bind("one_mask_column", d_mask.sizes[kColumns] == 1);
 
   const auto& sizes = operands.q.sizes;
-  constexpr int64_t kVector = 4;  // Of float32.
   call.add_tensor(
       workspace(DType::Float32, {sizes[kBatch], sizes[kHeads], kStatistics, sizes[kLength]},
-                executor, kVector),
+                executor, kFloatsInVector),
       {.unit_dimension = kColumns, .aligned = true});
   // On the CPU, atomic adds cost more than the two gemms that they save.
   const bool sums_dq =
@@ -204,7 +239,7 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   if (sums_dq) {
     calls.add_result(workspace(DType::Float32,
                                {sizes[kBatch], sizes[kHeads], sizes[kLength], sizes[kColumns]},
-                               executor, kVector));
+                               executor, kFloatsInVector));
   } else {
     call.add_tensor({}, {});
   }

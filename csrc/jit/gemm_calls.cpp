@@ -19,6 +19,13 @@ int64_t broadcast_stride(const TensorArgument& tensor, int place, int64_t size) 
   return size_from_end(tensor, place) == size ? stride_from_end(tensor, place) : 0;
 }
 
+void transpose(TensorArgument& matrices, TensorClass& tensor_class) {
+  std::swap(matrices.sizes[1], matrices.sizes[2]);
+  std::swap(matrices.strides[1], matrices.strides[2]);
+  if (tensor_class.unit_dimension > 0)
+    tensor_class.unit_dimension = static_cast<int8_t>(3 - tensor_class.unit_dimension);
+}
+
 }  // namespace
 
 bool GemmCalls::Dimension::absorb(const Dimension& outer) {
@@ -91,19 +98,28 @@ Call GemmCalls::call(int64_t index, const Device& device) const {
   }
 
   auto& [a, b, bias, out] = operands;
-  const std::array classes{classify(a), classify(b), has_bias_ ? classify(bias) : TensorClass{},
-                           classify_row_major(out)};
-  Call call(program);
-  for (int operand = 0; operand < kOperandCount; ++operand) {
-    call.add_tensor(operands[operand], classes[operand]);
+  std::array classes{classify(a), classify(b), has_bias_ ? classify(bias) : TensorClass{},
+                     classify_row_major(out)};
+  const auto describe = [&] {
+    return GemmProblem{.dtype = operands[kOut].dtype,
+                       .batch = operands[kOut].sizes[0],
+                       .m = operands[kOut].sizes[1],
+                       .n = operands[kOut].sizes[2],
+                       .k = operands[kA].sizes[2],
+                       .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]),
+                       .b_transposed = classes[kB].unit_dimension == 1};
+  };
+  if (prefers_transpose(describe(), *device.target)) {
+    std::swap(a, b);
+    std::swap(classes[kA], classes[kB]);
+    for (int operand = 0; operand < kOperandCount; ++operand)
+      transpose(operands[operand], classes[operand]);
   }
-  const GemmProblem problem{.dtype = out.dtype,
-                            .batch = out.sizes[0],
-                            .m = out.sizes[1],
-                            .n = out.sizes[2],
-                            .k = a.sizes[2],
-                            .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]),
-                            .b_transposed = classes[kB].unit_dimension == 1};
+
+  Call call(program);
+  for (int operand = 0; operand < kOperandCount; ++operand)
+    call.add_tensor(operands[operand], classes[operand]);
+  const GemmProblem problem = describe();
   call.bind("dtype", problem.dtype);
   call.bind("has_bias", has_bias_);
   call.bind(configure(problem, *device.target, device.processors));

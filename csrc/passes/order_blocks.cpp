@@ -30,6 +30,17 @@ int trend_of_work(const Kernel& kernel) {
   return std::clamp(trend, -1, 1);
 }
 
+/// Persistent blocks run in step, so their atomic adds to one tile collide. On an H100 that slowed
+/// attention's backward at (4, 16, 4096, 128) from 551 to 513 TFLOP/s.
+bool suits_persistence(const Kernel& kernel) {
+  bool adds_atomically = false;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    adds_atomically |= stmt.as<Copy>() != nullptr && stmt.as<Copy>()->atomic;
+  });
+  return !adds_atomically &&
+         std::ranges::any_of(kernel.buffers, [](const Buffer& tile) { return tile.ring > 0; });
+}
+
 class Orderer {
  public:
   Orderer(Kernel& kernel, Context& context)
@@ -46,8 +57,7 @@ class Orderer {
       on_host = on_host * extent;
     }
     tiles_ = define("tiles", tiles);
-    const bool persistent =
-        std::ranges::any_of(kernel_.buffers, [](const Buffer& tile) { return tile.ring > 0; });
+    const bool persistent = suits_persistence(kernel_);
     const Index block{
         kernel_.fresh_name("block"),
         cast(persistent ? minimum(on_host, call("processors", {}, {}, DType::Int32, kCount))

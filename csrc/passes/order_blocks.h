@@ -10,8 +10,9 @@
 namespace tlt {
 
 /// Ensures: the grid has one index, and the old ones are lets.
-/// A kernel with ring buffers becomes persistent: each processor gets one block, which loops over
-/// its tiles, so that the producer loads the next tile while the consumers finish this one.
+/// A kernel with ring buffers and no atomic adds becomes persistent: each processor gets one block,
+/// which loops over its tiles, so that the producer loads the next tile while the consumers finish
+/// this one.
 void order_blocks(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -11,8 +11,17 @@ namespace tlt {
 namespace {
 
 // Largest first. Deeper rings make up for the smaller tiles' shorter steps.
-constexpr Tiling kWarpgroupGemms[]{
-    {128, 256, 64, 256, 4}, {128, 128, 64, 256, 6}, {64, 128, 64, 128, 8}, {64, 64, 64, 128, 8}};
+constexpr Tiling kWarpgroupGemms[]{{128, 256, 64, 256, 4},
+                                   {128, 128, 64, 256, 6},
+                                   {64, 128, 64, 128, 8},
+                                   {64, 96, 128, 128, 5},
+                                   {64, 64, 128, 128, 6}};
+// For a few columns, which is how a product with a few rows arrives.
+constexpr int kFewColumns = 32;
+constexpr Tiling kSixteenColumns{64, 16, 256, 128, 5};
+constexpr Tiling kThirtyTwoColumns{64, kFewColumns, 256, 128, 4};
+
+constexpr int kMostSplits = 64;  // As in kernels/attention.py.
 
 /// What a tile costs follows the rows and columns that it loads, since the L2 cache is the limit.
 /// The tiles of one wave take that time together.
@@ -32,10 +41,12 @@ Tiling warpgroup_forward(const AttentionProblem& problem, int processors) {
   if (!problem.aligned || columns > 256) return {64, columns <= 128 ? 64 : 32, columns, 128, 2};
   const int keys = columns <= 128 ? 128 : columns <= 192 && !problem.elaborate ? 96 : 64;
   const int64_t large_tiles = problem.heads * ceil_div(problem.query_length, 128);
+  // Few queries leave the kernel waiting for memory, so it keeps more of it in flight.
   if (problem.query_length <= 64 || 2 * large_tiles <= processors)
-    return {64, keys, columns, 128, 2};
+    return {64, keys, columns, 128, columns <= 128 ? 3 : 2};
   // Small heads are bound by the softmax, which a third warpgroup hides.
-  if (columns <= 64 && problem.query_length >= 2048 && !problem.elaborate)
+  // Its larger tile wastes more at the end of the queries, and on the diagonal.
+  if (columns <= 64 && problem.query_length >= (problem.causal ? 4096 : 1024) && !problem.elaborate)
     return {192, keys, columns, 384, 2};
   return {128, keys, columns, 256, 2};
 }
@@ -58,12 +69,19 @@ Tiling attention_tiling(const AttentionProblem& problem, const Target& target, i
 
 }  // namespace
 
+// wgmma takes 64 rows at least, but as few as 8 columns.
+bool prefers_transpose(const GemmProblem& problem, const Target& target) {
+  return target.warpgroup_gemm && problem.aligned && is_half(problem.dtype) &&
+         problem.m <= kFewColumns && problem.n > kFewColumns;
+}
+
 Tiling configure(const GemmProblem& problem, const Target& target, int processors) {
   if (target.platform == Platform::Cpu) return cpu_tiling(problem, target, processors);
   if (!target.warpgroup_gemm) return register_tiling(problem, target, processors);
   if (!problem.aligned || !is_half(problem.dtype)) {
     return problem.m > 64 ? Tiling{128, 128, 32, 256, 2} : Tiling{64, 64, 32, 4 * target.lanes, 2};
   }
+  if (problem.n <= kFewColumns) return problem.n <= 16 ? kSixteenColumns : kThirtyTwoColumns;
   return cheapest(kWarpgroupGemms, problem, processors);
 }
 
@@ -83,6 +101,10 @@ AttentionTiling configure(const AttentionProblem& problem, const Target& target,
   widest.head_size = std::max(block_k, block_v);
   AttentionTiling tiling{attention_tiling(widest, target, processors), block_v};
   tiling.block_k = block_k;
+  if (target.platform != Platform::Cpu && !problem.backward && problem.query_length <= 16) {
+    tiling.splits = static_cast<int>(std::clamp<int64_t>(
+        processors / std::max<int64_t>(problem.heads * parts, 1), 1, kMostSplits));
+  }
   return tiling;
 }
 

@@ -23,6 +23,7 @@ struct Tiling {
 /// step.
 struct AttentionTiling : Tiling {
   int block_v = 0;  ///< The value size rounded up, or the part of it that one block takes.
+  int splits = 1;   ///< The blocks among which the forward shares one tile's keys.
 };
 
 struct GemmProblem {
@@ -34,6 +35,9 @@ struct GemmProblem {
   bool aligned = true;        ///< Both operands have an aligned TensorClass with a unit dimension.
   bool b_transposed = false;  ///< b is contiguous along k, as the weight in `x @ w.T` is.
 };
+
+/// Whether to compute the product's transpose, and so configure with m and n exchanged.
+bool prefers_transpose(const GemmProblem& problem, const Target& target);
 
 /// The key length is absent on purpose: it grows with every step of decoding.
 struct AttentionProblem {
