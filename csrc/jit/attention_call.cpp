@@ -228,10 +228,12 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   call.bind("one_mask_column", d_mask.sizes[kColumns] == 1);
 
   const auto& sizes = operands.q.sizes;
-  call.add_tensor(
+  const TensorArgument statistics =
       workspace(DType::Float32, {sizes[kBatch], sizes[kHeads], kStatistics, sizes[kLength]},
-                executor, kFloatsInVector),
-      {.unit_dimension = kColumns, .aligned = true});
+                executor, kFloatsInVector);
+  const bool short_strides = statistics.strides[kLength] < TensorClass::kShortStrideBytes / 4;
+  call.add_tensor(statistics,
+                  {.unit_dimension = kColumns, .aligned = true, .short_strides = short_strides});
   // On the CPU, atomic adds cost more than the two gemms that they save.
   const bool sums_dq =
       !gradients.deterministic && executor.device().target->platform != Platform::Cpu;

@@ -79,9 +79,10 @@ class CopyLowering {
     const Expr place = address(memory_.name, corner + offset_in_tile(index.thread, DType::Int64) +
                                                  offset_in_tile(index.constant, DType::Int64));
     if (atomic_) {
-      return evaluate(
-          "atomic_add_global",
-          {place, load(registers->name, memory_.dtype(), registers->operands), in_bounds});
+      const Expr value = load(registers->name, memory_.dtype(), registers->operands);
+      if (memory_.dtype() == DType::Float32 && has_window())
+        return through_window("atomic_add_buffer", value, corner, index, {});
+      return evaluate("atomic_add_global", {place, value, in_bounds});
     }
     if (run_.width > 1) {
       const int inner = region_.dimensions()[run_.dimension];
@@ -91,19 +92,44 @@ class CopyLowering {
         return transfer("global_prefix", registers, place, count);
       }
     }
-    if (is_load_ && threads_.target.buffer_loads && fits_window()) {
-      // A lane that is out of range aims past the window, so the load needs no branch.
-      const int element = size_in_bytes(memory_.dtype());
-      const Expr bytes = (offset_in_tile(index.thread, DType::Int32) +
-                          offset_in_tile(index.constant, DType::Int32)) *
-                         element;
-      const Expr window = integer(kWindowBytes, DType::UInt32);
-      return evaluate("load_buffer",
-                      {registers, address(memory_.name, corner), window,
-                       select(in_bounds, cast(bytes, DType::UInt32), window)},
-                      {run_.width});
-    }
+    if (is_load_ && has_window())
+      return through_window("load_buffer", registers, corner, index, {run_.width});
     return transfer("global", registers, place, in_bounds);
+  }
+
+  /// A lane that is out of range aims past the window, so the access needs no branch.
+  [[nodiscard]] Stmt through_window(const std::string& wrapper, const Expr& data,
+                                    const Expr& corner, const SplitIndex& index,
+                                    std::vector<int64_t> width) const {
+    const Expr window = integer(kWindowBytes, DType::UInt32);
+    const auto bytes = [&](const Exprs& part) {
+      return cast(offset_in_tile(part, DType::Int32) * size_in_bytes(memory_.dtype()),
+                  DType::UInt32);
+    };
+    return evaluate(wrapper,
+                    {data, address(memory_.name, corner), window,
+                     select(in_room(index), bytes(index.thread), window), bytes(index.constant)},
+                    std::move(width));
+  }
+
+  /// `in_range`, with the thread's part of each index alone on one side. The other side is scalar
+  /// work, and unsigned, or LLVM would move its constant across and keep a register for each sum.
+  [[nodiscard]] Expr in_room(const SplitIndex& index) const {
+    const Exprs common = region_.indices(index.constant);
+    const Exprs whole = index.within(region_).sum();
+    Expr inside = boolean(true);
+    for (size_t i = 0, next = 0; i < whole.size(); ++i) {
+      const Expr& size = memory_.sizes[i];
+      const Expr thread = region_.ranges[i].extent ? index.thread[next++] : 0;
+      Expr below = less(whole[i], size);
+      if (!below.constant() && !thread.constant() && common[i]->facts.min >= 0 &&
+          common[i]->type == DType::Int32 && size->type == DType::Int32) {
+        const Expr room = cast(size, DType::UInt32) - cast(common[i], DType::UInt32);
+        below = less(thread, cast(room, DType::Int32));
+      }
+      inside = both(inside, both(at_most(0, whole[i]), below));
+    }
+    return inside;
   }
 
   [[nodiscard]] Expr offset_in_tile(const Exprs& index, DType type) const {
@@ -115,7 +141,8 @@ class CopyLowering {
   }
 
   /// Whether every element of the tile lies within a window that starts at its corner.
-  [[nodiscard]] bool fits_window() const {
+  [[nodiscard]] bool has_window() const {
+    if (!threads_.target.buffer_loads) return false;
     Exprs extents;
     for (int i = 0; i < walked_.rank(); ++i) extents.emplace_back(walked_.extent(i) - 1);
     const Facts reach =

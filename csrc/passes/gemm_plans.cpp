@@ -77,25 +77,26 @@ const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& ta
 std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, const Kernel& kernel,
                                    const Target& target) {
   const DType dtype = kernel.dtype(gemm.a);
-  const auto row = std::ranges::find_if(
-      target.matrix_instructions,
-      [&](const MatrixInstruction& each) { return std::ranges::count(each.inputs, dtype) > 0; });
-  require(row != target.matrix_instructions.end(), location, "gemm: `", gemm.a.buffer, "` is ",
-          dtype, ", which ", target.name, " cannot multiply. Use float16, bfloat16 or float32.");
-  require(gemm.m() % row->m() == 0 && gemm.n() % row->n() == 0 && gemm.k() % row->k() == 0,
-          location, "gemm: m, n and k are ", shape_text({gemm.m(), gemm.n(), gemm.k()}), "; ",
-          target.name, " needs multiples of ", shape_text({row->m(), row->n(), row->k()}),
-          ". Pad the tiles.");
-
   const int warps = kernel.thread_count() / target.lanes;
+  std::vector<int64_t> smallest;
   std::vector<Gemm::Plan> plans;
-  for (int warps_m = 1; warps_m <= warps; ++warps_m) {
-    for (int warps_n = 1; warps_m * warps_n <= warps; ++warps_n) {
-      if (gemm.m() % (row->m() * warps_m) != 0 || gemm.n() % (row->n() * warps_n) != 0) continue;
-      Gemm::Plan& plan = plans.emplace_back(Gemm::Plan{row->name, warps_m, warps_n});
-      plan.asynchronous = target.warpgroup_gemm && suits_warpgroups(gemm, plan, kernel, warps);
+  for (const MatrixInstruction& row : target.matrix_instructions) {
+    if (std::ranges::count(row.inputs, dtype) == 0) continue;
+    const std::vector shape{row.m(), row.n(), row.k()};
+    if (smallest.empty() || shape < smallest) smallest = shape;
+    for (int warps_m = 1; warps_m <= warps && gemm.k() % row.k() == 0; ++warps_m) {
+      for (int warps_n = 1; warps_m * warps_n <= warps; ++warps_n) {
+        if (gemm.m() % (row.m() * warps_m) != 0 || gemm.n() % (row.n() * warps_n) != 0) continue;
+        Gemm::Plan& plan = plans.emplace_back(Gemm::Plan{row.name, warps_m, warps_n});
+        plan.asynchronous = target.warpgroup_gemm && suits_warpgroups(gemm, plan, kernel, warps);
+      }
     }
   }
+  require(!smallest.empty(), location, "gemm: `", gemm.a.buffer, "` is ", dtype, ", which ",
+          target.name, " cannot multiply. Use float16, bfloat16 or float32.");
+  require(!plans.empty(), location, "gemm: m, n and k are ",
+          shape_text({gemm.m(), gemm.n(), gemm.k()}), "; ", target.name, " needs multiples of ",
+          shape_text(smallest), ". Pad the tiles.");
   return plans;
 }
 
@@ -109,14 +110,18 @@ GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target&
   const int64_t k_run = row.a.run(1, Axis::Register);
   const int64_t n_run = row.c.run(1, Axis::Register);
   const int64_t k_packing = k_tiles % row.packing == 0 ? row.packing : 1;
-  const int64_t n_wanted = std::max<int64_t>(1, k_run * row.packing / n_run);
+  const int64_t n_wanted = n_run == 1 ? 1 : std::max<int64_t>(1, k_run * row.packing / n_run);
   const int64_t n_packing = n_tiles % n_wanted == 0 ? n_wanted : 1;
+  // With two neighbouring rows in a lane, a 16-bit result goes to a transposed tile in whole words.
+  const int64_t m_packing = row.swapped && row.m() == 16 && m_tiles % 2 == 0 ? 2 : 1;
 
   const auto along_k = [&](const Layout& operand) {
     return Tiler(operand).interleave(1, k_run, k_packing).repeat(1, k_tiles / k_packing);
   };
   const auto along_m = [&](Tiler tiler) {
-    return tiler.spread(0, plan.warps_m, 1).repeat(0, m_tiles);
+    return tiler.interleave(0, 1, m_packing)
+        .spread(0, plan.warps_m, 1)
+        .repeat(0, m_tiles / m_packing);
   };
   const auto along_n = [&](Tiler tiler, int dimension) {
     return tiler.interleave(dimension, n_run, n_packing)

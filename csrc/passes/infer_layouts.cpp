@@ -120,6 +120,20 @@ class Inference {
     return group;
   }
 
+  [[nodiscard]] bool is_reduced(const Gemm& gemm) const {
+    const Names group = connected_to(gemm.c.buffer);
+    return std::ranges::any_of(reductions_, [&](const Stmt* stmt) {
+      return stmt->as<Reduce>()->dimension == 1 &&
+             group.contains(stmt->as<Reduce>()->source.buffer);
+    });
+  }
+
+  [[nodiscard]] bool is_added_atomically(const Gemm& gemm) const {
+    return std::ranges::any_of(copies_, [&](const Copy* copy) {
+      return copy->atomic && copy->source.buffer == gemm.c.buffer;
+    });
+  }
+
   /// A result that is reduced along its rows, or multiplied again, wants each row in one warp.
   [[nodiscard]] Gemm::Split wanted_split(const Gemm& gemm) const {
     if (gemm.split != Gemm::Split::Any) return gemm.split;
@@ -127,11 +141,7 @@ class Inference {
     const bool multiplied = std::ranges::any_of(gemms_, [&](const PlacedGemm& other) {
       return group.contains(other.stmt->as<Gemm>()->a.buffer);
     });
-    const bool reduced = std::ranges::any_of(reductions_, [&](const Stmt* stmt) {
-      return stmt->as<Reduce>()->dimension == 1 &&
-             group.contains(stmt->as<Reduce>()->source.buffer);
-    });
-    const bool rows = multiplied || reduced || kernel_.space(gemm.a) == Space::Fragment;
+    const bool rows = multiplied || is_reduced(gemm) || kernel_.space(gemm.a) == Space::Fragment;
     return rows ? Gemm::Split::Rows : Gemm::Split::Any;
   }
 
@@ -143,6 +153,18 @@ class Inference {
     if (kernel_.space(gemm.a) == Space::Fragment) needed.emplace(gemm.a.buffer, layouts.a);
     if (kernel_.space(gemm.b) == Space::Fragment) needed.emplace(gemm.b.buffer, layouts.b);
     return needed;
+  }
+
+  /// Of equal plans the target's first instruction wins, unless a larger one is worth its power.
+  /// It halves the issue slots taken, which a softmax needs, and LLVM updates only its results in
+  /// place, without which an accumulator that leaves no register spare is shuffled in every step.
+  [[nodiscard]] bool wants_large_instruction(const Gemm& gemm, const MatrixInstruction& row) const {
+    constexpr int64_t kCrowded = 128;  // Registers of each thread.
+    const bool tiles_all = std::ranges::all_of(gemms_, [&](const PlacedGemm& other) {
+      return other.stmt->as<Gemm>()->n() % row.n() == 0;
+    });
+    return tiles_all &&
+           (is_reduced(gemm) || gemm.m() * gemm.n() > kCrowded * kernel_.thread_count());
   }
 
   void seed_gemm(Stmt& stmt) {
@@ -160,8 +182,11 @@ class Inference {
                             : split == Gemm::Split::Columns ? plan.warps_n
                                                             : 0;
       const int64_t loaded = gemm.m() / plan.warps_m + gemm.n() / plan.warps_n;
-      return std::tuple(plan.warps_m * plan.warps_n, plan.asynchronous, -conflicts, preferred,
-                        -loaded);
+      const MatrixInstruction& row = instruction_of(plan, context_.target);
+      const int64_t size = wants_large_instruction(gemm, row) ? row.m() : 0;
+      const bool coalesces = is_added_atomically(gemm) && row.c.run(1, Axis::Lane) > 1;
+      return std::tuple(plan.warps_m * plan.warps_n, plan.asynchronous, -conflicts, preferred, size,
+                        -loaded, coalesces);
     };
     if (!gemm.plan) {
       gemm.plan =

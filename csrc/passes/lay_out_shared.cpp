@@ -1,6 +1,7 @@
 #include "passes/lay_out_shared.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -47,12 +48,14 @@ void collect(const Block& block, const Kernel& kernel, const Buffer& tile, int64
 
 /// Rows in the order of a reader's digits, with its lanes' digits first.
 Digits rows_by_lane(Digits reader, int64_t row_stride) {
-  for (const bool lanes : {true, false}) {
-    for (Digit& digit : reader) {
-      if (digit.axis == Axis::Offset || (digit.axis == Axis::Lane) != lanes) continue;
-      digit = {Axis::Offset, digit.extent, row_stride};
-      row_stride *= digit.extent;
-    }
+  std::vector<Digit*> order;
+  for (Digit& digit : reader) order.push_back(&digit);
+  std::ranges::stable_sort(order, {}, [](const Digit* digit) {
+    return digit->axis == Axis::Lane ? digit->stride : std::numeric_limits<int64_t>::max();
+  });
+  for (Digit* digit : order) {
+    *digit = {Axis::Offset, digit->extent, row_stride};
+    row_stride *= digit->extent;
   }
   return reader;
 }

@@ -1,6 +1,7 @@
 #include "passes/order_blocks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ir/visit.h"
@@ -66,7 +67,7 @@ class Orderer {
     if (persistent) {
       loop_over_tiles(block.variable());
     } else {
-      assign_indices(block.variable(), boolean(false));
+      assign_indices(grouped_by_die(block.variable()), boolean(false));
       append(lets_, std::move(kernel_.body));
     }
     kernel_.body = std::move(lets_);
@@ -80,6 +81,18 @@ class Orderer {
     const Let let{kernel_.fresh_name(hint), value};
     lets_.push_back({let});
     return let.variable();
+  }
+
+  /// Dies take blocks in turn. This gives each a run of neighbouring tiles instead, which share
+  /// their operands in its cache. Uneven tiles stay balanced only if each die gets whole heads.
+  Expr grouped_by_die(const Expr& block) {
+    const int dies = context_.target.dies;
+    if (dies == 1 || extents_.size() < 2) return block;
+    context_.note(kernel_.location, "neighbouring blocks share one of ", dies, " dies");
+    const Expr die = define("die", block % dies);
+    const Expr grouped = die * (tiles_ / dies) + minimum(die, tiles_ % dies) + block / dies;
+    const Expr balanced = trend_ == 0 ? boolean(true) : equal(tiles_ / extents_[0] % dies, 0);
+    return define("position", select(balanced, grouped, block));
   }
 
   /// Even tiles go round the blocks in turn. Uneven ones go in pairs, a long and a short one of the
@@ -137,7 +150,9 @@ class Orderer {
 
   Exprs banded(const Expr& within) {
     const int cut = kernel_.band->index;
-    const Expr& width = kernel_.band->width;
+    // The blocks that share a cache form a square, whose side shrinks as dies divide them.
+    const auto shrink = static_cast<int64_t>(std::sqrt(context_.target.dies));
+    const Expr width = (kernel_.band->width + (shrink - 1)) / shrink;
     const Expr full = define("band_tiles", extents_[1 - cut] * width);
     const Expr first = define("band_start", within / full * width);
     const Expr actual = define("band_width", maximum(minimum(width, extents_[cut] - first), 1));

@@ -2,7 +2,8 @@
 //
 // One row has no limit of 65,535 on its second and third index. The order serves two ends: tiles
 // that run together should share their operands in the L2 cache (`band`), and where tiles differ in
-// length, as under a causal mask, no processor should be left with only long ones.
+// length, as under a causal mask, no processor should be left with only long ones. Where each
+// die has a cache of its own, neighbouring tiles also go to the same die.
 #pragma once
 
 #include "passes/context.h"

@@ -37,7 +37,12 @@ class Slicer {
 };
 
 Block slices_of(const Gemm& gemm, Kernel& kernel, const Target& target) {
-  const GemmLayouts layouts = gemm_layouts(gemm, *gemm.plan, target);
+  GemmLayouts layouts = gemm_layouts(gemm, *gemm.plan, target);
+  // A slice of a plain product has a whole refill of shared memory to hide, so it is made as deep
+  // as its instruction is wide.
+  const int64_t deep = instruction_of(*gemm.plan, target).n();
+  if (kernel.space(gemm.a) == Space::Shared && !gemm.clear && gemm.k() % deep == 0)
+    layouts.k_step = std::max(layouts.k_step, deep);
   const Slicer a(kernel, gemm.a, layouts.a, gemm.k_of_a(), layouts.k_step);
   const Slicer b(kernel, gemm.b, layouts.b, gemm.k_of_b(), layouts.k_step);
   Block block;

@@ -28,6 +28,18 @@ void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
   }
 }
 
+void finish_late(Schedule& schedule, const Block& body, const Kernel& /*kernel*/) {
+  const auto only_accumulates = [](const Stmt& stmt) {
+    return stmt.as<Copy>() != nullptr || (stmt.as<Gemm>() != nullptr && !stmt.as<Gemm>()->clear);
+  };
+  if (body.empty() || body.back().as<Gemm>() == nullptr ||
+      !std::ranges::all_of(body, only_accumulates)) {
+    return;
+  }
+  schedule.erase(std::ranges::find(schedule, body.size() - 1, &Row::statement));
+  schedule.insert(schedule.begin(), {body.size() - 1, 1});
+}
+
 void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel) {
   std::vector<size_t> gemms;
   for (size_t i = 0; i < body.size(); ++i) {

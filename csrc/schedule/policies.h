@@ -9,6 +9,10 @@ namespace tlt {
 /// registers are free, so that the gemms hide the latency of global memory.
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel);
 
+/// In a loop that only accumulates, the last gemm slice runs a step late, at the start. Its
+/// operands are in registers by then, so it hides the refill of shared memory and both barriers.
+void finish_late(Schedule& schedule, const Block& body, const Kernel& kernel);
+
 /// Of two asynchronous gemms, one that ends the body and only accumulates runs a step late, right
 /// after the other. What lies between them, such as a softmax, then overlaps it.
 void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel);

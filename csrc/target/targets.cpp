@@ -1,5 +1,6 @@
 // The table of targets.
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "support/error.h"
@@ -10,26 +11,37 @@ namespace {
 
 Digit reg(int64_t extent, int64_t stride) { return {Axis::Register, extent, stride}; }
 Digit lane(int64_t extent, int64_t stride) { return {Axis::Lane, extent, stride}; }
+std::vector<DType> halves() { return {DType::Float16, DType::BFloat16}; }
 
-/// AMD's CDNA3 ISA manual, "Matrix Arithmetic Instructions". We always compute the transpose, so
+/// AMD's CDNA ISA manuals, "Matrix Arithmetic Instructions". We always compute the transpose, so
 /// that each lane holds consecutive columns of c. A result is then an `a` operand as it stands.
-std::vector<MatrixInstruction> mfma_instructions() {
-  const Layout four_columns({{lane(16, 1)}, {reg(4, 1), lane(4, 16)}});
-  const Layout one_column({{lane(16, 1)}, {lane(4, 16)}});
-  return {{.name = "mfma_16x16x16",
-           .inputs = {DType::Float16, DType::BFloat16},
-           .a = four_columns,
-           .b = four_columns,
-           .c = four_columns,
-           .swapped = true,
-           .packing = 2},
-          {.name = "mfma_16x16x4",
-           .inputs = {DType::Float32},
-           .a = one_column,
-           .b = one_column,
-           .c = four_columns,
-           .swapped = true,
-           .packing = 4}};
+MatrixInstruction mfma(int size, int k, std::vector<DType> inputs) {
+  const int groups = 64 / size;
+  const Digits along_k{reg(k / groups, 1), lane(groups, size)};
+  const Layout operand({{lane(size, 1)}, along_k});
+  MatrixInstruction row{.name = cat("mfma_", size, "x", size, "x", k),
+                        .inputs = std::move(inputs),
+                        .a = operand,
+                        .b = operand,
+                        .c = Layout({{lane(16, 1)}, {reg(4, 1), lane(4, 16)}}),
+                        .swapped = true};
+  row.packing = 16 / size_in_bytes(row.inputs[0]) / (k / groups);
+  if (size == 32) {
+    // The manual's n is (reg 4) (lane 2) (reg 4) in c. With two of b's lane bits exchanged, a lane
+    // holds eight consecutive columns instead.
+    row.b = Layout({{lane(4, 1), lane(2, 8), lane(2, 4), lane(2, 16)}, along_k});
+    row.c = Layout({{lane(32, 1)}, {reg(8, 1), lane(2, 32), reg(2, 8)}});
+  }
+  return row;
+}
+
+/// Untransposed, consecutive lanes hold consecutive columns of c, as atomic adds want them.
+MatrixInstruction direct_mfma() {
+  MatrixInstruction row = mfma(16, 16, halves());
+  row.name += "_direct";
+  row.c = row.c.select({1, 0});
+  row.swapped = false;
+  return row;
 }
 
 /// The PTX manual, "Matrix Fragments for mma". Each warp of a wgmma holds the same a and c.
@@ -39,7 +51,7 @@ std::vector<MatrixInstruction> mma_instructions() {
   const Digits two_pairs_of_a{reg(2, 1), lane(4, 1), reg(2, 4)};
   const Digits two_pairs_of_b{reg(2, 1), lane(4, 1), reg(2, 2)};
   return {{.name = "mma_m16n8k16",
-           .inputs = {DType::Float16, DType::BFloat16},
+           .inputs = halves(),
            .a = Layout({{lane(8, 4), reg(2, 2)}, two_pairs_of_a}),
            .b = Layout({{lane(8, 4)}, two_pairs_of_b}),
            .c = c},
@@ -59,6 +71,16 @@ LaneGroups cdna3_wide_reads() {
       std::vector<int>& group = groups.emplace_back();
       for (int i = 0; i < 4; ++i) group.insert(group.end(), {half + first + i, half + second + i});
     }
+  }
+  return groups;
+}
+
+/// The same for CDNA4's 64 banks, as "HipKittens: Fast and Furious AMD Kernels" measured them.
+LaneGroups cdna4_wide_reads() {
+  LaneGroups groups(4);
+  for (int i = 0; i < 64; ++i) {
+    constexpr std::array kGroupOfFour{0, 1, 1, 0, 1, 0, 0, 1};
+    groups[i / 32 * 2 + kGroupOfFour.at(i % 32 / 4)].push_back(i);
   }
   return groups;
 }
@@ -84,10 +106,37 @@ Target gfx942() {
   target.card = "MI300X";
   target.processors = 304;
   target.lanes = 64;
+  target.dies = 8;
   target.shared_bytes = 65536;
   target.wide_read_groups = cdna3_wide_reads();
-  target.matrix_instructions = mfma_instructions();
+  target.matrix_instructions = {mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
+                                mfma(16, 4, {DType::Float32})};
   target.buffer_loads = true;
+  target.rounds_bfloat16 = false;
+  return target;
+}
+
+/// One die of the card is one device. Its lane groups are assumed to be gfx942's.
+Target gfx90a() {
+  Target target = gfx942();
+  target.name = "gfx90a";
+  target.card = "MI250X";
+  target.processors = 110;
+  target.dies = 1;
+  return target;
+}
+
+Target gfx950() {
+  Target target = gfx942();
+  target.name = "gfx950";
+  target.card = "MI355X";
+  target.processors = 256;
+  target.shared_bytes = 163840;
+  target.banks = 64;
+  target.wide_read_groups = cdna4_wide_reads();
+  target.matrix_instructions.insert(target.matrix_instructions.begin(),
+                                    {mfma(16, 32, halves()), mfma(32, 16, halves())});
+  target.rounds_bfloat16 = true;
   return target;
 }
 
@@ -120,6 +169,8 @@ LaneGroups Target::lane_groups(int bytes, bool is_read) const {
 const std::vector<Target>& all_targets() {
   static const std::vector<Target> targets{
       gfx942(),
+      gfx90a(),
+      gfx950(),
       sm_90a(),
       cpu("avx2", 32, 16, {"-mavx2", "-mfma", "-mf16c"}),
       cpu("avx512", 64, 32,

@@ -8,8 +8,34 @@
 namespace tlt {
 namespace {
 
-constexpr std::array<Tiling, 4> kGemms{
-    {{256, 256, 64, 512, 2}, {128, 128, 64, 256, 2}, {64, 64, 64, 256, 2}, {16, 128, 64, 256, 2}}};
+// Largest first. Four waves have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles
+// take more of k in a step, to keep as many bytes in flight.
+constexpr std::array<Tiling, 9> kGemms{{{256, 256, 64, 256, 2},
+                                        {256, 224, 64, 256, 2},
+                                        {256, 192, 64, 256, 2},
+                                        {256, 128, 64, 256, 2},
+                                        {128, 128, 64, 256, 2},
+                                        {128, 64, 64, 256, 2},
+                                        {64, 64, 128, 256, 2},
+                                        {16, 64, 256, 256, 2},
+                                        {16, 16, 256, 64, 2}}};
+
+/// From this many rounds of tiles on, the last one's idle processors matter less than the traffic
+/// that smaller tiles add to every round.
+constexpr int64_t kManyRounds = 4;
+
+/// How many times the processors must each take a tile.
+int64_t rounds_of(const Tiling& tiling, const GemmProblem& problem, int processors) {
+  const int64_t tiles =
+      problem.batch * ceil_div(problem.m, tiling.block_m) * ceil_div(problem.n, tiling.block_n);
+  return ceil_div(tiles, processors);
+}
+
+/// A model, which no hardware has confirmed: for each k, a compute unit multiplies 1,024 pairs a
+/// cycle and fetches 32 elements.
+int64_t cost_of(const Tiling& tiling) {
+  return tiling.block_m * tiling.block_n + 32 * (tiling.block_m + tiling.block_n);
+}
 
 }  // namespace
 
@@ -17,10 +43,13 @@ Tiling register_tiling(const GemmProblem& problem, const Target& target, int pro
   if (!problem.aligned || !is_half(problem.dtype)) {
     return problem.m > 64 ? Tiling{128, 128, 32, 256, 2} : Tiling{64, 64, 32, 4 * target.lanes, 2};
   }
+  const Tiling& largest = kGemms.front();
+  if (std::min(problem.m, problem.n) >= 4 * int64_t{largest.block_m} &&
+      rounds_of(largest, problem, processors) >= kManyRounds) {
+    return largest;
+  }
   return std::ranges::min(kGemms, {}, [&](const Tiling& tiling) {
-    const int64_t tiles =
-        problem.batch * ceil_div(problem.m, tiling.block_m) * ceil_div(problem.n, tiling.block_n);
-    return ceil_div(tiles, processors) * (tiling.block_m + tiling.block_n);
+    return rounds_of(tiling, problem, processors) * cost_of(tiling);
   });
 }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "backends/hip/interleave.h"
+#include "backends/hip/pin_registers.h"
+#include "backends/hip/round_operands.h"
 #include "emit/gpu_kernel.h"
 #include "lowering/lower.h"
 #include "passes/convert_layouts.h"
@@ -15,6 +18,7 @@
 #include "passes/plan_shared.h"
 #include "passes/regularize.h"
 #include "passes/remove_unused.h"
+#include "passes/separate_operands.h"
 #include "passes/skip_unit_scaling.h"
 #include "passes/slice_gemms.h"
 #include "passes/stage_copies.h"
@@ -26,7 +30,7 @@ namespace tlt {
 namespace {
 
 void schedule_loops(Kernel& kernel, Context& context) {
-  pipeline_loops(kernel, context, {fetch_early});
+  pipeline_loops(kernel, context, {fetch_early, finish_late});
 }
 
 void lower(Kernel& kernel, Context& context) {
@@ -42,6 +46,7 @@ void lower(Kernel& kernel, Context& context) {
 KernelPlan compile_for_hip(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
   pipeline.run("regularize", regularize);
+  pipeline.run("separate_operands", separate_operands);
   pipeline.run("hold_operands", hold_operands);
   pipeline.run("stage_copies", stage_copies);
   pipeline.run("infer_layouts", infer_layouts);
@@ -49,6 +54,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
   pipeline.run("guard_masks", guard_masks);
   pipeline.run("skip_unit_scaling", skip_unit_scaling);
+  pipeline.run("round_operands", round_operands);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
   pipeline.run("schedule_loops", schedule_loops);
@@ -57,11 +63,14 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.lower("lower", lower);
   pipeline.run("remove_unused", remove_unused);
+  pipeline.run("interleave", interleave);
+  pipeline.run("pin_registers", pin_registers);
 
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
   return emit_gpu_kernel(pipeline.kernel, written, shared_bytes,
                          cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
-                             ";\n", embedded_prelude("backends/hip/prelude/instructions.h")));
+                             ";\n", embedded_prelude("backends/hip/prelude/instructions.h")),
+                         embedded_prelude("backends/hip/prelude/helpers.h"));
 }
 
 }  // namespace tlt

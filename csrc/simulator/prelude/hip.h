@@ -3,10 +3,19 @@
 DEVICE void schedule_barrier() {}
 template <int Mask, int Count>
 DEVICE void schedule_group() {}
+DEVICE void store_result_in_agprs(f32*) {}
+DEVICE void store_operand_in_agprs(void*) {}
 
 template <int N, class T>
-DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, SITE) {
+DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common = 0, SITE) {
+  if (offset < bytes) offset += common;
   simulator::block().load_buffer(to, base, bytes, offset, simulator::access_bytes<T, N>(), site);
+}
+
+DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 common, SITE) {
+  const u64 place = u64{offset} + common;
+  atomic_add_global(place < bytes ? base + place / sizeof(f32) : nullptr, value, offset < bytes,
+                    site);
 }
 
 DEFINE_MATRIX_INSTRUCTION(mfma_16x16x16, f16, Mfma16x16x16)
@@ -14,3 +23,13 @@ DEFINE_MATRIX_INSTRUCTION(mfma_16x16x16, bf16, Mfma16x16x16)
 DEFINE_MATRIX_INSTRUCTION(mfma_32x32x8, f16, Mfma32x32x8)
 DEFINE_MATRIX_INSTRUCTION(mfma_32x32x8, bf16, Mfma32x32x8)
 DEFINE_MATRIX_INSTRUCTION(mfma_16x16x4, f32, Mfma16x16x4)
+
+// CDNA4's instructions hold eight values of k in a lane. Each half of them is an older one's work.
+template <class T>
+DEVICE void mfma_16x16x32(f32* c, const T* a, const T* b, SITE) {
+  for (int half = 0; half < 8; half += 4) mfma_16x16x16(c, a + half, b + half, site);
+}
+template <class T>
+DEVICE void mfma_32x32x16(f32* c, const T* a, const T* b, SITE) {
+  for (int half = 0; half < 8; half += 4) mfma_32x32x8(c, a + half, b + half, site);
+}

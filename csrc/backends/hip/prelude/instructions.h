@@ -2,9 +2,11 @@
 // AMD's instructions. The simulator replaces this part of a kernel's source.
 // The back end defines kSharedBytes ahead of it. Everything is a compiler builtin, so LLVM places
 // the wait counts and the padding between matrix instructions.
-#define DEVICE __attribute__((device, always_inline)) inline
+// Packed float32 arithmetic cannot overlap an MFMA, so LLVM may not form it.
+#define UNPACKED target("no-packed-fp32-ops")
+#define DEVICE __attribute__((device, always_inline, UNPACKED)) inline
 #define KERNEL(threads) \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+  extern "C" __attribute__((global, UNPACKED, amdgpu_flat_work_group_size(threads, threads))) void
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 
@@ -58,23 +60,44 @@ DEVICE void schedule_group() {
   __builtin_amdgcn_sched_group_barrier(Mask, Count, 0);
 }
 
+// Hints to LLVM's register allocator, for 16 results of an MFMA and for 8 bytes of its operand.
+// Before release 22 every result goes to AGPRs, which leaves no room there for operands.
+template <class Value, class T>
+DEVICE void store_in_agprs(T* registers) {
+  auto value = gather<Value>(registers);
+  asm("" : "+a"(value));
+  scatter(registers, value);
+}
+DEVICE void store_result_in_agprs(f32* registers) { store_in_agprs<Packed<f32, 16>>(registers); }
+template <class T>
+DEVICE void store_operand_in_agprs(T* registers) {
+  if constexpr (__clang_major__ >= 22) store_in_agprs<Packed<i16, 4>>(registers);
+}
+
 // ---- Arithmetic. Conversions round to nearest even; minimum and maximum ignore a NaN. ----
 
 DEVICE f32 to_f32(f16 x) { return bit_cast<_Float16>(x); }
 DEVICE f32 to_f32(bf16 x) { return bit_cast<f32>(u32{x.bits} << 16); }
 DEVICE f16 to_f16(f32 x) { return bit_cast<f16>(static_cast<_Float16>(x)); }
+DEVICE void convert_pair(f16* to, f32 first, f32 second) {
+  scatter(to, Packed<_Float16, 2>{static_cast<_Float16>(first), static_cast<_Float16>(second)});
+}
+#ifdef __gfx950__
+DEVICE bf16 to_bf16(f32 x) { return bit_cast<bf16>(static_cast<__bf16>(x)); }
+DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
+  scatter(to, __builtin_convertvector(Packed<f32, 2>{first, second}, Packed<__bf16, 2>));
+}
+#else
 // The bfloat16 nearest to x, in the upper half of the result.
 DEVICE u32 round_to_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return x != x ? 0x7fc00000U : bits + 0x7fff + (bits >> 16 & 1);
 }
 DEVICE bf16 to_bf16(f32 x) { return {static_cast<u16>(round_to_bf16(x) >> 16)}; }
-DEVICE void convert_pair(f16* to, f32 first, f32 second) {
-  scatter(to, Packed<_Float16, 2>{static_cast<_Float16>(first), static_cast<_Float16>(second)});
-}
 DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
   scatter(to, __builtin_amdgcn_perm(round_to_bf16(second), round_to_bf16(first), 0x07060302));
 }
+#endif
 
 DEVICE f32 exp2_f32(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 log2_f32(f32 x) { return __builtin_log2f(x); }
@@ -122,19 +145,35 @@ DEVICE void atomic_add_global(T* to, T value, bool in_range) {
   if (in_range) __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-// Loads from `offset` bytes into a window of `bytes` at `base`, or zeros from beyond it, with no
-// branch. The window is the same in every lane, and no access may straddle its end.
+// Loads from `offset + common` bytes into a window of `bytes` at `base`, with no branch. That must
+// lie inside the window, unless `offset` alone is beyond it, which gives zeros. Only `offset`
+// differs between lanes.
 template <int N, class T>
-DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset) {
+DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common = 0) {
   const auto window = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(base), 0, bytes, 0x00020000);
   constexpr int size = sizeof(T) * N;
-  if constexpr (size == 1) scatter(to, __builtin_amdgcn_raw_buffer_load_b8(window, offset, 0, 0));
-  if constexpr (size == 2) scatter(to, __builtin_amdgcn_raw_buffer_load_b16(window, offset, 0, 0));
-  if constexpr (size == 4) scatter(to, __builtin_amdgcn_raw_buffer_load_b32(window, offset, 0, 0));
-  if constexpr (size == 8) scatter(to, __builtin_amdgcn_raw_buffer_load_b64(window, offset, 0, 0));
-  if constexpr (size == 16) {
-    scatter(to, __builtin_amdgcn_raw_buffer_load_b128(window, offset, 0, 0));
+  if constexpr (size == 1) {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b8(window, offset, common, 0));
+  } else if constexpr (size == 2) {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b16(window, offset, common, 0));
+  } else if constexpr (size == 4) {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b32(window, offset, common, 0));
+  } else if constexpr (size == 8) {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b64(window, offset, common, 0));
+  } else {
+    scatter(to, __builtin_amdgcn_raw_buffer_load_b128(window, offset, common, 0));
   }
+}
+
+// Adds in the same way, and drops what lies beyond the window. Clang 19 has no builtin for it.
+extern "C" __attribute__((device)) f32 atomic_add_intrinsic(
+    f32, __amdgpu_buffer_rsrc_t, u32, u32, u32) __asm("llvm.amdgcn.raw.ptr.buffer.atomic.fadd.f32");
+DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 common) {
+#ifdef __gfx950__
+  if (offset >= bytes) return;  // This card is reported to fault instead.
+#endif
+  atomic_add_intrinsic(value, __builtin_amdgcn_make_buffer_rsrc(base, 0, bytes, 0x00020000), offset,
+                       common, 0);
 }
 
 template <int N, class T>
@@ -148,10 +187,10 @@ DEVICE void store_shared(Shared<T> to, const T* from) {
 
 // ---- MFMA: d += a b, with each operand's registers in the order of AMD's manual ----
 
-#define DEFINE_MFMA(name, T, Operand, results, builtin)                                           \
-  DEVICE void name(f32* d, const T* a, const T* b) {                                              \
+#define DEFINE_MFMA(name, T, Operand, results, builtin)                                            \
+  DEVICE void name(f32* d, const T* a, const T* b) {                                               \
     scatter(d, builtin(gather<Operand>(a), gather<Operand>(b), gather<Packed<f32, results>>(d), 0, \
-                       0, 0));                                                                    \
+                       0, 0));                                                                     \
   }
 using FourHalves = Packed<_Float16, 4>;
 using FourShorts = Packed<i16, 4>;
@@ -160,3 +199,11 @@ DEFINE_MFMA(mfma_16x16x16, bf16, FourShorts, 4, __builtin_amdgcn_mfma_f32_16x16x
 DEFINE_MFMA(mfma_32x32x8, f16, FourHalves, 16, __builtin_amdgcn_mfma_f32_32x32x8f16)
 DEFINE_MFMA(mfma_32x32x8, bf16, FourShorts, 16, __builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
 DEFINE_MFMA(mfma_16x16x4, f32, f32, 4, __builtin_amdgcn_mfma_f32_16x16x4f32)
+#ifdef __gfx950__
+using EightHalves = Packed<_Float16, 8>;
+using EightBrainFloats = Packed<__bf16, 8>;
+DEFINE_MFMA(mfma_16x16x32, f16, EightHalves, 4, __builtin_amdgcn_mfma_f32_16x16x32_f16)
+DEFINE_MFMA(mfma_16x16x32, bf16, EightBrainFloats, 4, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
+DEFINE_MFMA(mfma_32x32x16, f16, EightHalves, 16, __builtin_amdgcn_mfma_f32_32x32x16_f16)
+DEFINE_MFMA(mfma_32x32x16, bf16, EightBrainFloats, 16, __builtin_amdgcn_mfma_f32_32x32x16_bf16)
+#endif

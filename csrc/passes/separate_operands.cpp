@@ -1,0 +1,102 @@
+#include "passes/separate_operands.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/dataflow.h"
+
+namespace tlt {
+namespace {
+
+/// What holding a tile may cost each thread.
+constexpr int64_t kMostRegisters = 64;
+
+struct Use {
+  Gemm* gemm;
+  Region* operand;
+};
+
+/// The gemms that read all of a tile, with k along the given dimension.
+std::vector<Use> uses_along(Kernel& kernel, const Buffer& tile, int dimension) {
+  std::vector<Use> uses;
+  update(kernel.body, [&](Stmt& stmt) {
+    auto* gemm = stmt.as<Gemm>();
+    if (gemm == nullptr) return;
+    if (gemm->a == tile.whole() && gemm->k_of_a() == dimension) uses.push_back({gemm, &gemm->a});
+    if (gemm->b == tile.whole() && gemm->k_of_b() == dimension) uses.push_back({gemm, &gemm->b});
+  });
+  return uses;
+}
+
+bool loads_whole(const Stmt& stmt, const Buffer& tile, const Kernel& kernel) {
+  const auto* copy = stmt.as<Copy>();
+  return copy != nullptr && copy->target == tile.whole() &&
+         kernel.space(copy->source) == Space::Global;
+}
+
+bool is_loaded_in(const Block& block, const Buffer& tile, const Kernel& kernel) {
+  return std::ranges::any_of(block,
+                             [&](const Stmt& stmt) { return loads_whole(stmt, tile, kernel); });
+}
+
+/// Of the tiles that loops fill. The others are mostly held in registers.
+int64_t bytes_filled_in_loops(const Kernel& kernel) {
+  int64_t bytes = 0;
+  for (const Buffer& tile : kernel.buffers) {
+    const bool is_small =
+        tile.space == Space::Shared && tile.bytes() <= 4 * kMostRegisters * kernel.thread_count();
+    if (tile.space == Space::Shared && !(is_small && is_loaded_in(kernel.body, tile, kernel)))
+      bytes += tile.bytes();
+  }
+  return bytes;
+}
+
+void separate(Kernel& kernel, const Buffer& tile, Context& context) {
+  const std::vector<Use> uses = uses_along(kernel, tile, 0);
+  bool is_loaded = false;
+  walk(kernel.body, [&](const Stmt& stmt) { is_loaded |= loads_whole(stmt, tile, kernel); });
+  if (!is_loaded || uses.empty() || uses_along(kernel, tile, 1).empty() ||
+      count_writers(kernel.body, tile.name) != 1) {
+    return;
+  }
+  const auto splits_columns = [&](const Use& use) {
+    return use.operand == &use.gemm->b && use.gemm->split != Gemm::Split::Rows &&
+           use.gemm->m() * context.warps(kernel) <= use.gemm->n() * 4;
+  };
+  const bool held = is_loaded_in(kernel.body, tile, kernel) &&
+                    tile.bytes() <= 4 * kMostRegisters * kernel.thread_count() &&
+                    std::ranges::all_of(uses, splits_columns);
+  if (!held && bytes_filled_in_loops(kernel) + tile.bytes() > context.target.shared_bytes) {
+    context.note(tile.location, "declined to keep a transposed copy of `", tile.name,
+                 "`: shared memory is full");
+    return;
+  }
+
+  Buffer& second =
+      kernel.add_buffer(tile.name + "_transposed", held ? Space::Fragment : Space::Shared,
+                        tile.dtype(), tile.shape());
+  second.location = tile.location;
+  for (const Use& use : uses) {
+    use.operand->buffer = second.name;
+    if (held) use.gemm->split = Gemm::Split::Columns;
+  }
+  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+    if (!loads_whole(stmt, tile, kernel)) return {std::move(stmt)};
+    const Copy again{stmt.as<Copy>()->source, second.whole()};
+    return {std::move(stmt), {again}};
+  });
+  context.note(tile.location, "gemms read `", tile.name, "` both ways, so `", second.name,
+               "` is a second copy", held ? " in registers" : "");
+}
+
+}  // namespace
+
+void separate_operands(Kernel& kernel, Context& context) {
+  for (size_t i = 0, count = kernel.buffers.size(); i < count; ++i) {
+    const Buffer& tile = kernel.buffers[i];
+    if (tile.space == Space::Shared && tile.rank() == 2 && !tile.layout)
+      separate(kernel, tile, context);
+  }
+}
+
+}  // namespace tlt
