@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import _compiler, _demo, _inspect
+from . import _amd_report, _compiler, _demo, _hot_loop, _inspect
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -26,6 +26,12 @@ def inspect(arguments: argparse.Namespace) -> None:
     print(build.report, end="")
     if arguments.out:
         _inspect.write_files(build, arguments.out)
+    if target in _hot_loop.ARCHITECTURES:
+        counts = _amd_report.describe(arguments.operator, target, dtype, arguments.shape, build)
+        print(counts, end="")
+        if arguments.out:
+            (arguments.out / "hot_loop.txt").write_text(counts)
+    if arguments.out:
         print(f"The IR, source and binary are in {arguments.out}")
 
 
@@ -40,7 +46,9 @@ def make_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=inspect)
     command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
     command.add_argument(
-        "--target", default="gfx942", help="gfx942, sm_90a, cpu (this one), avx2, avx512 or neon"
+        "--target",
+        default="gfx942",
+        help="gfx942, gfx90a, gfx950, sm_90a, cpu (this one), avx2, avx512 or neon",
     )
     command.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16", "float32"])
     command.add_argument(

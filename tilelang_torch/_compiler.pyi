@@ -10,8 +10,13 @@ class TensorClass:
     unit_dimension: int
     aligned: bool
     whole_vectors: bool
+    short_strides: bool
     def __init__(
-        self, unit_dimension: int = -1, aligned: bool = False, whole_vectors: bool = False
+        self,
+        unit_dimension: int = -1,
+        aligned: bool = False,
+        whole_vectors: bool = False,
+        short_strides: bool = False,
     ) -> None: ...
 
 class Specialization:
@@ -34,12 +39,14 @@ class Toolchain:
 
 class Kernel:
     name: str
+    threads: int
     source: str
     binary: bytes
     log: str
     resources: Resources | None
 
 class Build:
+    specialization: Specialization
     report: str
     toolchain: Toolchain
     kernels: list[Kernel]
@@ -86,5 +93,8 @@ class EditableKernel:
 
 def counters() -> dict[str, int]: ...
 def exchange_simulated_target(target: str | None) -> str | None: ...
+def simulate_one_processor(target: str) -> None:
+    """Like `exchange_simulated_target`, for a card so small that one large tile fills it."""
+
 def take_simulator_statistics() -> dict[str, int]:
     """The totals of this thread's simulated launches since it last asked."""

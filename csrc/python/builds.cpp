@@ -15,6 +15,7 @@ struct Inspection {
     std::optional<runtime::Resources> resources;
   };
 
+  Specialization specialization;
   std::string report;
   runtime::Toolchain toolchain;
   std::vector<Kernel> kernels;
@@ -24,7 +25,7 @@ struct Inspection {
 Inspection inspect(const std::string& ir, const Specialization& specialization,
                    const std::string& target) {
   const jit::Device device = jit::flagship_device(target_named(target));
-  Inspection inspection{.toolchain = jit::toolchain_for(device)};
+  Inspection inspection{.specialization = specialization, .toolchain = jit::toolchain_for(device)};
   const auto keep_pass = [&](const auto&... pass) { inspection.passes.emplace_back(pass...); };
   const jit::Build build =
       jit::build_program(ir, specialization, device, inspection.toolchain, keep_pass);
@@ -67,12 +68,14 @@ void bind_inspections(py::module_& module) {
       .def_readonly("binary_suffix", &Toolchain::binary_suffix);
   py::class_<Kernel>(module, "Kernel")
       .def_property_readonly("name", [](const Kernel& self) { return self.plan.name; })
+      .def_property_readonly("threads", [](const Kernel& self) { return self.plan.threads; })
       .def_property_readonly("source", [](const Kernel& self) { return self.plan.source.text(); })
       .def_property_readonly("binary",
                              [](const Kernel& self) { return py::bytes(self.binary.code); })
       .def_property_readonly("log", [](const Kernel& self) { return self.binary.log; })
       .def_readonly("resources", &Kernel::resources);
   py::class_<Inspection>(module, "Build")
+      .def_readonly("specialization", &Inspection::specialization)
       .def_readonly("report", &Inspection::report)
       .def_readonly("toolchain", &Inspection::toolchain)
       .def_readonly("kernels", &Inspection::kernels)
