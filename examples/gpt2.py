@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 import tilelang_torch as tlt
@@ -21,28 +20,8 @@ import tilelang_torch as tlt
 MODEL = "openai-community/gpt2"
 
 
-def attention(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    # Without padding there is no mask: a prompt is causal, and one new token sees every key.
-    is_causal = attention_mask is None and query.shape[2] > 1
-    out = tlt.scaled_dot_product_attention(
-        query, key, value, attention_mask, dropout, is_causal, scale=scaling
-    )
-    return out.transpose(1, 2), None
-
-
 def use_our_kernels(model: Any) -> None:
     """Changes a GPT-2 in place. Move it to its device and dtype first."""
-    transformers.AttentionInterface.register("tilelang", attention)
-    transformers.AttentionMaskInterface.register("tilelang", sdpa_mask)
     model.set_attn_implementation("tilelang")
     for module in model.modules():
         if isinstance(module, Conv1D | torch.nn.Linear):

@@ -1,11 +1,24 @@
 """Attention and GEMM for PyTorch, from kernels that a tile compiler generates on first use.
 
-Importing this package registers `torch.ops.tilelang.flash_attn` and `torch.ops.tilelang.gemm`.
+Importing this package registers `torch.ops.tilelang.flash_attn` and `torch.ops.tilelang.gemm`,
+and `attn_implementation="tilelang"` for transformers.
 It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
-from . import _operators as _operators
+from . import _autocast as _autocast
+from . import _autograd as _autograd
+from . import _transformers as _transformers
+from . import _vmap as _vmap
 from ._attention import scaled_dot_product_attention
+from ._enable import disable, enable, enabled
 from ._state import Stats, simulate, stats
 
-__all__ = ["Stats", "scaled_dot_product_attention", "simulate", "stats"]
+__all__ = [
+    "Stats",
+    "disable",
+    "enable",
+    "enabled",
+    "scaled_dot_product_attention",
+    "simulate",
+    "stats",
+]

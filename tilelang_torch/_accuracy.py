@@ -1,35 +1,18 @@
-"""The accuracy rule that tests, benchmarks and the demo hold every result to.
+"""The accuracy rule that tests, benchmarks, the demo and `verify=True` hold every result to.
 
-Against float64, no element's error may exceed twice the worst error of the plain formula in the
-same dtype, plus max(eps, 1e-5) of the largest reference value, plus 1e-5.
+Against float64, no element's error may exceed twice (for gradients, three times) the worst error
+of the plain formula in the same dtype, plus max(eps, 1e-5) of the largest reference value (for
+gradients, the largest in any of them), plus 1e-5.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-
-def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False, scale: float | None = None
-) -> Tensor:
-    """The formula, with each step rounded to the inputs' dtype. KV heads may be grouped."""
-    group = q.shape[-3] // k.shape[-3]
-    k, v = (tensor.repeat_interleave(group, -3) for tensor in (k, v))
-    scores = plain_gemm(q, k.mT) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if is_causal:
-        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
-        scores = scores.masked_fill(hidden, -math.inf)
-    return plain_gemm(scores.softmax(-1), v)
-
-
-def plain_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Accumulates in float32 or wider, as PyTorch does, without its slow 16-bit CPU kernels."""
-    wide = torch.promote_types(a.dtype, torch.float32)
-    product = (a.to(wide) @ b.to(wide)).to(a.dtype)
-    return product if bias is None else product + bias
+from ._formulas import plain_attention as plain_attention
+from ._formulas import plain_gemm as plain_gemm
 
 
 class Accuracy(NamedTuple):
@@ -43,20 +26,51 @@ def check(result: Tensor, formula: Callable[..., Tensor], *inputs: Any, **option
 
     Each input is a tensor or None.
     """
-    exact = formula(*(None if tensor is None else tensor.double() for tensor in inputs), **options)
-    plain = formula(*inputs, **options)
+    exact = formula(*map(in_float64, inputs), **options)
+    return check_result(result, formula(*inputs, **options), exact)
+
+
+def check_result(result: Tensor, plain: Tensor, exact: Tensor) -> Accuracy:
+    return _compare("the result", result, plain, exact, 2, _largest(exact), result.dtype)
+
+
+def check_gradients(
+    results: Sequence[Tensor], plain: Sequence[Tensor], exact: Sequence[Tensor]
+) -> list[Accuracy]:
+    """The gradients of one call, whose dtype is that of the first."""
+    largest = max(map(_largest, exact))
+    return [
+        _compare(f"gradient {index}", *tensors, 3, largest, results[0].dtype)
+        for index, tensors in enumerate(zip(results, plain, exact, strict=True))
+    ]
+
+
+def in_float64(tensor: Any) -> Any:
+    """Leaves a bool mask and None as they are."""
+    return tensor.double() if tensor is not None and tensor.is_floating_point() else tensor
+
+
+def _compare(
+    name: str,
+    result: Tensor,
+    plain: Tensor,
+    exact: Tensor,
+    factor: int,
+    largest: float,
+    dtype: torch.dtype,
+) -> Accuracy:
     if (result.shape, result.dtype) != (plain.shape, plain.dtype):
         raise AssertionError(
-            f"the result is {result.dtype} {tuple(result.shape)}, "
+            f"{name} is {result.dtype} {tuple(result.shape)}, "
             f"and should be {plain.dtype} {tuple(plain.shape)}"
         )
-
-    def largest(tensor: Tensor) -> float:
-        return tensor.abs().max().item() if tensor.numel() else 0.0
-
-    precision = max(torch.finfo(result.dtype).eps, 1e-5)
-    allowed = 2 * largest(plain - exact) + precision * largest(exact) + 1e-5
-    error = largest(result - exact)
+    precision = max(torch.finfo(dtype).eps, 1e-5)
+    allowed = factor * _largest(plain - exact) + precision * largest + 1e-5
+    error = _largest(result - exact)
     if not error <= allowed:  # A NaN fails too.
-        raise AssertionError(f"the error is {error:.3g}, and the rule allows {allowed:.3g}")
+        raise AssertionError(f"the error of {name} is {error:.3g}; the rule allows {allowed:.3g}")
     return Accuracy(error, allowed)
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().max().item() if tensor.numel() else 0.0

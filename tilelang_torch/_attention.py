@@ -1,11 +1,24 @@
 """PyTorch's attention interface over `torch.ops.tilelang.flash_attn`."""
 
 import math
+import numbers
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ._operators import flash_attn
+from . import _autocast, _fallbacks, _shapes
+from ._autograd import within_drop_in
+from ._extension import TORCH_RELEASE
+from ._formulas import causal_mask, plain_attention, widened
+from ._operators import draw_seed, flash_attn, keep_mask
+
+aten_attention = torch.ops.aten.scaled_dot_product_attention.default
+
+# Until 2.14 PyTorch's fused kernels, which take four dimensions, apply both.
+_MASK_MAY_JOIN_CAUSAL = TORCH_RELEASE < (2, 14)
 
 
 def scaled_dot_product_attention(
@@ -21,75 +34,150 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, on our kernels.
 
-    `query` is (..., L, E), and `key` and `value` are (..., S, E). Masks, dropout, a value size
-    unlike the key size, and gradients are not supported yet: they raise.
+    `query` is (..., L, E), `key` is (..., S, E) and `value` is (..., S, Ev). A call that our
+    kernels do not run, such as one in float64, goes to PyTorch and counts in `stats().fallbacks`.
     """
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        _reject_types("a tensor", Tensor, query=query, key=key, value=value)
+    if not (isinstance(is_causal, bool) and isinstance(enable_gqa, bool)):
+        _reject_types("a bool", bool, is_causal=is_causal, enable_gqa=enable_gqa)
+    if not isinstance(dropout_p, float):
+        dropout_p = _number("dropout_p", dropout_p)
+    if scale is not None and not isinstance(scale, float):
+        scale = _number("scale", scale)
+    if not 0 <= dropout_p <= 1:
+        raise RuntimeError(
+            f"scaled_dot_product_attention: dropout_p is {dropout_p}. Give one from 0 to 1."
+        )
+
+    lower_right = False
+    if attn_mask is not None:
+        _reject_types("a tensor or None", Tensor, attn_mask=attn_mask)
+        is_bias = type(attn_mask) is not Tensor and hasattr(attn_mask, "seq_len_kv")
+        if is_causal and (is_bias or query.dim() != 4 or not _MASK_MAY_JOIN_CAUSAL):
+            raise (ValueError if is_bias else RuntimeError)(
+                "scaled_dot_product_attention: attn_mask is given with is_causal=True. "
+                "Pass only one of them."
+            )
+        if is_bias:
+            attn_mask, is_causal, lower_right = _read_causal_bias(attn_mask, query, key)
+    return attend(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, lower_right
+    )
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    lower_right: bool = False,
+) -> Tensor:
+    """The same, for options of the right types. A mask may join `is_causal`."""
     if torch._C._is_any_autocast_enabled():
-        query, key, value = (_autocast(tensor) for tensor in (query, key, value))
+        q, k, v, mask = map(_autocast.cast, (q, k, v, mask))
+    reason = _fallbacks.reason_for(q, k, v, mask)
+    if reason is not None:
+        if is_causal and (lower_right or mask is not None) and reason != _fallbacks.NESTED:
+            mask, is_causal = _with_causal(mask, q, k, lower_right), False
+        return _hand_over(reason, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
 
-    shape = None
-    if not _suits_the_operator(query.shape, key.shape, value.shape, enable_gqa):
-        shape, query, key, value = _broadcast(query, key, value, enable_gqa)
-    out: Tensor = flash_attn(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
-    return out if shape is None else out.view(shape)
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def _suits_the_operator(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
-    return (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (enable_gqa or q[1] == k[1])
-    )
-
-
-def _broadcast(
-    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor]:
-    """The result's shape, and the three tensors as (batch, heads, length, head size)."""
-    tensors = query, key, value
-
-    def mismatch(remedy: str) -> RuntimeError:
-        query_shape, key_shape, value_shape = (tuple(tensor.shape) for tensor in tensors)
-        return RuntimeError(
-            f"scaled_dot_product_attention: query has shape {query_shape}, key {key_shape} "
-            f"and value {value_shape}. {remedy}"
-        )
-
-    # Grouped heads do not broadcast, so each tensor keeps its own.
-    kept = 3 if enable_gqa else 2
-    if min(tensor.dim() for tensor in tensors) < kept:
-        raise mismatch(f"Give each at least {kept} dimensions.")
-    leading = _broadcast_shape([tensor.shape[:-kept] for tensor in tensors])
-    if leading is None:
-        raise mismatch(
-            "Give them leading dimensions that are equal or 1, "
-            "and pass enable_gqa=True if key and value have fewer heads."
-        )
-
-    def with_four_dimensions(tensor: Tensor) -> Tensor:
-        *batch, heads, length, size = (1, *leading, *tensor.shape[-kept:])
-        expanded = tensor.expand(*batch, heads, length, size)
-        return expanded.reshape(math.prod(batch), heads, length, size)
-
-    return (
-        (*leading, *query.shape[-kept:]),
-        with_four_dimensions(query),
-        with_four_dimensions(key),
-        with_four_dimensions(value),
-    )
-
-
-def _broadcast_shape(shapes: list[torch.Size]) -> tuple[int, ...] | None:
+    recording = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
+    token = within_drop_in.set(True) if recording else None
     try:
-        return tuple(torch.broadcast_shapes(*shapes))
-    except RuntimeError:
-        return None
+        if _shapes.suit_the_operator(q.shape, k.shape, v.shape, enable_gqa):
+            out: Tensor = flash_attn(
+                q, k, v, mask, dropout_p, is_causal, scale=scale, lower_right=lower_right
+            )
+            return out
+        operator = partial(
+            flash_attn,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            lower_right=lower_right,
+        )
+        return _shapes.in_four_dimensions(operator, q, k, v, mask, enable_gqa)
+    finally:
+        if token is not None:
+            within_drop_in.reset(token)
+
+
+def _hand_over(
+    reason: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    def with_our_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        keep = keep_mask(q, k, dropout_p, draw_seed(q, dropout_p))
+        inputs = widened(q), widened(k), widened(v), mask
+        with torch.autocast(q.device.type, enabled=False):
+            out = plain_attention(
+                *inputs, keep=keep, dropout_p=dropout_p, is_causal=is_causal, scale=scale
+            )
+        return out.to(q.dtype)
+
+    if mask is not None and (q.dtype, mask.dtype) == (torch.float64, torch.float32):
+        mask = mask.double()  # PyTorch's fused CPU kernel misreads it otherwise.
+    arguments = q, k, v, mask, dropout_p, is_causal
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+
+    if reason == _fallbacks.WIDE_GRADIENT and 0 < dropout_p < 1:
+        # A checkpoint may have run this call without gradients, and so on our kernels, before.
+        out = _shapes.in_four_dimensions(with_our_dropout, q, k, v, mask, enable_gqa)
+    elif reason == _fallbacks.FORWARD_MODE:  # Only the math backend has one.
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
+        out = torch._scaled_dot_product_attention_math(q, k, v, mask, *arguments[4:], **options)[0]
+    elif torch.compiler.is_dynamo_compiling() or torch.jagged in (q.layout, k.layout, v.layout):
+        out = F.scaled_dot_product_attention(*arguments, **options)
+        if _fallbacks.enabled_with is not None:
+            return out  # The call came back to us, and was recorded then.
+    else:  # PyTorch's own kernel, whatever `enable()` has put in front of it.
+        composite = torch.DispatchKey.CompositeImplicitAutograd
+        out = aten_attention._op_dk(composite, *arguments, **options)
+    return _fallbacks.recorded(out, reason)
+
+
+def _with_causal(mask: Tensor | None, q: Tensor, k: Tensor, lower_right: bool) -> Tensor:
+    visible = causal_mask(q, k, k.shape[-2] - q.shape[-2] if lower_right else 0)
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf)
+
+
+def _read_causal_bias(bias: Any, q: Tensor, k: Tensor) -> tuple[Tensor | None, bool, bool]:
+    """The mask, `is_causal` and `lower_right` that a CausalBias stands for."""
+    lengths = bias.seq_len_q, bias.seq_len_kv
+    if bias.variant.name == "UPPER_LEFT" or lengths[0] == lengths[1]:
+        return None, True, False
+    if not q.is_nested and lengths == (*q.shape[-2:-1], *k.shape[-2:-1]):
+        return None, True, True
+    return bias._materialize(q.device), False, False
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, torch.SymFloat):
+        return value
+    if not (isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad):
+        _reject_types("a number", (numbers.Real, torch.SymInt), **{name: value})
+    return float(value)
+
+
+def _reject_types(expected: str, types: Any, **arguments: object) -> None:
+    for name, argument in arguments.items():
+        if not isinstance(argument, types):
+            raise TypeError(
+                f"scaled_dot_product_attention: {name} has type {type(argument).__name__}. "
+                f"Pass {expected}."
+            )

@@ -5,11 +5,11 @@ from pathlib import Path
 import torch
 
 OLDEST_TORCH = (2, 10)
+TORCH_RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
 
 
 def load() -> None:
-    release = tuple(int(number) for number in torch.__version__.split(".")[:2])
-    if release < OLDEST_TORCH:
+    if TORCH_RELEASE < OLDEST_TORCH:
         raise ImportError(
             f"tilelang_torch needs PyTorch 2.10 or later, and this is {torch.__version__}. "
             "Upgrade it as https://pytorch.org/get-started describes."

@@ -1,12 +1,7 @@
-"""What the operators need beside their C++ kernels: fake kernels for tracing, and autograd."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+"""The operators' handles, their fake kernels for tracing, and the composite `flash_attn`."""
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from . import _extension
 
@@ -14,9 +9,57 @@ _extension.load()
 
 flash_attn = torch.ops.tilelang.flash_attn.default
 flash_attn_forward = torch.ops.tilelang.flash_attn_forward.default
+flash_attn_backward = torch.ops.tilelang.flash_attn_backward.default
 gemm = torch.ops.tilelang.gemm.default
 
-_library = torch.library.Library("tilelang", "IMPL")
+LARGEST_HEAD_SIZE = 512
+LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
+
+library = torch.library.Library("tilelang", "FRAGMENT")
+
+
+def draw_seed(q: Tensor, dropout_p: float) -> Tensor | None:
+    """From PyTorch's generator, so that `manual_seed`, checkpointing and graphs govern dropout."""
+    return torch.randint(2**62, (1,), device=q.device) if 0 < dropout_p < 1 else None
+
+
+def composite_flash_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    lower_right: bool = False,
+) -> Tensor:
+    seed = draw_seed(q, dropout_p)
+    results = flash_attn_forward(q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right)
+    out: Tensor = results[0]
+    return out
+
+
+def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:
+    """The weights that dropout keeps, as (batch, heads, L, S), or None if there is no seed.
+
+    The kernel shows them itself: with equal scores, and columns of the identity for values, a
+    result is zero exactly where a weight was dropped.
+    """
+    if seed is None or not 0 < dropout_p < 1:
+        return None
+    (batch, heads, q_length), kv_length, width = q.shape[:3], k.shape[2], 64
+    zeros = torch.zeros(max(q_length, kv_length), width, dtype=torch.bfloat16, device=q.device)
+    zeros = zeros.expand(batch, heads, -1, -1)
+    keys, columns = (torch.arange(count, device=q.device) for count in (kv_length, width))
+    parts = []
+    for first in range(0, max(kv_length, 1), width):
+        end = min(first + width, kv_length)
+        identity = (keys[:end, None] == first + columns).bfloat16().expand(batch, heads, -1, -1)
+        inputs = zeros[:, :, :q_length], zeros[:, :, :end], identity
+        out = flash_attn_forward(*inputs, None, dropout_p, seed, False, None)[0]
+        parts.append(out[..., : end - first] != 0)
+    return torch.cat(parts, -1)
 
 
 def _require_one_device(operator: str, **tensors: Tensor | None) -> None:
@@ -27,27 +70,54 @@ def _require_one_device(operator: str, **tensors: Tensor | None) -> None:
         raise RuntimeError(f"{operator}: {places}. Move them to one device.")
 
 
-def _empty_in_order_of(q: Tensor) -> Tensor:
+def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
     """Predicts the strides of `layout_like` in csrc/ops/attention.cpp."""
-    order, q_strides = [0, 1, 2], q.stride()
-    if all(q_strides[dimension] != 0 for dimension in order):
-        order.sort(key=lambda dimension: -q_strides[dimension])
-    packed = q.new_empty([q.shape[dimension] for dimension in (*order, 3)])
+    order, model_strides = [0, 1, 2], model.stride()
+    if all(model_strides[dimension] != 0 for dimension in order):
+        order.sort(key=lambda dimension: -model_strides[dimension])
+    packed = model.new_empty([*(model.shape[dimension] for dimension in order), head_size])
     strides = [packed.stride(order.index(dimension)) for dimension in range(3)]
-    return q.new_empty_strided(q.shape, (*strides, 1))
+    return model.new_empty_strided((*model.shape[:3], head_size), (*strides, 1))
 
 
 def _fake_flash_attn_forward(
-    q: Tensor, k: Tensor, v: Tensor, *options: object
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, *options: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _require_one_device("flash_attn", q=q, k=k, v=v)
-    if q.dim() != 4:
-        raise RuntimeError(
-            f"flash_attn: q has shape {tuple(q.shape)}. "
-            "Give it 4 dimensions: (batch, heads, length, head size)."
-        )
+    _require_one_device("flash_attn", q=q, k=k, v=v, attn_mask=attn_mask)
+    for name, tensor in {"q": q, "k": k, "v": v}.items():
+        if tensor.dim() != 4:
+            raise RuntimeError(
+                f"flash_attn: {name} has shape {tuple(tensor.shape)}. "
+                "Give it 4 dimensions: (batch, heads, length, head size)."
+            )
     maxima = q.new_empty(q.shape[:3], dtype=torch.float32)
-    return _empty_in_order_of(q), maxima, torch.empty_like(maxima)
+    return _empty_in_order_of(q, v.shape[3]), maxima, torch.empty_like(maxima)
+
+
+def _fake_flash_attn_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    maxima: Tensor,
+    sums: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    seed: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    lower_right: bool,
+    mask_grad: bool,
+    deterministic: bool,
+) -> tuple[Tensor, ...]:
+    _require_one_device(
+        "flash_attn_backward", grad_out=grad_out, q=q, k=k, v=v, out=out, attn_mask=attn_mask
+    )
+    dmask = q.new_empty(0)
+    if mask_grad and attn_mask is not None:
+        dmask = attn_mask.new_empty(attn_mask.shape)
+    return *(_empty_in_order_of(tensor, tensor.shape[3]) for tensor in (q, k, v)), dmask
 
 
 def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -61,55 +131,7 @@ def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]))
 
 
-def _composite_flash_attn(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> Tensor:
-    out: Tensor = flash_attn_forward(q, k, v, attn_mask, dropout_p, None, is_causal, scale)[0]
-    return out
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Runs an operator so that its backward raises. PyTorch's default gives None and goes on."""
-
-    @staticmethod
-    def forward(ctx: Any, operator: Any, *arguments: object) -> Any:
-        ctx.name = operator.name()
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"{ctx.name} has no gradient yet. "
-            "Detach its inputs, or use PyTorch's operator where you need one."
-        )
-
-    jvp = backward
-
-
-def _register_autograd(operator: Any, recorded: Callable[..., Any]) -> None:
-    """Sends calls that need a gradient to `recorded`, and the others straight on."""
-    below_autograd = torch._C._after_autograd_keyset
-
-    def kernel(keys: Any, *arguments: object, **options: object) -> Any:
-        backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
-        if backward or forward_ad._current_level >= 0:
-            return recorded(*arguments, **options)
-        return operator.redispatch(keys & below_autograd, *arguments, **options)
-
-    _library.impl(operator, kernel, "Autograd", with_keyset=True)
-
-
-torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=_library)
-torch.library.register_fake(gemm, _fake_gemm, lib=_library)
-_library.impl(flash_attn, _composite_flash_attn, "CompositeImplicitAutograd")
-_register_autograd(flash_attn, _composite_flash_attn)
-_register_autograd(flash_attn_forward, partial(_WithoutGradient.apply, flash_attn_forward))
-_register_autograd(gemm, partial(_WithoutGradient.apply, gemm))
+torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=library)
+torch.library.register_fake(flash_attn_backward, _fake_flash_attn_backward, lib=library)
+torch.library.register_fake(gemm, _fake_gemm, lib=library)
+library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")

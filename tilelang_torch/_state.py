@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from . import _compiler
+from . import _compiler, _fallbacks
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Stats:
 
 def stats() -> Stats:
     """A snapshot of the counters."""
-    return Stats(**_compiler.counters())
+    return Stats(**{**_compiler.counters(), "fallbacks": _fallbacks.count()})
 
 
 @contextmanager

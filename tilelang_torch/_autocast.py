@@ -1,0 +1,40 @@
+"""Under autocast the operators cast their inputs, as PyTorch's attention and `linear` do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._operators import flash_attn, gemm, library
+
+
+def cast(argument: Any) -> Any:
+    """What autocast makes of one argument. An expanded tensor stays so, gradients permitting."""
+    if not isinstance(argument, Tensor) or not argument.is_floating_point():
+        return argument
+    device = argument.device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return argument
+    dtype = torch.get_autocast_dtype(device)
+    if argument.dtype in (dtype, torch.float64):
+        return argument
+    if argument.requires_grad or argument.is_nested or 0 not in argument.stride():
+        return argument.to(dtype)
+    if torch._C._are_functorch_transforms_active():  # Then `requires_grad` tells only a part.
+        return argument.to(dtype)
+    distinct = tuple(slice(1 if stride == 0 else None) for stride in argument.stride())
+    return argument[distinct].to(dtype).expand(argument.shape)
+
+
+def _register(operator: Any) -> None:
+    def kernel(*arguments: object, **options: object) -> Any:
+        cast_arguments = [cast(argument) for argument in arguments]
+        with torch._C._DisableAutocast():
+            return operator(*cast_arguments, **options)
+
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        library.impl(operator, kernel, key)
+
+
+_register(flash_attn)
+_register(gemm)

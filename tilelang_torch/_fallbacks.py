@@ -1,0 +1,136 @@
+"""Which calls the drop-in hands to PyTorch, and the record that is kept of them."""
+
+import logging
+import threading
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+
+from ._operators import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT, library
+
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "sm_90")
+
+FORWARD_MODE = "a forward-mode derivative is taken"
+NESTED = "an input is a nested tensor"
+WIDE_GRADIENT = f"a gradient is needed at a head size above {LARGEST_HEAD_SIZE_WITH_GRADIENT}"
+
+
+@dataclass(frozen=True)
+class Options:
+    strict: bool
+    verify: bool
+
+
+enabled_with: Options | None = None
+"""What `enable()` was given, or None while attention is PyTorch's."""
+
+_logger = logging.getLogger("tilelang_torch")
+_lock = threading.Lock()
+_counts: Counter[str] = Counter()
+_architectures: dict[int, str] = {}
+
+
+def reason_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """Why our kernels do not run this call. None if they do, or if they will reject it."""
+    if q.is_nested or k.is_nested or v.is_nested:
+        return NESTED
+    if forward_ad._current_level >= 0:
+        return FORWARD_MODE
+    if q.dtype is torch.float64:
+        return "the dtype is float64"
+    if q.is_cuda:
+        architecture = _architecture(q.get_device())
+        if architecture not in ARCHITECTURES:
+            return f"the GPU is {architecture}, and none of {', '.join(ARCHITECTURES)}"
+    elif not (q.is_cpu or q.is_meta):
+        return f"the device is {q.device.type}"
+    if type(q) is not Tensor and hasattr(q, "__tensor_flatten__"):
+        return f"the query is a {type(q).__name__}"
+
+    q_shape, v_shape, limit = q.shape, v.shape, LARGEST_HEAD_SIZE_WITH_GRADIENT
+    if not q_shape or not v_shape or (q_shape[-1] <= limit and v_shape[-1] <= limit):
+        return None
+    if q_shape[-1] > LARGEST_HEAD_SIZE or v_shape[-1] > LARGEST_HEAD_SIZE:
+        return f"the head size is above {LARGEST_HEAD_SIZE}"
+    return WIDE_GRADIENT if _may_need_gradient(q, k, v, mask) else None
+
+
+def record(reason: str) -> None:
+    """Counts one call, and logs the first with each reason. Under `strict`, raises instead."""
+    options = enabled_with
+    if options is not None and options.strict:
+        raise RuntimeError(
+            f"tilelang_torch does not run this attention call: {reason}. "
+            "Leave out strict=True to hand such calls to PyTorch."
+        )
+    with _lock:
+        _counts[reason] += 1
+        first = _counts[reason] == 1
+    if first:
+        _logger.warning(
+            "tilelang_torch hands attention to PyTorch where %s. See stats().fallbacks.",
+            reason,
+        )
+
+
+def recorded(result: Tensor, reason: str) -> Tensor:
+    """Records the call that gave `result`: now or, if it is being compiled, on each run."""
+    compiled = torch.compiler.is_dynamo_compiling() or (
+        is_fake(result) and not torch.compiler.is_exporting()
+    )
+    # A subclass may refuse an operator that it does not know.
+    if not compiled or hasattr(result, "__tensor_flatten__"):
+        record(reason)
+        return result
+    # A compiler drops an operator whose result is unused.
+    one: Tensor = torch.ops.tilelang._record_fallback(result.detach(), reason)
+    return result * one
+
+
+def count() -> int:
+    with _lock:
+        return _counts.total()
+
+
+def _may_need_gradient(*tensors: Tensor | None) -> bool:
+    # Under a transform, `requires_grad` says nothing of the levels further out.
+    return torch.is_grad_enabled() and (
+        any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def _architecture(index: int) -> str:
+    if index not in _architectures:
+        _architectures[index] = _find_architecture(index)
+    return _architectures[index]
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that its import takes.
+vars(_architecture)["_dynamo_marked_constant"] = True
+
+
+def _find_architecture(index: int) -> str:
+    if torch.version.hip:
+        name: str = torch.cuda.get_device_properties(index).gcnArchName
+        return name.split(":")[0]
+    major, minor = torch.cuda.get_device_capability(index)
+    return f"sm_{major}{minor}"
+
+
+def _record_fallback(result: Tensor, reason: str) -> Tensor:
+    record(reason)
+    return result.new_ones(())
+
+
+library.define(
+    "_record_fallback(Tensor result, str reason) -> Tensor", tags=torch.Tag.cudagraph_unsafe
+)
+library.impl("_record_fallback", _record_fallback, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "tilelang::_record_fallback", lambda result, _: result.new_empty(()), lib=library
+)

@@ -1,0 +1,106 @@
+"""The operators under `torch.vmap`: the mapped dimension joins the batch wherever it can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._operators import (
+    composite_flash_attn,
+    flash_attn,
+    flash_attn_backward,
+    flash_attn_forward,
+    gemm,
+    library,
+)
+from ._shapes import folded_mask, with_rank
+
+Dimensions = Sequence[int | None]
+
+
+def _mapped_first(tensor: Tensor, dimension: int | None, rank: int) -> Tensor:
+    """The mapped dimension, of size 1 if the tensor has none, and then `rank` others."""
+    if dimension is None:
+        return with_rank(tensor, rank + 1)
+    tensor = tensor.movedim(dimension, 0)
+    return tensor[(slice(None), *(None,) * (rank + 1 - tensor.dim()))]
+
+
+def _one_by_one(operator: Any, count: int, dimensions: Dimensions, arguments: Any) -> list[Tensor]:
+    columns = [
+        [argument] * count if dimension is None else argument.unbind(dimension)
+        for argument, dimension in zip(arguments, dimensions, strict=True)
+    ]
+    results = [operator(*call) for call in zip(*columns, strict=True)]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def _attention(
+    operator: Any, count: int, dimensions: Dimensions, arguments: Any, mask_grad: bool
+) -> list[Tensor]:
+    """Both inner operators take tensors that start with the batch, the mask, and then options."""
+    place = [argument.name for argument in operator._schema.arguments].index("attn_mask")
+    mask, dropout_p, seed, *options = arguments[place:]
+    if count == 0:
+        dropout_p, seed = 0.0, None
+    if seed is not None:  # The weights that a seed keeps depend on the index in the batch.
+        return _one_by_one(operator, count, dimensions, arguments)
+
+    tensors = [
+        tensor.expand(count, *tensor.shape) if dimension is None else tensor.movedim(dimension, 0)
+        for tensor, dimension in zip(arguments[:place], dimensions, strict=False)
+    ]
+    batch = tensors[0].shape[1]
+    if mask is not None:
+        mask = _mapped_first(mask, dimensions[place], 4)
+        if not mask_grad:
+            mask = folded_mask(mask, count, batch)
+        elif mask.shape[1] == batch or count == 0:  # Each call has a gradient of its own.
+            mask = folded_mask(mask.expand(count, batch, -1, -1, -1), count, batch)
+        else:
+            mask = None
+        if mask is None:
+            return _one_by_one(operator, count, dimensions, arguments)
+
+    results = operator(*(each.flatten(0, 1) for each in tensors), mask, dropout_p, seed, *options)
+    return [*(result.unflatten(0, (count, batch)) for result in results[:3]), *results[3:]]
+
+
+def _forward(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    results = _attention(flash_attn_forward, info.batch_size, dimensions, arguments, False)
+    return tuple(results), (0, 0, 0)
+
+
+def _backward(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    count, mask, mask_grad = info.batch_size, arguments[7], arguments[13]
+    *gradients, dmask = _attention(flash_attn_backward, count, dimensions, arguments, mask_grad)
+    shape = [0]
+    if mask_grad:
+        shape = [size for index, size in enumerate(mask.shape) if index != dimensions[7]]
+    return (*gradients, dmask.reshape(count, *shape)), (0, 0, 0, 0)
+
+
+def _gemm(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    pairs = list(zip(arguments, dimensions, strict=True))
+    ranks = [tensor.dim() - (dimension is not None) for tensor, dimension in pairs[:2]]
+    if min(ranks) < 2:
+        raise RuntimeError(
+            f"gemm: under vmap, a has {ranks[0]} dimensions and b has {ranks[1]}. "
+            "Give each at least 2; unsqueeze a vector."
+        )
+    a, *others = (
+        tensor if dimension is None else _mapped_first(tensor, dimension, max(ranks))
+        for tensor, dimension in pairs
+    )
+    if dimensions[0] is None and dimensions[1] is None:  # A bias may not enlarge the product.
+        a = with_rank(a, max(ranks))
+        a = a.expand(info.batch_size, *a.shape)
+    return gemm(a, *others), 0
+
+
+# On this key the seed is drawn under vmap's `randomness`, even if no input is mapped.
+library.impl(flash_attn, composite_flash_attn, "FuncTorchVmapMode")
+torch.library.register_vmap(flash_attn_forward, _forward, lib=library)
+torch.library.register_vmap(flash_attn_backward, _backward, lib=library)
+torch.library.register_vmap(gemm, _gemm, lib=library)
