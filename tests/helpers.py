@@ -39,6 +39,10 @@ class Place:
         """The same numbers in every place."""
         return torch.randn(shape).to(self.device, dtype)
 
+    def random_mask(self, *shape):
+        """Keeps three keys in four."""
+        return (torch.rand(shape) < 0.75).to(self.device)
+
 
 def place_parameters(*names):
     return [pytest.param(name, marks=[pytest.mark.gpu] * (name == "gpu")) for name in names]
@@ -59,16 +63,28 @@ def each(name, values):
 
 
 @contextlib.contextmanager
-def our_kernels_into_nan():
-    """Fills new tensors with NaN, which shows an unwritten element, and insists on a launch."""
+def our_kernels():
+    """Insists on a launch, and on no fallback."""
     before = tlt.stats()
-    torch.use_deterministic_algorithms(True)
+    yield
+    assert tlt.stats().launches > before.launches
+    assert tlt.stats().fallbacks == before.fallbacks
+
+
+@contextlib.contextmanager
+def deterministic_algorithms(mode=True):
+    """This also fills new tensors with NaN, which shows an unwritten element."""
+    torch.use_deterministic_algorithms(mode)
     try:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-    assert tlt.stats().launches > before.launches
-    assert tlt.stats().fallbacks == before.fallbacks
+
+
+@contextlib.contextmanager
+def our_kernels_into_nan():
+    with our_kernels(), deterministic_algorithms():
+        yield
 
 
 def check_attention(q, k, v, **options):

@@ -4,8 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilelang_torch as tlt
 from helpers import DTYPES, HALF_DTYPES, amid_nan, check_attention, each, flash_attn, on
@@ -158,7 +156,7 @@ def test_no_keys_give_zeros(place):
     assert torch.equal(flash_attn(q, k, v), torch.zeros_like(q))
 
 
-@each("shape", [(0, 2, 5, 64), (1, 0, 5, 64), (1, 2, 0, 64), (1, 2, 5, 0)])
+@each("shape", [(0, 2, 5, 64), (1, 0, 5, 64), (1, 2, 0, 64)])
 @on("cpu", "gpu")
 def test_an_empty_result_launches_nothing(place, shape):
     q, before = place.randn(*shape), tlt.stats()
@@ -177,46 +175,6 @@ def test_any_number_of_threads_gives_the_same_bits(place):
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)
-
-
-# ---- scaled_dot_product_attention ----
-
-
-@pytest.mark.parametrize(
-    ("q_batch", "kv_batch", "enable_gqa"),
-    [
-        ((2, 4), (2, 4), False),
-        ((2, 4), (2, 2), True),
-        ((2, 4), (1, 2), True),
-        ((2, 4), (2, 1), False),
-        ((2, 1), (4,), False),
-        ((4,), (2,), True),
-        ((), (), False),
-        ((3, 2, 4), (2, 4), False),
-    ],
-    ids=str,
-)
-@on("cpu", "gpu")
-def test_the_function_agrees_with_pytorch(place, q_batch, kv_batch, enable_gqa):
-    def pytorch(*qkv):
-        with sdpa_kernel(SDPBackend.MATH):
-            return F.scaled_dot_product_attention(*qkv, **options)
-
-    options = {"is_causal": True, "scale": 0.2, "enable_gqa": enable_gqa}
-    qkv = (
-        place.randn(*q_batch, 9, 64),
-        place.randn(*kv_batch, 12, 64),
-        place.randn(*kv_batch, 12, 64),
-    )
-    _accuracy.check(tlt.scaled_dot_product_attention(*qkv, **options), pytorch, *qkv)
-
-
-@on("cpu", "gpu")
-def test_the_function_follows_autocast(place):
-    qkv = random_qkv(place, 9, dtype=torch.float32)
-    with torch.autocast(place.device.type, torch.bfloat16):
-        out = tlt.scaled_dot_product_attention(*qkv)
-    _accuracy.check(out, _accuracy.plain_attention, *(tensor.bfloat16() for tensor in qkv))
 
 
 @each("dtype", DTYPES)

@@ -4,6 +4,8 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 
 import tilelang_torch as tlt
 from helpers import (
@@ -41,8 +43,8 @@ GOOD = (2, 4, 8, 16)
         (GOOD, GOOD, (2, 2, 8, 16), ["v has shape (2, 2, 8, 16)", "same number of heads"]),
         (GOOD, (2, 3, 8, 16), (2, 3, 8, 16), ["k has 3 heads and q has 4", "divides"]),
         (GOOD, (2, 0, 8, 16), (2, 0, 8, 16), ["k has 0 heads and q has 4", "divides"]),
-        (GOOD, GOOD, (2, 4, 8, 8), ["v has head size 8", "not supported yet", "Pad"]),
-        (*[(1, 1, 1, 257)] * 3, ["q has head size 257", "limit is 256", "Use PyTorch"]),
+        (GOOD, GOOD, (2, 4, 8, 513), ["v has head size 513", "limit is 512", "Use PyTorch"]),
+        (*[(1, 1, 1, 513)] * 3, ["q has head size 513", "limit is 512", "Use PyTorch"]),
     ],
 )
 def test_attention_shapes(q, k, v, message):
@@ -119,13 +121,94 @@ def test_mismatched_devices(place):
         gemm(q.cpu(), q.mT)
 
 
-@pytest.mark.parametrize("attention", [flash_attn, tlt.scaled_dot_product_attention])
-def test_options_that_are_not_built(attention):
+@pytest.mark.parametrize(
+    "attention", [flash_attn, tlt.scaled_dot_product_attention], ids=["operator", "function"]
+)
+def test_masks_and_probabilities(attention):
     q = zeros(*GOOD)
-    with raises("attn_mask is a tensor", "not supported yet", "Pass None"):
-        attention(q, q, q, zeros(8, 8))
-    with raises("dropout_p is 0.1", "not supported yet", "Pass 0"):
-        attention(q, q, q, dropout_p=0.1)
+    with raises("attn_mask has shape (8, 7)", "broadcasts to the scores' (2, 4, 8, 8)"):
+        attention(q, q, q, zeros(8, 7))
+    with raises("attn_mask has dtype float16", "Convert"):
+        attention(q, q, q, zeros(8, 8).half())
+    with raises("dropout_p is 1.5", "from 0 to 1"):
+        attention(q, q, q, dropout_p=1.5)
+
+
+def bad_calls():
+    """Each is a change to a good call."""
+    good, rank_3, rank_5 = zeros(*GOOD), zeros(4, 8, 16), zeros(3, *GOOD)
+
+    def all_three(tensor):
+        return {"query": tensor, "key": tensor, "value": tensor}
+
+    def kv(*shape):
+        return {"key": zeros(*shape), "value": zeros(*shape)}
+
+    return {
+        "a list for a tensor": {"key": [1.0]},
+        "None for a tensor": {"value": None},
+        "a number for a mask": {"attn_mask": 1.0},
+        "an int for is_causal": {"is_causal": 1},
+        "None for is_causal": {"is_causal": None},
+        "an int for enable_gqa": {"enable_gqa": 1},
+        "a string for scale": {"scale": "1"},
+        "a vector for scale": {"scale": zeros(2)},
+        "None for dropout_p": {"dropout_p": None},
+        "an unknown keyword": {"softmax_scale": 1.0},
+        "dropout above one": {"dropout_p": 1.1},
+        "dropout below zero": {"dropout_p": -0.1},
+        "vectors": all_three(zeros(16)),
+        "scalars": all_three(zeros()),
+        "integers": all_three(good.long()),
+        "complex numbers": all_three(good.to(torch.complex64)),
+        "float8": all_three(good.to(torch.float8_e4m3fn)),
+        "two dtypes": {"value": good.half()},
+        "float64 among float32": {"query": good.double()},
+        "two devices": {"key": good.to("meta")},
+        "two head sizes": {"key": zeros(2, 4, 8, 32)},
+        "two lengths": {**all_three(rank_3), "value": zeros(1, 9, 16)},
+        "two batch sizes": kv(3, 4, 8, 16),
+        "fewer heads without enable_gqa": kv(2, 2, 8, 16),
+        "heads that do not divide": {**kv(2, 3, 8, 16), "enable_gqa": True},
+        "value heads that do not divide": {"value": zeros(2, 3, 8, 16), "enable_gqa": True},
+        "more KV heads": {"query": zeros(2, 1, 8, 16), "enable_gqa": True},
+        "groups without heads": {**all_three(zeros(8, 16)), "enable_gqa": True},
+        "an integer mask": {"attn_mask": zeros(8, 8).long()},
+        "a mask of another float": {"attn_mask": zeros(8, 8).half()},
+        "a float64 mask": {"attn_mask": zeros(8, 8).double()},
+        "a short mask": {"attn_mask": zeros(8, 7)},
+        "a mask for each batch in the heads' place": {"attn_mask": zeros(2, 8, 8)},
+        "a mask that adds a dimension": {"attn_mask": zeros(1, 2, 4, 8, 8)},
+        "a mask that adds a dimension to three": {
+            **all_three(rank_3),
+            "attn_mask": zeros(1, 4, 8, 8),
+        },
+        "a mask that only the values fit": {"value": rank_5, "attn_mask": zeros(3, 1, 1, 8, 8)},
+        "a mask with is_causal": {**all_three(rank_5), "attn_mask": zeros(8, 8), "is_causal": True},
+        "a bias with is_causal": {"attn_mask": causal_lower_right(8, 8), "is_causal": True},
+        "a bias of other lengths": {"attn_mask": causal_lower_right(5, 7)},
+    }
+
+
+@pytest.mark.parametrize("name", bad_calls())
+def test_the_drop_in_raises_what_pytorch_raises(name):
+    call = {**dict.fromkeys(["query", "key", "value"], zeros(*GOOD)), **bad_calls()[name]}
+    with pytest.raises((RuntimeError, TypeError, ValueError, IndexError)) as expected:
+        F.scaled_dot_product_attention(**call)
+    # PyTorch reports a dtype that it has no kernel for with this kind of RuntimeError.
+    kind = RuntimeError if expected.type is NotImplementedError else expected.type
+    before = tlt.stats()
+    with pytest.raises(kind):
+        tlt.scaled_dot_product_attention(**call)
+    with tlt.enabled(), pytest.raises(kind):
+        F.scaled_dot_product_attention(**call)
+    assert tlt.stats() == before
+
+
+def test_scale_is_not_positional():
+    q = zeros(*GOOD)
+    with pytest.raises(TypeError):
+        tlt.scaled_dot_product_attention(q, q, q, None, 0.0, False, 1.0)
 
 
 def test_targets_that_cannot_be_simulated():

@@ -60,7 +60,7 @@ def test_the_benchmarks(place):
     assert "inference_mode" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/drop_in.md"])
 def test_the_examples_in_the_documentation_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert examples

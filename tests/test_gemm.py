@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from helpers import HALF_DTYPES, amid_nan, check_gemm, each, gemm, on
+from helpers import HALF_DTYPES, amid_nan, check_gemm, each, gemm, on, our_kernels_into_nan
+from oracle import check_with_gradients, with_gradients
+from tilelang_torch._accuracy import plain_gemm
 
 # M, N and K. Rows of these are multiples of 16 bytes, whichever operand is transposed.
 ALIGNED_SHAPES = [(16, 104, 24), (16, 104, 40), (16, 104, 56), (8, 8, 8), (264, 392, 328)]
@@ -128,3 +130,31 @@ def test_an_empty_result_launches_nothing(place):
     assert gemm(place.randn(4, 8), place.randn(8, 0)).shape == (4, 0)
     assert gemm(place.randn(0, 4, 8), place.randn(1, 8, 4)).shape == (0, 4, 4)
     assert tlt.stats() == before
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(16, 24), (24, 104), (104,)],
+        [(2, 3, 24, 40), (40, 104), (104,)],
+        [(24, 56), (3, 56, 104), (3, 1, 104)],
+        [(2, 1, 24, 56), (3, 56, 104), (24, 104)],
+    ],
+    ids=str,
+)
+def test_gradients(place, shapes):
+    inputs = [place.randn(*shape) for shape in shapes]
+    grad_out = torch.randn_like(plain_gemm(*inputs))
+    with our_kernels_into_nan():
+        results = with_gradients(gemm, inputs, grad_out)
+    check_with_gradients(results, plain_gemm, plain_gemm, inputs, grad_out)
+
+
+@on("cpu")
+def test_a_frozen_weight_costs_no_product(place):
+    a, b = random_operands(place, (16, 104, 24))
+    out = gemm(a.requires_grad_(), b)
+    before = tlt.stats().launches
+    out.sum().backward()
+    assert tlt.stats().launches == before + 1
+    assert torch.equal(a.grad, gemm(torch.ones_like(out), b.T))

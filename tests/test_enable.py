@@ -1,0 +1,271 @@
+"""Each route by which `enable()` is reached, and that `disable()` undoes it."""
+
+import contextlib
+import copy
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as bound_before
+
+import tilelang_torch as tlt
+from helpers import each, gemm, on, our_kernels, output_of, start_script
+from oracle import with_gradients
+from tilelang_torch import _accuracy, _formulas, _verify
+
+MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
+
+
+@pytest.fixture(autouse=True)
+def disabled_afterwards():
+    yield
+    tlt.disable()
+
+
+@contextlib.contextmanager
+def none_of_our_kernels():
+    before = tlt.stats()
+    yield
+    assert tlt.stats() == before
+
+
+def in_a_thread(*arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(F.scaled_dot_product_attention, *arguments).result()
+
+
+NAMES = {
+    "functional": lambda *qkv: F.scaled_dot_product_attention(*qkv),
+    "bound_before": bound_before,
+    "keywords": lambda q, k, v: bound_before(value=v, key=k, query=q, attn_mask=None),
+    "aten": torch.ops.aten.scaled_dot_product_attention,
+    "thread": in_a_thread,
+}
+
+
+@each("mode", list(MODES))
+@each("name", list(NAMES))
+@on("cpu", "gpu")
+def test_every_name_in_every_mode(place, name, mode):
+    with MODES[mode]():
+        qkv = place.randn(3, 1, 2, 9, 64)
+        tlt.enable()
+        with our_kernels():
+            out = NAMES[name](*qkv)
+        assert torch.equal(out, tlt.scaled_dot_product_attention(*qkv))
+        tlt.disable()
+        with none_of_our_kernels():
+            NAMES[name](*qkv)
+
+
+@each("make_bias", [causal_lower_right, causal_upper_left])
+@on("cpu", "gpu")
+def test_a_causal_bias(place, make_bias):
+    q, k, bias = place.randn(1, 2, 9, 64), place.randn(1, 2, 12, 64), make_bias(9, 12)
+    with tlt.enabled(), our_kernels():
+        out = bound_before(q, k, k, attn_mask=bias)
+    _accuracy.check(out, _accuracy.plain_attention, q, k, k, bias._materialize(place.device))
+
+
+@on("cpu", "gpu")
+def test_autocast(place):
+    qkv = place.randn(3, 1, 2, 9, 64, dtype=torch.float32)
+    with tlt.enabled(), our_kernels(), torch.autocast(place.device.type, torch.bfloat16):
+        out = bound_before(*qkv)
+    _accuracy.check(out, _accuracy.plain_attention, *qkv.bfloat16())
+
+
+class Layers(torch.nn.Module):
+    """One of PyTorch's modules, on a batch whose second sequence is padded."""
+
+    def __init__(self, name):
+        super().__init__()
+        layer = torch.nn.TransformerEncoderLayer(128, 2, 64, dropout=0.0, batch_first=True)
+        encoder = torch.nn.TransformerEncoder(layer, 2)
+        self.inner = {"attention": layer.self_attn, "layer": layer, "encoder": encoder}[name]
+
+    def forward(self, x):
+        lengths = torch.tensor([[9], [6]], device=x.device)
+        padding = torch.arange(9, device=x.device) >= lengths
+        if isinstance(self.inner, torch.nn.MultiheadAttention):
+            return self.inner(x, x, x, padding, need_weights=False)[0][:, :6]
+        return self.inner(x, src_key_padding_mask=padding)[:, :6]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@each("mode", ["train", "eval"])
+@each("name", ["attention", "layer", "encoder"])
+@on("cpu", "gpu")
+def test_pytorchs_modules(place, name, mode):
+    def run(module, x):
+        with torch.inference_mode(mode == "eval"):
+            return module(x) if mode == "eval" else with_gradients(module, [x], x[:, :6])[1]
+
+    module = Layers(name).to(place.device).train(mode == "train")
+    x = place.randn(2, 9, 128, dtype=torch.float32)
+    with tlt.enabled(strict=True), our_kernels():
+        result = run(module, x)
+    with none_of_our_kernels():
+        _accuracy.check(result, lambda x: run(copy.deepcopy(module).to(x.dtype), x), x)
+
+
+@each("mode", list(MODES))
+@each("name", ["function", "module"])
+@on("cpu", "gpu")
+def test_code_that_was_compiled_before(place, name, mode):
+    def function(x):
+        return bound_before(x[None], x[None], x[None])
+
+    if name == "module":
+        function = Layers("layer").to(place.device).eval()
+        x = place.randn(2, 9, 128, dtype=torch.float32)
+    else:
+        x = place.randn(2, 9, 64).requires_grad_()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    with MODES[mode]():
+        with none_of_our_kernels():
+            expected = compiled(x)
+        with tlt.enabled():
+            with our_kernels():
+                out = compiled(x)
+            torch.testing.assert_close(out, function(x))
+        if mode == "grad":
+            with our_kernels():
+                out.sum().backward()
+        with none_of_our_kernels():
+            assert torch.equal(compiled(x), expected)
+
+
+@on("cpu", "gpu")
+def test_inductors_disk_cache_keeps_the_two_apart(place, tmp_path, monkeypatch):
+    def run():
+        torch.compiler.reset()
+        with ThreadPoolExecutor(1) as pool:  # The compiler's settings belong to each thread.
+            return pool.submit(torch.compile(NAMES["functional"], fullgraph=True), *qkv).result()
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    qkv = place.randn(3, 1, 2, 9, 64)
+    for _ in ("fill", "read"):
+        with none_of_our_kernels():
+            run()
+        with tlt.enabled(), our_kernels():
+            out = run()
+        assert torch.equal(out, tlt.scaled_dot_product_attention(*qkv))
+
+
+@on("cpu")
+def test_an_exported_program(place):
+    module, x = Layers("attention"), place.randn(2, 9, 128, dtype=torch.float32)
+    exported = torch.export.export(module, (x,)).module()
+    with tlt.enabled(), our_kernels():
+        out = exported(x)
+    torch.testing.assert_close(out, module(x))
+
+
+@each("fast_path", [False, True])
+def test_disable_restores_everything(fast_path):
+    def state():
+        operator = torch.ops.aten.scaled_dot_product_attention.default
+        return (
+            torch._C._dispatch_dump(operator.name()),
+            torch._C._dispatch_dump("tilelang::flash_attn_forward"),
+            dict(operator.py_kernels),
+            F.scaled_dot_product_attention,
+            vars(CausalBias)["_dispatch"],
+            torch.nested._internal.ops.jagged_scaled_dot_product_attention,
+            torch.backends.mha.get_fastpath_enabled(),
+            torch.compiler.config.cache_key_tag,
+        )
+
+    torch.backends.mha.set_fastpath_enabled(fast_path)
+    try:
+        before = state()
+        tlt.enable()
+        tlt.enable(strict=True, verify=True)
+        assert state() != before
+        tlt.disable()
+        tlt.disable()
+        assert state() == before
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+def test_a_block_restores_the_state_before_it_even_if_it_raises():
+    q = torch.randn(1, 2, 5, 8, dtype=torch.float64)
+    with tlt.enabled():
+        with pytest.raises(RuntimeError, match="strict=True"), tlt.enabled(strict=True):
+            bound_before(q, q, q)
+        before = tlt.stats().fallbacks
+        bound_before(q, q, q)
+        assert tlt.stats().fallbacks == before + 1
+    with none_of_our_kernels():
+        bound_before(q, q, q)
+
+
+def test_enabling_first_in_a_new_process_is_silent():
+    script = """
+        import sys, warnings
+        assert not {"transformers", "torch._dynamo"} & set(sys.modules), "a slow import"
+        warnings.simplefilter("error", UserWarning)
+        tlt.enable()
+        q = torch.ones(1, 2, 9, 64, dtype=torch.bfloat16)
+        torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        print(tlt.stats().launches)
+    """
+    assert output_of(start_script(script)).strip() == "1"
+
+
+# ---- verify=True ----
+
+
+def verified(caplog):
+    return [record.args[0] for record in caplog.records if record.name == "tilelang_torch"]
+
+
+def test_verify_checks_each_kernel_once(place, caplog, monkeypatch):
+    monkeypatch.setattr(_verify, "SCORES_AT_ONCE", 4000)  # Several blocks of rows.
+    caplog.set_level(logging.INFO, "tilelang_torch")
+    q, (k, v) = place.randn(2, 2, 70, 64), place.randn(2, 2, 1, 90, 64)
+    mask, bias = place.randn(70, 90), causal_lower_right(70, 90)
+    with tlt.enabled(verify=True):
+        for _ in range(2):
+            with_gradients(lambda *x: bound_before(*x, 0.25, enable_gqa=True), (q, k, v, mask), q)
+            with_gradients(lambda *x: bound_before(*x, bias, enable_gqa=True), (q, k, v), q)
+            with torch.inference_mode():
+                bound_before(q, q, q)
+                gemm(q, q.mT)
+    forward, backward = "tilelang::flash_attn_forward", "tilelang::flash_attn_backward"
+    assert verified(caplog) == [forward, backward, forward, backward, forward, "tilelang::gemm"]
+
+
+@each("stage", ["forward", "backward"])
+@each("compiled", [False, True])
+@on("cpu", "gpu")
+def test_verify_raises_as_long_as_results_differ(place, compiled, stage, monkeypatch):
+    def with_another_scale(*inputs, **options):
+        return formula(*inputs, **{**options, "scale": 0.1})
+
+    name = {"forward": "plain_attention", "backward": "plain_attention_gradients"}[stage]
+    formula = getattr(_formulas, name)
+    monkeypatch.setattr(_verify, name, with_another_scale)
+    attention = NAMES["functional"]
+    if compiled:
+        attention = torch.compile(attention, backend="aot_eager", fullgraph=True)
+    *qkv, grad_out = place.randn(4, 1, 2, 9, 64)
+    tlt.enable(verify=True)
+    for _ in range(2):
+        with pytest.raises(
+            RuntimeError, match=rf"{stage}\(.*\(1, 2, 9, 64\).* differs from PyTorch"
+        ):
+            with_gradients(attention, qkv, grad_out)
+
+
+@on("cpu", "gpu")
+def test_verify_accepts_a_nan_that_pytorch_gives_too(place):
+    q = place.randn(1, 2, 9, 64)
+    q[0, 0, 3] = torch.nan
+    with tlt.enabled(verify=True):
+        assert bound_before(q, q, q)[0, 0].isnan().all()
