@@ -13,7 +13,6 @@ from scores import (
     Tile,
     Values,
     apply_rules,
-    as_shift,
     batch,
     block_k,
     block_m,
@@ -21,7 +20,6 @@ from scores import (
     block_v,
     count_key_steps,
     dtype,
-    exponent,
     has_dropout,
     heads,
     in_base_two,
@@ -44,7 +42,10 @@ SLACK = 8.0
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
-is_split = T.const("is_split", "bool")
+# Below this, in base 2, rounding a shift costs a 16-bit weight none of its accuracy.
+SMALL_SHIFT = 256.0
+
+is_split, fuses_shift = T.const("is_split, fuses_shift", "bool")
 planes, splits = T.dynamic("planes, splits")
 
 
@@ -57,6 +58,26 @@ def share_of(steps: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
 def gain_of(row_sum: Any, kept_gain: Any) -> Any:
     """A row that sees no key gives zeros."""
     return T.if_then_else(row_sum == 0, 0.0, kept_gain / row_sum)
+
+
+@T.macro
+def exponentiate(scores: Any, shifts: Any, rules: Rules) -> None:
+    """A small shift can go after the gain, in one multiply-add. The subtraction is then skipped."""
+    if fuses_shift:
+        before = T.alloc_fragment((block_m,), T.float32)
+        after = T.alloc_fragment((block_m,), T.float32)
+        for i in T.Parallel(block_m):
+            power = in_base_two(shifts[i], rules)
+            is_small = T.abs(power) < SMALL_SHIFT
+            before[i] = 0.0 if is_small else shifts[i]
+            after[i] = power if is_small else 0.0
+        for i, j in T.Parallel(block_m, block_n):
+            scores[i, j] -= before[i]
+        for i, j in T.Parallel(block_m, block_n):
+            scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - after[i])
+    else:
+        for i, j in T.Parallel(block_m, block_n):
+            scores[i, j] = T.exp2(in_base_two(scores[i, j] - shifts[i], rules))
 
 
 @T.prim_func
@@ -115,13 +136,12 @@ def flash_attn(
 
             T.reduce_max(scores, tile_max, dim=1)
             for i in T.Parallel(block_m):
-                largest = as_shift(tile_max[i], rules)
-                shift = largest if in_base_two(largest - row_max[i]) > SLACK else row_max[i]
-                factor[i] = T.exp2(in_base_two(row_max[i] - shift))
+                has_grown = in_base_two(tile_max[i] - row_max[i], rules) > SLACK
+                shift = tile_max[i] if has_grown else row_max[i]
+                factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
                 row_max[i] = shift
                 row_sum[i] *= factor[i]
-            for i, j in T.Parallel(block_m, block_n):
-                scores[i, j] = T.exp2(exponent(scores[i, j], row_max[i], rules))
+            exponentiate(scores, row_max, rules)
             T.reduce_sum(scores, row_sum, dim=1, clear=False)
             if has_dropout:
                 for i, j in T.Parallel(block_m, block_n):
@@ -167,7 +187,7 @@ def flash_attn(
                 shares[i] = split_sums[plane, i, row]
             T.reduce_max(shifts, top, dim=0)
             for i in T.Parallel(MOST_SPLITS):
-                shifts[i] = T.exp2(in_base_two(shifts[i] - top[0]))
+                shifts[i] = T.exp2(in_base_two(shifts[i] - top[0], rules))
                 shares[i] *= shifts[i]
             T.reduce_sum(shares, row_sum, dim=0)
             for i, j in T.Parallel(MOST_SPLITS, block_v):

@@ -32,15 +32,14 @@ from scores import (
     causal,
     count_key_steps,
     dtype,
-    exponent,
     has_dropout,
     has_mask,
     head_size,
     heads,
+    in_base_two,
     is_kept,
     kv_heads,
     kv_length,
-    late_scale,
     mask_dtype,
     q_length,
     route_type,
@@ -51,18 +50,19 @@ from scores import (
 
 import tilelang_torch.language as T
 
-sums_dq, mask_grad, one_mask_row, one_mask_column = T.const(
-    "sums_dq, mask_grad, one_mask_row, one_mask_column", "bool"
-)
+sums_dq, mask_grad, one_mask_row = T.const("sums_dq, mask_grad, one_mask_row", "bool")
 mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
 )
 
-# What is kept for each query. A late scale folds the second into the first.
+# What is kept for each query. In one float, a large shift would round the logarithm away.
 SHIFT, LOG_SUM, DELTA, STATISTICS = 0, 1, 2, 3
 
 # The rows that one block of the element-wise kernels takes.
 ROWS = 32
+
+# A row's only weight has no slope. After dropout's gain, the rounded output would give it one.
+SOLE_WEIGHT = 1 - 2**-14
 
 Statistic = Callable[[int, Any], Any]
 
@@ -74,14 +74,15 @@ def differentiate(
     """Turns scores into the weights that met V, and `slopes` from dP into dS."""
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
-        power = exponent(scores[i, j], statistic(SHIFT, query), rules)
-        scores[i, j] = T.exp2(power if late_scale else power - statistic(LOG_SUM, query))
+        power = in_base_two(scores[i, j] - statistic(SHIFT, query), rules)
+        scores[i, j] = T.exp2(power - statistic(LOG_SUM, query))
     key = rules.seed[0]
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
         if has_dropout:
             gain = kept_gain if is_kept(tile, i, j, key, rules) else 0.0
-            slopes[i, j] = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))
+            slope = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))
+            slopes[i, j] = 0.0 if dtype != T.float32 and scores[i, j] > SOLE_WEIGHT else slope
             scores[i, j] *= gain
         else:
             slopes[i, j] = scores[i, j] * (slopes[i, j] - statistic(DELTA, query))
@@ -90,14 +91,6 @@ def differentiate(
 def reader(statistics: Any, tile: Tile) -> Statistic:
     """Reads a tile's statistics straight from global memory."""
     return lambda which, query: statistics[tile.item, tile.head, which, tile.first_query + query]
-
-
-@T.macro
-def fold(values: Any, result: Any, dimension: int, is_summed: Any) -> None:
-    if is_summed:
-        T.reduce_sum(values, result, dim=dimension)
-    else:
-        T.copy(values, result)
 
 
 @T.macro
@@ -148,8 +141,7 @@ def flash_attn_backward(
             row = first_row + i
             row_sum = sums[item, head, row]
             log_sum = T.infinity(T.float32) if row_sum == 0 else T.log2(row_sum)
-            shift = maxima[item, head, row]
-            statistics[item, head, SHIFT, row] = shift + log_sum if late_scale else shift
+            statistics[item, head, SHIFT, row] = maxima[item, head, row]
             statistics[item, head, LOG_SUM, row] = log_sum
             statistics[item, head, DELTA, row] = delta[i]
         if sums_dq:
@@ -268,14 +260,15 @@ def flash_attn_backward(
             mask_item, mask_head = plane // mask_heads, plane % mask_heads
             shared_heads = heads // mask_heads
             row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
-            column_tiles = T.ceildiv(kv_length, block_m) if one_mask_column else 1
+            # Adding one number to a whole row changes no weight.
+            uses = batch // mask_batch * shared_heads if mask_columns > 1 else 0
+            first_key = column * block_m
             T.clear(total)
-            for use in T.serial(batch // mask_batch * shared_heads):
+            for use in T.serial(uses):
                 item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
                 kv_head = head // (heads // kv_heads)
-                for step in T.serial(row_tiles * column_tiles):
-                    first_row = (row + step // column_tiles) * block_m
-                    first_key = (column + step % column_tiles) * block_m
+                for step in T.serial(row_tiles):
+                    first_row = (row + step) * block_m
                     tile = Tile(item, head, first_row, first_key, (block_m, block_m))
                     T.copy(q[item, head, first_row, 0], q_tile)
                     T.copy(k[item, kv_head, first_key, 0], k_tile)
@@ -288,9 +281,9 @@ def flash_attn_backward(
                     for i, j in T.Parallel(block_m, block_m):
                         total[i, j] += slopes[i, j]
 
-            height, width = 1 if one_mask_row else block_m, 1 if one_mask_column else block_m
-            narrow = T.alloc_fragment((block_m, width), T.float32)
-            result = T.alloc_fragment((height, width), T.float32)
-            fold(total, narrow, 1, one_mask_column)
-            fold(narrow, result, 0, one_mask_row)
-            T.copy(result, d_mask[mask_item, mask_head, row * block_m, column * block_m])
+            if one_mask_row:
+                summed = T.alloc_fragment((block_m,), T.float32)
+                T.reduce_sum(total, summed, dim=0)
+                T.copy(summed, d_mask[mask_item, mask_head, 0, first_key])
+            else:
+                T.copy(total, d_mask[mask_item, mask_head, row * block_m, first_key])

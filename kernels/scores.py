@@ -1,9 +1,9 @@
 """What attention's forward and backward share: from products q . k to weights.
 
-A weight is exp2(exponent(score, shift)), where the shift is near the row's largest score. With a
-positive scale and nothing to add, the scale commutes with that maximum and rides along in the
-exponent, which is then one multiply-add. Otherwise scores are scaled first, and the shift is taken
-off before anything else, so that a mask as low as the lowest float32 stays exact.
+A weight is exp2((score - shift) * gain), where the shift is near the row's largest score. With a
+positive scale and nothing to add, the scale commutes with that maximum and is part of the gain.
+Otherwise scores are scaled first. The shift comes off before the gain goes on, so that huge scores,
+and masks as low as the lowest float32, stay exact.
 """
 
 import math
@@ -106,17 +106,8 @@ def apply_rules(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
             scores[i, j] = -T.infinity(T.float32)
 
 
-def as_shift(score: Any, rules: Rules) -> Any:
-    return T.if_then_else(late_scale, score * (rules.scale * LOG2_E), score)
-
-
-def in_base_two(shifts: Any) -> Any:
-    """A difference of shifts, as a power of two."""
-    return T.if_then_else(late_scale, shifts, shifts * LOG2_E)
-
-
-def exponent(score: Any, shift: Any, rules: Rules) -> Any:
-    return in_base_two(as_shift(score, rules) - shift)
+def in_base_two(scores: Any, rules: Rules) -> Any:
+    return scores * T.if_then_else(late_scale, rules.scale * LOG2_E, LOG2_E)
 
 
 def is_kept(tile: Tile, row: Any, column: Any, seed: Any, rules: Rules) -> Any:

@@ -192,6 +192,8 @@ void attention_forward(const AttentionOperands& given, Executor& executor) {
   const AttentionTiling tiling = calls.bind_tiling();
   calls.add_route(tiling.block_m, tiling.block_n, false);
 
+  calls.call.bind("fuses_shift",
+                  is_half(operands.q.dtype) && executor.device().target->platform != Platform::Cpu);
   calls.call.bind("is_split", tiling.splits > 1);
   if (tiling.splits > 1) {
     std::array<int64_t, 4> sizes{calls.problem.heads, tiling.splits, calls.problem.query_length,
@@ -225,7 +227,6 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   call.add_tensor(d_mask, {});
   call.bind("mask_grad", gradients.d_mask.has_value());
   call.bind("one_mask_row", d_mask.sizes[kLength] == 1);
-  call.bind("one_mask_column", d_mask.sizes[kColumns] == 1);
 
   const auto& sizes = operands.q.sizes;
   const TensorArgument statistics =

@@ -11,13 +11,15 @@ namespace {
 /// The test pays when each factor scales at least this many registers.
 constexpr int64_t kLeastRatio = 8;
 
-/// The fragment by which a statement scales a far larger one, or null.
+/// The fragment by which a statement scales or shifts a far larger one, or null.
 const Buffer* factor_of(const Stmt& stmt, const Kernel& kernel) {
   const Store* store = sole_store(stmt);
-  if (store == nullptr || store->value->op != Op::Multiply) return nullptr;
+  if (store == nullptr) return nullptr;
+  const Op op = store->value->op;
+  if (op != Op::Multiply && op != Op::Subtract) return nullptr;
   const Buffer& scaled = kernel.buffer(store->buffer);
   const Expr before = load(scaled.name, scaled.dtype(), store->indices);
-  for (const int side : {0, 1}) {
+  for (int side = 0; side < (op == Op::Multiply ? 2 : 1); ++side) {
     const Expr& other = store->value.operand(1 - side);
     if (store->value.operand(side) != before || other->op != Op::Load) continue;
     const Buffer& factor = kernel.buffer(other->name);
@@ -29,6 +31,8 @@ const Buffer* factor_of(const Stmt& stmt, const Kernel& kernel) {
   return nullptr;
 }
 
+int neutral_of(const Stmt& stmt) { return sole_store(stmt)->value->op == Op::Multiply ? 1 : 0; }
+
 Block guarded(Stmt scaling, const Buffer& factor, Kernel& kernel) {
   const std::string flag =
       kernel.add_buffer(factor.name + "_matters", Space::Local, DType::Bool, {1}).name;
@@ -38,7 +42,8 @@ Block guarded(Stmt scaling, const Buffer& factor, Kernel& kernel) {
   for (const Expr& size : factor.sizes) {
     indices.push_back(test.indices.emplace_back(Index{kernel.fresh_name("e"), size}).variable());
   }
-  const Expr differs = apply(Op::NotEqual, {load(factor.name, factor.dtype(), indices), 1});
+  const Expr differs =
+      apply(Op::NotEqual, {load(factor.name, factor.dtype(), indices), neutral_of(scaling)});
   test.body = {{Store{flag, {0}, either(matters, differs)}}};
   return {{Store{flag, {0}, boolean(false)}},
           {std::move(test)},
@@ -54,7 +59,8 @@ void skip_unit_scaling(Kernel& kernel, Context& context) {
     Block body;
     for (Stmt& stmt : loop->body) {
       const Buffer* factor = factor_of(stmt, kernel);
-      if (factor != nullptr) context.note(stmt.location, "skipped while `", factor->name, "` is 1");
+      if (factor != nullptr)
+        context.note(stmt.location, "skipped while `", factor->name, "` is ", neutral_of(stmt));
       append(body, factor != nullptr ? guarded(std::move(stmt), *factor, kernel)
                                      : Block{std::move(stmt)});
     }

@@ -7,7 +7,8 @@ namespace tlt {
 /// In a loop, `x[i, j] *= factor[i]` costs a multiplication for each of a thread's many elements,
 /// while testing its few factors is nearly free. Attention's factors are mostly exactly 1.
 /// Requires: `convert_layouts`.
-/// Ensures: a warp skips such a statement when all of its factors are 1. No result changes.
+/// Ensures: a warp skips such a statement when all of its factors are 1, and likewise
+/// `x[i, j] -= shift[i]` when all of its shifts are 0. No value changes.
 void skip_unit_scaling(Kernel& kernel, Context& context);
 
 }  // namespace tlt

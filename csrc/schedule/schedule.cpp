@@ -45,12 +45,12 @@ class Expander {
       context_.note(stmt.location, "runs one step ", row.lag > 0 ? "late" : "early");
     }
     const bool has_late = std::ranges::count(schedule_, 1, &Row::lag) > 0;
+    const Expr runs = has_late || follows_data() ? less(loop_.start, loop_.end) : boolean(true);
     Block block = step(loop_.start - 1, -1, -1, "_first");
     if (has_late) {
       append(block, step(loop_.start, -1, 0, "_first"));
       loop_.start = loop_.start + 1;
     }
-    const Expr runs = has_late ? at_most(loop_.start, loop_.end) : boolean(true);
     loop_.body = step(loop_.variable(), -1, 1, "");
     block.push_back({loop_, location_});
     append(block, step(loop_.end, 1, 1, "_last"));
@@ -76,6 +76,20 @@ class Expander {
     return "";
   }
 
+  /// Whether an early fetch may take its place from a tensor, which need hold nothing sensible for
+  /// a step that never runs.
+  [[nodiscard]] bool follows_data() const {
+    bool fetches = false;
+    bool loads = !effects_of(lets_).reads.empty();
+    for (const auto [statement, lag] : schedule_) {
+      if (lag >= 0) continue;
+      fetches = true;
+      walk_exprs(body_[statement],
+                 [&](const Expr& expr) { loads = loads || expr->op == Op::Load; });
+    }
+    return fetches && loads;
+  }
+
   /// The rows with a lag from `least` to `most`, as they run in step `index`.
   Block step(const Expr& index, int least, int most, const std::string& suffix) {
     Block block;
@@ -83,12 +97,10 @@ class Expander {
     for (const auto [statement, lag] : schedule_) {
       if (lag < least || lag > most) continue;
       if (!values.contains(lag)) {
-        values[lag] = define_lets(index - lag,
-                                  !suffix.empty() ? suffix
-                                  : lag > 0       ? "_before"
-                                  : lag < 0       ? "_next"
-                                                  : "",
-                                  block);
+        const Expr own =
+            lag < 0 && follows_data() ? minimum(index + 1, loop_.end - 1) : index - lag;
+        const char* const relation = lag > 0 ? "_before" : lag < 0 ? "_next" : "";
+        values[lag] = define_lets(own, suffix.empty() ? relation : suffix, block);
       }
       Block instance = substitute({body_[statement]}, values[lag]);
       // An unstable let stays in its place, and outside the loop it too needs a name of its own.

@@ -11,11 +11,9 @@ namespace tlt {
 namespace {
 
 // Largest first. Deeper rings make up for the smaller tiles' shorter steps.
-constexpr Tiling kWarpgroupGemms[]{{128, 256, 64, 256, 4},
-                                   {128, 128, 64, 256, 6},
-                                   {64, 128, 64, 128, 8},
-                                   {64, 96, 128, 128, 5},
-                                   {64, 64, 128, 128, 6}};
+constexpr Tiling kWarpgroupGemms[]{{128, 256, 64, 256, 4}, {128, 128, 64, 256, 6},
+                                   {128, 64, 128, 256, 4}, {64, 128, 64, 128, 8},
+                                   {64, 96, 128, 128, 5},  {64, 64, 128, 128, 6}};
 // For a few columns, which is how a product with a few rows arrives.
 constexpr int kFewColumns = 32;
 constexpr Tiling kSixteenColumns{64, 16, 256, 128, 5};
@@ -41,9 +39,8 @@ Tiling warpgroup_forward(const AttentionProblem& problem, int processors) {
   if (!problem.aligned || columns > 256) return {64, columns <= 128 ? 64 : 32, columns, 128, 2};
   const int keys = columns <= 128 ? 128 : columns <= 192 && !problem.elaborate ? 96 : 64;
   const int64_t large_tiles = problem.heads * ceil_div(problem.query_length, 128);
-  // Few queries leave the kernel waiting for memory, so it keeps more of it in flight.
   if (problem.query_length <= 64 || 2 * large_tiles <= processors)
-    return {64, keys, columns, 128, columns <= 128 ? 3 : 2};
+    return {64, keys, columns, 128, 2};
   // Small heads are bound by the softmax, which a third warpgroup hides.
   // Its larger tile wastes more at the end of the queries, and on the diagonal.
   if (columns <= 64 && problem.query_length >= (problem.causal ? 4096 : 1024) && !problem.elaborate)

@@ -44,7 +44,7 @@ TEST(one_row_has_the_class_of_many) {
 
 TEST(an_accidental_stride_is_rewritten_to_fit_the_class) {
   TensorArgument row = tensor({1, 1, 64}, {3, 1, 1});
-  CHECK(classify(row) == TensorClass{2, true, true});
+  CHECK(classify(row) == TensorClass{2, true, true, true});
   CHECK_EQUAL(Numbers(row.strides.begin(), row.strides.begin() + 3), Numbers{64, 64, 1});
 }
 

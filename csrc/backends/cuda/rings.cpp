@@ -1,5 +1,6 @@
 #include "backends/cuda/rings.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -20,6 +21,19 @@ Expr parity_of(const Buffer& tile, const Expr& turn) {
   return cast(turn / tile.ring % 2, DType::Int32);
 }
 
+/// Adds the rings whose first reader lies inside a loop or a branch.
+void find_skippable(const Block& block, Names& rings) {
+  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    for (const Block* inner : blocks_of(*stmt)) find_skippable(*inner, rings);
+    const auto* handoff = stmt->as<Handoff>();
+    if (handoff == nullptr || handoff->kind != Handoff::Kind::Acquire) continue;
+    const auto reader = std::find_if(stmt, block.end(), [&](const Stmt& later) {
+      return effects_of(later).reads.contains(handoff->buffer);
+    });
+    if (reader == block.end() || reader->as<Gemm>() == nullptr) rings.insert(handoff->buffer);
+  }
+}
+
 }  // namespace
 
 Rings::Rings(Threads& threads) : threads_(threads) {
@@ -28,6 +42,8 @@ Rings::Rings(Threads& threads) : threads_(threads) {
   walk(kernel.body, [&](const Stmt& stmt) {
     if (stmt.as<Gemm>() == nullptr) plainly_read.merge(own_effects(stmt).reads);
   });
+  Names skippable;
+  find_skippable(kernel.body, skippable);
   int64_t barriers = 0;
   for (size_t i = 0, count = kernel.buffers.size(); i < count; ++i) {
     const Buffer& tile = kernel.buffers[i];
@@ -35,7 +51,9 @@ Rings::Rings(Threads& threads) : threads_(threads) {
     rings_[tile.name] = {&tile, barriers,
                          threads.add_registers(tile.name + "_turns", DType::UInt32, 1).name,
                          threads.add_registers(tile.name + "_releases", DType::UInt32, 1).name,
-                         plainly_read.contains(tile.name)};
+                         plainly_read.contains(tile.name) ? Leaving::AfterSyncWarp
+                         : skippable.contains(tile.name)  ? Leaving::LaneByLane
+                                                          : Leaving::AfterWgmma};
     barriers += int64_t{2} * tile.ring;
   }
   if (rings_.empty()) return;
@@ -61,7 +79,9 @@ Block Rings::set_up() const {
       block.push_back({Store{each, {0}, zero(DType::UInt32)}});
     for (int slot = 0; slot < ring.tile->ring; ++slot) {
       barriers.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
-      barriers.push_back(evaluate("mbarrier_init", {free(ring, slot), threads_.warps}));
+      barriers.push_back(evaluate(
+          "mbarrier_init", {free(ring, slot), int64_t{threads_.warps} *
+                                                  (ring.leaving == Leaving::LaneByLane ? 32 : 1)}));
     }
   }
   barriers.push_back(evaluate("fence_async"));
@@ -104,8 +124,9 @@ Block Rings::hand_off(const Handoff& handoff) const {
             advance(ring.turns)};
   }
   Block block;
-  if (ring.has_plain_readers) block.push_back(evaluate("sync_warp"));
-  append(block, when(equal(threads_.lane.variable(), 0),
+  if (ring.leaving == Leaving::AfterSyncWarp) block.push_back(evaluate("sync_warp"));
+  append(block, when(either(boolean(ring.leaving == Leaving::LaneByLane),
+                            equal(threads_.lane.variable(), 0)),
                      {evaluate("mbarrier_arrive", {free(ring, counter(ring.releases))})}));
   block.push_back(advance(ring.releases));
   return block;

@@ -28,12 +28,19 @@ class Rings {
   void select_slots(Block& consumers) const;
 
  private:
+  /// How a warp knows that all of its lanes are done with a slot.
+  enum class Leaving : uint8_t {
+    AfterWgmma,     ///< They have waited for a gemm together, so the first lane speaks for all.
+    AfterSyncWarp,  ///< They read the slot themselves, so they meet first.
+    LaneByLane,     ///< The gemms may not run at all, so each lane releases for itself.
+  };
+
   struct Ring {
     const Buffer* tile;
     int64_t first_barrier;
     std::string turns;  ///< Fills for the producer, and acquires for a consumer.
     std::string releases;
-    bool has_plain_readers;  ///< Not only wgmma, which a whole warp waits for together.
+    Leaving leaving;
   };
 
   [[nodiscard]] Expr full(const Ring& ring, const Expr& turn) const;
