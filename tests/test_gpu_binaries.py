@@ -94,3 +94,14 @@ def test_gemm_with_bias(compiler, shape, transposed, dtype):
     a = meta(k, m, dtype=dtype).T if "a" in transposed else meta(m, k, dtype=dtype)
     b = meta(n, k, dtype=dtype).T if "b" in transposed else meta(k, n, dtype=dtype)
     compiler(_inspect.build_gemm, a, b, meta(n, dtype=dtype))
+
+
+def test_clang_makes_code_objects_that_every_rocm_6_loads(monkeypatch, lacking):
+    monkeypatch.setenv("TILELANG_TORCH_HIP_COMPILER", "clang")
+    try:
+        _compiler.toolchain("gfx942")
+    except RuntimeError as error:
+        lacking(str(error))
+    (kernel,) = _inspect.build_gemm("gfx942", meta(64, 64), meta(64, 64).T).kernels
+    elf_abi_version = kernel.binary[8]
+    assert elf_abi_version + 2 == 5  # Code object version 2 was ABI version 0.

@@ -11,6 +11,7 @@ from . import _transformers as _transformers
 from . import _vmap as _vmap
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
+from ._offload import offload
 from ._state import Stats, simulate, stats
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "offload",
     "scaled_dot_product_attention",
     "simulate",
     "stats",

@@ -79,6 +79,23 @@ def attention_specialization(
 def gemm_specialization(tensors: Sequence[Tensor | None], target: str) -> Specialization:
     """`tensors` are a, b, the bias and the result."""
 
+# offloads.cpp
+
+class Gpu:
+    name: str
+    architecture: str
+    processors: int
+    driver: str  # The release and the path of the HIP runtime or the CUDA driver.
+    def __init__(self, runtime: str, device: int = 0) -> None: ...
+
+class Offload:
+    def __init__(self, runtime: str, device: int = 0, compile_only: bool = False) -> None:
+        """Raises unless the runtime has that device, and we have a target for it."""
+
+def exchange_offload(offload: Offload | None) -> Offload | None: ...
+def take_offloaded_seconds() -> float:
+    """How long this thread's offloaded kernels took since it last asked, without the copies."""
+
 # simulations.cpp
 
 class EditableKernel:

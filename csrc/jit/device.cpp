@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "jit/offload.h"
 #include "jit/once_map.h"
 #include "runtime/launcher.h"
 #include "runtime/system.h"
@@ -56,6 +57,7 @@ Device host_device(int threads) {
     device.simulated = true;
     return device;
   }
+  if (const std::optional<Device> device = offload_device()) return *device;
   static const Target& target = find_cpu_target();
   return {.target = &target, .processors = threads};
 }

@@ -10,13 +10,15 @@ struct Device {
   int index = 0;           ///< Of a GPU, as its runtime numbers them.
   bool simulated = false;  ///< A GPU target's source runs on the host.
   int processors = 1;      ///< SMs, compute units or threads: what tile sizes are chosen for.
+  bool offloaded = false;  ///< A real GPU, to which each launch stages its tensors from the host.
 };
 
 /// A real GPU. Throws a UserError if we have no target for it.
 Device gpu_device(Platform platform, int index);
 
-/// Where this thread's CPU tensors go: to the simulator while it is on, or else to `threads`
-/// threads of the best CPU target, which TILELANG_TORCH_CPU_TARGET overrides.
+/// Where this thread's CPU tensors go: to the simulator while it is on, to the GPU that it offloads
+/// to, or else to `threads` threads of the best CPU target, which TILELANG_TORCH_CPU_TARGET
+/// overrides.
 Device host_device(int threads);
 
 /// A target's flagship card, to compile for when it is absent.

@@ -2,6 +2,7 @@
 
 #include "jit/build.h"
 #include "jit/disk_cache.h"
+#include "jit/offload.h"
 #include "jit/once_map.h"
 #include "jit/simulation.h"
 #include "runtime/library.h"
@@ -71,6 +72,23 @@ std::vector<LoadedKernel> load(const Build& build, const Device& device) {
   return kernels;
 }
 
+void launch_in_order(const std::vector<LoadedKernel>& kernels, const Arguments& arguments,
+                     const runtime::Queue& queue) {
+  for (const LoadedKernel& kernel : kernels) {
+    const int64_t blocks = kernel.plan->blocks.evaluate(arguments);
+    if (blocks <= 0) continue;
+    kernel.launcher(blocks, arguments, queue);
+    counters().launches.fetch_add(1, std::memory_order_relaxed);
+  }
+}
+
+void launch_offloaded(const std::vector<LoadedKernel>& kernels, const Arguments& arguments) {
+  std::vector<const KernelPlan*> plans;
+  for (const LoadedKernel& kernel : kernels) plans.push_back(kernel.plan);
+  run_offloaded(plans, arguments,
+                [&](const Arguments& staged) { launch_in_order(kernels, staged, {}); });
+}
+
 }  // namespace
 
 void launch(const Call& call, const Device& device, const runtime::Queue& queue) {
@@ -81,12 +99,8 @@ void launch(const Call& call, const Device& device, const runtime::Queue& queue)
 
   const Arguments arguments =
       call.arguments(device.simulated ? kSimulatedProcessors : device.processors);
-  for (const LoadedKernel& kernel : kernels) {
-    const int64_t blocks = kernel.plan->blocks.evaluate(arguments);
-    if (blocks <= 0) continue;
-    kernel.launcher(blocks, arguments, queue);
-    counters().launches.fetch_add(1, std::memory_order_relaxed);
-  }
+  if (device.offloaded) return launch_offloaded(kernels, arguments);
+  launch_in_order(kernels, arguments, queue);
 }
 
 Counters& counters() {

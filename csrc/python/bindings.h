@@ -19,6 +19,9 @@ void bind_builds(py::module_& module);
 /// What the operators would compile for given tensors.
 void bind_calls(py::module_& module);
 
+/// The switch for offloading, and what a runtime says of its GPU.
+void bind_offloads(py::module_& module);
+
 /// Simulating a kernel whose source was edited, which tests the simulator.
 void bind_simulations(py::module_& module);
 

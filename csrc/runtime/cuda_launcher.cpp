@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "runtime/driver_function.h"
+#include "runtime/gpu_memory.h"
 #include "runtime/launcher.h"
 #include "runtime/parameters.h"
 #include "support/error.h"
@@ -18,6 +19,7 @@ struct Cuda {
 
   Library library;
   Function<unsigned> initialize{library, "cuInit"};
+  Function<int*> get_version{library, "cuDriverGetVersion"};
   Function<int*, int> get_device{library, "cuDeviceGet"};
   Function<char*, int, int> get_name{library, "cuDeviceGetName"};
   Function<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
@@ -27,6 +29,11 @@ struct Cuda {
   Function<void**> pop_context{library, "cuCtxPopCurrent_v2"};
   Function<int*> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
   Function<void**, size_t, unsigned> allocate_pinned{library, "cuMemHostAlloc"};
+  Function<uint64_t*, size_t> allocate{library, "cuMemAlloc_v2"};
+  Function<uint64_t> release{library, "cuMemFree_v2"};
+  Function<uint64_t, const void*, size_t> upload{library, "cuMemcpyHtoD_v2"};
+  Function<void*, uint64_t, size_t> download{library, "cuMemcpyDtoH_v2"};
+  Function<void*> synchronize{library, "cuStreamSynchronize"};
   Function<void**, const void*> load_module{library, "cuModuleLoadData"};
   Function<void**, void*, const char*> get_function{library, "cuModuleGetFunction"};
   Function<void*, int, int> set_function_attribute{library, "cuFuncSetAttribute"};
@@ -84,6 +91,46 @@ int device_handle(int device) {
   Cuda::get().initialize(0);
   Cuda::get().get_device(&handle, device);
   return handle;
+}
+
+/// The one that PyTorch uses too. It is never released, so loaded kernels stay.
+void* primary_context(int device) {
+  void* context = nullptr;
+  Cuda::get().retain_primary_context(&context, device_handle(device));
+  return context;
+}
+
+class CudaMemory final : public GpuMemory {
+ public:
+  explicit CudaMemory(int device) : scope_(primary_context(device)) {}
+  ~CudaMemory() override {
+    for (const uint64_t allocation : allocations_) cuda_.release.unchecked(allocation);
+  }
+
+  std::byte* allocate(size_t bytes) override {
+    uint64_t allocation = 0;
+    cuda_.allocate(&allocation, bytes);
+    return std::bit_cast<std::byte*>(allocations_.emplace_back(allocation));
+  }
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+    cuda_.upload(std::bit_cast<uint64_t>(device), host, bytes);
+  }
+  void download(std::byte* host, const std::byte* device, size_t bytes) override {
+    cuda_.download(host, std::bit_cast<uint64_t>(device), bytes);
+  }
+  void synchronize() override { cuda_.synchronize(nullptr); }
+
+ private:
+  const Cuda& cuda_ = Cuda::get();
+  ContextScope scope_;
+  std::vector<uint64_t> allocations_;
+};
+
+std::string describe_driver() {
+  int version = 0;
+  Cuda::get().get_version(&version);
+  return cat("CUDA ", version / 1000, ".", version % 1000 / 10, " (", Cuda::get().library.path(),
+             ")");
 }
 
 // ---- Tensor maps ----
@@ -158,6 +205,8 @@ void encode_tensor_map(TensorMap& map, const ParameterPlan& parameter, const Arg
 
 }  // namespace
 
+std::unique_ptr<GpuMemory> cuda_memory(int device) { return std::make_unique<CudaMemory>(device); }
+
 Gpu describe_cuda_gpu(int device) {
   constexpr int kProcessorCount = 16;
   constexpr int kCapabilityMajor = 75;
@@ -173,14 +222,13 @@ Gpu describe_cuda_gpu(int device) {
   const int major = attribute(kCapabilityMajor);
   // From Hopper on, the suffix unlocks the instructions that only this architecture has.
   return {name.data(), cat("sm_", major, attribute(kCapabilityMinor), major >= 9 ? "a" : ""),
-          attribute(kProcessorCount)};
+          attribute(kProcessorCount), describe_driver()};
 }
 
 Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int device) {
   constexpr int kMaxDynamicSharedBytes = 8;
   const Cuda& cuda = Cuda::get();
-  void* context = nullptr;  // The primary one, which PyTorch uses too.
-  cuda.retain_primary_context(&context, device_handle(device));
+  void* context = primary_context(device);
 
   const ContextScope loading(context);
   const RelaxedCapture<Cuda> relaxed;

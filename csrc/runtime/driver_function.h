@@ -17,13 +17,16 @@ class DriverFunction {
     if (const int status = function_(parameters...); status != 0) Driver::failed(name_, status);
   }
 
-  /// For destructors, which have nobody to tell.
-  void unchecked(Parameters... parameters) const { function_(parameters...); }
+  /// Returns the status: for a caller that expects a failure, or has nobody to tell.
+  int unchecked(Parameters... parameters) const { return function_(parameters...); }
 
  private:
   const char* name_;
   int (*function_)(Parameters...);
 };
+
+/// CU_STREAM_CAPTURE_MODE_RELAXED and hipStreamCaptureModeRelaxed.
+inline constexpr int kRelaxedCaptureMode = 2;
 
 /// While any stream is being captured, a driver refuses calls that a graph could not replay, and
 /// spoils the capture. Loading a kernel needs no replay, so this scope lifts the ban for a thread.
@@ -36,7 +39,7 @@ class RelaxedCapture {
   ~RelaxedCapture() { Driver::get().exchange_capture_mode.unchecked(&mode_); }
 
  private:
-  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED and hipStreamCaptureModeRelaxed.
+  int mode_ = kRelaxedCaptureMode;
 };
 
 }  // namespace tlt::runtime

@@ -1,15 +1,19 @@
-// Prototypes are those of hip_runtime_api.h. Handles are void*, enums are int.
+// Prototypes are those of hip_runtime_api.h in ROCm 6 and 7. Handles are void*, enums are int.
 #include <cstddef>
 #include <limits>
 
 #include "runtime/driver_function.h"
+#include "runtime/gpu_memory.h"
 #include "runtime/launcher.h"
 #include "runtime/parameters.h"
-#include "runtime/system.h"
 #include "support/error.h"
 
 namespace tlt::runtime {
 namespace {
+
+constexpr int kNoDevice = 100;
+constexpr int kHostToDevice = 1;
+constexpr int kDeviceToHost = 2;
 
 /// The fields that we read of hipDeviceProp_tR0600, whose layout its name fixes.
 struct alignas(8) DeviceProperties {
@@ -30,10 +34,16 @@ struct Hip {
 
   Library library;
   Function<DeviceProperties*, int> get_properties{library, "hipGetDevicePropertiesR0600"};
+  Function<int*> get_version{library, "hipRuntimeGetVersion"};
+  Function<int*> count_devices{library, "hipGetDeviceCount"};
   Function<int*> get_device{library, "hipGetDevice"};
   Function<int> set_device{library, "hipSetDevice"};
   Function<> clear_error{library, "hipGetLastError"};
   Function<int*> exchange_capture_mode{library, "hipThreadExchangeStreamCaptureMode"};
+  Function<void**, size_t> allocate{library, "hipMalloc"};
+  Function<void*> release{library, "hipFree"};
+  Function<void*, const void*, size_t, int> copy{library, "hipMemcpy"};
+  Function<void*> synchronize{library, "hipStreamSynchronize"};
   Function<void**, const void*> load_module{library, "hipModuleLoadData"};
   Function<void**, void*, const char*> get_function{library, "hipModuleGetFunction"};
   Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
@@ -46,17 +56,20 @@ struct Hip {
   }
 
   static Library find_library() {
+    std::string refusals;
     const std::optional<Library> found =
         Library::find({.variable = "TILELANG_TORCH_HIP_RUNTIME",
-                       .names = {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6"},
-                       .folders = {environment("ROCM_PATH").value_or("/opt/rocm") + "/lib"}});
+                       .names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"},
+                       .folders = toolkit_folders("ROCM_PATH", "/opt/rocm")},
+                      &refusals);
     if (!found) {
-      fail("libamdhip64.so was not found. Install ROCm 6 or later, or set ",
-           "TILELANG_TORCH_HIP_RUNTIME to the library's path.");
+      fail("no usable libamdhip64.so was found. Install ROCm 6 or later, or set ",
+           "TILELANG_TORCH_HIP_RUNTIME to the library's path.", refusals);
     }
     return *found;
   }
 
+  /// ROCm 7 renumbered the errors of a launch, so none is interpreted.
   [[noreturn]] static void failed(const char* function, int status) {
     get().clear_error.unchecked();  // Or PyTorch's next launch would report it again.
     const char* text = get().library.function<const char*(int)>("hipGetErrorString")(status);
@@ -82,14 +95,63 @@ class DeviceScope {
   int previous_ = 0;
 };
 
+class HipMemory final : public GpuMemory {
+ public:
+  explicit HipMemory(int device) : scope_(device) {}
+  ~HipMemory() override {
+    for (void* allocation : allocations_) {
+      if (hip_.release.unchecked(allocation) != 0) hip_.clear_error.unchecked();
+    }
+  }
+
+  std::byte* allocate(size_t bytes) override {
+    void* allocation = nullptr;
+    hip_.allocate(&allocation, bytes);
+    return static_cast<std::byte*>(allocations_.emplace_back(allocation));
+  }
+  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
+    hip_.copy(device, host, bytes, kHostToDevice);
+  }
+  void download(std::byte* host, const std::byte* device, size_t bytes) override {
+    hip_.copy(host, device, bytes, kDeviceToHost);
+  }
+  void synchronize() override { hip_.synchronize(nullptr); }
+
+ private:
+  const Hip& hip_ = Hip::get();
+  DeviceScope scope_;
+  std::vector<void*> allocations_;
+};
+
+void require_a_device() {
+  const Hip& hip = Hip::get();
+  int count = 0;
+  const int status = hip.count_devices.unchecked(&count);
+  if (status != 0 && status != kNoDevice) Hip::failed("hipGetDeviceCount", status);
+  if (status == 0 && count > 0) return;
+  hip.clear_error.unchecked();
+  fail(hip.library.path(), " finds no AMD GPU. Check that you can open /dev/kfd and /dev/dri, and ",
+       "that neither HIP_VISIBLE_DEVICES nor ROCR_VISIBLE_DEVICES hides it.");
+}
+
+std::string describe_runtime() {
+  int version = 0;
+  Hip::get().get_version(&version);
+  return cat("HIP ", version / 10'000'000, ".", version / 100'000 % 100, ".", version % 100'000,
+             " (", Hip::get().library.path(), ")");
+}
+
 }  // namespace
 
+std::unique_ptr<GpuMemory> hip_memory(int device) { return std::make_unique<HipMemory>(device); }
+
 Gpu describe_hip_gpu(int device) {
+  require_a_device();
   DeviceProperties properties{};
   Hip::get().get_properties(&properties, device);
   const std::string architecture = properties.architecture.data();
   return {properties.name.data(), architecture.substr(0, architecture.find(':')),
-          properties.compute_units};
+          properties.compute_units, describe_runtime()};
 }
 
 Launcher load_hip_kernel(const KernelPlan& kernel, const std::string& code, int device) {

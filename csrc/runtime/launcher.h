@@ -27,6 +27,7 @@ struct Gpu {
   std::string name;          ///< Such as "NVIDIA H100 80GB HBM3".
   std::string architecture;  ///< Such as "sm_90a" or "gfx942".
   int processors = 0;        ///< SMs or compute units.
+  std::string driver;        ///< The release and the path of the library that drives it.
 };
 
 // The first use of a GPU loads its driver; nothing does so earlier. Kernels may be loaded in any

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <unistd.h>
 
 #include <span>
 
@@ -36,6 +37,31 @@ std::vector<std::string> wheel_folders() {
           packages + "/_rocm_sdk_core/lib"};
 }
 
+/// What to give the loader, the best first.
+std::vector<std::string> candidates(const LibrarySearch& search) {
+  std::vector<std::string> paths;
+  std::vector<std::string> pytorchs = wheel_folders();
+  if (search.companion != nullptr) {
+    if (const std::optional<Library> companion = Library::mapped(search.companion)) {
+      pytorchs.insert(pytorchs.begin(), folder_of(companion->path()));
+    }
+  }
+  for (const std::string& folder : pytorchs) {
+    for (const std::string& name : search.names) paths.push_back(cat(folder, "/", name));
+  }
+
+  std::vector<std::string> prefixes{""};  // The system's search path.
+  for (const std::string& folder : search.folders) prefixes.push_back(folder + "/");
+  for (const bool versioned : {true, false}) {
+    for (const std::string& prefix : prefixes) {
+      for (const std::string& name : search.names) {
+        if (name.ends_with(".so") != versioned) paths.push_back(prefix + name);
+      }
+    }
+  }
+  return paths;
+}
+
 /// The build ID among a segment's notes, or nothing.
 std::string_view build_id_in(std::string_view notes) {
   while (notes.size() >= sizeof(ElfW(Nhdr))) {
@@ -50,6 +76,14 @@ std::string_view build_id_in(std::string_view notes) {
 }
 
 }  // namespace
+
+std::vector<std::string> toolkit_folders(const char* variable, const char* usual_root) {
+  std::vector<std::string> folders;
+  for (const auto& root : {environment(variable), std::optional<std::string>(usual_root)}) {
+    if (root) folders.insert(folders.end(), {*root + "/lib", *root + "/lib64"});
+  }
+  return folders;
+}
 
 Library Library::open(const std::string& path) {
   void* handle = dlopen(path.c_str(), kOpenMode);
@@ -81,7 +115,7 @@ std::optional<Library> Library::mapped(std::string_view stem) {
   return found.empty() ? std::nullopt : try_open(found);
 }
 
-std::optional<Library> Library::find(const LibrarySearch& search) {
+std::optional<Library> Library::find(const LibrarySearch& search, std::string* refusals) {
   if (const std::optional<std::string> path = environment(search.variable)) {
     if (std::optional<Library> library = try_open(*path)) return library;
     fail(search.variable, " is '", *path, "', which cannot be loaded (", dlerror(),
@@ -90,12 +124,10 @@ std::optional<Library> Library::find(const LibrarySearch& search) {
   const std::string& first_name = search.names.front();
   if (auto library = mapped(first_name.substr(0, first_name.find(".so")))) return library;
 
-  std::vector<std::string> folders = wheel_folders();
-  folders.emplace_back();  // The system's search path.
-  folders.insert(folders.end(), search.folders.begin(), search.folders.end());
-  for (const std::string& folder : folders) {
-    for (const std::string& name : search.names) {
-      if (auto library = try_open(folder.empty() ? name : cat(folder, "/", name))) return library;
+  for (const std::string& path : candidates(search)) {
+    if (auto library = try_open(path)) return library;
+    if (refusals != nullptr && access(path.c_str(), F_OK) == 0) {
+      *refusals += cat("\n", path, " cannot be loaded: ", dlerror());
     }
   }
   return std::nullopt;

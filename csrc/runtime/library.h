@@ -13,7 +13,12 @@ struct LibrarySearch {
   const char* variable = nullptr;    ///< The environment variable that overrides the search.
   std::vector<std::string> names;    ///< File names, the preferred one first.
   std::vector<std::string> folders;  ///< Of the vendor's own installations.
+  /// The stem of a library of the same release, which PyTorch may have loaded without this one.
+  const char* companion = nullptr;
 };
+
+/// The library folders of a vendor's toolkit: under the root in `variable`, then the usual one.
+std::vector<std::string> toolkit_folders(const char* variable, const char* usual_root);
 
 /// A loaded library. It stays loaded until the process ends.
 class Library {
@@ -27,9 +32,11 @@ class Library {
   /// The library already in the process whose file name is `stem`, ".so" and any version.
   static std::optional<Library> mapped(std::string_view stem);
 
-  /// Tries the override, a copy already in the process, PyTorch's folder and the wheels beside
-  /// it, the system's search path and `folders`, in that order. A bad override is a UserError.
-  static std::optional<Library> find(const LibrarySearch& search);
+  /// Tries the override, a copy already in the process, the companion's folder, PyTorch's folder
+  /// and the wheels beside it, the system's search path and `folders`, in that order. In the last
+  /// two a name without a version comes last, since it may be any release. A bad override is a
+  /// UserError. `refusals` gets a line for each file that exists and cannot be loaded.
+  static std::optional<Library> find(const LibrarySearch& search, std::string* refusals = nullptr);
 
   [[nodiscard]] std::string path() const;
 

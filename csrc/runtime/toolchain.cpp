@@ -74,15 +74,6 @@ Toolchain library_toolchain(const CompilerLibrary& compiler, const Words& option
           }};
 }
 
-/// The library folders of a vendor's toolkit: under the root in `variable`, then the usual one.
-Words toolkit_folders(const char* variable, const char* usual_root) {
-  Words folders;
-  for (const auto& root : {environment(variable), std::optional<std::string>(usual_root)}) {
-    if (root) folders.insert(folders.end(), {*root + "/lib", *root + "/lib64"});
-  }
-  return folders;
-}
-
 // ---- Compilers that are programs ----
 
 /// The program that `variable` names, or else the first of `names` that exists.
@@ -126,8 +117,9 @@ Toolchain program_toolchain(const std::string& program, const Words& flags,
 std::optional<Toolchain> find_hiprtc(const Words& options) {
   const std::optional<Library> library =
       Library::find({.variable = "TILELANG_TORCH_HIPRTC",
-                     .names = {"libhiprtc.so", "libhiprtc.so.7", "libhiprtc.so.6"},
-                     .folders = toolkit_folders("ROCM_PATH", "/opt/rocm")});
+                     .names = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
+                     .folders = toolkit_folders("ROCM_PATH", "/opt/rocm"),
+                     .companion = "libamdhip64"});
   if (!library) return std::nullopt;
   return library_toolchain({*library, "hipRTC", "hiprtc", "Code"}, options, ".hip", ".hsaco");
 }
@@ -144,6 +136,8 @@ std::optional<Toolchain> find_hip_clang(Words options) {
   if (!clang) return std::nullopt;
   options.insert(options.end(), {"-x", "hip", "-nogpuinc", "-nogpulib", "--offload-device-only",
                                  "--no-gpu-bundle-output"});
+  // A new clang defaults to version 6, which ROCm loads only from 6.3 on.
+  options.emplace_back("-mcode-object-version=5");
   return program_toolchain(*clang, options, ".hip", ".hsaco");
 }
 

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,7 @@ int primary_contexts[2];
 thread_local std::vector<void*> contexts;
 thread_local int capture_mode = 0;
 std::string journal;
+std::map<uint64_t, size_t> allocations;
 
 struct Function {
   void* context;
@@ -32,6 +35,13 @@ void* current_context() { return contexts.empty() ? nullptr : contexts.back(); }
 int status_of_unsafe_call() {
   if (contexts.empty()) return kInvalidContext;
   return capture_mode == kRelaxedCapture ? kSuccess : kForbiddenDuringCapture;
+}
+
+bool is_device_memory(uint64_t address, size_t bytes) {
+  for (const auto& [begin, size] : allocations) {
+    if (address >= begin && address + bytes <= begin + size) return true;
+  }
+  return false;
 }
 
 template <class T>
@@ -55,6 +65,10 @@ const char* take_journal() {
 
 int cuInit(unsigned flags) {
   initialized = flags == 0;
+  return kSuccess;
+}
+int cuDriverGetVersion(int* version) {
+  *version = 12080;
   return kSuccess;
 }
 int cuGetErrorString(int /*error*/, const char** text) {
@@ -104,6 +118,40 @@ int cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   *memory = std::aligned_alloc(256, bytes);
   return status_of_unsafe_call();
 }
+int cuMemAlloc_v2(uint64_t* address, size_t bytes) {
+  if (contexts.empty()) return kInvalidContext;
+  if (bytes == 0) return kInvalidValue;
+  *address = reinterpret_cast<uint64_t>(std::aligned_alloc(256, (bytes + 255) / 256 * 256));
+  allocations[*address] = bytes;
+  return kSuccess;
+}
+int cuMemFree_v2(uint64_t address) {
+  if (contexts.empty()) return kInvalidContext;
+  if (allocations.erase(address) == 0) return kInvalidValue;
+  std::free(reinterpret_cast<void*>(address));
+  if (allocations.empty()) journal += "all freed; ";
+  return kSuccess;
+}
+int cuMemcpyHtoD_v2(uint64_t device, const void* host, size_t bytes) {
+  if (contexts.empty()) return kInvalidContext;
+  if (!is_device_memory(device, bytes)) return kInvalidValue;
+  std::memcpy(reinterpret_cast<void*>(device), host, bytes);
+  note("upload", &bytes, 1);
+  return kSuccess;
+}
+int cuMemcpyDtoH_v2(void* host, uint64_t device, size_t bytes) {
+  if (contexts.empty()) return kInvalidContext;
+  if (!is_device_memory(device, bytes)) return kInvalidValue;
+  std::memcpy(host, reinterpret_cast<void*>(device), bytes);
+  note("download", &bytes, 1);
+  return kSuccess;
+}
+int cuStreamSynchronize(void* stream) {
+  if (contexts.empty()) return kInvalidContext;
+  journal += "wait; ";
+  return stream == nullptr ? kSuccess : kInvalidValue;
+}
+
 int cuModuleLoadData(void** module, const void* /*image*/) {
   *module = current_context();
   return status_of_unsafe_call();
@@ -125,6 +173,7 @@ int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, co
                reinterpret_cast<uintptr_t>(address) % 16 == 0 && interleave == 0 && fill == 0;
   for (uint32_t i = 0; i < rank; ++i) valid &= sizes[i] > 0 && (i == 0 || strides[i - 1] % 16 == 0);
   if (!valid) return kInvalidValue;
+  if (is_device_memory(reinterpret_cast<uint64_t>(address), 1)) journal += "map of device memory; ";
   note("type", &type, 1);
   note("sizes", sizes, static_cast<int>(rank));
   note("strides", strides, static_cast<int>(rank) - 1);
@@ -133,7 +182,7 @@ int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, co
   return kSuccess;
 }
 
-/// The kernel's second parameter is an int.
+/// A stream is its name. A kernel on one has an int as its second parameter.
 int cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    const char* stream, void** parameters, void** extra) {
@@ -143,7 +192,7 @@ int cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigne
   }
   const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
   note("launch", shape, 7);
-  note(stream, static_cast<int*>(parameters[1]), 1);
+  if (stream != nullptr) note(stream, static_cast<int*>(parameters[1]), 1);
   return kSuccess;
 }
 

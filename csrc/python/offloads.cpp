@@ -1,0 +1,40 @@
+#include "jit/offload.h"
+#include "python/bindings.h"
+#include "runtime/launcher.h"
+#include "support/error.h"
+
+namespace tlt::python {
+namespace {
+
+Platform platform_named(const std::string& runtime) {
+  require(runtime == "hip" || runtime == "cuda", "offload: runtime is '", runtime,
+          "'. Choose 'hip' or 'cuda'.");
+  return runtime == "hip" ? Platform::Hip : Platform::Cuda;
+}
+
+jit::Offload make_offload(const std::string& runtime, int device, bool compile_only) {
+  return {jit::gpu_device(platform_named(runtime), device), compile_only};
+}
+
+runtime::Gpu describe_gpu(const std::string& runtime, int device) {
+  return platform_named(runtime) == Platform::Hip ? runtime::describe_hip_gpu(device)
+                                                  : runtime::describe_cuda_gpu(device);
+}
+
+}  // namespace
+
+void bind_offloads(py::module_& module) {
+  using namespace py::literals;
+  py::class_<runtime::Gpu>(module, "Gpu")
+      .def(py::init(&describe_gpu), "runtime"_a, "device"_a = 0)
+      .def_readonly("name", &runtime::Gpu::name)
+      .def_readonly("architecture", &runtime::Gpu::architecture)
+      .def_readonly("processors", &runtime::Gpu::processors)
+      .def_readonly("driver", &runtime::Gpu::driver);
+  py::class_<jit::Offload>(module, "Offload")
+      .def(py::init(&make_offload), "runtime"_a, "device"_a = 0, "compile_only"_a = false);
+  module.def("exchange_offload", jit::exchange_offload);
+  module.def("take_offloaded_seconds", jit::take_offloaded_seconds);
+}
+
+}  // namespace tlt::python
