@@ -1,4 +1,4 @@
-"""The command line: `python -m tilelang_torch demo` and `inspect`."""
+"""The command line: `python -m tilelang_torch demo`, `inspect` and `selftest`."""
 
 import argparse
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import _amd_report, _compiler, _demo, _hot_loop, _inspect
+from . import _amd_report, _compiler, _demo, _hot_loop, _inspect, _selftest
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -59,6 +59,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--causal", action="store_true")
     command.add_argument("--out", type=Path, help="a folder for the IR, source and binary")
+
+    command = commands.add_parser("selftest", help="check and time every kernel on the GPU")
+    command.set_defaults(run=lambda arguments: _selftest.run(arguments.quick, arguments.out))
+    command.add_argument("--quick", action="store_true", help="tiny shapes, and no timing")
+    command.add_argument(
+        "--out", type=Path, default="tilelang-selftest.txt", help="the report (%(default)s)"
+    )
     return parser
 
 

@@ -1,0 +1,222 @@
+"""The calls that `selftest` makes, and the results that they should give."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, bfloat16, float16, float32
+
+from . import _accuracy
+from ._operators import flash_attn_backward, flash_attn_forward, gemm, keep_mask
+
+Inputs = Sequence[Any]
+"""Tensors, and None for an absent one."""
+Judge = Callable[[Sequence[Tensor]], list[_accuracy.Accuracy]]
+"""Takes a run's results on the CPU, and raises an AssertionError unless they meet the rule."""
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`x @ w.T`, or `x @ w` unless `transposed`."""
+
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype = bfloat16
+    transposed: bool = True
+    bias: bool = False
+
+    def __str__(self) -> str:
+        flags = {"x @ w": not self.transposed, "bias": self.bias}
+        return _describe("gemm", (self.m, self.n, self.k), self.dtype, flags)
+
+    @property
+    def flop(self) -> float:
+        return 2 * self.m * self.n * self.k
+
+    def inputs(self, device: torch.device) -> Inputs:
+        randn = _random_tensors(self.dtype, device)
+        b = randn(self.n, self.k).T if self.transposed else randn(self.k, self.n)
+        return randn(self.m, self.k), b, randn(self.n) if self.bias else None
+
+    def run(self, inputs: Inputs) -> Sequence[Tensor]:
+        return [gemm(*inputs)]
+
+    def run_pytorch(self, inputs: Inputs) -> object:
+        a, b, bias = inputs
+        return a @ b if bias is None else torch.addmm(bias, a, b)
+
+    def judge(self, inputs: Inputs) -> Judge:
+        plain = _accuracy.plain_gemm(*inputs)
+        exact = _accuracy.plain_gemm(*map(_accuracy.in_float64, inputs))
+        return lambda results: [_accuracy.check_result(results[0], plain, exact)]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The forward, and then the backward if there is one.
+
+    The batch repeats its first two items, so that a shape large enough to get the large tiles has
+    a cheap reference. Every repeat is checked. Dropout and a mask's gradient allow no repeats.
+    """
+
+    shape: tuple[int, int, int, int]
+    """Of q."""
+    dtype: torch.dtype = bfloat16
+    keys: int | None = None
+    group: int = 1
+    causal: bool = False
+    mask: Literal["bool", "float", None] = None
+    dropout: float = 0.0
+    backward: Literal["atomic", "deterministic", None] = None
+    """A float mask gets a gradient too."""
+
+    def __str__(self) -> str:
+        flags = {
+            f"{self.keys} keys": self.keys is not None,
+            "grouped heads": self.group > 1,
+            "causal": self.causal,
+            f"{self.mask} mask": self.mask is not None,
+            "dropout": self.dropout > 0,
+            f"{self.backward} backward": self.backward is not None,
+            "mask gradient": self._has_mask_gradient,
+        }
+        return _describe("attention", self.shape, self.dtype, flags)
+
+    @property
+    def flop(self) -> float:
+        products = 7 if self.backward else 2
+        product = 2 * math.prod(self.shape) * (self.keys or self.shape[2])
+        return products * product / (2 if self.causal else 1)
+
+    @property
+    def _has_mask_gradient(self) -> bool:
+        return self.mask == "float" and self.backward is not None
+
+    def inputs(self, device: torch.device) -> Inputs:
+        """q, k, v, the mask, the seed and the result's gradient."""
+        batch, heads, length, size = self.shape
+        keys, distinct = self.keys or length, min(batch, 2)
+        randn = _random_tensors(self.dtype, device)
+
+        def repeated(*shape: int) -> Tensor:
+            return randn(distinct, *shape).repeat(batch // distinct, 1, 1, 1)
+
+        q, grad_out = (repeated(heads, length, size) for _ in range(2))
+        k, v = (repeated(heads // self.group, keys, size) for _ in range(2))
+        mask = randn(length, keys) if self.mask else None
+        if mask is not None and self.mask == "bool":
+            mask = mask > -0.5
+            mask[: length // 2, keys // 3 :] = False  # Whole tiles, which the kernels skip.
+        seed = torch.tensor([0x1234_5678_9ABC], device=device) if self.dropout else None
+        return q, k, v, mask, seed, grad_out
+
+    def run(self, inputs: Inputs) -> Sequence[Tensor]:
+        q, k, v, mask, seed, grad_out = inputs
+        options = mask, self.dropout, seed, self.causal, None, False
+        out, maxima, sums = flash_attn_forward(q, k, v, *options)
+        if self.backward is None:
+            return [out]
+        how = self._has_mask_gradient, self.backward == "deterministic"
+        gradients = flash_attn_backward(grad_out, q, k, v, out, maxima, sums, *options, *how)
+        return [out, *gradients[: 4 if self._has_mask_gradient else 3]]
+
+    def run_pytorch(self, inputs: Inputs) -> object:
+        q, k, v, mask, _, grad_out = inputs
+        q, k, v = (x.detach().requires_grad_(self.backward is not None) for x in (q, k, v))
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, self.dropout, self.causal, enable_gqa=self.group > 1
+        )
+        return torch.autograd.grad(out, (q, k, v), grad_out) if self.backward else out
+
+    def judge(self, inputs: Inputs) -> Judge:
+        q, k, v, mask, seed, grad_out = inputs
+        keep = keep_mask(q, k, self.dropout, seed)  # Launches a kernel.
+        if keep is not None:
+            self._check_dropout_rate(keep)
+        tensors = [q[:2], k[:2], v[:2], mask, grad_out[:2]]
+        plain = self._formula(tensors, keep)
+        exact = self._formula(list(map(_accuracy.in_float64, tensors)), keep)
+
+        def check(results: Sequence[Tensor]) -> list[_accuracy.Accuracy]:
+            repeats = [x.reshape(-1, *like.shape) for x, like in zip(results, plain, strict=True)]
+            accuracies = []
+            for extreme in (torch.amin, torch.amax):  # The worst repeat of an element is one.
+                out, *gradients = (extreme(x, 0) for x in repeats)
+                accuracies.append(_accuracy.check_result(out, plain[0], exact[0]))
+                if gradients:
+                    accuracies += _accuracy.check_gradients(gradients, plain[1:], exact[1:])
+            return accuracies
+
+        return check
+
+    def _formula(self, tensors: Inputs, keep: Tensor | None) -> list[Tensor]:
+        *arguments, grad_out = tensors
+        count = 0 if self.backward is None else 4 if self._has_mask_gradient else 3
+        leaves = [x.detach().requires_grad_() for x in arguments[:count]]
+        out = _accuracy.plain_attention(
+            *leaves, *arguments[count:], keep=keep, dropout_p=self.dropout, is_causal=self.causal
+        )
+        return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if leaves else ())]
+
+    def _check_dropout_rate(self, keep: Tensor) -> None:
+        dropped = 1 - keep.double().mean().item()
+        deviation = math.sqrt(self.dropout * (1 - self.dropout) / keep.numel())
+        if not abs(dropped - self.dropout) < 5 * deviation:
+            raise AssertionError(f"{dropped:.3f} of the weights are dropped, not {self.dropout}")
+
+
+Case = Gemm | Attention
+
+
+def _describe(name: str, shape: Sequence[int], dtype: torch.dtype, flags: dict[str, bool]) -> str:
+    start = f"{name} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
+    return ", ".join([start, *(flag for flag, is_set in flags.items() if is_set)])
+
+
+def _random_tensors(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
+    return partial(torch.randn, generator=generator, dtype=dtype, device=device)
+
+
+# Every family of kernels, in as few compilations as that takes.
+QUICK: list[Case] = [
+    Gemm(70, 136, 200, bias=True),
+    Gemm(33, 50, 41, float32, transposed=False),
+    Attention((2, 2, 70, 64), keys=150, group=2, causal=True, backward="atomic"),
+    Attention((1, 1, 70, 32), float16, keys=200, mask="bool"),
+    Attention((1, 2, 40, 32), float16, mask="float", dropout=0.25, backward="deterministic"),
+    Attention((2, 4, 1, 64), keys=200, group=4),
+    Attention((1, 1, 40, 32), float32, keys=70),
+]
+
+# The larger shapes fill a GPU, so they get the tiles that real work gets.
+FULL: list[Case] = [
+    *QUICK,
+    Gemm(4000, 4088, 520),
+    Gemm(4000, 4088, 520, float16, transposed=False, bias=True),
+    Gemm(8, 4096, 4096),
+    Gemm(1000, 1001, 333, float16),
+    Gemm(1000, 1000, 1000, float32),
+    Attention((40, 2, 1100, 128), backward="atomic"),
+    Attention((40, 2, 1100, 128), group=2, causal=True, backward="atomic"),
+    Attention((40, 2, 1100, 64), float16, causal=True, backward="deterministic"),
+    Attention((40, 2, 1100, 128), float16, mask="bool", backward="atomic"),
+    Attention((2, 4, 500, 64), causal=True, dropout=0.1, backward="atomic"),
+    Attention((2, 2, 500, 128), mask="float", backward="atomic"),
+    Attention((2, 2, 500, 256), causal=True, backward="atomic"),
+    Attention((2, 8, 1, 128), keys=3000, group=4),
+    Attention((2, 2, 500, 64), float32, causal=True, backward="atomic"),
+]
+
+TIMED: list[Case] = [
+    Gemm(4096, 4096, 4096),
+    Gemm(8192, 8192, 8192),
+    Attention((4, 16, 4096, 128)),
+    Attention((4, 16, 4096, 128), causal=True),
+    Attention((4, 16, 4096, 128), backward="atomic"),
+    Attention((4, 16, 4096, 128), causal=True, backward="atomic"),
+]
