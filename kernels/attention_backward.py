@@ -167,14 +167,16 @@ def flash_attn_backward(
         dv_total = T.alloc_fragment((block_n, block_v), T.float32)
 
         first_key = block * block_n
-        first = T.max(first_key - diagonal, 0) // block_m if causal and not has_mask else 0
+        tiles = T.ceildiv(q_length, block_m)
+        hidden = T.max(first_key - diagonal, 0) // block_m if causal else 0
         group = heads // kv_heads
         T.copy(k[item, kv_head, first_key, 0], k_tile)
         T.copy(v[item, kv_head, first_key, 0], v_tile)
         T.clear(dk_total)
         T.clear(dv_total)
         for head in T.serial(kv_head * group, (kv_head + 1) * group):
-            end = query_route[item, head, block, 0] if has_mask else T.ceildiv(q_length, block_m)
+            end = query_route[item, head, block, 0] if has_mask else tiles
+            first = T.max(hidden - (tiles - end), 0) if has_mask else hidden
             for step in T.Pipelined(first, end, num_stages=stages):
                 number, is_masked = visit(query_route, item, head, block, step)
                 first_row = number * block_m

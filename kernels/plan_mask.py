@@ -41,10 +41,11 @@ def plan_mask(
             all_agree = T.abs(total[i]) == height * width
             kinds[item, head, block, tile] = total[i] // (height * width) if all_agree else MASKED
 
+    # A mask that is broadcast along the route has one kind for all of its tiles.
     with T.Kernel(blocks, heads, batch, threads=64, name="routes") as (block, head, item):
         count = T.alloc_var(T.int32)
-        for tile in T.serial(tiles):
-            kind = kinds[item, head, block, tile]
+        for tile in T.serial(stops - 1):
+            kind = kinds[item, head, block, T.min(tile, tiles - 1)]
             if kind != HIDDEN:
                 count += 1
                 route[item, head, block, count] = 2 * tile + (kind == MASKED)

@@ -81,7 +81,8 @@ def visit(route: Any, item: Any, head: Any, block: Any, step: Any) -> Any:
 def count_key_steps(route: Any, item: Any, head: Any, block: Any, shape: Any, rules: Rules) -> Any:
     """For a block that owns shape[0] queries and takes shape[1] keys a step."""
     keys = T.clamp((block + 1) * shape[0] + rules.diagonal, 0, kv_length) if causal else kv_length
-    return route[item, head, block, 0] if has_mask else T.ceildiv(keys, shape[1])
+    steps = T.ceildiv(keys, shape[1])
+    return T.min(steps, route[item, head, block, 0]) if has_mask else steps
 
 
 @T.macro
@@ -102,7 +103,11 @@ def apply_rules(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
     for i, j in T.Parallel(*tile.shape):
         query, key = tile.query_and_key(i, j)
         after_query = tile.first_query + query + rules.diagonal + 1
-        if tile.first_key + key >= (T.min(kv_length, after_query) if causal else kv_length):
+        end = T.min(kv_length, after_query) if causal else kv_length
+        # Where queries are summed over, those past the end must not turn an infinite key into NaN.
+        if tile.first_key + key >= end or (
+            tile.transposed and tile.first_query + query >= q_length
+        ):
             scores[i, j] = -T.infinity(T.float32)
 
 

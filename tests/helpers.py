@@ -58,7 +58,8 @@ def on(*names):
 
 def each(name, values):
     """Parametrises a test, with readable names for the cases."""
-    ids = [f"{name}={str(value).removeprefix('torch.').replace(' ', '')}" for value in values]
+    labels = (getattr(value, "__name__", str(value)) for value in values)
+    ids = [f"{name}={label.removeprefix('torch.').replace(' ', '')}" for label in labels]
     return pytest.mark.parametrize(name, values, ids=ids)
 
 

@@ -23,7 +23,7 @@ class Stats:
 
 def stats() -> Stats:
     """A snapshot of the counters."""
-    return Stats(**{**_compiler.counters(), "fallbacks": _fallbacks.count()})
+    return Stats(**_compiler.counters(), fallbacks=_fallbacks.count())
 
 
 @contextmanager

@@ -143,14 +143,17 @@ class AttentionCalls {
       std::swap(mask.strides[kLength], mask.strides[kColumns]);
       std::swap(shape[kLength], shape[kColumns]);
     }
-    // Blocks that see the same mask share one route.
-    mask = broadcast(
-        mask, {mask.sizes[kBatch], mask.sizes[kHeads], mask.sizes[kLength], shape[kColumns]});
-    const int64_t tiles = ceil_div(shape[kColumns], walked);
+    // Blocks and tiles that see the same entries share one look at them.
+    for (int dimension = 0; dimension < 4; ++dimension) {
+      if (mask.strides[dimension] == 0)
+        mask.sizes[dimension] = std::min<int64_t>(mask.sizes[dimension], 1);
+    }
     std::array<int64_t, 4> sizes{mask.sizes[kBatch], mask.sizes[kHeads],
-                                 ceil_div(mask.sizes[kLength], owned), tiles};
+                                 ceil_div(mask.sizes[kLength], owned),
+                                 ceil_div(mask.sizes[kColumns], walked)};
     const TensorArgument kinds = workspace(DType::Int32, sizes, executor_);
-    ++sizes[kColumns];
+    const int64_t tiles = ceil_div(shape[kColumns], walked);
+    sizes[kColumns] = tiles + 1;
     const TensorArgument route = workspace(DType::Int32, sizes, executor_);
 
     static const Program program{"plan_mask", embedded_program("plan_mask.tile")};

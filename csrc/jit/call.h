@@ -15,6 +15,9 @@ inline constexpr int kMaxConstants = 24;
 inline constexpr int kMaxTensors = 20;
 inline constexpr int kMaxScalars = 16;
 
+/// Of one dimension. A kernel counts in 32 bits, and rounds sizes up to whole tiles.
+inline constexpr int64_t kMaxSize = INT32_MAX - 0xffff;
+
 /// A traced tile program. Keys hold its address, so it must last as long as the process.
 struct Program {
   std::string_view name;

@@ -1,7 +1,6 @@
 #include "jit/gemm_calls.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "jit/tensor_class.h"
@@ -33,7 +32,7 @@ bool GemmCalls::Dimension::absorb(const Dimension& outer) {
     *this = outer;
     return true;
   }
-  if (size * outer.size > std::numeric_limits<int32_t>::max()) return false;
+  if (size * outer.size > kMaxSize) return false;
   for (int operand = 0; operand < kOperandCount; ++operand) {
     if (outer.strides[operand] != size * strides[operand]) return false;
   }

@@ -23,7 +23,6 @@ struct Counters {
   std::atomic<int64_t> compiles = 0;   ///< Programs compiled.
   std::atomic<int64_t> disk_hits = 0;  ///< Programs read from the disk cache instead.
   std::atomic<int64_t> launches = 0;   ///< Kernels launched.
-  std::atomic<int64_t> fallbacks = 0;  ///< Calls handed to PyTorch.
 };
 
 Counters& counters();

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
-#include <limits>
 
+#include "jit/call.h"
 #include "support/error.h"
 
 namespace tlt::ops {
@@ -75,8 +75,7 @@ Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
   rank = static_cast<int>(all_sizes.size());
   std::ranges::copy(all_sizes, sizes.begin());
   std::ranges::copy(tensor.strides(), strides.begin());
-  // A kernel counts in 32 bits, and rounds sizes up to whole tiles.
-  constexpr int64_t kMaxSize = std::numeric_limits<int32_t>::max() - 0xffff;
+  using jit::kMaxSize;
   require(std::ranges::max(sizes) <= kMaxSize, operator_name, ": ", name, " has shape ", shape(),
           "; the limit for one dimension is ", kMaxSize, ". Split the call.");
   data = const_cast<void*>(tensor.const_data_ptr());

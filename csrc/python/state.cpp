@@ -10,9 +10,9 @@ using namespace py::literals;
 
 void bind_state(py::module_& module) {
   module.def("counters", [] {
-    const auto& [compiles, disk_hits, launches, fallbacks] = jit::counters();
+    const auto& [compiles, disk_hits, launches] = jit::counters();
     return py::dict("compiles"_a = compiles.load(), "disk_hits"_a = disk_hits.load(),
-                    "launches"_a = launches.load(), "fallbacks"_a = fallbacks.load());
+                    "launches"_a = launches.load());
   });
 
   module.def("exchange_simulated_target", [](const std::optional<std::string>& name) {
