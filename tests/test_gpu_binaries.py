@@ -1,13 +1,10 @@
 """The GPU kernels under their real compilers. Nothing here needs a GPU."""
 
-import shutil
-import subprocess
-
 import pytest
 import torch
 
 from helpers import DTYPES, HALF_DTYPES, each
-from tilelang_torch import _compiler, _inspect
+from tilelang_torch import _compiler, _hot_loop, _inspect
 
 
 @pytest.fixture(params=["hiprtc", "clang", "nvrtc"])
@@ -35,12 +32,9 @@ def compiler(request, monkeypatch, lacking):
 def check_gfx942(kernel, lacking):
     assert kernel.resources.scratch_bytes == 0
     assert 0 < kernel.resources.shared_bytes <= 64 * 1024
-    names = [f"llvm-objdump-{release}" for release in range(30, 18, -1)]
-    objdump = next(filter(None, map(shutil.which, names)), None)
-    if objdump is None:
+    if _hot_loop.find_objdump() is None:
         lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
-    listing = subprocess.check_output([objdump, "--disassemble", "-"], input=kernel.binary)
-    assert b"v_mfma_f32" in listing
+    assert "v_mfma_f32" in _hot_loop.disassemble(kernel.binary)
 
 
 def check_sm_90a(kernel, dtype):

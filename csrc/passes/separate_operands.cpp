@@ -10,6 +10,11 @@ namespace {
 
 /// What holding a tile may cost each thread.
 constexpr int64_t kMostRegisters = 64;
+constexpr int64_t kFewestRows = 16;  ///< Of a warp's share of a gemm.
+
+bool fits_registers(int64_t bytes, const Kernel& kernel) {
+  return bytes <= 4 * kMostRegisters * kernel.thread_count();
+}
 
 struct Use {
   Gemm* gemm;
@@ -34,8 +39,9 @@ bool loads_whole(const Stmt& stmt, const Buffer& tile, const Kernel& kernel) {
          kernel.space(copy->source) == Space::Global;
 }
 
-bool is_loaded_in(const Block& block, const Buffer& tile, const Kernel& kernel) {
-  return std::ranges::any_of(block,
+bool can_be_held(const Buffer& tile, const Kernel& kernel) {
+  return fits_registers(tile.bytes(), kernel) &&
+         std::ranges::any_of(kernel.body,
                              [&](const Stmt& stmt) { return loads_whole(stmt, tile, kernel); });
 }
 
@@ -43,10 +49,7 @@ bool is_loaded_in(const Block& block, const Buffer& tile, const Kernel& kernel) 
 int64_t bytes_filled_in_loops(const Kernel& kernel) {
   int64_t bytes = 0;
   for (const Buffer& tile : kernel.buffers) {
-    const bool is_small =
-        tile.space == Space::Shared && tile.bytes() <= 4 * kMostRegisters * kernel.thread_count();
-    if (tile.space == Space::Shared && !(is_small && is_loaded_in(kernel.body, tile, kernel)))
-      bytes += tile.bytes();
+    if (tile.space == Space::Shared && !can_be_held(tile, kernel)) bytes += tile.bytes();
   }
   return bytes;
 }
@@ -59,13 +62,11 @@ void separate(Kernel& kernel, const Buffer& tile, Context& context) {
       count_writers(kernel.body, tile.name) != 1) {
     return;
   }
-  const auto splits_columns = [&](const Use& use) {
-    return use.operand == &use.gemm->b && use.gemm->split != Gemm::Split::Rows &&
+  const auto is_flat = [&](const Use& use) {
+    return use.operand == &use.gemm->b && use.gemm->split == Gemm::Split::Any &&
            use.gemm->m() * context.warps(kernel) <= use.gemm->n() * 4;
   };
-  const bool held = is_loaded_in(kernel.body, tile, kernel) &&
-                    tile.bytes() <= 4 * kMostRegisters * kernel.thread_count() &&
-                    std::ranges::all_of(uses, splits_columns);
+  const bool held = can_be_held(tile, kernel) && std::ranges::all_of(uses, is_flat);
   if (!held && bytes_filled_in_loops(kernel) + tile.bytes() > context.target.shared_bytes) {
     context.note(tile.location, "declined to keep a transposed copy of `", tile.name,
                  "`: shared memory is full");
@@ -78,7 +79,11 @@ void separate(Kernel& kernel, const Buffer& tile, Context& context) {
   second.location = tile.location;
   for (const Use& use : uses) {
     use.operand->buffer = second.name;
-    if (held) use.gemm->split = Gemm::Split::Columns;
+    if (!held) continue;
+    // Warps that split the rows each hold all of this tile, but read less of the other operand.
+    const int64_t replicas = std::min<int64_t>(context.warps(kernel), use.gemm->m() / kFewestRows);
+    use.gemm->split =
+        fits_registers(replicas * tile.bytes(), kernel) ? Gemm::Split::Rows : Gemm::Split::Columns;
   }
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
     if (!loads_whole(stmt, tile, kernel)) return {std::move(stmt)};

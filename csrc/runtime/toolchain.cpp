@@ -114,13 +114,20 @@ Toolchain program_toolchain(const std::string& program, const Words& flags,
 
 // ---- AMD's two ----
 
-std::optional<Toolchain> find_hiprtc(const Words& options) {
+/// hipRTC crashes on an architecture that is newer than itself, and has no call that lists those it
+/// knows. Its file names them.
+bool predates(const Library& hiprtc, const std::string& architecture) {
+  const std::string file = read_file(hiprtc.path()).value_or("");
+  return file.find("gfx90a") != std::string::npos && file.find(architecture) == std::string::npos;
+}
+
+std::optional<Toolchain> find_hiprtc(const std::string& architecture, const Words& options) {
   const std::optional<Library> library =
       Library::find({.variable = "TILELANG_TORCH_HIPRTC",
                      .names = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
                      .folders = toolkit_folders("ROCM_PATH", "/opt/rocm"),
                      .companion = "libamdhip64"});
-  if (!library) return std::nullopt;
+  if (!library || predates(*library, architecture)) return std::nullopt;
   return library_toolchain({*library, "hipRTC", "hiprtc", "Code"}, options, ".hip", ".hsaco");
 }
 
@@ -177,11 +184,11 @@ Toolchain hip_toolchain(const std::string& architecture) {
           "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
   const Words options{"--offload-arch=" + architecture, "-std=c++17", "-O3"};
   std::optional<Toolchain> found;
-  if (choice != "clang") found = find_hiprtc(options);
+  if (choice != "clang") found = find_hiprtc(architecture, options);
   if (choice != "hiprtc" && !found) found = find_hip_clang(options);
   if (!found) {
     fail("compiling for ", architecture, " needs ", choice.empty() ? "hipRTC or clang" : choice,
-         ", and none was found. Install ROCm, or clang and lld 19 or later, or set ",
+         ", and none was found that knows it. Install ROCm, or clang and lld 19 or later, or set ",
          "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.");
   }
   return *found;

@@ -1,6 +1,7 @@
 #include "schedule/policies.h"
 
 #include <algorithm>
+#include <span>
 
 #include "analysis/dataflow.h"
 
@@ -13,6 +14,21 @@ void place_after(Schedule& schedule, size_t anchor, Row row) {
   schedule.insert(std::ranges::find(schedule, anchor, &Row::statement) + 1, row);
 }
 
+bool repeats_a_fetch(const Block& body, size_t fetch) {
+  return std::ranges::any_of(std::span(body).first(fetch), [&](const Stmt& earlier) {
+    return earlier.as<Copy>() != nullptr &&
+           earlier.as<Copy>()->source == body[fetch].as<Copy>()->source;
+  });
+}
+
+/// The statement before the first one that reads what a commit wrote.
+size_t before_first_use(const Block& body, size_t commit) {
+  const std::string& tile = body[commit].as<Copy>()->target.buffer;
+  size_t last = commit;
+  while (last + 1 < body.size() && !effects_of(body[last + 1]).reads.contains(tile)) ++last;
+  return last;
+}
+
 }  // namespace
 
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
@@ -23,7 +39,8 @@ void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
     if (fetch != nullptr && commit != nullptr && kernel.space(fetch->source) == Space::Global &&
         !written.contains(fetch->source.buffer) && kernel.space(fetch->target) == Space::Fragment &&
         commit->source == fetch->target && count_readers(kernel.body, commit->source.buffer) == 1) {
-      place_after(schedule, i + 1, {i, -1});
+      place_after(schedule, repeats_a_fetch(body, i) ? before_first_use(body, i + 1) : i + 1,
+                  {i, -1});
     }
   }
 }

@@ -6,7 +6,8 @@
 namespace tlt {
 
 /// A tile that goes through registers to shared memory is fetched a step early, as soon as its
-/// registers are free, so that the gemms hide the latency of global memory.
+/// registers are free, so that the gemms hide the latency of global memory. A second fetch of the
+/// same tile finds it in the cache, so it leaves its registers free until that tile's gemm.
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel);
 
 /// In a loop that only accumulates, the last gemm slice runs a step late, at the start. Its

@@ -62,8 +62,11 @@ Tiling register_tiling(const AttentionProblem& problem, const Target& target, in
     return {16, row_bytes <= 512 ? 64 : 16, columns, threads, 2};
   }
   if (columns > 256) return {64, row_bytes <= 1024 ? 32 : 16, columns, threads, 2};
-  const int keys = row_bytes <= 256 && problem.aligned ? 64 : row_bytes <= 512 ? 32 : 16;
-  const int rows = row_bytes <= 256 && problem.aligned ? 32 : 16;  // Of each warp.
+  // Two waves share a SIMD's registers only if a mask and dropout leave room for both.
+  const bool is_light = row_bytes <= 256 && problem.aligned;
+  const int keys = is_light && !problem.elaborate ? 64 : row_bytes <= 512 ? 32 : 16;
+  if (problem.elaborate && row_bytes > 512) return {64, keys, columns, threads, 2};
+  const int rows = is_light ? 32 : 16;  // Of each warp.
   const bool fills = problem.query_length > 4 * rows &&
                      2 * problem.heads * ceil_div(problem.query_length, 8 * rows) > processors;
   return fills ? Tiling{8 * rows, keys, columns, 8 * target.lanes, 2}

@@ -22,6 +22,7 @@
 #include "passes/skip_unit_scaling.h"
 #include "passes/slice_gemms.h"
 #include "passes/stage_copies.h"
+#include "passes/stage_loads.h"
 #include "schedule/insert_barriers.h"
 #include "schedule/policies.h"
 #include "support/embedded.h"
@@ -48,6 +49,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("regularize", regularize);
   pipeline.run("separate_operands", separate_operands);
   pipeline.run("hold_operands", hold_operands);
+  pipeline.run("stage_loads", stage_loads);
   pipeline.run("stage_copies", stage_copies);
   pipeline.run("infer_layouts", infer_layouts);
   pipeline.run("convert_layouts", convert_layouts);

@@ -21,7 +21,7 @@ struct Burst {
 
 std::optional<Unit> unit_of(const std::string& wrapper) {
   if (wrapper.starts_with("mfma_")) return Unit::Matrix;
-  if (wrapper == "load_buffer") return Unit::Fetch;
+  if (wrapper.ends_with("_buffer")) return Unit::Fetch;
   if (wrapper == "load_shared") return Unit::Read;
   if (wrapper == "store_shared") return Unit::Write;
   if (wrapper.find("_global") != std::string::npos) return std::nullopt;  // It has a branch.

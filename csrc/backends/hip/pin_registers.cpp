@@ -1,5 +1,6 @@
 #include "backends/hip/pin_registers.h"
 
+#include <map>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -59,6 +60,32 @@ Block pins(const std::string& wrapper, const Names& names, int64_t bytes, Kernel
   return block;
 }
 
+/// A tile that goes from memory straight on to shared memory can wait in AGPRs too. Its pin stands
+/// where it is stored, since a pin waits for the load.
+void pin_fetched_tiles(Block& body) {
+  const auto call_of = [](const Stmt& stmt, const std::string& wrapper) {
+    const auto* evaluation = stmt.as<Evaluate>();
+    return evaluation != nullptr && evaluation->call->name == wrapper ? evaluation->call : Expr();
+  };
+  std::map<std::string, int64_t> widths;
+  walk(body, [&](const Stmt& stmt) {
+    if (const Expr fetch = call_of(stmt, "load_buffer"))
+      widths[fetch.operand(0)->name] = fetch->template_arguments[0];
+  });
+  rewrite(body, [&](Stmt stmt) -> Block {
+    constexpr int64_t kWidth = 8;  // Of two operands.
+    const Expr commit = call_of(stmt, "store_shared");
+    if (!commit || commit->template_arguments[0] != kWidth ||
+        widths[commit.operand(1)->name] != kWidth)
+      return {std::move(stmt)};
+    const Expr& first = commit.operand(1);
+    return {
+        evaluate("store_operand_in_agprs", {first}),
+        evaluate("store_operand_in_agprs", {address(first->name, first.operand(0) + kWidth / 2)}),
+        std::move(stmt)};
+  });
+}
+
 }  // namespace
 
 void pin_registers(Kernel& kernel, Context& context) {
@@ -75,8 +102,10 @@ void pin_registers(Kernel& kernel, Context& context) {
     if (uses.only_accumulates && results > kAgprs / 2 && results <= kAgprs) {
       Block start = pins("store_result_in_agprs", uses.results, 4 * kLargeResult, kernel, context);
       loop->body.insert(loop->body.begin(), start.begin(), start.end());
-    } else if (results + constants > kAgprs * 3 / 4 && !intersect(uses.constants, pinned)) {
+    } else if (results + constants > kAgprs * 3 / 4 && constants > 0 &&
+               !intersect(uses.constants, pinned)) {
       block = pins("store_operand_in_agprs", uses.constants, kOperandBytes, kernel, context);
+      pin_fetched_tiles(loop->body);
       pinned.insert(uses.constants.begin(), uses.constants.end());
     }
     block.push_back(std::move(stmt));

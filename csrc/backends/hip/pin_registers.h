@@ -9,7 +9,8 @@ namespace tlt {
 /// every step.
 /// Requires: the thread level.
 /// Ensures: where a loop crowds the VGPRs, its accumulators are pinned to AGPRs if nothing else
-/// touches any MFMA's result, and otherwise the operands that stay the same throughout.
+/// touches any MFMA's result, and otherwise its fetched tiles and the operands that stay the same
+/// throughout.
 void pin_registers(Kernel& kernel, Context& context);
 
 }  // namespace tlt
