@@ -3,6 +3,7 @@
 from typing import Any
 
 from scores import (
+    SMALL_SHIFT,
     Keys,
     Mask,
     Outputs,
@@ -20,6 +21,7 @@ from scores import (
     block_v,
     count_key_steps,
     dtype,
+    fuses_shift,
     has_dropout,
     heads,
     in_base_two,
@@ -42,10 +44,7 @@ SLACK = 8.0
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
-# Below this, in base 2, rounding a shift costs a 16-bit weight none of its accuracy.
-SMALL_SHIFT = 256.0
-
-is_split, fuses_shift = T.const("is_split, fuses_shift", "bool")
+is_split = T.const("is_split", "bool")
 planes, splits = T.dynamic("planes, splits")
 
 
@@ -62,7 +61,7 @@ def gain_of(row_sum: Any, kept_gain: Any) -> Any:
 
 @T.macro
 def exponentiate(scores: Any, shifts: Any, rules: Rules) -> None:
-    """A small shift can go after the gain, in one multiply-add. The subtraction is then skipped."""
+    """Where every shift is small, the compiler skips the subtraction of zero."""
     if fuses_shift:
         before = T.alloc_fragment((block_m,), T.float32)
         after = T.alloc_fragment((block_m,), T.float32)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scores import (
+    SMALL_SHIFT,
     Keys,
     Mask,
     Outputs,
@@ -32,6 +33,7 @@ from scores import (
     causal,
     count_key_steps,
     dtype,
+    fuses_shift,
     has_dropout,
     has_mask,
     head_size,
@@ -55,11 +57,13 @@ mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
 )
 
-# What is kept for each query. In one float, a large shift would round the logarithm away.
-SHIFT, LOG_SUM, DELTA, STATISTICS = 0, 1, 2, 3
+# What is kept for each query. In one float, a large shift would round the logarithm away, so only
+# a small one joins it. ANY_SHIFT is zero where that leaves no shift among ROWS neighbours.
+SHIFT, LOG_SUM, DELTA, ANY_SHIFT, STATISTICS = range(5)
 
 # The rows that one block of the element-wise kernels takes.
 ROWS = 32
+MOST_QUERIES = 128  # Of a tile.
 
 # A row's only weight has no slope. After dropout's gain, the rounded output would give it one.
 SOLE_WEIGHT = 1 - 2**-14
@@ -72,10 +76,15 @@ def differentiate(
     scores: Any, slopes: Any, tile: Tile, statistic: Statistic, rules: Rules, kept_gain: Any
 ) -> None:
     """Turns scores into the weights that met V, and `slopes` from dP into dS."""
+    queries, _ = tile.query_and_key(*tile.shape)
+    flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
+    if not fuses_shift or sum(flags) != 0:
+        for i, j in T.Parallel(*tile.shape):
+            query, _ = tile.query_and_key(i, j)
+            scores[i, j] -= statistic(SHIFT, query)
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
-        power = in_base_two(scores[i, j] - statistic(SHIFT, query), rules)
-        scores[i, j] = T.exp2(power - statistic(LOG_SUM, query))
+        scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
     key = rules.seed[0]
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
@@ -131,6 +140,8 @@ def flash_attn_backward(
         outputs = T.alloc_fragment((ROWS, block_v), T.float32)
         products = T.alloc_fragment((ROWS, block_v), T.float32)
         delta = T.alloc_fragment((ROWS,), T.float32)
+        large_shifts = T.alloc_fragment((ROWS,), T.float32)
+        largest = T.alloc_fragment((1,), T.float32)
         first_row = block * ROWS
         T.copy(out[item, head, first_row, 0], outputs)
         T.copy(d_out[item, head, first_row, 0], products)
@@ -141,9 +152,16 @@ def flash_attn_backward(
             row = first_row + i
             row_sum = sums[item, head, row]
             log_sum = T.infinity(T.float32) if row_sum == 0 else T.log2(row_sum)
-            statistics[item, head, SHIFT, row] = maxima[item, head, row]
-            statistics[item, head, LOG_SUM, row] = log_sum
+            shift = maxima[item, head, row]
+            joins = fuses_shift and T.abs(in_base_two(shift, rules)) < SMALL_SHIFT
+            large_shifts[i] = 0.0 if joins else shift
+            joined = in_base_two(shift, rules) if joins else 0.0
+            statistics[item, head, SHIFT, row] = large_shifts[i]
+            statistics[item, head, LOG_SUM, row] = log_sum + joined
             statistics[item, head, DELTA, row] = delta[i]
+        T.reduce_absmax(large_shifts, largest, dim=0)
+        for i in T.Parallel(ROWS):
+            statistics[item, head, ANY_SHIFT, first_row + i] = largest[0]
         if sums_dq:
             zeros = T.alloc_fragment((ROWS, block_k), T.float32)
             T.clear(zeros)

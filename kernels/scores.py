@@ -16,9 +16,13 @@ import tilelang_torch.language as T
 
 LOG2_E = math.log2(math.e)
 
+# Below this, in base 2, rounding a shift costs a 16-bit weight none of its accuracy. Under
+# `fuses_shift` such a shift goes after the gain, in one multiply-add.
+SMALL_SHIFT = 256.0
+
 dtype, mask_dtype = T.const("dtype, mask_dtype", "type")
-causal, has_mask, has_dropout, late_scale = T.const(
-    "causal, has_mask, has_dropout, late_scale", "bool"
+causal, has_mask, has_dropout, late_scale, fuses_shift = T.const(
+    "causal, has_mask, has_dropout, late_scale, fuses_shift", "bool"
 )
 head_size, value_size = T.const("head_size, value_size")
 block_m, block_n, block_k, block_v = T.const("block_m, block_n, block_k, block_v")

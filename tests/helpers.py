@@ -91,7 +91,8 @@ def our_kernels_into_nan():
 def check_attention(q, k, v, **options):
     with our_kernels_into_nan():
         out = flash_attn(q, k, v, **options)
-    _accuracy.check(out, _accuracy.plain_attention, q, k, v, **options)
+    mask = options.pop("attn_mask", None)
+    _accuracy.check(out, _accuracy.plain_attention, q, k, v, mask, **options)
     return out
 
 

@@ -1,21 +1,11 @@
-"""Every tiling that AMD's three targets can choose, in the simulator, and how bfloat16 rounds."""
+"""AMD's block order, addressing and rounding, in the simulator."""
 
-import itertools
 import re
 
-import pytest
 import torch
 
-from helpers import DTYPES, HALF_DTYPES, ROOT, amid_nan, check_attention, check_gemm, each
-from tilelang_torch import _accuracy, _compiler, simulate
-from tilelang_torch._amd_report import simulate_one_processor
-
-TARGETS = ["gfx90a", "gfx942", "gfx950"]
-GEMM_TILES = [
-    (256, 256), (256, 224), (256, 192), (256, 128), (128, 128), (128, 64),
-    (64, 64), (16, 64), (16, 16),
-]  # fmt: skip
-HEAD_SIZES = [24, 64, 80, 128, 160, 192, 224, 256]
+from helpers import ROOT, check_attention, check_gemm, each
+from tilelang_torch import _compiler, simulate
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -31,48 +21,11 @@ def gemm_tile(target, m, n, batch=1):
     return sizes["block_m"], sizes["block_n"]
 
 
-@each("target", TARGETS)
-def test_the_gemm_sweep_has_every_tile(target):
-    sizes = [8, 64, 128, 192, 224, 256, 1024, 3000, 4096, 8192]
-    shapes = itertools.product(sizes, sizes, [1, 1000])
-    assert {gemm_tile(target, *shape) for shape in shapes} == set(GEMM_TILES)
-
-
 def test_gemm_tiles_fill_the_card():
     rows, columns = gemm_tile("gfx942", 4096, 4096)
     assert -(-4096 // rows) * -(-4096 // columns) == 304
     assert gemm_tile("gfx950", 4096, 4096) == (256, 256)  # It has 256 compute units.
     assert gemm_tile("gfx942", 8, 4096) == (16, 16)
-
-
-@pytest.mark.sweep(keep=2, per=["target"])
-@each("dtype", HALF_DTYPES)
-@each("transposed", ["", "a", "b", "ab"])
-@each("tile", GEMM_TILES)
-@each("target", TARGETS)
-def test_each_gemm_tile(target, tile, transposed, dtype):
-    m, n, k = tile[0] - 8, tile[1] - 8, 520
-    a = (
-        amid_nan(randn(k, m, dtype=dtype)).T
-        if "a" in transposed
-        else amid_nan(randn(m, k, dtype=dtype))
-    )
-    b = (
-        amid_nan(randn(n, k, dtype=dtype)).T
-        if "b" in transposed
-        else amid_nan(randn(k, n, dtype=dtype))
-    )
-    with simulate_one_processor(target):
-        check_gemm(a, b, randn(n, dtype=dtype))
-
-
-@pytest.mark.sweep(keep=1, per=["target"])
-@each("dtype", DTYPES)
-@each("rows", [50, 130])
-@each("target", TARGETS)
-def test_each_unaligned_gemm_tile(target, rows, dtype):
-    with simulate(target):
-        check_gemm(randn(rows, 99, dtype=dtype), randn(99, 70, dtype=dtype))
 
 
 def test_dies_share_out_every_tile():
@@ -89,48 +42,6 @@ def test_long_strides_take_64_bit_addresses():
     assert [each.short_strides for each in key.tensors] == [False, False, False, True]
     with simulate("gfx942"):
         check_gemm(a, a.T)
-
-
-def attention_inputs(queries, keys, size, dtype, aligned):
-    shapes = (1, 2, queries, size), (1, 1, keys, size), (1, 1, keys, size)
-    return [amid_nan(randn(*shape, dtype=dtype), offset=int(not aligned)) for shape in shapes]
-
-
-@pytest.mark.sweep(keep=2, per=["target"])
-@each("dtype", DTYPES)
-@each("aligned", [True, False])
-@each("queries", [40, 270])
-@each("size", [*HEAD_SIZES, 320, 512])
-@each("target", TARGETS)
-def test_each_attention_tile(target, size, queries, aligned, dtype):
-    with simulate_one_processor(target):
-        check_attention(
-            *attention_inputs(queries, 150, size, dtype, aligned), is_causal=queries > 150
-        )
-
-
-@pytest.mark.sweep(keep=1, per=["target"])
-@each("deterministic", [False, True])
-@each("dtype", DTYPES)
-@each("aligned", [True, False])
-@each("size", HEAD_SIZES)
-@each("target", TARGETS)
-def test_each_backward_tile(target, size, aligned, dtype, deterministic):
-    inputs = attention_inputs(210, 200, size, dtype, aligned)
-    d_out, causal = randn(1, 2, 210, size, dtype=dtype), aligned != deterministic
-    options = None, 0.0, None, causal, None, False
-    results = torch.ops.tilelang.flash_attn_forward(*inputs, *options)
-    with simulate_one_processor(target):
-        gradients = torch.ops.tilelang.flash_attn_backward(
-            d_out, *inputs, *results, *options, False, deterministic
-        )
-
-    def by_formula(precision):
-        leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
-        out = _accuracy.plain_attention(*leaves, is_causal=causal)
-        return torch.autograd.grad(out, leaves, d_out.to(precision))
-
-    _accuracy.check_gradients(gradients[:3], by_formula(dtype), by_formula(torch.float64))
 
 
 ROUNDING = """

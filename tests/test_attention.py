@@ -1,7 +1,5 @@
 """flash_attn meets the accuracy rule in every place."""
 
-import math
-
 import pytest
 import torch
 
@@ -80,7 +78,7 @@ def test_maxima_and_sums_give_the_log_sum_exp(place):
     q, k, v = random_qkv(place, 130, 200)
     _, maxima, sums = torch.ops.tilelang.flash_attn_forward(q, k, v, None, 0.0, None, False, None)
     expected = (q.double() @ k.double().mT / 8).logsumexp(-1)
-    log_sum_exp = maxima * math.log(2) + sums.log()
+    log_sum_exp = maxima / 8 + sums.log()  # Without a float mask, maxima are not yet scaled.
     torch.testing.assert_close(log_sum_exp, expected.float(), rtol=0, atol=1e-4)
 
 

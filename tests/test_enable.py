@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention as bound_before
 import tilelang_torch as tlt
 from helpers import each, gemm, on, our_kernels, output_of, start_script
 from oracle import with_gradients
-from tilelang_torch import _accuracy, _formulas, _verify
+from tilelang_torch import _accuracy, _formulas, _references
 
 MODES = {"grad": torch.enable_grad, "no_grad": torch.no_grad, "inference": torch.inference_mode}
 
@@ -226,7 +226,7 @@ def verified(caplog):
 
 
 def test_verify_checks_each_kernel_once(place, caplog, monkeypatch):
-    monkeypatch.setattr(_verify, "SCORES_AT_ONCE", 4000)  # Several blocks of rows.
+    monkeypatch.setattr(_references, "SCORES_AT_ONCE", 4000)  # Several blocks of rows.
     caplog.set_level(logging.INFO, "tilelang_torch")
     q, (k, v) = place.randn(2, 2, 70, 64), place.randn(2, 2, 1, 90, 64)
     mask, bias = place.randn(70, 90), causal_lower_right(70, 90)
@@ -250,7 +250,7 @@ def test_verify_raises_as_long_as_results_differ(place, compiled, stage, monkeyp
 
     name = {"forward": "plain_attention", "backward": "plain_attention_gradients"}[stage]
     formula = getattr(_formulas, name)
-    monkeypatch.setattr(_verify, name, with_another_scale)
+    monkeypatch.setattr(_references, name, with_another_scale)
     attention = NAMES["functional"]
     if compiled:
         attention = torch.compile(attention, backend="aot_eager", fullgraph=True)

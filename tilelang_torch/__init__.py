@@ -8,14 +8,17 @@ It makes no call to a GPU's driver, so a process may fork afterwards.
 from . import _autocast as _autocast
 from . import _autograd as _autograd
 from . import _transformers as _transformers
+from . import _tuning_file
 from . import _vmap as _vmap
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
 from ._offload import offload
 from ._state import Stats, simulate, stats
+from ._tune import Tuning, tune
 
 __all__ = [
     "Stats",
+    "Tuning",
     "disable",
     "enable",
     "enabled",
@@ -23,4 +26,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "simulate",
     "stats",
+    "tune",
 ]
+
+_tuning_file.adopt(_tuning_file.default_path())

@@ -1,13 +1,15 @@
-"""The command line: `python -m tilelang_torch demo`, `inspect` and `selftest`."""
+"""The command line: `python -m tilelang_torch demo`, `inspect`, `selftest` and `tune`."""
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from . import _amd_report, _compiler, _demo, _hot_loop, _inspect, _selftest
+from . import _amd_report, _compiler, _demo, _hot_loop, _inspect, _ranking, _selftest, _tune
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -20,12 +22,16 @@ def sizes(text: str) -> tuple[int, ...]:
 def inspect(arguments: argparse.Namespace) -> None:
     target = _compiler.runnable_cpu_targets()[0] if arguments.target == "cpu" else arguments.target
     dtype = getattr(torch, arguments.dtype)
-    build = _inspect.build_for_shape(
-        arguments.operator, target, dtype, arguments.shape, arguments.causal
-    )
-    print(build.report, end="")
+    with _ranking.trial(_compiler.Trial()) as seen:
+        build = _inspect.build_for_shape(
+            arguments.operator, target, dtype, arguments.shape, arguments.causal
+        )
+    assert seen.task is not None
+    ranking = _ranking.describe(seen.task)
+    print(ranking + build.report, end="")
     if arguments.out:
         _inspect.write_files(build, arguments.out)
+        (arguments.out / "ranking.txt").write_text(ranking)
     if target in _hot_loop.ARCHITECTURES:
         counts = _amd_report.describe(arguments.operator, target, dtype, arguments.shape, build)
         print(counts, end="")
@@ -33,6 +39,38 @@ def inspect(arguments: argparse.Namespace) -> None:
             (arguments.out / "hot_loop.txt").write_text(counts)
     if arguments.out:
         print(f"The IR, source and binary are in {arguments.out}")
+
+
+def tune(arguments: argparse.Namespace) -> None:
+    device = arguments.device or _demo.best_device()
+    randn = partial(torch.randn, dtype=getattr(torch, arguments.dtype), device=device)
+    operator, deadline = arguments.operator, time.monotonic() + arguments.seconds
+    options = {} if operator == "gemm" else {"is_causal": arguments.causal}
+    for shape in arguments.shape:  # A mistake in the last should not wait for the others.
+        _inspect.inputs_for_shape(operator, shape, arguments.causal, partial(randn, device="meta"))
+    for done, shape in enumerate(arguments.shape):
+        inputs = _inspect.inputs_for_shape(operator, shape, arguments.causal, randn)
+        share = max(deadline - time.monotonic(), 0) / (len(arguments.shape) - done)
+        _tune.tune(operator, *inputs, seconds=share, file=arguments.file, **options)
+
+
+def duration(text: str) -> float:
+    if not float(text) >= 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not 0 or more seconds")
+    return float(text)
+
+
+def add_call_options(command: argparse.ArgumentParser, shapes: str) -> None:
+    command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
+    command.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16", "float32"])
+    command.add_argument(
+        "--shape",
+        action=shapes,
+        type=sizes,
+        required=True,
+        help="batch,heads,length,head size for flash_attn; M,N,K for gemm, as x @ w.T",
+    )
+    command.add_argument("--causal", action="store_true")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,20 +82,12 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("inspect", help="compile a kernel for any target; needs no GPU")
     command.set_defaults(run=inspect)
-    command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
+    add_call_options(command, "store")
     command.add_argument(
         "--target",
         default="gfx942",
         help="gfx942, gfx90a, gfx950, sm_90a, cpu (this one), avx2, avx512 or neon",
     )
-    command.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16", "float32"])
-    command.add_argument(
-        "--shape",
-        type=sizes,
-        required=True,
-        help="batch,heads,length,head size for flash_attn; M,N,K for gemm, as x @ w.T",
-    )
-    command.add_argument("--causal", action="store_true")
     command.add_argument("--out", type=Path, help="a folder for the IR, source and binary")
 
     command = commands.add_parser("selftest", help="check and time every kernel on the GPU")
@@ -66,6 +96,17 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--out", type=Path, default="tilelang-selftest.txt", help="the report (%(default)s)"
     )
+
+    command = commands.add_parser(
+        "tune", help="time the best-ranked configurations; save the winner"
+    )
+    command.set_defaults(run=tune)
+    add_call_options(command, "append")
+    command.add_argument("--device", type=torch.device, help="the default is the best present")
+    command.add_argument(
+        "--seconds", type=duration, default=60, help="for all shapes (%(default)s)"
+    )
+    command.add_argument("--file", type=Path, help="the tuning file to update")
     return parser
 
 

@@ -1,6 +1,7 @@
 """The pybind11 module of csrc/python. Its errors are RuntimeErrors."""
 
 from collections.abc import Sequence
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -89,7 +90,7 @@ class Gpu:
     def __init__(self, runtime: str, device: int = 0) -> None: ...
 
 class Offload:
-    def __init__(self, runtime: str, device: int = 0, compile_only: bool = False) -> None:
+    def __init__(self, runtime: str, device: int = 0) -> None:
         """Raises unless the runtime has that device, and we have a target for it."""
 
 def exchange_offload(offload: Offload | None) -> Offload | None: ...
@@ -115,3 +116,40 @@ def simulate_one_processor(target: str) -> None:
 
 def take_simulator_statistics() -> dict[str, int]:
     """The totals of this thread's simulated launches since it last asked."""
+
+# tuning.cpp
+
+class Task:
+    """A problem on one kind of device. An error starts with the name of the field at fault."""
+
+    def __init__(
+        self,
+        operator: str,
+        target: str,
+        processors: int,
+        dtype: str,
+        shape: Sequence[int],
+        traits: Sequence[str],
+    ) -> None: ...
+    def fields(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+    def rounded(self) -> Task:
+        """The task that stands for this one and its neighbours."""
+    def ranking(self) -> list[tuple[dict[str, int], float, str, float, int, int, str]]:
+        """Rows for `_ranking.Candidate`."""
+    def chosen(self) -> dict[str, int]: ...
+    def check(self, configuration: dict[str, int]) -> None: ...
+    def adopt(self, configuration: dict[str, int]) -> None: ...
+
+def forget_tuned_configurations() -> None: ...
+
+class Trial:
+    task: Task | None  # That of the last call.
+    @overload
+    def __init__(self, compile_only: bool = False) -> None: ...
+    @overload
+    def __init__(
+        self, task: Task, configuration: dict[str, int], compile_only: bool = False
+    ) -> None: ...
+
+def exchange_trial(trial: Trial | None) -> Trial | None: ...

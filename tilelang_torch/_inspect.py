@@ -1,6 +1,8 @@
 """Builds the kernels that a call would run on a target's flagship card. Needs no GPU."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,29 +44,35 @@ def build_gemm(target: str, a: Tensor, b: Tensor, bias: Tensor | None = None) ->
     return _compiler.build(_compiler.shipped_program("gemm"), specialization, target)
 
 
-def build_for_shape(
-    operator: str, target: str, dtype: torch.dtype, shape: tuple[int, ...], causal: bool
-) -> _compiler.Build:
+def inputs_for_shape(
+    operator: str, shape: tuple[int, ...], causal: bool, tensor: Callable[..., Tensor]
+) -> list[Tensor]:
     """Self-attention on contiguous tensors of `shape`, or `x @ w.T` for a `shape` of (M, N, K)."""
-
-    def tensor(*sizes: int) -> Tensor:
-        return torch.empty(sizes, dtype=dtype, device="meta")
-
     if operator != "gemm":
-        backward = operator == "flash_attn_backward"
-        limit = 256 if backward else 512
+        limit = 256 if operator == "flash_attn_backward" else 512
         if len(shape) != 4 or shape[3] > limit:
             raise ValueError(
                 f"--shape is {shape}. Give batch,heads,length,head size (up to {limit})."
             )
-        q = tensor(*shape)
-        return build_flash_attn(target, q, q, q, causal, backward=backward)
+        return [tensor(shape) for _ in "qkv"]
     if len(shape) != 3:
         raise ValueError(f"--shape is {shape}. Give M,N,K.")
     if causal:
         raise ValueError("--causal is an option of flash_attn. Leave it out for gemm.")
     m, n, k = shape
-    return build_gemm(target, tensor(m, k), tensor(n, k).T)
+    return [tensor((m, k)), tensor((n, k)).T]
+
+
+def build_for_shape(
+    operator: str, target: str, dtype: torch.dtype, shape: tuple[int, ...], causal: bool
+) -> _compiler.Build:
+    inputs = inputs_for_shape(
+        operator, shape, causal, partial(torch.empty, dtype=dtype, device="meta")
+    )
+    if operator == "gemm":
+        return build_gemm(target, *inputs)
+    q, k, v = inputs
+    return build_flash_attn(target, q, k, v, causal, backward=operator == "flash_attn_backward")
 
 
 def write_files(build: _compiler.Build, folder: Path) -> None:

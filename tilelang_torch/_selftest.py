@@ -13,7 +13,8 @@ from typing import TextIO
 import torch
 
 from . import _compiler, _timing
-from ._offload import offload, offloading
+from ._offload import offload
+from ._ranking import trial
 from ._selftest_cases import FULL, QUICK, TIMED, Case
 from ._state import stats
 
@@ -106,8 +107,8 @@ def compile_ahead(runtime: str, cases: Sequence[Case]) -> str:
     """Compiles in parallel and launches nothing, so that the cases can then run one at a time."""
 
     def compile_case(case: Case) -> None:
-        setting = _compiler.Offload(runtime, compile_only=True)
-        with contextlib.suppress(RuntimeError), offloading(setting):  # Its check will report it.
+        # Its check will report a failure.
+        with contextlib.suppress(RuntimeError), offload(runtime), trial(_compiler.Trial(True)):
             case.run(case.inputs(CPU))
 
     before, start = stats(), time.perf_counter()

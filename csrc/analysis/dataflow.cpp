@@ -51,6 +51,19 @@ Names unstable_variables(const Kernel& kernel) {
   return unstable;
 }
 
+Names variables_following(const Block& block, const std::string& name) {
+  Names following{name};
+  walk(block, [&](const Stmt& stmt) {
+    if (const auto* let = stmt.as<Let>();
+        let != nullptr && intersect(names_in(let->value), following))
+      following.insert(let->name);
+    if (const auto* loop = stmt.as<For>();
+        loop != nullptr && intersect(names_in(loop->start), following))
+      following.insert(loop->name);
+  });
+  return following;
+}
+
 int count_writers(const Block& block, const std::string& buffer) {
   return count_with(&Effects::writes, block, buffer);
 }

@@ -28,6 +28,9 @@ Names unstable_variables(const Kernel& kernel);
 /// Whether a statement's own expressions are stable, given that set.
 bool has_stable_operands(const Stmt& stmt, const Kernel& kernel, const Names& unstable);
 
+/// A variable, and the lets and loop indices whose values depend on it.
+Names variables_following(const Block& block, const std::string& name);
+
 /// How many statements write a buffer, and how many read it.
 int count_writers(const Block& block, const std::string& buffer);
 int count_readers(const Block& block, const std::string& buffer);

@@ -32,7 +32,7 @@ ProgramPlan compile_program(std::string_view ir, const Specialization& specializ
   for (Kernel& kernel : bind(parse_program(ir), specialization).kernels) {
     verify(kernel, Level::Tile);
     if (observer) observer(kernel.name, "bind", to_text(kernel));
-    Pipeline pipeline{std::move(kernel), {target}, observer};
+    Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
     const KernelPlan& compiled = plan.kernels.emplace_back(compile_kernel(pipeline));
     plan.report +=
         cat("kernel ", compiled.name, " for ", target.name, ": ", compiled.threads, " threads, ",

@@ -29,7 +29,7 @@ class Parser : ExprParser {
       } else if (tokens.accept("tensor")) {
         signature->tensors.push_back(declare_buffer(Space::Global));
       } else if (tokens.accept("kernel")) {
-        result.kernels.push_back(kernel(signature));
+        result.kernels.emplace_back(kernel(signature)).reserve_names();
       } else {
         tokens.unexpected("a declaration");
       }
@@ -132,6 +132,8 @@ class Parser : ExprParser {
     if (flag("align")) declared.alignment = count();
     declared.layout = layout();
     if (flag("ring")) declared.ring = count();
+    declared.multicast = flag("multicast");
+    declared.alternates = flag("alternates");
     if (flag("offset")) declared.offset = count(0);
     declared.location = location();
     return buffers[declared.name] = declared;
@@ -171,6 +173,7 @@ class Parser : ExprParser {
     result.threads = expr();
     if (flag("when")) result.condition = expr();
     if (flag("band")) result.band = {expr(), required_keyword<int>(kBands)};
+    if (flag("cluster")) result.cluster = count();
     result.location = location();
     tokens.expect("{");
     static constexpr std::array<std::string_view, 4> kSpaces{"", "shared", "fragment", "local"};

@@ -73,7 +73,8 @@ std::string buffer_text(const Buffer& buffer) {
              flag(buffer.space == Space::Global, cat("strides [", join(buffer.strides), "]")),
              flag(buffer.alignment > 0, cat("align ", buffer.alignment)),
              buffer.layout ? cat(" layout ", *buffer.layout) : "",
-             flag(buffer.ring > 0, cat("ring ", buffer.ring)),
+             flag(buffer.ring > 0, cat("ring ", buffer.ring)), flag(buffer.multicast, "multicast"),
+             flag(buffer.alternates, "alternates"),
              flag(buffer.offset >= 0, cat("offset ", buffer.offset)),
              location_text(buffer.location));
 }
@@ -162,6 +163,7 @@ std::string kernel_text(const Kernel& kernel) {
   if (kernel.condition) text += cat(" when ", kernel.condition);
   if (kernel.band)
     text += cat(" band ", kernel.band->width, " ", keyword(kBands, kernel.band->index));
+  if (kernel.cluster > 1) text += cat(" cluster ", kernel.cluster);
   text += location_text(kernel.location) + " {\n";
   for (const Buffer& buffer : kernel.buffers) text += cat("    ", buffer_text(buffer), "\n");
   for (const TensorMap& map : kernel.maps) {

@@ -24,7 +24,7 @@ int64_t Buffer::elements() const {
 int64_t Buffer::slot_elements() const { return layout ? layout->size(Axis::Offset) : elements(); }
 
 int64_t Buffer::bytes() const {
-  return slot_elements() * size_in_bytes(dtype()) * std::max(ring, 1);
+  return slot_elements() * size_in_bytes(dtype()) * std::max(ring, alternates ? 2 : 1);
 }
 
 Expr Symbol::variable() const {
@@ -61,17 +61,18 @@ Buffer& Kernel::add_buffer(const std::string& hint, Space space, DType dtype,
                                      .layout = std::move(layout)});
 }
 
+void Kernel::reserve_names() {
+  taken_names_.merge(declared_names(body));
+  taken_names_.merge(declared_names(producer));
+  taken_names_.insert(name);
+  for (const Symbol& symbol : signature->symbols) taken_names_.insert(symbol.name);
+  for (const Buffer& tensor : signature->tensors) taken_names_.insert(tensor.name);
+  for (const Buffer& own : buffers) taken_names_.insert(own.name);
+  for (const TensorMap& map : maps) taken_names_.insert(map.name);
+  for (const Index& index : grid) taken_names_.insert(index.name);
+}
+
 std::string Kernel::fresh_name(const std::string& hint) {
-  if (taken_names_.empty()) {
-    taken_names_ = declared_names(body);
-    taken_names_.merge(declared_names(producer));
-    taken_names_.insert(name);
-    for (const Symbol& symbol : signature->symbols) taken_names_.insert(symbol.name);
-    for (const Buffer& tensor : signature->tensors) taken_names_.insert(tensor.name);
-    for (const Buffer& own : buffers) taken_names_.insert(own.name);
-    for (const TensorMap& map : maps) taken_names_.insert(map.name);
-    for (const Index& index : grid) taken_names_.insert(index.name);
-  }
   std::string fresh = hint;
   for (int number = 2; !taken_names_.insert(fresh).second; ++number) fresh = cat(hint, "_", number);
   return fresh;

@@ -23,7 +23,9 @@ struct Buffer {
   int alignment = 0;  ///< Of its address, in bytes, where more is known than the type's.
   std::optional<Layout> layout{};  ///< Of a fragment or of a shared tile.
   int ring = 0;                    ///< The slots of a shared tile that a producer fills.
-  int64_t offset = -1;             ///< Of a shared tile, in bytes, once planned.
+  bool multicast = false;          ///< Each block of a cluster loads part of a slot, for them all.
+  bool alternates = false;  ///< A shared tile has two slots, and each write goes to the other.
+  int64_t offset = -1;      ///< Of a shared tile, in bytes, once planned.
   Location location{};
 
   [[nodiscard]] DType dtype() const { return named_type(element); }
@@ -80,6 +82,7 @@ struct Kernel {
   Expr threads{};  ///< Those that run `body`.
   Expr condition{};
   std::optional<Band> band{};
+  int cluster = 1;  ///< Consecutive blocks that run together, and reach each other's rings.
   std::deque<Buffer> buffers{};  ///< References to them outlive `add_buffer`.
   std::vector<TensorMap> maps{};
   Block body{};
@@ -100,6 +103,8 @@ struct Kernel {
   /// Declares a buffer, under a fresh name like `hint`.
   Buffer& add_buffer(const std::string& hint, Space space, DType dtype,
                      const std::vector<int64_t>& shape, std::optional<Layout> layout = {});
+  /// Notes the names in use. A pass may take the body apart, so this comes before the first one.
+  void reserve_names();
   /// Reserves `hint`, with a number after it if the kernel has such a name already.
   std::string fresh_name(const std::string& hint);
 

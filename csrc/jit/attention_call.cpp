@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "jit/configurations.h"
 #include "jit/tensor_class.h"
 #include "support/arithmetic.h"
 #include "support/embedded.h"
@@ -13,24 +14,8 @@ namespace {
 
 enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
 
-constexpr int64_t kStatistics = 3;  // For each query, in the backward.
-constexpr int64_t kFloatsInVector = 4;
+constexpr int64_t kStatistics = 4;  // For each query, in the backward.
 constexpr int kDropoutLevels = 65536;
-
-/// A workspace whose rows start on 16 bytes if `row_multiple` says so.
-TensorArgument workspace(DType dtype, const std::array<int64_t, 4>& sizes, Executor& executor,
-                         int64_t row_multiple = 1) {
-  TensorArgument tensor{.dtype = dtype, .rank = 4};
-  std::ranges::copy(sizes, tensor.sizes.begin());
-  int64_t stride = 1;
-  for (int dimension = kColumns; dimension >= 0; --dimension) {
-    tensor.strides[dimension] = stride;
-    stride *=
-        round_up(std::max<int64_t>(sizes[dimension], 1), dimension == kColumns ? row_multiple : 1);
-  }
-  executor.allocate(tensor);
-  return tensor;
-}
 
 /// Stretches the dimensions of size 1, with a stride of zero.
 TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& sizes) {
@@ -73,11 +58,12 @@ class AttentionCalls {
   AttentionCalls(const Program& program, const AttentionOperands& operands, Executor& executor)
       : call(program), operands_(operands), executor_(executor) {
     const TensorArgument& q = operands.q;
-    problem = {.dtype = q.dtype,
-               .heads = q.sizes[kBatch] * q.sizes[kHeads],
-               .query_length = q.sizes[kLength],
-               .head_size = q.sizes[kColumns],
-               .value_size = operands.v.sizes[kColumns],
+    problem = {.operation = Operation::Attention,
+               .dtype = q.dtype,
+               .batch = q.sizes[kBatch] * q.sizes[kHeads],
+               .m = q.sizes[kLength],
+               .n = operands.v.sizes[kColumns],
+               .k = q.sizes[kColumns],
                .causal = operands.causal,
                .elaborate = operands.mask || operands.dropout > 0};
     for (const TensorArgument& input : {q, operands.k, operands.v}) add_input(input);
@@ -101,8 +87,10 @@ class AttentionCalls {
     call.bind("has_mask", operands.mask.has_value());
     call.bind("has_dropout", dropout > 0);
     call.bind("late_scale", scale > 0 && mask.dtype == DType::Bool);
-    call.bind("head_size", problem.head_size);
-    call.bind("value_size", problem.value_size);
+    call.bind("fuses_shift",
+              is_half(q.dtype) && executor.device().target->platform != Platform::Cpu);
+    call.bind("head_size", problem.k);
+    call.bind("value_size", problem.n);
   }
 
   /// Lengths change from call to call, so whether one is a multiple of a vector stays out of the
@@ -124,9 +112,8 @@ class AttentionCalls {
       call.add_tensor(rows, {.unit_dimension = kLength});
   }
 
-  AttentionTiling bind_tiling() {
-    const Device& device = executor_.device();
-    const AttentionTiling tiling = configure(problem, *device.target, device.processors);
+  Configuration bind_tiling() {
+    const Configuration tiling = choose_configuration(problem, executor_.device());
     call.bind(tiling);
     call.bind("block_v", tiling.block_v);
     return tiling;
@@ -151,10 +138,10 @@ class AttentionCalls {
     std::array<int64_t, 4> sizes{mask.sizes[kBatch], mask.sizes[kHeads],
                                  ceil_div(mask.sizes[kLength], owned),
                                  ceil_div(mask.sizes[kColumns], walked)};
-    const TensorArgument kinds = workspace(DType::Int32, sizes, executor_);
+    const TensorArgument kinds = executor_.workspace(DType::Int32, sizes);
     const int64_t tiles = ceil_div(shape[kColumns], walked);
     sizes[kColumns] = tiles + 1;
-    const TensorArgument route = workspace(DType::Int32, sizes, executor_);
+    const TensorArgument route = executor_.workspace(DType::Int32, sizes);
 
     static const Program program{"plan_mask", embedded_program("plan_mask.tile")};
     Call plan(program);
@@ -172,7 +159,7 @@ class AttentionCalls {
   }
 
   Call call;
-  AttentionProblem problem;
+  Problem problem;
 
  private:
   [[nodiscard]] std::array<int64_t, 4> scores_shape() const {
@@ -192,19 +179,17 @@ void attention_forward(const AttentionOperands& given, Executor& executor) {
   AttentionCalls calls(program, operands, executor);
   calls.add_result(operands.out);
   calls.add_row_values();
-  const AttentionTiling tiling = calls.bind_tiling();
+  const Configuration tiling = calls.bind_tiling();
   calls.add_route(tiling.block_m, tiling.block_n, false);
 
-  calls.call.bind("fuses_shift",
-                  is_half(operands.q.dtype) && executor.device().target->platform != Platform::Cpu);
   calls.call.bind("is_split", tiling.splits > 1);
   if (tiling.splits > 1) {
-    std::array<int64_t, 4> sizes{calls.problem.heads, tiling.splits, calls.problem.query_length,
-                                 calls.problem.value_size};
-    calls.add_result(workspace(DType::Float32, sizes, executor, kFloatsInVector));
+    std::array<int64_t, 4> sizes{calls.problem.batch, tiling.splits, calls.problem.m,
+                                 calls.problem.n};
+    calls.add_result(executor.workspace(DType::Float32, sizes, Rows::Aligned));
     sizes[kColumns] = 1;
     for (int statistic = 0; statistic < 2; ++statistic) {
-      TensorArgument rows = workspace(DType::Float32, sizes, executor);
+      TensorArgument rows = executor.workspace(DType::Float32, sizes);
       rows.rank = 3;
       calls.call.add_tensor(rows, {.unit_dimension = kLength});
     }
@@ -217,7 +202,7 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   static const Program program{"flash_attn_backward", embedded_program("flash_attn_backward.tile")};
   AttentionCalls calls(program, operands, executor);
   Call& call = calls.call;
-  calls.problem.backward = true;
+  calls.problem.operation = Operation::AttentionBackward;
   TensorArgument out = operands.out;
   const TensorClass out_class = classify(out);
   call.add_tensor(out, out_class.unit_dimension == kColumns ? out_class : TensorClass{});
@@ -232,9 +217,8 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   call.bind("one_mask_row", d_mask.sizes[kLength] == 1);
 
   const auto& sizes = operands.q.sizes;
-  const TensorArgument statistics =
-      workspace(DType::Float32, {sizes[kBatch], sizes[kHeads], kStatistics, sizes[kLength]},
-                executor, kFloatsInVector);
+  const TensorArgument statistics = executor.workspace(
+      DType::Float32, {sizes[kBatch], sizes[kHeads], kStatistics, sizes[kLength]}, Rows::Aligned);
   const bool short_strides = statistics.strides[kLength] < TensorClass::kShortStrideBytes / 4;
   call.add_tensor(statistics,
                   {.unit_dimension = kColumns, .aligned = true, .short_strides = short_strides});
@@ -243,14 +227,14 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
       !gradients.deterministic && executor.device().target->platform != Platform::Cpu;
   call.bind("sums_dq", sums_dq);
   if (sums_dq) {
-    calls.add_result(workspace(DType::Float32,
-                               {sizes[kBatch], sizes[kHeads], sizes[kLength], sizes[kColumns]},
-                               executor, kFloatsInVector));
+    calls.add_result(executor.workspace(
+        DType::Float32, {sizes[kBatch], sizes[kHeads], sizes[kLength], sizes[kColumns]},
+        Rows::Aligned));
   } else {
     call.add_tensor({}, {});
   }
 
-  const Tiling tiling = calls.bind_tiling();
+  const Configuration tiling = calls.bind_tiling();
   calls.add_route(tiling.block_n, tiling.block_m, true);
   calls.add_route(tiling.block_n, tiling.block_m, false, !sums_dq);
   executor.launch(call);

@@ -14,7 +14,7 @@ size_t Key::hash() const {
 }
 
 Specialization Key::specialization() const {
-  Specialization specialization;
+  Specialization specialization{.options = options};
   for (int i = 0; i < constant_count; ++i) {
     specialization.constants.emplace_back(constants[i].name, constants[i].value);
   }
@@ -26,13 +26,13 @@ void Call::bind(const char* name, int64_t value) {
   key_.constants.at(key_.constant_count++) = {name, value};
 }
 
-void Call::bind(const Tiling& tiling) {
-  const auto& [block_m, block_n, block_k, threads, stages] = tiling;
-  bind("block_m", block_m);
-  bind("block_n", block_n);
-  bind("block_k", block_k);
-  bind("threads", threads);
-  bind("stages", stages);
+void Call::bind(const Configuration& configuration) {
+  bind("block_m", configuration.block_m);
+  bind("block_n", configuration.block_n);
+  bind("block_k", configuration.block_k);
+  bind("threads", configuration.threads);
+  bind("stages", configuration.stages);
+  key_.options = configuration.options();
 }
 
 void Call::add_tensor(const TensorArgument& tensor, const TensorClass& tensor_class) {

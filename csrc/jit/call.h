@@ -7,7 +7,7 @@
 
 #include "support/plan.h"
 #include "support/specialization.h"
-#include "tuning/configure.h"
+#include "tuning/problem.h"
 
 namespace tlt::jit {
 
@@ -37,6 +37,7 @@ struct Key {
   int tensor_count = 0;
   std::array<Constant, kMaxConstants> constants{};
   std::array<TensorClass, kMaxTensors> tensors{};
+  Options options{};
 
   bool operator==(const Key&) const = default;
   [[nodiscard]] size_t hash() const;
@@ -49,7 +50,8 @@ class Call {
 
   void bind(const char* name, int64_t value);
   void bind(const char* name, DType type) { bind(name, static_cast<int64_t>(type)); }
-  void bind(const Tiling& tiling);
+  /// The tile sizes that every shipped program has, and the options.
+  void bind(const Configuration& configuration);
 
   // Tensors and scalars are each added in the program's order.
   void add_tensor(const TensorArgument& tensor, const TensorClass& tensor_class);

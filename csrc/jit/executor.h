@@ -6,6 +6,9 @@
 
 namespace tlt::jit {
 
+/// Whether each row of a workspace starts on 16 bytes.
+enum class Rows : uint8_t { Packed, Aligned };
+
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -14,6 +17,10 @@ class Executor {
   /// Sets the data of a workspace with this dtype, sizes and strides. It outlives the launches.
   virtual void allocate(TensorArgument& workspace) = 0;
   virtual void launch(const Call& call) = 0;
+
+  /// Allocates one of 32-bit elements, with its last dimension innermost.
+  TensorArgument workspace(DType dtype, const std::array<int64_t, 4>& sizes,
+                           Rows rows = Rows::Packed);
 };
 
 }  // namespace tlt::jit

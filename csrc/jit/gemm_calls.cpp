@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "jit/configurations.h"
 #include "jit/tensor_class.h"
 #include "support/embedded.h"
+#include "tuning/space.h"
 
 namespace tlt::jit {
 namespace {
@@ -78,13 +80,14 @@ GemmCalls::GemmCalls(const TensorArgument& a, const TensorArgument& b,
   }
 }
 
-int64_t GemmCalls::count() const {
+void GemmCalls::launch(Executor& executor) const {
   int64_t count = 1;
   for (const Dimension& dimension : outer_) count *= dimension.size;
-  return count;
+  for (int64_t index = 0; index < count; ++index) launch_one(index, executor);
 }
 
-Call GemmCalls::call(int64_t index, const Device& device) const {
+void GemmCalls::launch_one(int64_t index, Executor& executor) const {
+  const Device& device = executor.device();
   static const Program program{"gemm", embedded_program("gemm.tile")};
   std::array<TensorArgument, kOperandCount> operands = operands_;
   for (size_t i = 0; index > 0; index /= outer_[i++].size) {
@@ -100,13 +103,13 @@ Call GemmCalls::call(int64_t index, const Device& device) const {
   std::array classes{classify(a), classify(b), has_bias_ ? classify(bias) : TensorClass{},
                      classify_row_major(out)};
   const auto describe = [&] {
-    return GemmProblem{.dtype = operands[kOut].dtype,
-                       .batch = operands[kOut].sizes[0],
-                       .m = operands[kOut].sizes[1],
-                       .n = operands[kOut].sizes[2],
-                       .k = operands[kA].sizes[2],
-                       .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]),
-                       .b_transposed = classes[kB].unit_dimension == 1};
+    return Problem{.dtype = operands[kOut].dtype,
+                   .batch = operands[kOut].sizes[0],
+                   .m = operands[kOut].sizes[1],
+                   .n = operands[kOut].sizes[2],
+                   .k = operands[kA].sizes[2],
+                   .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]),
+                   .b_transposed = classes[kB].unit_dimension == 1};
   };
   if (prefers_transpose(describe(), *device.target)) {
     std::swap(a, b);
@@ -118,11 +121,19 @@ Call GemmCalls::call(int64_t index, const Device& device) const {
   Call call(program);
   for (int operand = 0; operand < kOperandCount; ++operand)
     call.add_tensor(operands[operand], classes[operand]);
-  const GemmProblem problem = describe();
+  const Problem problem = describe();
   call.bind("dtype", problem.dtype);
   call.bind("has_bias", has_bias_);
-  call.bind(configure(problem, *device.target, device.processors));
-  return call;
+  const Configuration configuration = choose_configuration(problem, device);
+  call.bind(configuration);
+  call.bind("is_split", configuration.splits > 1);
+  if (configuration.splits > 1) {
+    TensorArgument partials = executor.workspace(
+        DType::Float32, {problem.batch, configuration.splits, problem.m, problem.n}, Rows::Aligned);
+    const TensorClass partials_class = classify_row_major(partials);
+    call.add_tensor(partials, partials_class);
+  }
+  executor.launch(call);
 }
 
 }  // namespace tlt::jit

@@ -11,8 +11,7 @@
 
 #include <optional>
 
-#include "jit/call.h"
-#include "jit/device.h"
+#include "jit/executor.h"
 
 namespace tlt::jit {
 
@@ -27,8 +26,7 @@ class GemmCalls {
   GemmCalls(const TensorArgument& a, const TensorArgument& b,
             const std::optional<TensorArgument>& bias, const TensorArgument& out);
 
-  [[nodiscard]] int64_t count() const;
-  [[nodiscard]] Call call(int64_t index, const Device& device) const;
+  void launch(Executor& executor) const;
 
  private:
   enum Operand : uint8_t { kA, kB, kBias, kOut, kOperandCount };
@@ -41,6 +39,8 @@ class GemmCalls {
     /// Takes in the dimension just outside this one, if together they step evenly.
     bool absorb(const Dimension& outer);
   };
+
+  void launch_one(int64_t index, Executor& executor) const;
 
   bool has_bias_;
   /// Of rank 3, at the first call's place.

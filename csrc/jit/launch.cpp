@@ -1,6 +1,7 @@
 #include "jit/launch.h"
 
 #include "jit/build.h"
+#include "jit/configurations.h"
 #include "jit/disk_cache.h"
 #include "jit/offload.h"
 #include "jit/once_map.h"
@@ -43,6 +44,9 @@ DiskKey disk_key(const Program& program, const Specialization& specialization, c
     text +=
         cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides, "\n");
   }
+  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die] = specialization.options;
+  text += cat("options ", holds, " ", join(cluster, " "), " ", occupancy, " ", waves, " ",
+              matrix_size, " ", by_die, "\n");
   return {label, cat(text, program.ir)};
 }
 
@@ -96,6 +100,7 @@ void launch(const Call& call, const Device& device, const runtime::Queue& queue)
   const std::vector<LoadedKernel>& kernels =
       loaded.get({call.key(), device.target, device.index, device.simulated},
                  [&] { return load(find_or_build(call.key(), device), device); });
+  if (const Trial* trial = current_trial(); trial != nullptr && trial->compile_only) return;
 
   const Arguments arguments =
       call.arguments(device.simulated ? kSimulatedProcessors : device.processors);

@@ -26,8 +26,7 @@ std::optional<Device> offload_device() {
 
 void run_offloaded(std::span<const KernelPlan* const> kernels, const Arguments& arguments,
                    const std::function<void(const Arguments&)>& launch) {
-  const auto [device, compile_only] = current.value();
-  if (compile_only) return;
+  const Device device = current.value().device;
   const auto memory = device.target->platform == Platform::Cuda ? runtime::cuda_memory(device.index)
                                                                 : runtime::hip_memory(device.index);
   const runtime::Staging staging(*memory, kernels, arguments);

@@ -12,8 +12,6 @@ namespace tlt::jit {
 
 struct Offload {
   Device device;  ///< A real GPU.
-  /// Kernels are compiled and loaded, and not launched: results are left uninitialised.
-  bool compile_only = false;
 };
 
 /// Sets where this thread's CPU tensors go, and returns the previous setting.

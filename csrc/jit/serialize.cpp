@@ -38,8 +38,8 @@ auto fields(Is<Source> auto& source) {
   return std::tie(types, instructions, body);
 }
 auto fields(Is<KernelPlan> auto& kernel) {
-  auto& [name, source, parameters, blocks, threads, shared_bytes] = kernel;
-  return std::tie(name, source, parameters, blocks, threads, shared_bytes);
+  auto& [name, source, parameters, blocks, threads, shared_bytes, cluster, occupancy] = kernel;
+  return std::tie(name, source, parameters, blocks, threads, shared_bytes, cluster, occupancy);
 }
 auto fields(Is<ProgramPlan> auto& plan) {
   auto& [target, kernels, report] = plan;

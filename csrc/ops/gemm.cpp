@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "jit/gemm_calls.h"
-#include "jit/launch.h"
 #include "ops/destination.h"
 #include "ops/tensors.h"
 #include "support/error.h"
@@ -64,9 +63,8 @@ Tensor gemm(const Tensor& a_tensor, const Tensor& b_tensor,
 
   Tensor result = allocate(out, a.place);
   if (is_empty(out)) return result;
-  const auto [device, queue] = destination_for(a.place);
-  const jit::GemmCalls calls(a, b, bias, out);
-  for (int64_t i = 0; i < calls.count(); ++i) jit::launch(calls.call(i, device), device, queue);
+  DeviceExecutor executor(a.place);
+  jit::GemmCalls(a, b, bias, out).launch(executor);
   return result;
 }
 

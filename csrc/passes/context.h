@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ir/program.h"
+#include "support/specialization.h"
 #include "support/text.h"
 #include "target/target.h"
 
@@ -11,6 +12,7 @@ namespace tlt {
 
 struct Context {
   const Target& target;
+  Options options{};
   /// What was chosen and declined, and why, a line each.
   std::string report{};
 
@@ -20,6 +22,8 @@ struct Context {
     if (report.find(line) == std::string::npos) report += line;
   }
 
+  /// What one block may have.
+  [[nodiscard]] int64_t shared_bytes() const { return target.shared_bytes_for(options.occupancy); }
   [[nodiscard]] int warps(const Kernel& kernel) const {
     return kernel.thread_count() / target.lanes;
   }

@@ -21,10 +21,23 @@ int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) 
   return count;
 }
 
+/// Where an engine copies tiles, the tile still lands in shared memory, ahead of its turn.
+void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
+  const Region held =
+      kernel.add_buffer(tile.name + "_held", Space::Fragment, tile.dtype(), tile.shape()).whole();
+  update(kernel.body, [&](Stmt& stmt) {
+    if (auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->a == tile.whole()) gemm->a = held;
+  });
+  kernel.body.insert(kernel.body.begin() + static_cast<ptrdiff_t>(position) + 1,
+                     {Copy{tile.whole(), held}, kernel.body[position].location});
+}
+
 }  // namespace
 
 void hold_operands(Kernel& kernel, Context& context) {
-  for (const Stmt& stmt : kernel.body) {
+  const bool lands = context.target.tensor_copies;
+  for (size_t position = 0; position < kernel.body.size(); ++position) {
+    const Stmt& stmt = kernel.body[position];
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr || kernel.space(copy->source) != Space::Global ||
         kernel.space(copy->target) != Space::Shared) {
@@ -33,14 +46,18 @@ void hold_operands(Kernel& kernel, Context& context) {
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
     int uses = 0;
     for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
-    if (uses == 0 || uses != count_readers(kernel.body, tile.name) ||
+    if (uses == 0 || (!lands && uses != count_readers(kernel.body, tile.name)) ||
         count_writers(kernel.body, tile.name) != 1 || copy->target != tile.whole()) {
       continue;
     }
     const int64_t registers = tile.bytes() / 4 / kernel.thread_count();
     if (registers <= most_registers(context.warps(kernel))) {
-      tile.space = Space::Fragment;
       context.note(stmt.location, "`", tile.name, "` stays in registers");
+      if (lands) {
+        hold_after_landing(kernel, position, tile);
+      } else {
+        tile.space = Space::Fragment;
+      }
     } else {
       context.note(stmt.location, "declined to hold `", tile.name, "` in registers: it needs ",
                    registers, " a thread");

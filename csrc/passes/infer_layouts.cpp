@@ -183,7 +183,9 @@ class Inference {
                                                             : 0;
       const int64_t loaded = gemm.m() / plan.warps_m + gemm.n() / plan.warps_n;
       const MatrixInstruction& row = instruction_of(plan, context_.target);
-      const int64_t size = wants_large_instruction(gemm, row) ? row.m() : 0;
+      const int asked = context_.options.matrix_size;
+      const bool favoured = asked != 0 ? row.m() == asked : wants_large_instruction(gemm, row);
+      const int64_t size = favoured ? row.m() : 0;
       const bool coalesces = is_added_atomically(gemm) && row.c.run(1, Axis::Lane) > 1;
       return std::tuple(plan.warps_m * plan.warps_n, plan.asynchronous, -conflicts, preferred, size,
                         -loaded, coalesces);

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "ir/visit.h"
+#include "analysis/dataflow.h"
 
 namespace tlt {
 namespace {
@@ -16,30 +16,15 @@ constexpr Facts kCount{0, std::numeric_limits<int32_t>::max(), 1};
 /// does not depend on it.
 int trend_of_work(const Kernel& kernel) {
   if (kernel.grid.empty()) return 0;
-  Names dependent{kernel.grid[0].name};
+  const Names dependent = variables_following(kernel.body, kernel.grid[0].name);
   int trend = 0;
   walk(kernel.body, [&](const Stmt& stmt) {
-    if (const auto* let = stmt.as<Let>();
-        let != nullptr && intersect(names_in(let->value), dependent)) {
-      dependent.insert(let->name);
-    }
     if (const auto* loop = stmt.as<For>(); loop != nullptr && loop->kind == For::Kind::Pipelined) {
       trend += static_cast<int>(intersect(names_in(loop->end), dependent)) -
                static_cast<int>(intersect(names_in(loop->start), dependent));
     }
   });
   return std::clamp(trend, -1, 1);
-}
-
-/// Persistent blocks run in step, so their atomic adds to one tile collide. On an H100 that slowed
-/// attention's backward at (4, 16, 4096, 128) from 551 to 513 TFLOP/s.
-bool suits_persistence(const Kernel& kernel) {
-  bool adds_atomically = false;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    adds_atomically |= stmt.as<Copy>() != nullptr && stmt.as<Copy>()->atomic;
-  });
-  return !adds_atomically &&
-         std::ranges::any_of(kernel.buffers, [](const Buffer& tile) { return tile.ring > 0; });
 }
 
 class Orderer {
@@ -59,13 +44,14 @@ class Orderer {
     }
     tiles_ = define("tiles", tiles);
     const bool persistent = suits_persistence(kernel_);
-    const Index block{
-        kernel_.fresh_name("block"),
-        cast(persistent ? minimum(on_host, call("processors", {}, {}, DType::Int32, kCount))
-                        : on_host,
-             DType::Int32)};
+    // A cluster's blocks take their turns together, so they count as one.
+    const int cluster = kernel_.cluster;
+    const Expr places =
+        call("processors", {}, {}, DType::Int32, kCount) * context_.options.occupancy;
+    if (persistent) on_host = minimum(on_host, maximum(places / cluster, 1)) * cluster;
+    const Index block{kernel_.fresh_name("block"), cast(on_host, DType::Int32)};
     if (persistent) {
-      loop_over_tiles(block.variable());
+      loop_over_tiles(block.variable() / cluster);
     } else {
       assign_indices(grouped_by_die(block.variable()), boolean(false));
       append(lets_, std::move(kernel_.body));
@@ -76,6 +62,10 @@ class Orderer {
   }
 
  private:
+  [[nodiscard]] int dies() const {
+    return context_.options.groups_by_die ? context_.target.dies : 1;
+  }
+
   Expr define(const std::string& hint, const Expr& value) {
     if (value->op <= Op::Variable) return value;
     const Let let{kernel_.fresh_name(hint), value};
@@ -86,7 +76,7 @@ class Orderer {
   /// Dies take blocks in turn. This gives each a run of neighbouring tiles instead, which share
   /// their operands in its cache. Uneven tiles stay balanced only if each die gets whole heads.
   Expr grouped_by_die(const Expr& block) {
-    const int dies = context_.target.dies;
+    const int dies = this->dies();
     if (dies == 1 || extents_.size() < 2) return block;
     context_.note(kernel_.location, "neighbouring blocks share one of ", dies, " dies");
     const Expr die = define("die", block % dies);
@@ -101,8 +91,9 @@ class Orderer {
   void loop_over_tiles(const Expr& block) {
     context_.note(kernel_.location, "blocks are persistent",
                   trend_ != 0 ? ", and balance uneven tiles" : "");
-    const Expr blocks =
-        define("blocks", call("block_count", {}, {}, DType::Int32, {1, kCount.max, 1}));
+    const Expr blocks = define(
+        "blocks", call("block_count", {}, {}, DType::Int32, {kernel_.cluster, kCount.max, 1}) /
+                      kernel_.cluster);
     const Expr paired = trend_ != 0 ? define("paired", less(blocks * 5, tiles_)) : boolean(false);
     const Expr turns =
         trend_ != 0 ? (tiles_ + blocks * 2 - 1) / (blocks * 2) * 2 : (tiles_ + blocks - 1) / blocks;
@@ -151,7 +142,7 @@ class Orderer {
   Exprs banded(const Expr& within) {
     const int cut = kernel_.band->index;
     // The blocks that share a cache form a square, whose side shrinks as dies divide them.
-    const auto shrink = static_cast<int64_t>(std::sqrt(context_.target.dies));
+    const auto shrink = static_cast<int64_t>(std::sqrt(dies()));
     const Expr width = (kernel_.band->width + (shrink - 1)) / shrink;
     const Expr full = define("band_tiles", extents_[1 - cut] * width);
     const Expr first = define("band_start", within / full * width);
@@ -169,8 +160,16 @@ class Orderer {
     const Expr step = define("step_in_head", position % extents_[0]);
     Expr rank = step;  // 0 is the longest.
     Expr rest = position / extents_[0];
-    if (!paired.is(0)) {
-      const Expr heads = define("others", tiles_ / extents_[0]);
+    const Expr heads = define("others", tiles_ / extents_[0]);
+    if (paired.is(0) && dies() == 1) {
+      // The heads of about one wave go longest first together, so that no long tile starts last.
+      const Expr width = define("section", maximum(context_.target.processors / extents_[0], 1));
+      const Expr first = define("section_start", rest / width * width);
+      const Expr actual = define("section_width", maximum(minimum(width, heads - first), 1));
+      const Expr inside = define("in_section", maximum(position - first * extents_[0], 0));
+      rank = inside / actual;
+      rest = first + inside % actual;
+    } else if (!paired.is(0)) {
       rank =
           select(paired, select(equal(step % 2, 0), step / 2, last - step / 2), position / heads);
       rest = select(paired, rest, position % heads);
@@ -188,6 +187,18 @@ class Orderer {
 };
 
 }  // namespace
+
+// Persistent blocks run in step, so their atomic adds to one tile collide. On an H100 that slows
+// attention's backward by 7%.
+bool suits_persistence(const Kernel& kernel) {
+  bool adds_atomically = false;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    adds_atomically |= (stmt.as<Copy>() != nullptr && stmt.as<Copy>()->atomic) ||
+                       (stmt.as<Store>() != nullptr && stmt.as<Store>()->atomic);
+  });
+  return !adds_atomically &&
+         std::ranges::any_of(kernel.buffers, [](const Buffer& tile) { return tile.ring > 0; });
+}
 
 void order_blocks(Kernel& kernel, Context& context) { Orderer(kernel, context).run(); }
 

@@ -10,8 +10,11 @@
 
 namespace tlt {
 
+/// Whether the kernel has ring buffers and no atomic adds.
+bool suits_persistence(const Kernel& kernel);
+
 /// Ensures: the grid has one index, and the old ones are lets.
-/// A kernel with ring buffers and no atomic adds becomes persistent: each processor gets one block,
+/// A kernel that suits it becomes persistent: each processor gets `occupancy` blocks, each of
 /// which loops over its tiles, so that the producer loads the next tile while the consumers finish
 /// this one.
 void order_blocks(Kernel& kernel, Context& context);

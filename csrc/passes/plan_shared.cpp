@@ -35,7 +35,7 @@ std::map<std::string, Life> lives_of(const Kernel& kernel) {
     if (const auto* copy = stmt.as<Copy>()) lives[copy->staging] = {};
   });
   for (const Buffer& tile : kernel.buffers) {
-    if (tile.ring > 0) lives[tile.name] = {};
+    if (tile.ring > 0 || tile.alternates) lives[tile.name] = {};
   }
   return lives;
 }
@@ -47,8 +47,8 @@ int64_t alignment_of(const Buffer& tile, const Target& target) {
   return by_address ? 1024 : tile.ring > 0 ? 128 : 16;
 }
 
-int64_t usable_bytes(const Kernel& kernel, const Target& target) {
-  int64_t bytes = target.shared_bytes;
+int64_t usable_bytes(const Kernel& kernel, const Context& context) {
+  int64_t bytes = context.shared_bytes();
   for (const Buffer& tile : kernel.buffers) bytes -= tile.ring * kBarrierBytes;
   return bytes;
 }
@@ -76,7 +76,7 @@ void plan_shared(Kernel& kernel, Context& context) {
     placed.insert(std::ranges::upper_bound(placed, tile->offset, {}, &Buffer::offset), tile);
   }
 
-  const int64_t usable = usable_bytes(kernel, context.target);
+  const int64_t usable = usable_bytes(kernel, context);
   if (planned_shared_bytes(kernel) > usable) {
     fail(kernel.location, "the kernel needs ", planned_shared_bytes(kernel),
          " bytes of shared memory (",
@@ -94,8 +94,8 @@ int64_t planned_shared_bytes(const Kernel& kernel) {
   return round_up(end, 16);
 }
 
-int64_t spare_shared_bytes(const Kernel& kernel, const Target& target) {
-  int64_t spare = usable_bytes(kernel, target) - kBarrierBytes;
+int64_t spare_shared_bytes(const Kernel& kernel, const Context& context) {
+  int64_t spare = usable_bytes(kernel, context) - kBarrierBytes;
   for (const Buffer& tile : kernel.buffers) {
     if (tile.space == Space::Shared) spare -= round_up(tile.bytes(), 1024);
   }

@@ -13,6 +13,6 @@ void plan_shared(Kernel& kernel, Context& context);
 int64_t planned_shared_bytes(const Kernel& kernel);
 
 /// What is sure to remain, even if no two tiles share bytes.
-int64_t spare_shared_bytes(const Kernel& kernel, const Target& target);
+int64_t spare_shared_bytes(const Kernel& kernel, const Context& context);
 
 }  // namespace tlt

@@ -28,4 +28,7 @@ void bind_simulations(py::module_& module);
 /// The counters, and the switch for the simulator.
 void bind_state(py::module_& module);
 
+/// Rankings, trials of one configuration, and the table of tuned ones.
+void bind_tuning(py::module_& module);
+
 }  // namespace tlt::python

@@ -73,8 +73,9 @@ Specialization attention_specialization(const std::array<py::object, 6>& tensors
 Specialization gemm_specialization(const std::array<py::object, 4>& tensors,
                                    const std::string& target) {
   const auto& [a, b, bias, out] = tensors;
-  const jit::GemmCalls calls(describe(a), describe(b), describe_optional(bias), describe(out));
-  return calls.call(0, jit::flagship_device(target_named(target))).key().specialization();
+  Recorder recorder(target);
+  jit::GemmCalls(describe(a), describe(b), describe_optional(bias), describe(out)).launch(recorder);
+  return recorder.last;
 }
 
 }  // namespace

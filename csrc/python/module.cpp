@@ -7,4 +7,5 @@ PYBIND11_MODULE(_compiler, module) {
   tlt::python::bind_offloads(module);
   tlt::python::bind_simulations(module);
   tlt::python::bind_state(module);
+  tlt::python::bind_tuning(module);
 }

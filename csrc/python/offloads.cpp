@@ -12,8 +12,8 @@ Platform platform_named(const std::string& runtime) {
   return runtime == "hip" ? Platform::Hip : Platform::Cuda;
 }
 
-jit::Offload make_offload(const std::string& runtime, int device, bool compile_only) {
-  return {jit::gpu_device(platform_named(runtime), device), compile_only};
+jit::Offload make_offload(const std::string& runtime, int device) {
+  return {jit::gpu_device(platform_named(runtime), device)};
 }
 
 runtime::Gpu describe_gpu(const std::string& runtime, int device) {
@@ -32,7 +32,7 @@ void bind_offloads(py::module_& module) {
       .def_readonly("processors", &runtime::Gpu::processors)
       .def_readonly("driver", &runtime::Gpu::driver);
   py::class_<jit::Offload>(module, "Offload")
-      .def(py::init(&make_offload), "runtime"_a, "device"_a = 0, "compile_only"_a = false);
+      .def(py::init(&make_offload), "runtime"_a, "device"_a = 0);
   module.def("exchange_offload", jit::exchange_offload);
   module.def("take_offloaded_seconds", jit::take_offloaded_seconds);
 }

@@ -6,6 +6,7 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
+#include "passes/order_blocks.h"
 #include "passes/plan_shared.h"
 
 namespace tlt {
@@ -129,11 +130,12 @@ void assign_rings(Kernel& kernel, Context& context) {
 }
 
 void deepen_rings(Kernel& kernel, Context& context) {
+  if (!suits_persistence(kernel)) return;
   for (const Stmt& stmt : kernel.body) {
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr || kernel.buffer(copy->target.buffer).ring != 1) continue;
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
-    if (tile.bytes() <= spare_shared_bytes(kernel, context.target)) tile.ring = 2;
+    if (tile.bytes() <= spare_shared_bytes(kernel, context)) tile.ring = 2;
   }
 }
 

@@ -12,6 +12,7 @@ class BarrierPlacer {
   explicit BarrierPlacer(const Kernel& kernel) {
     for (const Buffer& tile : kernel.buffers) {
       if (tile.space != Space::Shared || tile.ring > 0) continue;
+      if (tile.alternates) alternating_.insert(tile.name);
       for (const Buffer& other : kernel.buffers) {
         if (other.offset >= 0 && other.offset < tile.offset + tile.bytes() &&
             tile.offset < other.offset + other.bytes()) {
@@ -36,7 +37,7 @@ class BarrierPlacer {
       const Effects effects = visible(is_leaf ? effects_of(stmt) : own_effects(stmt));
       if (stmt.as<Barrier>() != nullptr) {
         pending = {};
-      } else if (effects.conflicts_with(pending)) {
+      } else if (effects.conflicts_with(in_the_way_of(stmt, pending))) {
         result.push_back({Barrier{}, stmt.location});
         pending = {};
       }
@@ -61,6 +62,14 @@ class BarrierPlacer {
     }
   }
 
+  /// A write to an alternating tile leaves alone the slot that was read.
+  [[nodiscard]] Effects in_the_way_of(const Stmt& stmt, Effects pending) const {
+    const auto* copy = stmt.as<Copy>();
+    if (copy != nullptr && alternating_.contains(copy->target.buffer))
+      pending.reads.erase(copy->target.buffer);
+    return pending;
+  }
+
   /// The part of the effects that other threads can see.
   [[nodiscard]] Effects visible(const Effects& effects) const {
     Effects result;
@@ -72,6 +81,7 @@ class BarrierPlacer {
   }
 
   std::map<std::string, Names> aliases_;
+  Names alternating_;
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ namespace {
 using Lanes = std::span<const Thread>;
 constexpr int kMaxLanes = 64;
 
-/// A barrier among the block's first `threads` threads.
+/// A barrier among `threads` consecutive threads.
 struct Barrier final : Obstacle {
   int threads = 0;
   int arrived = 0;
@@ -30,51 +30,78 @@ struct Barrier final : Obstacle {
   }
 };
 
-class Block final : public Services {
+/// What each block has to itself.
+struct Block {
+  Block(const Launch& launch, int rank, Scheduler& scheduler, Ordering& ordering)
+      : threads(scheduler.threads().subspan(static_cast<size_t>(rank) * launch.threads,
+                                            launch.threads)),
+        shared(launch.shared[rank]),
+        mbarriers(scheduler, ordering, shared),
+        tma(scheduler, ordering, shared, launch.global, mbarriers),
+        warpgroups(scheduler, threads, launch.lanes, launch.occupancy) {
+    shared.forget();
+  }
+
+  std::span<Thread> threads;
+  SharedMemory& shared;
+  Barrier whole_barrier;
+  Barrier partial_barrier;
+  Mbarriers mbarriers;
+  Tma tma;
+  Warpgroups warpgroups;
+};
+
+class Cluster final : public Services {
  public:
-  Block(const Launch& launch, int index)
+  Cluster(const Launch& launch, int first_block)
       : launch_(launch),
-        index_(index),
-        scheduler_(launch.threads, launch.lanes),
-        ordering_(launch.threads),
-        mbarriers_(scheduler_, ordering_, launch.shared),
-        tma_(scheduler_, ordering_, launch.shared, launch.global, mbarriers_),
-        warpgroups_(scheduler_, launch.lanes) {
+        first_block_(first_block),
+        scheduler_(launch.threads * launch.cluster, launch.lanes),
+        ordering_(launch.threads * launch.cluster) {
+    for (int rank = 0; rank < launch.cluster; ++rank)
+      blocks_.emplace_back(launch, rank, scheduler_, ordering_);
     for (int warp = 0; warp < scheduler_.warps(); ++warp) {
-      wgmmas_.emplace_back(ordering_, launch.shared);
+      wgmmas_.emplace_back(ordering_, launch.shared[warp * launch.lanes / launch.threads]);
     }
   }
 
   void run() {
-    launch_.shared.forget();
     scheduler_.run([this] {
       launch_.kernel(*this);
       own_wgmmas().require_idle();
     });
-    mbarriers_.finish();
-    tma_.finish();
-    warpgroups_.finish();
+    for (const Block& each : blocks_) {
+      each.mbarriers.finish();
+      each.tma.finish();
+      each.warpgroups.finish();
+    }
     for (int warp = 0; warp < scheduler_.warps(); ++warp) launch_.banks.tally(warp);
   }
 
   // ---- Threads ----
 
   int lane_index() override { return scheduler_.current().lane; }
-  int warp_index() override { return scheduler_.current().warp; }
-  int block_index() override { return index_; }
+  int warp_index() override { return scheduler_.current().warp - block().threads.front().warp; }
+  int block_index() override { return first_block_ + rank(); }
   int block_count() override { return launch_.blocks; }
 
   void sync_block(Site site) override {
     enter("sync_block", site);
-    meet(block_barrier_, launch_.threads);
+    meet(block().whole_barrier, block().threads);
+  }
+
+  void sync_cluster(Site site) override {
+    enter("sync_cluster", site);
+    meet(cluster_barrier_, scheduler_.threads());
   }
 
   void sync_threads(int threads, Site site) override {
     const Thread& thread = enter("sync_threads", site);
-    require(threads % launch_.lanes == 0 && threads <= launch_.threads && thread.index < threads,
+    require(threads % launch_.lanes == 0 && threads <= launch_.threads &&
+                thread.index % launch_.threads < threads,
             "a barrier among the first ", threads, " of ", launch_.threads,
             " threads needs whole warps, and only those");
-    meet(partial_barrier_, threads);
+    meet(block().partial_barrier, block().threads.first(threads));
   }
 
   void sync_warp(Site site) override {
@@ -115,7 +142,8 @@ class Block final : public Services {
 
   void set_registers(int registers, bool grow, Site site) override {
     enter(grow ? "grow_registers" : "shrink_registers", site);
-    with_warpgroup(nullptr, registers, [&](Lanes) { warpgroups_.set_registers(registers, grow); });
+    with_warpgroup(nullptr, registers,
+                   [&](Lanes) { block().warpgroups.set_registers(registers, grow); });
   }
 
   // ---- Arithmetic ----
@@ -173,10 +201,10 @@ class Block final : public Services {
 
   void load_shared(void* to, uint32_t address, int bytes, Site site) override {
     const Thread& thread = enter("load_shared", site);
-    launch_.shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
+    block().shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
                         ordering_.past(thread.index), address, bytes);
     launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), true});
-    std::memcpy(to, launch_.shared.at(address), bytes);
+    std::memcpy(to, block().shared.at(address), bytes);
   }
 
   void store_shared(uint32_t address, const void* from, int bytes, Site site) override {
@@ -209,38 +237,51 @@ class Block final : public Services {
 
   void mbarrier_init(uint32_t barrier, int arrivals, Site site) override {
     enter("mbarrier_init", site);
-    mbarriers_.init(barrier, arrivals);
+    block().mbarriers.init(barrier, arrivals);
   }
 
   void mbarrier_arrive(uint32_t barrier, int expected_bytes, Site site) override {
     enter(expected_bytes == 0 ? "mbarrier_arrive" : "mbarrier_expect", site);
-    mbarriers_.arrive(barrier, expected_bytes);
+    block().mbarriers.arrive(barrier, expected_bytes);
+  }
+
+  void mbarrier_arrive_in(uint32_t barrier, int other, Site site) override {
+    enter("mbarrier_arrive_in", site);
+    require(other >= 0 && other < launch_.cluster, "the cluster has no block ", other);
+    blocks_[other].mbarriers.arrive(barrier, 0, other != rank());
   }
 
   void mbarrier_wait(uint32_t barrier, int parity, Site site) override {
     enter("mbarrier_wait", site);
-    mbarriers_.wait(barrier, parity);
+    block().mbarriers.wait(barrier, parity);
   }
 
   void fence_async() override { ordering_.fence_async(scheduler_.current().index); }
 
   void tma_load(const TensorCopy& copy, uint32_t barrier, Site site) override {
     enter("tma_load", site);
-    tma_.load(copy, barrier);
+    block().tma.load(copy, barrier);
+    ++launch_.statistics.tensor_copies;
+  }
+
+  void tma_multicast(const TensorCopy& copy, uint32_t barrier, int blocks, Site site) override {
+    enter("tma_multicast", site);
+    require(blocks <= launch_.cluster, "the cluster has fewer than ", blocks, " blocks");
+    for (int other = 0; other < blocks; ++other) blocks_[other].tma.load(copy, barrier);
     ++launch_.statistics.tensor_copies;
   }
 
   void tma_store(const TensorCopy& copy, bool add, Site site) override {
     enter(add ? "tma_add" : "tma_store", site);
-    tma_.store(copy, add);
+    block().tma.store(copy, add);
     ++launch_.statistics.tensor_copies;
   }
 
-  void tma_commit() override { tma_.commit(); }
+  void tma_commit() override { block().tma.commit(); }
 
   void tma_wait_read(int pending, Site site) override {
     enter("tma_wait_read", site);
-    tma_.wait_read(pending);
+    block().tma.wait_read(pending);
   }
 
   // ---- Matrix instructions ----
@@ -278,6 +319,9 @@ class Block final : public Services {
   }
 
  private:
+  [[nodiscard]] int rank() const { return scheduler_.current().index / launch_.threads; }
+  Block& block() { return blocks_[rank()]; }
+
   /// Notes where the current thread is, for whatever report may follow.
   Thread& enter(const char* instruction, Site site) {
     Thread& thread = scheduler_.current();
@@ -298,7 +342,7 @@ class Block final : public Services {
   template <class Execute>
   void with_warpgroup(const void* operands, uint64_t uniform, Execute execute) {
     with_warp(operands, [&](Lanes lanes) {
-      warpgroups_.note(lanes, uniform);
+      block().warpgroups.note(lanes, uniform);
       execute(lanes);
     });
   }
@@ -310,7 +354,8 @@ class Block final : public Services {
   }
 
   /// The last lane of each warp waits at the barrier, and holds the others back meanwhile.
-  void meet(Barrier& barrier, int threads) {
+  void meet(Barrier& barrier, Lanes members) {
+    const auto threads = static_cast<int>(members.size());
     with_warp(nullptr, [&](Lanes lanes) {
       require(barrier.waiting.empty() || barrier.threads == threads, "this barrier is among ",
               threads, " threads, while others wait in one among ", barrier.threads);
@@ -321,7 +366,7 @@ class Block final : public Services {
         scheduler_.wait_for(barrier);
       } else {
         barrier.arrived = 0;
-        synchronize(scheduler_.threads().first(threads));
+        synchronize(members);
         scheduler_.wake(barrier.waiting);
       }
     });
@@ -337,26 +382,23 @@ class Block final : public Services {
   }
 
   void store(const Thread& thread, uint32_t address, const void* from, int bytes) {
-    launch_.shared.write(access_by(thread, Access::Kind::Store, ordering_.now(thread.index)),
+    block().shared.write(access_by(thread, Access::Kind::Store, ordering_.now(thread.index)),
                          ordering_.past(thread.index), address, bytes);
     launch_.banks.note(thread, {thread.site, address, static_cast<uint8_t>(bytes), false});
-    std::memcpy(launch_.shared.at(address), from, bytes);
+    std::memcpy(block().shared.at(address), from, bytes);
   }
 
   const Launch& launch_;
-  int index_;
+  int first_block_;
   Scheduler scheduler_;
   Ordering ordering_;
-  Barrier block_barrier_;
-  Barrier partial_barrier_;
-  Mbarriers mbarriers_;
-  Tma tma_;
-  Warpgroups warpgroups_;
+  Barrier cluster_barrier_;
+  std::deque<Block> blocks_;
   std::deque<WgmmaQueue> wgmmas_;  // By warp.
 };
 
 }  // namespace
 
-void run_block(const Launch& launch, int index) { Block(launch, index).run(); }
+void run_cluster(const Launch& launch, int first_block) { Cluster(launch, first_block).run(); }
 
 }  // namespace tlt::simulator

@@ -1,4 +1,5 @@
-// One block of a launch: its threads, and the units to which their instructions go.
+// One block of a launch, or one cluster of them: the threads, and the units to which their
+// instructions go. A cluster's threads are numbered through, block after block.
 #pragma once
 
 #include <functional>
@@ -15,14 +16,16 @@ struct Launch {
   int blocks;
   int threads;
   int lanes;
+  int cluster;
+  int occupancy;
   std::function<void(Services&)> kernel;  ///< Runs one thread.
   const GlobalMemory& global;
-  SharedMemory& shared;
+  std::span<SharedMemory> shared;  ///< For each block of a cluster.
   BankCounter& banks;
   Statistics& statistics;
 };
 
-/// Throws a UserError at the block's first fault.
-void run_block(const Launch& launch, int index);
+/// Throws a UserError at the first fault.
+void run_cluster(const Launch& launch, int first_block);
 
 }  // namespace tlt::simulator

@@ -1,5 +1,7 @@
 #include "simulator/mbarriers.h"
 
+#include <utility>
+
 #include "support/error.h"
 
 namespace tlt::simulator {
@@ -27,7 +29,7 @@ void Mbarriers::init(uint32_t address, int arrivals) {
   barrier.arrivals = arrivals;
 }
 
-void Mbarriers::arrive(uint32_t address, int expected_bytes) {
+void Mbarriers::arrive(uint32_t address, int expected_bytes, bool from_another_block) {
   Barrier& barrier = use(address, Access::Kind::MbarrierUse);
   require_phase_is_certain(barrier, barrier.ended);
   if (barrier.arrived == barrier.arrivals) fail("one arrival too many, ", barrier.state());
@@ -35,6 +37,7 @@ void Mbarriers::arrive(uint32_t address, int expected_bytes) {
   require(expected_bytes >= 0 && barrier.expected_bytes <= kMaxCount, "a phase expects 0 to ",
           kMaxCount, " bytes, not ", barrier.expected_bytes);
   ++barrier.arrived;
+  if (from_another_block) barrier.visit = scheduler_.current().site;
   ordering_.release(scheduler_.current().index, barrier.released);
   end_phase_if_complete(barrier);
 }
@@ -53,6 +56,7 @@ void Mbarriers::wait(uint32_t address, int parity) {
   }
   for (const Load& load : barrier.landing) load.land();
   barrier.landing.clear();
+  barrier.unseen_visit.reset();
   ordering_.acquire(scheduler_.current().index, barrier.past);
 }
 
@@ -61,6 +65,8 @@ Stamp Mbarriers::add_load(uint32_t address, int bytes, std::function<void()> lan
   require_phase_is_certain(barrier, barrier.ended);
   const Stamp end{barrier.agent, barrier.ended + 1};
   barrier.loaded_bytes += bytes;
+  // Bytes that came show that their issuer got this far, even one in another block.
+  ordering_.release(scheduler_.current().index, barrier.released);
   barrier.loads.push_back({scheduler_.current().site, std::move(land)});
   end_phase_if_complete(barrier);
   return end;
@@ -68,6 +74,10 @@ Stamp Mbarriers::add_load(uint32_t address, int bytes, std::function<void()> lan
 
 void Mbarriers::finish() const {
   for (const auto& [address, barrier] : barriers_) {
+    if (const std::optional<Site> visit = barrier.visit ? barrier.visit : barrier.unseen_visit) {
+      fail("the block may end before another's arrival at ", *visit,
+           "; an mbarrier_wait for it is missing");
+    }
     for (const auto* loads : {&barrier.landing, &barrier.loads}) {
       if (loads->empty()) continue;
       fail("the block ends with the TMA load at ", loads->front().site,
@@ -97,6 +107,7 @@ void Mbarriers::end_phase_if_complete(Barrier& barrier) {
   barrier.past = std::make_shared<const Clock>(barrier.released);
   // Some wait has emptied `landing`, or nobody could have been certain of this phase.
   std::swap(barrier.landing, barrier.loads);
+  barrier.unseen_visit = std::exchange(barrier.visit, {});
   barrier.arrived = 0;
   barrier.expected_bytes = barrier.loaded_bytes = 0;
   scheduler_.wake(barrier.waiting);

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "simulator/ordering.h"
@@ -24,13 +25,13 @@ class Mbarriers {
       : scheduler_(scheduler), ordering_(ordering), shared_(shared) {}
 
   void init(uint32_t address, int arrivals);
-  void arrive(uint32_t address, int expected_bytes);
+  void arrive(uint32_t address, int expected_bytes, bool from_another_block = false);
   void wait(uint32_t address, int parity);
 
   /// Adds a TMA load to the current phase. Returns the stamp that a wait for the phase will teach.
   Stamp add_load(uint32_t address, int bytes, std::function<void()> land);
 
-  /// Throws if nobody waited for some load.
+  /// Throws if nobody waited for some load, or for some other block's arrival.
   void finish() const;
 
  private:
@@ -50,11 +51,13 @@ class Mbarriers {
     int64_t loaded_bytes = 0;
     Clock released;
     std::vector<Load> loads;
+    std::optional<Site> visit;  // An arrival from another block.
     std::vector<Thread*> waiting;
 
     // The phase before.
     SharedClock past;
     std::vector<Load> landing;
+    std::optional<Site> unseen_visit;
 
     [[nodiscard]] std::string state() const override;
   };

@@ -145,22 +145,26 @@ Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arg
             " threads, not ", kernel.threads);
     require(kernel.shared_bytes <= machine.shared_bytes, "a block has at most ",
             machine.shared_bytes, " bytes of shared memory, not ", kernel.shared_bytes);
+    require(blocks % kernel.cluster == 0, "a grid of ", blocks, " blocks is not whole clusters of ",
+            kernel.cluster);
     const Parameters parameters(kernel, arguments);
     const GlobalMemory global(kernel, arguments);
-    SharedMemory shared(kernel.shared_bytes);
-    BankCounter banks(machine, kernel.threads, statistics);
+    std::vector shared(kernel.cluster, SharedMemory(kernel.shared_bytes));
+    BankCounter banks(machine, kernel.threads * kernel.cluster, statistics);
     const auto entry = reinterpret_cast<void (*)(Services*, void* const*)>(entry_point);
     const Launch launch{
         .blocks = static_cast<int>(blocks),
         .threads = kernel.threads,
         .lanes = machine.lanes,
+        .cluster = kernel.cluster,
+        .occupancy = kernel.occupancy,
         .kernel = [&](Services& services) { entry(&services, parameters.pointers()); },
         .global = global,
         .shared = shared,
         .banks = banks,
         .statistics = statistics,
     };
-    for (block = 0; block < blocks; ++block) run_block(launch, block);
+    for (block = 0; block < blocks; block += kernel.cluster) run_cluster(launch, block);
   } catch (const UserError& error) {
     fail("simulated kernel ", kernel.name, block < 0 ? "" : cat(", block ", block), ": ",
          error.what(), quote_lines(error.what(), file_name(kernel, machine), kernel.source.text()));

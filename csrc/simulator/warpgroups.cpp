@@ -13,20 +13,22 @@ constexpr int kMaxRegisters = 256;
 
 }  // namespace
 
-Warpgroups::Warpgroups(Scheduler& scheduler, int lanes)
+Warpgroups::Warpgroups(Scheduler& scheduler, std::span<const Thread> threads, int lanes,
+                       int occupancy)
     : scheduler_(scheduler),
-      steps_(scheduler.threads().size() / lanes / kWarps),
-      executed_(scheduler.warps()),
+      first_warp_(threads.front().warp),
+      steps_(threads.size() / lanes / kWarps),
+      executed_(threads.back().warp + 1 - first_warp_),
       launch_registers_(std::min(
-          kMaxRegisters, kRegisterFile / static_cast<int>(scheduler.threads().size()) / 8 * 8)),
-      registers_(scheduler.warps(), launch_registers_) {}
+          kMaxRegisters, kRegisterFile / occupancy / static_cast<int>(threads.size()) / 8 * 8)),
+      registers_(executed_.size(), launch_registers_) {}
 
 void Warpgroups::note(std::span<const Thread> lanes, uint64_t operands) {
   const Thread& leader = lanes.front();
-  require(leader.warp / kWarps < std::ssize(steps_), "warp ", leader.warp,
-          " is not part of a whole warpgroup");
-  std::vector<Step>& steps = steps_[leader.warp / kWarps];
-  const size_t position = executed_[leader.warp]++;
+  const int warp = leader.warp - first_warp_;
+  require(warp / kWarps < std::ssize(steps_), "warp ", warp, " is not part of a whole warpgroup");
+  std::vector<Step>& steps = steps_[warp / kWarps];
+  const size_t position = executed_[warp]++;
   if (position == steps.size()) {
     steps.push_back({leader.instruction, leader.site, operands, leader.warp});
   }
@@ -40,7 +42,7 @@ void Warpgroups::note(std::span<const Thread> lanes, uint64_t operands) {
 void Warpgroups::set_registers(int registers, bool grow) {
   require(registers >= 24 && registers <= kMaxRegisters && registers % 8 == 0,
           "a thread has 24 to 256 registers in steps of 8, not ", registers);
-  int& held = registers_[scheduler_.current().warp];
+  int& held = registers_[scheduler_.current().warp - first_warp_];
   require(grow ? registers >= held : registers <= held, "the thread has ", held,
           " registers, so it cannot ", grow ? "grow" : "shrink", " to ", registers);
   while (registers - held > pool_) {

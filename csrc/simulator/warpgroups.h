@@ -11,7 +11,8 @@ namespace tlt::simulator {
 
 class Warpgroups final : Obstacle {
  public:
-  Warpgroups(Scheduler& scheduler, int lanes);
+  /// `occupancy` blocks divide a processor's registers.
+  Warpgroups(Scheduler& scheduler, std::span<const Thread> threads, int lanes, int occupancy);
 
   /// Notes that a warp executes a warpgroup's instruction. Throws unless its three partners execute
   /// the same ones in the same order, with the same `operands`. It does not wait for them.
@@ -34,6 +35,7 @@ class Warpgroups final : Obstacle {
   [[nodiscard]] std::string state() const override;
 
   Scheduler& scheduler_;
+  int first_warp_;
   std::vector<std::vector<Step>> steps_;  // By warpgroup.
   std::vector<size_t> executed_;          // By warp.
   int launch_registers_;                  // Register counts are for one lane.

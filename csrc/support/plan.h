@@ -107,6 +107,8 @@ struct KernelPlan {
   Formula blocks;  ///< Nothing is launched when it is zero or less.
   int threads = 1;
   int shared_bytes = 0;  ///< Requested at launch on CUDA; declared in the source on HIP.
+  int cluster = 1;       ///< Consecutive blocks that run together. The source declares it too,
+  int occupancy = 1;     ///< and the blocks among which a processor's registers are divided.
 };
 
 /// A program's kernels, in launch order.

@@ -1,6 +1,7 @@
 // What is fixed when a tile program is compiled: its shape class.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -24,12 +25,28 @@ struct TensorClass {
   bool operator==(const TensorClass&) const = default;
 };
 
+/// Choices that change how a program runs, and never what it computes. A back end reads only those
+/// that its hardware has, and reports one that a kernel gives it no way to honour.
+struct Options {
+  /// On Hopper, a gemm's left operand that stays the same through a loop is kept in registers.
+  bool holds_operands = false;
+  /// The neighbouring blocks, along the first and the second grid index, that share their loads.
+  std::array<int8_t, 2> cluster{1, 1};
+  int8_t occupancy = 1;       ///< Persistent blocks on each SM.
+  int8_t waves_per_simd = 1;  ///< The fewest that AMD's register allocator must leave room for.
+  int8_t matrix_size = 0;     ///< The rows of the preferred matrix instruction, or 0 to infer them.
+  bool groups_by_die = true;  ///< Neighbouring tiles go to one die.
+
+  bool operator==(const Options&) const = default;
+};
+
 struct Specialization {
   /// A value for each `const` of the program: an integer, 0 or 1 for a flag, or a DType's number.
   /// Naming a `dynamic` size here makes it static. A name that the program lacks is an error.
   std::vector<std::pair<std::string, int64_t>> constants;
   /// One for each tensor, in the program's order. Those left out take the default.
   std::vector<TensorClass> tensors;
+  Options options{};
 };
 
 }  // namespace tlt

@@ -35,17 +35,33 @@ struct MatrixInstruction {
 /// can conflict.
 using LaneGroups = std::vector<std::vector<int>>;
 
+/// What one processor does in a cycle, as tuning/estimate.h sees it.
+struct Rates {
+  double megahertz = 0;
+  double products = 0;  ///< Multiply-adds; on a GPU, of 16-bit operands.
+  double float32_products = 0;
+  double operations = 0;  ///< On single elements.
+  double exponentials = 0;
+  double shared_bytes = 0;
+  double cache_bytes = 0;
+  double memory_bytes = 0;  ///< For the whole card.
+  double latency = 0;       ///< The cycles of one load from memory.
+  double launch = 0;        ///< The cycles that a kernel costs before its first step.
+};
+
 struct Target {
   std::string name;  ///< "gfx942", "sm_90a", "avx2", "avx512", "neon" or "generic".
   Platform platform = Platform::Cpu;
   std::string card;    ///< The flagship card, which stands in when no device is present.
   int processors = 1;  ///< That card's SMs or compute units.
+  Rates rates;
 
   // GPUs
   int lanes = 1;  ///< Of a warp or wave.
   int dies = 1;   ///< Each has an L2 cache of its own, and they take a launch's blocks in turn.
   int max_threads = 1024;
   int64_t shared_bytes = 0;     ///< The most that one block can have.
+  int registers = 0;            ///< Of one processor, 4 bytes each.
   int banks = 32;               ///< Of shared memory, 4 bytes each.
   LaneGroups wide_read_groups;  ///< For 16-byte reads, where they are not consecutive lanes.
   std::vector<MatrixInstruction> matrix_instructions;  ///< The preferred one first.
@@ -58,6 +74,10 @@ struct Target {
   int vector_bytes = 16;
   int vector_registers = 16;
   std::vector<std::string> compiler_flags;  ///< What the host compiler needs for this target.
+
+  /// What each of `blocks` blocks on one processor can have. A producer's registers are set aside.
+  [[nodiscard]] int64_t shared_bytes_for(int blocks) const;
+  [[nodiscard]] int registers_for(int threads, int blocks) const;
 
   /// The lane groups of a shared-memory access of `bytes` a lane.
   [[nodiscard]] LaneGroups lane_groups(int bytes, bool is_read) const;

@@ -92,6 +92,13 @@ Target cpu(std::string name, int vector_bytes, int vector_registers,
   target.card = "CPU";
   target.vector_bytes = vector_bytes;
   target.vector_registers = vector_registers;
+  const double lanes = vector_bytes / 4.0;
+  target.rates = {.megahertz = 3000,
+                  .products = 2 * lanes,
+                  .operations = 2 * lanes,
+                  .exponentials = lanes / 8,
+                  .cache_bytes = 8,
+                  .latency = 40};
   // None of these gives up an infinity or a NaN, or reorders a sum.
   target.compiler_flags = {"-ftree-vectorize", "-ffp-contract=fast", "-fno-math-errno",
                            "-fno-trapping-math"};
@@ -108,6 +115,18 @@ Target gfx942() {
   target.lanes = 64;
   target.dies = 8;
   target.shared_bytes = 65536;
+  target.registers = 131072;
+  // From the data sheet. No measurement has confirmed the last three.
+  target.rates = {.megahertz = 2100,
+                  .products = 1024,
+                  .float32_products = 128,
+                  .operations = 64,
+                  .exponentials = 16,
+                  .shared_bytes = 128,
+                  .cache_bytes = 64,
+                  .memory_bytes = 2500,
+                  .latency = 800,
+                  .launch = 6000};
   target.wide_read_groups = cdna3_wide_reads();
   target.matrix_instructions = {mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
                                 mfma(16, 4, {DType::Float32})};
@@ -123,6 +142,9 @@ Target gfx90a() {
   target.card = "MI250X";
   target.processors = 110;
   target.dies = 1;
+  target.rates.megahertz = 1700;
+  target.rates.products = 512;
+  target.rates.memory_bytes = 960;
   return target;
 }
 
@@ -133,6 +155,10 @@ Target gfx950() {
   target.processors = 256;
   target.shared_bytes = 163840;
   target.banks = 64;
+  target.rates.megahertz = 2400;
+  target.rates.products = 2048;
+  target.rates.shared_bytes = 256;
+  target.rates.memory_bytes = 3300;
   target.wide_read_groups = cdna4_wide_reads();
   target.matrix_instructions.insert(target.matrix_instructions.begin(),
                                     {mfma(16, 32, halves()), mfma(32, 16, halves())});
@@ -148,6 +174,17 @@ Target sm_90a() {
   target.processors = 132;
   target.lanes = 32;
   target.shared_bytes = 232448;
+  target.registers = 65536;
+  target.rates = {.megahertz = 1700,
+                  .products = 2048,
+                  .float32_products = 128,
+                  .operations = 128,
+                  .exponentials = 16,
+                  .shared_bytes = 128,
+                  .cache_bytes = 64,
+                  .memory_bytes = 1800,
+                  .latency = 1000,
+                  .launch = 3000};
   target.matrix_instructions = mma_instructions();
   target.warpgroup_gemm = true;
   target.tensor_copies = true;
@@ -155,6 +192,18 @@ Target sm_90a() {
 }
 
 }  // namespace
+
+int64_t Target::shared_bytes_for(int blocks) const {
+  const int64_t reserved = platform == Platform::Cuda ? 1024 : 0;  // By the system, for each block.
+  return (shared_bytes + reserved) / blocks - reserved;
+}
+
+int Target::registers_for(int threads, int blocks) const {
+  if (!warpgroup_gemm) return std::min(512, registers / blocks / threads);
+  constexpr int kProducer = 128 * 24;
+  const int at_launch = registers / blocks / (threads + 128) / 8 * 8;
+  return std::min(255, (at_launch * (threads + 128) - kProducer) / threads / 8 * 8);
+}
 
 LaneGroups Target::lane_groups(int bytes, bool is_read) const {
   if (bytes == 16 && is_read && !wide_read_groups.empty()) return wide_read_groups;

@@ -48,12 +48,11 @@ TEST(an_accidental_stride_is_rewritten_to_fit_the_class) {
   CHECK_EQUAL(Numbers(row.strides.begin(), row.strides.begin() + 3), Numbers{64, 64, 1});
 }
 
-/// Each call's batch and M, and where its a and b start.
-std::string calls_of(const TensorArgument& a, const TensorArgument& b, const TensorArgument& out) {
-  const GemmCalls calls(a, b, std::nullopt, out);
-  std::vector<std::string> lines;
-  for (int64_t i = 0; i < calls.count(); ++i) {
-    const Call call = calls.call(i, flagship_device(target_named("gfx942")));
+/// Notes each call's batch and M, and where its a and b start.
+struct Notes final : Executor {
+  [[nodiscard]] const Device& device() const override { return card; }
+  void allocate(TensorArgument& /*workspace*/) override {}
+  void launch(const Call& call) override {
     const auto tensors = call.arguments(1).tensors;
     const auto start = [&](int at) {
       return (static_cast<char*>(tensors[at].data) - &memory[0]) / 2;
@@ -61,7 +60,15 @@ std::string calls_of(const TensorArgument& a, const TensorArgument& b, const Ten
     lines.push_back(
         cat(tensors[0].sizes[0], " x ", tensors[0].sizes[1], " at ", start(0), ", ", start(1)));
   }
-  return join(lines, "; ");
+
+  Device card = flagship_device(target_named("gfx942"));
+  std::vector<std::string> lines;
+};
+
+std::string calls_of(const TensorArgument& a, const TensorArgument& b, const TensorArgument& out) {
+  Notes notes;
+  GemmCalls(a, b, std::nullopt, out).launch(notes);
+  return join(notes.lines, "; ");
 }
 
 TEST(batches_merge_where_strides_allow) {

@@ -5,6 +5,24 @@
 #include "jit/gemm_calls.h"
 #include "jit/launch.h"
 
+namespace {
+
+struct OnStream final : tlt::jit::Executor {
+  OnStream(int index, void* stream)
+      : gpu(tlt::jit::gpu_device(tlt::Platform::Hip, index)), stream(stream) {}
+
+  [[nodiscard]] const tlt::jit::Device& device() const override { return gpu; }
+  void allocate(tlt::TensorArgument& /*workspace*/) override { throw std::bad_alloc(); }
+  void launch(const tlt::jit::Call& call) override {
+    tlt::jit::launch(call, gpu, {.stream = stream});
+  }
+
+  tlt::jit::Device gpu;
+  void* stream;
+};
+
+}  // namespace
+
 /// Multiplies two bfloat16 matrices of 64 by 64, `batch` times over. Returns any error's message.
 extern "C" const char* launch_gemm(int index, void* stream, void* a, void* b, void* out,
                                    int batch) {
@@ -14,9 +32,8 @@ extern "C" const char* launch_gemm(int index, void* stream, void* a, void* b, vo
   };
   static std::string message;
   try {
-    const jit::Device device = jit::gpu_device(Platform::Hip, index);
-    const jit::GemmCalls calls(matrices(a), matrices(b), std::nullopt, matrices(out));
-    jit::launch(calls.call(0, device), device, {.stream = stream});
+    OnStream executor(index, stream);
+    jit::GemmCalls(matrices(a), matrices(b), std::nullopt, matrices(out)).launch(executor);
     message.clear();
   } catch (const std::exception& error) {
     message = error.what();

@@ -1,6 +1,7 @@
 #include "backends/cuda/backend.h"
 
 #include "analysis/effects.h"
+#include "backends/cuda/form_clusters.h"
 #include "backends/cuda/insert_fences.h"
 #include "backends/cuda/lower_roles.h"
 #include "backends/cuda/tma_stores.h"
@@ -9,6 +10,7 @@
 #include "passes/convert_layouts.h"
 #include "passes/defer_sums.h"
 #include "passes/guard_masks.h"
+#include "passes/hold_operands.h"
 #include "passes/infer_layouts.h"
 #include "passes/lay_out_shared.h"
 #include "passes/order_blocks.h"
@@ -18,6 +20,7 @@
 #include "passes/skip_unit_scaling.h"
 #include "passes/slice_gemms.h"
 #include "passes/stage_copies.h"
+#include "schedule/alternate_tiles.h"
 #include "schedule/assign_rings.h"
 #include "schedule/insert_awaits.h"
 #include "schedule/insert_barriers.h"
@@ -36,7 +39,9 @@ void schedule_loops(Kernel& kernel, Context& context) {
 
 KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
+  const Options& options = pipeline.context.options;
   pipeline.run("regularize", regularize);
+  if (options.holds_operands) pipeline.run("hold_operands", hold_operands);
   pipeline.run("assign_rings", assign_rings);
   pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.
   pipeline.run("infer_layouts", infer_layouts);
@@ -45,11 +50,13 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("guard_masks", guard_masks);
   pipeline.run("skip_unit_scaling", skip_unit_scaling);
   pipeline.run("slice_gemms", slice_gemms);
-  pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
-  pipeline.run("stage_stores", stage_stores);      // These two spend the spare shared memory.
+  pipeline.run("lay_out_shared", lay_out_shared);    // Now that every access is a copy.
+  pipeline.run("alternate_tiles", alternate_tiles);  // These three spend the spare shared memory.
+  pipeline.run("stage_stores", stage_stores);
   pipeline.run("deepen_rings", deepen_rings);
   pipeline.run("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);
+  pipeline.run("form_clusters", form_clusters);
   pipeline.run("order_blocks", order_blocks);
   pipeline.run("split_roles", split_roles);  // Last, so that both roles have the same loops.
   pipeline.run("insert_barriers", insert_barriers);
@@ -59,10 +66,17 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("remove_unused", remove_unused);
 
   const Kernel& kernel = pipeline.kernel;
-  return emit_gpu_kernel(
+  const std::string cluster =
+      kernel.cluster > 1 ? cat(" __cluster_dims__(", kernel.cluster, ")") : "";
+  KernelPlan plan = emit_gpu_kernel(
       kernel, written, planned_shared_bytes(kernel),
-      cat(embedded_prelude("backends/cuda/prelude/instructions.h"), define_wgmma_wrappers(kernel)),
+      cat("#define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, ",
+          options.occupancy, ")", cluster, " void\n",
+          embedded_prelude("backends/cuda/prelude/instructions.h"), define_wgmma_wrappers(kernel)),
       embedded_prelude("backends/cuda/prelude/helpers.h"));
+  plan.cluster = kernel.cluster;
+  plan.occupancy = options.occupancy;
+  return plan;
 }
 
 }  // namespace tlt

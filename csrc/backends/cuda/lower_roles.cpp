@@ -20,24 +20,62 @@ struct RegisterSplit {
   int64_t consumer = 0;
 };
 
-/// A block's warpgroups share 512 registers a lane, in steps of 8. With one consumer, nobody lacks.
-std::optional<RegisterSplit> split_registers(const Kernel& kernel) {
+/// A block's warpgroups trade registers in steps of 8. Where one consumer has an SM, nobody lacks.
+std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context& context) {
   int64_t held = 0;
   for (const Buffer& buffer : kernel.buffers) {
     if (buffer.space == Space::Fragment)
       held += buffer.layout->size(Axis::Register) * size_in_bytes(buffer.dtype()) / 4;
   }
-  switch (kernel.thread_count() / kWarpgroupThreads) {
-    case 2:
-      return held > 176 ? RegisterSplit{24, 240} : RegisterSplit{40, 232};
-    case 3:
-      return RegisterSplit{32, 160};
-    default:
-      return std::nullopt;
-  }
+  const int64_t groups = kernel.thread_count() / kWarpgroupThreads;
+  const int64_t most =
+      context.target.registers_for(kernel.thread_count(), context.options.occupancy);
+  if (most % 8 != 0) return std::nullopt;
+  // The producer is faster with more than its least, if the consumers can spare them.
+  if (groups < 3 && held + 64 <= most) return RegisterSplit{24 + 8 * groups, most - 8};
+  return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 
+/// A tile that alternates has a counter, which its write advances.
+class Alternation {
+ public:
+  explicit Alternation(Threads& threads) : threads_(threads) {
+    for (size_t i = 0, count = threads.kernel.buffers.size(); i < count; ++i) {
+      const Buffer& tile = threads.kernel.buffers[i];
+      if (tile.alternates)
+        slots_[tile.name] = threads.add_registers(tile.name + "_slot", DType::Int32, 1).name;
+    }
+  }
+
+  /// For the tile level.
+  void count_writes(Block& block) const {
+    rewrite(block, [&](Stmt stmt) -> Block {
+      const auto* copy = stmt.as<Copy>();
+      if (copy == nullptr || !slots_.contains(copy->target.buffer)) return {std::move(stmt)};
+      const std::string& slot = slots_.at(copy->target.buffer);
+      return {{Store{slot, {0}, load(slot, DType::Int32, {0}) ^ 1}}, std::move(stmt)};
+    });
+    for (const auto& [tile, slot] : slots_) block.insert(block.begin(), {Store{slot, {0}, 0}});
+  }
+
+  /// For the thread level.
+  void select_slots(Block& block) const {
+    rewrite_exprs(block, [&](const Expr& expr) {
+      if (expr->op != Op::Address || !slots_.contains(expr->name)) return expr;
+      const Expr slot = load(slots_.at(expr->name), DType::Int32, {0});
+      return address(expr->name,
+                     slot * threads_.kernel.buffer(expr->name).slot_elements() + expr.operand(0));
+    });
+  }
+
+ private:
+  Threads& threads_;
+  std::map<std::string, std::string> slots_;
+};
+
 Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
+  const Alternation alternation(threads);
+  alternation.count_writes(kernel.body);
   bool stores_in_flight = false;
   Block block = lower_block(kernel.body, threads, [&](const Stmt& stmt) -> std::optional<Block> {
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
@@ -51,22 +89,25 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
     return lower_staged_store(*copy, threads);
   });
   rings.select_slots(block);
+  alternation.select_slots(block);
   // Shared memory must outlive the reads of TMA.
   if (stores_in_flight)
     append(block, when(equal(threads.lane.variable(), 0), {evaluate("tma_wait_read", {}, {0})}));
   return block;
 }
 
-Block with_producer(Kernel& kernel, Threads& threads, Rings& rings, Block consumers) {
+Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& rings,
+                    Block consumers) {
+  Block producer =
+      lower_block(kernel.producer, threads, [&](const Stmt& stmt) -> std::optional<Block> {
+        if (const auto* copy = stmt.as<Copy>()) return rings.fill(*copy);
+        return std::nullopt;
+      });
+  append(producer, rings.drain());
   // Inside the consumers' branch, `warp` keeps the range that their layouts assumed.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
-  Block producer =
-      when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)),
-           lower_block(kernel.producer, threads, [&](const Stmt& stmt) -> std::optional<Block> {
-             if (const auto* copy = stmt.as<Copy>()) return rings.fill(*copy);
-             return std::nullopt;
-           }));
-  if (const auto split = split_registers(kernel)) {
+  producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
+  if (const auto split = split_registers(kernel, context)) {
     producer.insert(producer.begin(), evaluate("shrink_registers", {}, {split->producer}));
     consumers.insert(consumers.begin(), evaluate("grow_registers", {}, {split->consumer}));
   }
@@ -86,7 +127,7 @@ void lower_roles(Kernel& kernel, Context& context) {
 
   Rings rings(threads);
   Block body = lower_consumers(kernel, threads, rings);
-  if (has_producer) body = with_producer(kernel, threads, rings, std::move(body));
+  if (has_producer) body = with_producer(kernel, context, threads, rings, std::move(body));
   body.insert(body.begin(), {{threads.lane}, {threads.warp}});
   kernel.body = std::move(body);
   flatten_buffers(kernel);

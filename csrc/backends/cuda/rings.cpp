@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "analysis/effects.h"
+#include "backends/cuda/form_clusters.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "passes/plan_shared.h"
@@ -71,6 +72,10 @@ Expr Rings::free(const Ring& ring, const Expr& turn) const {
   return address(barriers_, slot_of(*ring.tile, turn) + ring.first_barrier + ring.tile->ring);
 }
 
+int Rings::sharers(const Ring& ring) const {
+  return ring.tile->multicast ? threads_.kernel.cluster : 1;
+}
+
 Block Rings::set_up() const {
   Block block;
   Block barriers;
@@ -80,15 +85,20 @@ Block Rings::set_up() const {
     for (int slot = 0; slot < ring.tile->ring; ++slot) {
       barriers.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
       barriers.push_back(evaluate(
-          "mbarrier_init", {free(ring, slot), int64_t{threads_.warps} *
+          "mbarrier_init", {free(ring, slot), int64_t{threads_.warps} * sharers(ring) *
                                                   (ring.leaving == Leaving::LaneByLane ? 32 : 1)}));
     }
   }
   barriers.push_back(evaluate("fence_async"));
   append(block, when(both(equal(threads_.warp.variable(), 0), equal(threads_.lane.variable(), 0)),
                      std::move(barriers)));
-  block.push_back(evaluate("sync_block"));
+  block.push_back(evaluate(threads_.kernel.cluster > 1 ? "sync_cluster" : "sync_block"));
   return block;
+}
+
+Stmt Rings::await_free(const Ring& ring) const {
+  const Expr turn = counter(ring.turns);
+  return evaluate("mbarrier_wait", {free(ring, turn), parity_of(*ring.tile, turn) ^ 1});
 }
 
 Block Rings::fill(const Copy& copy) {
@@ -97,22 +107,37 @@ Block Rings::fill(const Copy& copy) {
   const Expr turn = counter(ring.turns);
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
-  const TensorView view(threads_.kernel, copy.source, tile, rows);
+  const int blocks = sharers(ring);
+  const TensorView view(threads_.kernel, copy.source, tile, rows / blocks);
+  const Expr first_row = rank_in_cluster(blocks) * (rows / blocks);
 
-  Block block{evaluate("mbarrier_wait", {free(ring, turn), parity_of(tile, turn) ^ 1}),
+  Block block{await_free(ring),
               evaluate("mbarrier_expect", {full(ring, turn), tile.bytes() / tile.ring})};
   append(block,
          threads_.unrolled(
              "panel", tile.shape()[panel.dimension] / panel.width, [&](const Expr& index) -> Block {
-               Exprs corner{0, 0};
+               Exprs corner{first_row, first_row};
                corner[panel.dimension] = index * panel.width;
                Exprs arguments = view.coordinates(corner);
                const Expr place = address(tile.name, slot_of(tile, turn) * tile.slot_elements() +
-                                                         index * (rows * panel.width));
+                                                         (index * rows + first_row) * panel.width);
                arguments.insert(arguments.begin(), {place, view.map(), full(ring, turn)});
+               if (blocks > 1) return {evaluate("tma_multicast", std::move(arguments), {blocks})};
                return {evaluate("tma_load", std::move(arguments))};
              }));
   block.push_back(advance(ring.turns));
+  return block;
+}
+
+Block Rings::drain() {
+  Block block;
+  for (const auto& entry : rings_) {
+    const Ring& ring = entry.second;
+    if (!ring.tile->multicast) continue;
+    append(block, threads_.unrolled("slot", ring.tile->ring, [&](const Expr& /*slot*/) -> Block {
+      return {await_free(ring), advance(ring.turns)};
+    }));
+  }
   return block;
 }
 
@@ -125,9 +150,17 @@ Block Rings::hand_off(const Handoff& handoff) const {
   }
   Block block;
   if (ring.leaving == Leaving::AfterSyncWarp) block.push_back(evaluate("sync_warp"));
-  append(block, when(either(boolean(ring.leaving == Leaving::LaneByLane),
-                            equal(threads_.lane.variable(), 0)),
-                     {evaluate("mbarrier_arrive", {free(ring, counter(ring.releases))})}));
+  const Expr barrier = free(ring, counter(ring.releases));
+  const Expr lane = threads_.lane.variable();
+  const auto arrive = [&](const Expr& rank) {
+    return sharers(ring) > 1 ? evaluate("mbarrier_arrive_in", {barrier, rank})
+                             : evaluate("mbarrier_arrive", {barrier});
+  };
+  if (ring.leaving == Leaving::LaneByLane) {
+    for (int rank = 0; rank < sharers(ring); ++rank) block.push_back(arrive(rank));
+  } else {
+    append(block, when(less(lane, sharers(ring)), {arrive(lane)}));
+  }
   block.push_back(advance(ring.releases));
   return block;
 }

@@ -3,6 +3,8 @@
 // Each slot has two. "Full" completes when TMA has delivered the slot's bytes, and "free" when each
 // consumer warp has released it. Every role counts its own turns: turn n uses slot n % depth, and
 // the parity of n / depth tells that turn's phase from the one before.
+//
+// A multicast slot is free when the warps of every block in the cluster have released it.
 #pragma once
 
 #include <map>
@@ -22,6 +24,8 @@ class Rings {
 
   /// The producer's side.
   Block fill(const Copy& copy);
+  /// Its last step. Other blocks arrive at this one's barriers, so it must outlive their releases.
+  Block drain();
   /// The consumers' side.
   [[nodiscard]] Block hand_off(const Handoff& handoff) const;
   /// Points the consumers' lowered accesses at the slot that they acquired last.
@@ -45,6 +49,9 @@ class Rings {
 
   [[nodiscard]] Expr full(const Ring& ring, const Expr& turn) const;
   [[nodiscard]] Expr free(const Ring& ring, const Expr& turn) const;
+  [[nodiscard]] Stmt await_free(const Ring& ring) const;
+  /// The blocks that fill and release it together.
+  [[nodiscard]] int sharers(const Ring& ring) const;
 
   Threads& threads_;
   std::map<std::string, Ring> rings_;

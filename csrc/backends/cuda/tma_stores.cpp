@@ -75,7 +75,7 @@ class StoreStager {
     std::string& name = staging_[{dtype, panel_bytes}];
     const int64_t rows = kRows * context_.warps(kernel_);
     const int64_t slots =
-        std::min<int64_t>(2, spare_shared_bytes(kernel_, context_.target) / (rows * panel_bytes));
+        std::min<int64_t>(2, spare_shared_bytes(kernel_, context_) / (rows * panel_bytes));
     if (!name.empty() || slots < 1) return name;
     const std::vector<int64_t> shape{slots * rows, panel_bytes / size_in_bytes(dtype)};
     name = kernel_

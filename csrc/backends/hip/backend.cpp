@@ -69,10 +69,12 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("pin_registers", pin_registers);
 
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
-  return emit_gpu_kernel(pipeline.kernel, written, shared_bytes,
-                         cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
-                             ";\n", embedded_prelude("backends/hip/prelude/instructions.h")),
-                         embedded_prelude("backends/hip/prelude/helpers.h"));
+  return emit_gpu_kernel(
+      pipeline.kernel, written, shared_bytes,
+      cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
+          ";\nconstexpr int kWavesPerSimd = ", pipeline.context.options.waves_per_simd, ";\n",
+          embedded_prelude("backends/hip/prelude/instructions.h")),
+      embedded_prelude("backends/hip/prelude/helpers.h"));
 }
 
 }  // namespace tlt

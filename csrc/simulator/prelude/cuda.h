@@ -5,6 +5,7 @@
 // ---- Threads ----
 
 DEVICE i32 block_count() { return simulator::block().block_count(); }
+DEVICE void sync_cluster(SITE) { simulator::block().sync_cluster(site); }
 DEVICE void sync_warp(SITE) { simulator::block().sync_warp(site); }
 template <int Threads>
 DEVICE void sync_threads(SITE) {
@@ -39,6 +40,9 @@ DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals, SITE) {
 DEVICE void mbarrier_arrive(Shared<u64> barrier, SITE) {
   simulator::block().mbarrier_arrive(barrier.offset, 0, site);
 }
+DEVICE void mbarrier_arrive_in(Shared<u64> barrier, i32 rank, SITE) {
+  simulator::block().mbarrier_arrive_in(barrier.offset, rank, site);
+}
 DEVICE void mbarrier_expect(Shared<u64> barrier, i32 bytes, SITE) {
   simulator::block().mbarrier_arrive(barrier.offset, bytes, site);
 }
@@ -58,6 +62,12 @@ DEVICE void tma_load(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i3
                      i32 w, SITE) {
   simulator::block().tma_load({map.encoded, to.offset, sizeof(T), {x, y, z, w}}, barrier.offset,
                               site);
+}
+template <int Blocks, class T>
+DEVICE void tma_multicast(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i32 x, i32 y,
+                          i32 z, i32 w, SITE) {
+  simulator::block().tma_multicast({map.encoded, to.offset, sizeof(T), {x, y, z, w}},
+                                   barrier.offset, Blocks, site);
 }
 template <class T>
 DEVICE void tma_store(const TensorMap& map, Shared<T> from, i32 x, i32 y, i32 z, i32 w, SITE) {

@@ -54,8 +54,8 @@ struct TensorCopy {
   int coordinates[4];  // NOLINT(modernize-avoid-c-arrays): no header is available.
 };
 
-/// The instructions of one block. Each acts for the thread that calls it, and throws on a fault.
-/// Addresses in shared memory count bytes from its start.
+/// The instructions of one cluster of blocks. Each acts for the thread that calls it, and throws on
+/// a fault. Addresses in shared memory count bytes from its start.
 class Services {
  public:
   virtual int lane_index() = 0;
@@ -64,6 +64,7 @@ class Services {
   virtual int block_count() = 0;
 
   virtual void sync_block(Site site) = 0;
+  virtual void sync_cluster(Site site) = 0;
   virtual void sync_threads(int threads, Site site) = 0;
   virtual void sync_warp(Site site) = 0;
   virtual void shuffle_xor(void* value, int bytes, int lanes, Site site) = 0;
@@ -89,10 +90,12 @@ class Services {
 
   virtual void mbarrier_init(unsigned barrier, int arrivals, Site site) = 0;
   virtual void mbarrier_arrive(unsigned barrier, int expected_bytes, Site site) = 0;
+  virtual void mbarrier_arrive_in(unsigned barrier, int rank, Site site) = 0;
   virtual void mbarrier_wait(unsigned barrier, int parity, Site site) = 0;
   virtual void fence_async() = 0;
 
   virtual void tma_load(const TensorCopy& copy, unsigned barrier, Site site) = 0;
+  virtual void tma_multicast(const TensorCopy& copy, unsigned barrier, int blocks, Site site) = 0;
   virtual void tma_store(const TensorCopy& copy, bool add, Site site) = 0;
   virtual void tma_commit() = 0;
   virtual void tma_wait_read(int pending, Site site) = 0;

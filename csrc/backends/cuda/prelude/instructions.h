@@ -1,7 +1,7 @@
 
 // NVIDIA's instructions. The simulator replaces this part of a kernel's source.
+// The back end defines KERNEL ahead of it.
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 #define GRID_CONSTANT const __grid_constant__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
@@ -24,6 +24,12 @@ DEVICE i32 block_index() { return blockIdx.x; }
 DEVICE i32 block_count() { return gridDim.x; }
 
 DEVICE void sync_block() { __syncthreads(); }
+// A barrier among all threads of the cluster, after which their mbarriers are ready for each other.
+DEVICE void sync_cluster() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::
+          : "memory");
+}
 DEVICE void sync_warp() { __syncwarp(); }
 // A barrier among the block's first `Threads` threads.
 template <int Threads>
@@ -164,6 +170,14 @@ DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals) {
 DEVICE void mbarrier_arrive(Shared<u64> barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(barrier)) : "memory");
 }
+// Arrives at the same barrier in the cluster's block `rank`.
+DEVICE void mbarrier_arrive_in(Shared<u64> barrier, i32 rank) {
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+      " mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address_of(barrier)),
+      "r"(rank)
+      : "memory");
+}
 // Arrives, and makes the phase last until `bytes` more have been copied.
 DEVICE void mbarrier_expect(Shared<u64> barrier, i32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(barrier)),
@@ -194,6 +208,17 @@ DEVICE void tma_load(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i3
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(address_of(to)),
       "l"(&map), "r"(address_of(barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+// Delivers the box, and its bytes' count, to the same places in each of the cluster's blocks.
+template <int Blocks, class T>
+DEVICE void tma_multicast(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i32 x, i32 y,
+                          i32 z, i32 w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(address_of(to)),
+      "l"(&map), "r"(address_of(barrier)), "r"(x), "r"(y), "r"(z), "r"(w),
+      "h"(u16{(1 << Blocks) - 1})
       : "memory");
 }
 template <class T>

@@ -1,12 +1,14 @@
 
 // AMD's instructions. The simulator replaces this part of a kernel's source.
-// The back end defines kSharedBytes ahead of it. Everything is a compiler builtin, so LLVM places
-// the wait counts and the padding between matrix instructions.
+// The back end defines kSharedBytes and kWavesPerSimd ahead of it. Everything is a compiler
+// builtin, so LLVM places the wait counts and the padding between matrix instructions.
 // Packed float32 arithmetic cannot overlap an MFMA, so LLVM may not form it.
 #define UNPACKED target("no-packed-fp32-ops")
 #define DEVICE __attribute__((device, always_inline, UNPACKED)) inline
-#define KERNEL(threads) \
-  extern "C" __attribute__((global, UNPACKED, amdgpu_flat_work_group_size(threads, threads))) void
+#define KERNEL(threads)                                                \
+  extern "C" __attribute__((                                           \
+      global, UNPACKED, amdgpu_flat_work_group_size(threads, threads), \
+      amdgpu_waves_per_eu(kWavesPerSimd > threads / 256 ? kWavesPerSimd : threads / 256))) void
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 

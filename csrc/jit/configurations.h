@@ -1,0 +1,32 @@
+// Which configuration a call gets: the one on trial in this thread, a tuned one, or else the
+// recommended one. After a problem's first call, that costs one lookup.
+#pragma once
+
+#include <optional>
+
+#include "jit/device.h"
+#include "tuning/problem.h"
+
+namespace tlt::jit {
+
+Configuration choose_configuration(const Problem& problem, const Device& device);
+
+/// From now on, the problem and its neighbours get `configuration` on such a device.
+void set_tuned_configuration(const Problem& problem, const Target& target, int processors,
+                             const Configuration& configuration);
+void forget_tuned_configurations();
+
+/// What the autotuner asks of one thread's calls.
+struct Trial {
+  std::optional<Configuration> configuration;  ///< To use, whatever the problem.
+  bool compile_only = false;                   ///< Results are then left uninitialised.
+  /// The last call's.
+  std::optional<Problem> problem{};
+  Device device{};
+};
+
+/// Null outside a trial.
+Trial* current_trial();
+Trial* exchange_trial(Trial* trial);
+
+}  // namespace tlt::jit

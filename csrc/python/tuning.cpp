@@ -1,0 +1,124 @@
+#include <algorithm>
+
+#include "jit/configurations.h"
+#include "python/bindings.h"
+#include "support/error.h"
+#include "tuning/recommend.h"
+#include "tuning/space.h"
+
+namespace tlt::python {
+namespace {
+
+using namespace py::literals;
+
+/// A problem on one kind of device.
+struct Task {
+  Problem problem;
+  const Target* target;
+  int processors;
+
+  [[nodiscard]] Configuration parse(const std::map<std::string, int>& settings) const {
+    return configuration_from({settings.begin(), settings.end()}, problem, *target);
+  }
+};
+
+constexpr std::array<std::pair<std::string_view, bool Problem::*>, 4> kTraits{
+    {{"aligned", &Problem::aligned},
+     {"b_transposed", &Problem::b_transposed},
+     {"causal", &Problem::causal},
+     {"mask_or_dropout", &Problem::elaborate}}};
+
+/// An error starts with the name of the field at fault.
+Task make_task(const std::string& name, const std::string& target, int processors,
+               const std::string& dtype, const std::array<int64_t, 4>& shape,
+               const std::vector<std::string>& traits) {
+  const auto* const program = std::ranges::find(kProgramNames, name);
+  require(program != kProgramNames.end(), "operator is '", name, "'. Give one of ",
+          join(kProgramNames), ".");
+  const std::optional<DType> type = dtype_named(dtype);
+  require(type && is_float(*type), "dtype is '", dtype, "'. Give float16, bfloat16 or float32.");
+  const auto [batch, m, n, k] = shape;
+  Problem problem{
+      static_cast<Operation>(program - kProgramNames.begin()), *type, batch, m, n, k, false};
+  for (const std::string& trait : traits) {
+    const auto* const known =
+        std::ranges::find_if(kTraits, [&](const auto& each) { return each.first == trait; });
+    require(known != kTraits.end(), "traits has '", trait, "'. Choose among ",
+            join(kTraits, ", ", [](const auto& each) { return each.first; }), ".");
+    problem.*known->second = true;
+  }
+  return {problem, &target_named(target), processors};
+}
+
+py::dict fields_of(const Task& task) {
+  const Problem& problem = task.problem;
+  std::vector<std::string_view> traits;
+  for (const auto& [name, field] : kTraits) {
+    if (problem.*field) traits.push_back(name);
+  }
+  return py::dict("operator"_a = kProgramNames.at(static_cast<size_t>(problem.operation)),
+                  "target"_a = task.target->name, "processors"_a = task.processors,
+                  "dtype"_a = to_text(problem.dtype),
+                  "shape"_a = std::array{problem.batch, problem.m, problem.n, problem.k},
+                  "traits"_a = traits);
+}
+
+py::dict as_dict(const Task& task, const Configuration& configuration) {
+  py::dict result;
+  for (const auto& [name, value] : settings_of(configuration, task.problem, *task.target))
+    result[py::str(name)] = value;
+  return result;
+}
+
+py::list ranking_of(const Task& task) {
+  py::list rows;
+  for (const auto& [configuration, estimate] :
+       rank_configurations(task.problem, *task.target, task.processors)) {
+    rows.append(py::make_tuple(as_dict(task, configuration), estimate.microseconds, estimate.limit,
+                               estimate.waves, estimate.registers, estimate.shared_bytes,
+                               estimate.objection));
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_tuning(py::module_& module) {
+  using Given = std::map<std::string, int>;
+  py::class_<Task>(module, "Task")
+      .def(py::init(&make_task), "operator"_a, "target"_a, "processors"_a, "dtype"_a, "shape"_a,
+           "traits"_a)
+      .def("fields", fields_of)
+      .def("ranking", ranking_of)
+      .def("rounded",
+           [](Task self) {
+             self.problem = self.problem.rounded();
+             return self;
+           })
+      .def("chosen",
+           [](const Task& self) {
+             const jit::Device device{.target = self.target, .processors = self.processors};
+             return as_dict(self, jit::choose_configuration(self.problem, device));
+           })
+      .def("check", [](const Task& self, const Given& given) { std::ignore = self.parse(given); })
+      .def("adopt", [](const Task& self, const Given& given) {
+        jit::set_tuned_configuration(self.problem, *self.target, self.processors,
+                                     self.parse(given));
+      });
+  module.def("forget_tuned_configurations", jit::forget_tuned_configurations);
+
+  py::class_<jit::Trial>(module, "Trial")
+      .def(py::init([](bool compile_only) { return jit::Trial{{}, compile_only}; }),
+           "compile_only"_a = false)
+      .def(py::init([](const Task& task, const Given& given, bool compile_only) {
+             return jit::Trial{task.parse(given), compile_only};
+           }),
+           "task"_a, "configuration"_a, "compile_only"_a = false)
+      .def_property_readonly("task", [](const jit::Trial& self) -> std::optional<Task> {
+        if (!self.problem) return std::nullopt;
+        return Task{*self.problem, self.device.target, self.device.processors};
+      });
+  module.def("exchange_trial", jit::exchange_trial, py::return_value_policy::reference);
+}
+
+}  // namespace tlt::python

@@ -1,0 +1,33 @@
+#include "schedule/alternate_tiles.h"
+
+#include <algorithm>
+
+#include "analysis/dataflow.h"
+#include "passes/plan_shared.h"
+
+namespace tlt {
+
+void alternate_tiles(Kernel& kernel, Context& context) {
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    if (loop == nullptr) return;
+    for (auto writer = loop->body.begin(); writer != loop->body.end(); ++writer) {
+      const auto* copy = writer->as<Copy>();
+      if (copy == nullptr || kernel.space(copy->source) != Space::Fragment ||
+          kernel.space(copy->target) != Space::Shared)
+        continue;
+      Buffer& tile = kernel.own_buffer(copy->target.buffer);
+      const auto readers = std::count_if(writer, loop->body.end(), [&](const Stmt& later) {
+        return own_effects(later).reads.contains(tile.name);
+      });
+      if (copy->target != tile.whole() || count_writers(kernel.body, tile.name) != 1 ||
+          readers == 0 || readers != count_readers(kernel.body, tile.name) ||
+          tile.bytes() % 1024 != 0 || tile.bytes() > spare_shared_bytes(kernel, context))
+        continue;
+      tile.alternates = true;
+      context.note(writer->location, "`", tile.name, "` has two slots, which saves a barrier");
+    }
+  });
+}
+
+}  // namespace tlt

@@ -1,0 +1,160 @@
+#include "tuning/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "support/arithmetic.h"
+
+namespace tlt {
+namespace {
+
+struct Load {
+  std::string_view unit;
+  double cycles;
+};
+
+double multiply_adds(const Work& work) {
+  double total = 0;
+  for (const Work::Product& product : work.products) total += product.m * product.n * product.k;
+  return total;
+}
+
+class Estimator {
+ public:
+  Estimator(const Workload& workload, const Configuration& configuration, const Problem& problem,
+            const Target& target)
+      : work_(workload),
+        chosen_(configuration),
+        problem_(problem),
+        target_(target),
+        rates_(target.rates) {}
+
+  /// A core does one thing at a time: packing, multiplying and the softmax add up.
+  [[nodiscard]] Estimate on_cpu(int threads) const {
+    // A product's tile starts each of its rows with a miss in the cache and the TLB.
+    const double rows = problem_.operation != Operation::Gemm ? 0
+                        : problem_.b_transposed               ? chosen_.block_m + chosen_.block_n
+                                                              : chosen_.block_m + chosen_.block_k;
+    const double elements = work_.step.loaded_bytes / size_in_bytes(problem_.dtype);
+    const std::array loads{
+        Load{"multiplying", multiply_adds(work_.step) / rates_.products},
+        Load{"the softmax", vector_cycles(work_.step)},
+        Load{"packing", 4 * elements / rates_.cache_bytes + rows * rates_.latency}};
+    double step = 0;
+    for (const Load& load : loads) step += load.cycles;
+    return {.microseconds = steps_in_turn(threads) * step / rates_.megahertz,
+            .limit = std::ranges::max(loads, {}, &Load::cycles).unit,
+            .waves = blocks() / threads};
+  }
+
+  [[nodiscard]] Estimate on_gpu(int processors) const {
+    const int places = processors * chosen_.occupancy;
+    const double sharing = std::min<double>(chosen_.occupancy, std::ceil(blocks() / processors));
+    const double products = is_half(problem_.dtype) ? rates_.products : rates_.float32_products;
+    const double fetched = work_.step.loaded_bytes - multicast_bytes();
+    const std::array loads{
+        Load{"the matrix cores", sharing * multiply_adds(work_.step) / products},
+        Load{"the vector units", sharing * vector_cycles(work_.step)},
+        Load{"shared memory", sharing * shared_traffic() / rates_.shared_bytes},
+        Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes},
+        Load{"latency", rates_.latency / std::max(chosen_.stages - 1, 1)}};
+    // The more warps a processor has, the better its units overlap.
+    const double sharpness = 1 + sharing * chosen_.threads / 128;
+    double step = 0;
+    for (const Load& load : loads) step += std::pow(load.cycles, sharpness);
+    step = std::pow(step, 1 / sharpness);
+
+    const double ends = rates_.latency / 2 + work_.once.stored_bytes / (rates_.cache_bytes / 2);
+    const double busy =
+        steps_in_turn(places) * step + std::ceil(blocks() / places) * ends / sharing;
+    const double memory = work_.tensor_bytes / rates_.memory_bytes;
+    const double launches = (1 + work_.other_kernels) * rates_.launch;
+    Estimate result = footprint();
+    result.microseconds = (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + launches +
+                           work_.other_tensor_bytes / rates_.memory_bytes) /
+                          rates_.megahertz;
+    result.limit = memory > busy ? "memory" : std::ranges::max(loads, {}, &Load::cycles).unit;
+    result.waves = blocks() / places;
+    return result;
+  }
+
+ private:
+  [[nodiscard]] double blocks() const {
+    return static_cast<double>(round_up(work_.grid[0], chosen_.cluster_x)) *
+           static_cast<double>(round_up(work_.grid[1], chosen_.cluster_y)) *
+           static_cast<double>(work_.grid[2]);
+  }
+
+  /// The steps that the busiest of `places` takes. Uneven tiles fill the last wave's gaps.
+  [[nodiscard]] double steps_in_turn(int places) const {
+    if (work_.mean_steps == work_.most_steps)
+      return std::ceil(blocks() / places) * work_.most_steps;
+    return std::max(work_.most_steps, (blocks() / places + 0.25) * work_.mean_steps);
+  }
+
+  [[nodiscard]] double vector_cycles(const Work& work) const {
+    return work.operations / rates_.operations + work.exponentials / rates_.exponentials;
+  }
+
+  [[nodiscard]] double multicast_bytes() const {
+    return work_.step.common_bytes[0] * (1 - 1.0 / chosen_.cluster_x) +
+           work_.step.common_bytes[1] * (1 - 1.0 / chosen_.cluster_y);
+  }
+
+  /// The bytes that a step writes to shared memory and reads from it.
+  [[nodiscard]] double shared_traffic() const {
+    const double warps = static_cast<double>(chosen_.threads) / target_.lanes;
+    double elements = 0;
+    for (const auto& [m, n, k, a_is_fragment, a_is_resident] : work_.step.products) {
+      const bool a_is_held = a_is_fragment || (a_is_resident && chosen_.held_operands != 0);
+      if (target_.warpgroup_gemm) {
+        elements += m / 64 * n * k + (a_is_held ? 0 : m * k);
+      } else {  // Warps split the rows, or else take squares.
+        elements += a_is_held ? warps * n * k : 2 * std::sqrt(warps * m * n) * k;
+      }
+    }
+    return elements * size_in_bytes(problem_.dtype) + work_.streamed_bytes + work_.exchanged_bytes;
+  }
+
+  /// Tiles wait in rings where an engine copies them, and otherwise in registers.
+  [[nodiscard]] Estimate footprint() const {
+    constexpr int kForAddresses = 24;
+    constexpr int kForStores = 64;  // Bytes a thread, through which results leave.
+    const bool rings = target_.tensor_copies && problem_.aligned;
+    const double held = chosen_.held_operands != 0 ? work_.resident_bytes : 0;
+    // A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
+    const double growth =
+        1 + (problem_.operation == Operation::Attention ? 0.5 : 0) + (problem_.elaborate ? 0.6 : 0);
+    const double in_registers = work_.carried_bytes + growth * work_.passing_bytes + held +
+                                (rings ? 0 : work_.streamed_bytes);
+    const double in_shared = work_.streamed_bytes * (rings ? chosen_.stages : 1) +
+                             work_.resident_bytes - (target_.tensor_copies ? 0 : held) +
+                             work_.exchanged_bytes + (rings ? kForStores * chosen_.threads : 0);
+    Estimate result{
+        .registers = static_cast<int>(in_registers / 4 / chosen_.threads) + kForAddresses,
+        .shared_bytes = static_cast<int64_t>(in_shared)};
+    const int blocks = std::max(chosen_.occupancy, chosen_.waves_per_simd);
+    if (result.registers > target_.registers_for(chosen_.threads, blocks))
+      result.objection = "too many registers";
+    if (result.shared_bytes > target_.shared_bytes_for(blocks))
+      result.objection = "too much shared memory";
+    return result;
+  }
+
+  const Workload& work_;
+  const Configuration& chosen_;
+  const Problem& problem_;
+  const Target& target_;
+  const Rates& rates_;
+};
+
+}  // namespace
+
+Estimate estimate(const Workload& workload, const Configuration& configuration,
+                  const Problem& problem, const Target& target, int processors) {
+  const Estimator estimator(workload, configuration, problem, target);
+  return target.platform == Platform::Cpu ? estimator.on_cpu(processors)
+                                          : estimator.on_gpu(processors);
+}
+
+}  // namespace tlt

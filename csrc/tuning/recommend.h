@@ -1,0 +1,19 @@
+// Ranks a problem's configurations. It compiles and times nothing.
+#pragma once
+
+#include <vector>
+
+#include "tuning/estimate.h"
+
+namespace tlt {
+
+struct Candidate {
+  Configuration configuration;
+  Estimate estimate;
+};
+
+/// The fastest first, and those that do not fit last. If none fits, the smallest tile comes first.
+std::vector<Candidate> rank_configurations(const Problem& problem, const Target& target,
+                                           int processors);
+
+}  // namespace tlt

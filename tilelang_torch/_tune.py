@@ -1,0 +1,232 @@
+"""The autotuner: it times the best-ranked tiles, and then the other knobs of the fastest."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _compiler, _ranking, _references, _timing, _tuning_file
+from ._operators import flash_attn_backward, flash_attn_forward, gemm
+from ._ranking import Configuration
+
+MOST_TILES = 12
+TILES_TO_VARY = 2
+MOST_VARIANTS = 24
+FINALISTS = 3
+MOST_COMPILERS = 16
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Times are those of one call."""
+
+    configuration: dict[str, int]
+    microseconds: float
+    recommended_microseconds: float
+
+
+def tune(
+    operator: str,
+    *inputs: Tensor | None,
+    seconds: float = 60.0,
+    file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Tuning:
+    """Finds the fastest configuration for one call, uses it from now on, and saves it in `file`.
+
+    `operator` is "gemm", "flash_attn" or "flash_attn_backward". `inputs` and `options` are the
+    arguments of `torch.ops.tilelang.gemm` or `flash_attn`. No candidate starts after `seconds`.
+    """
+    if not seconds >= 0:
+        raise ValueError(f"tune: seconds is {seconds}. Give 0 or more.")
+    if operator not in _SUBJECTS:
+        raise ValueError(f"tune: operator is {operator!r}. Give one of {', '.join(_SUBJECTS)}.")
+    deadline = time.monotonic() + seconds
+    path = _tuning_file.default_path() if file is None else Path(file)
+    _tuning_file.read(path)  # A malformed file should not cost the whole search.
+
+    with torch.no_grad(), torch._C._DisableAutocast():
+        subject = _SUBJECTS[operator](*inputs, **options)
+        with torch.cuda.device(subject.device if subject.device.type == "cuda" else -1):
+            search = Search(subject, deadline)
+            results = search.run()
+    search.task.adopt(results["configuration"])
+    _tuning_file.save(path, search.task, results)
+    found = Tuning(*(results[name] for name in Tuning.__dataclass_fields__))
+    _say(
+        f"Saved in {path}: {_ranking.spelled(found.configuration)}, {found.microseconds:.1f} us, "
+        f"{found.recommended_microseconds / found.microseconds:.2f}x the recommendation"
+    )
+    return found
+
+
+@dataclass
+class Subject:
+    operator: Any
+    arguments: tuple[Any, ...]
+    rival: _timing.Call | None  # PyTorch's way to the same result.
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.arguments[0].device)
+
+    def __call__(self) -> Any:
+        return self.operator(*self.arguments)
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Subject:
+    if bias is None:
+        return Subject(gemm, (a, b, None), partial(torch.matmul, a, b))
+    is_linear = b.dim() == 2 and bias.shape == b.shape[1:]
+    return Subject(gemm, (a, b, bias), partial(F.linear, a, b.T, bias) if is_linear else None)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    lower_right: bool = False,
+) -> Subject:
+    seed = torch.zeros(1, dtype=torch.int64, device=q.device) if dropout_p else None
+    arguments = q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right
+    return Subject(flash_attn_forward, arguments, None)
+
+
+def _backward(*inputs: Any, **options: Any) -> Subject:
+    forward = _forward(*inputs, **options)
+    results = forward()
+    q, k, v, mask, *rest = forward.arguments
+    flags = mask is not None and mask.requires_grad, torch.are_deterministic_algorithms_enabled()
+    arguments = torch.randn_like(results[0]), q, k, v, *results, mask, *rest, *flags
+    return Subject(flash_attn_backward, arguments, None)
+
+
+_SUBJECTS: dict[str, Any] = {
+    "gemm": _product,
+    "flash_attn": _forward,
+    "flash_attn_backward": _backward,
+}
+
+
+class Search:
+    def __init__(self, subject: Subject, deadline: float) -> None:
+        self.subject = subject
+        self.deadline = deadline
+        self.task = _ranking.task_of(subject)
+        self.ranking = _ranking.candidates(self.task)
+        if ("threads" in self.ranking[0].configuration) != (subject.device.type == "cuda"):
+            raise RuntimeError("tune cannot time a simulated or offloaded call. Use GPU tensors.")
+        self.judge = _references.judge_of(subject.operator, subject.arguments)
+        self.tried: list[Configuration] = []
+        self.timed: list[tuple[float, Configuration]] = []
+
+    def run(self) -> dict[str, Any]:
+        """The fields that the tuning file keeps."""
+        _say(f"Tuning {self.task.fields()}; {len(self.ranking)} configurations fit")
+        tiles = _ranking.best_of_each_tile(self.ranking)[:MOST_TILES]
+        self.try_all([each.configuration for each in tiles])
+        fastest = [_ranking.tile_of(each) for each in self.fastest(TILES_TO_VARY)]
+        variants = [
+            each.configuration
+            for each in self.ranking
+            if _ranking.tile_of(each.configuration) in fastest
+            and each.configuration not in self.tried
+        ]
+        self.try_all(variants[:MOST_VARIANTS])
+        if not self.timed:
+            raise RuntimeError("tune: no candidate passed. Please report the lines above.")
+        return self.hold_final()
+
+    def fastest(self, count: int) -> list[Configuration]:
+        return [each for _, each in sorted(self.timed, key=lambda pair: pair[0])[:count]]
+
+    def is_over(self) -> bool:
+        """The search goes on until it has one result, whatever the budget."""
+        return bool(self.timed) and time.monotonic() >= self.deadline
+
+    def try_all(self, configurations: Sequence[Configuration]) -> None:
+        """Compilers and timings take turns, so that neither disturbs the other."""
+        workers = min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
+        total = len(self.tried) + len(configurations)
+        for start in range(0, len(configurations), workers):
+            batch = configurations[start : start + workers]
+            if not self.is_over():
+                with ThreadPoolExecutor(workers) as pool:
+                    list(pool.map(self.compile, batch))
+            for configuration in batch:
+                if self.is_over():
+                    return _say(f"  The time is up, after {len(self.tried)} of {total}.")
+                self.tried.append(configuration)
+                outcome = self.measure(configuration)
+                _say(f"  {len(self.tried):2}/{total} {_ranking.spelled(configuration)}: {outcome}")
+
+    def call(self, configuration: Configuration, compile_only: bool = False) -> Any:
+        with _ranking.trial(_compiler.Trial(self.task, configuration, compile_only)):
+            return self.subject()
+
+    def compile(self, configuration: Configuration) -> None:
+        with contextlib.suppress(RuntimeError), torch.no_grad():  # Its turn will report it.
+            self.call(configuration, compile_only=True)
+
+    def measure(self, configuration: Configuration) -> str:
+        call = partial(self.call, configuration)
+        try:
+            self.judge(_into_nan(call))
+            seconds = _timing.race({"ours": call}, self.subject.device, rounds=2)["ours"]
+        except (AssertionError, RuntimeError) as error:
+            return f"skipped: {str(error).splitlines()[0]}"
+        self.timed.append((seconds, configuration))
+        return f"{seconds * 1e6:.1f} us"
+
+    def hold_final(self) -> dict[str, Any]:
+        """One interleaved race, since the fastest of many single timings is partly luck."""
+        recommended = self.timed[0][1]
+        finalists = {_ranking.spelled(c): c for c in (recommended, *self.fastest(FINALISTS))}
+        calls: dict[str, _timing.Call] = {
+            name: partial(self.call, each) for name, each in finalists.items()
+        }
+        if self.subject.rival is not None:
+            calls["pytorch"] = self.subject.rival
+        times = {
+            name: round(seconds * 1e6, 3)
+            for name, seconds in _timing.race(calls, self.subject.device).items()
+        }
+        winner = min(finalists, key=times.__getitem__)
+        return {
+            "configuration": finalists[winner],
+            "microseconds": times[winner],
+            "recommended_microseconds": times[_ranking.spelled(recommended)],
+            "pytorch_microseconds": times.get("pytorch"),
+        }
+
+
+def _into_nan(call: _timing.Call) -> Any:
+    """New results are first filled with NaN, or one could pass on the last candidate's bytes."""
+    before = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        return call()
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
