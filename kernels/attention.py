@@ -37,10 +37,6 @@ from scores import (
 
 import tilelang_torch.language as T
 
-# A row's shift follows its largest score only when that passes it by this much, in base 2.
-# Weights then reach 2**8 at most, and most steps leave the output unscaled.
-SLACK = 8.0
-
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
@@ -59,24 +55,47 @@ def gain_of(row_sum: Any, kept_gain: Any) -> Any:
     return T.if_then_else(row_sum == 0, 0.0, kept_gain / row_sum)
 
 
+def is_fused(shift: Any, rules: Rules) -> Any:
+    """Whether a shift goes after the gain."""
+    return T.if_then_else(fuses_shift, T.abs(in_base_two(shift, rules)) < SMALL_SHIFT, False)
+
+
 @T.macro
-def exponentiate(scores: Any, shifts: Any, rules: Rules) -> None:
-    """Where every shift is small, the compiler skips the subtraction of zero."""
+def exponentiate(
+    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, slack: Any, rules: Rules
+) -> None:
+    """Turns scores into weights. What was summed under the earlier shift needs `factor`.
+
+    A row's shift follows its largest score only when that passes it by `slack`, so most steps
+    change nothing. Under `fuses_shift`, a row whose shift is too large to fuse has no such limit,
+    and subtracts it on that same rare path.
+    """
+    tile_max = T.alloc_fragment((block_m,), T.float32)
+    unfused = T.alloc_fragment((block_m,), T.float32)
+    T.fill(factor, 1.0)
+    T.clear(unfused)
+    T.reduce_max(scores, tile_max, dim=1)
+    for i in T.Parallel(block_m):
+        if tile_max[i] > limit[i]:
+            shift = T.max(tile_max[i], row_max[i])
+            factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
+            row_max[i] = shift
+            fused[i] = in_base_two(shift, rules) if is_fused(shift, rules) else 0.0
+            unfused[i] = 0.0 if is_fused(shift, rules) else shift
     if fuses_shift:
-        before = T.alloc_fragment((block_m,), T.float32)
-        after = T.alloc_fragment((block_m,), T.float32)
-        for i in T.Parallel(block_m):
-            power = in_base_two(shifts[i], rules)
-            is_small = T.abs(power) < SMALL_SHIFT
-            before[i] = 0.0 if is_small else shifts[i]
-            after[i] = power if is_small else 0.0
         for i, j in T.Parallel(block_m, block_n):
-            scores[i, j] -= before[i]
-        for i, j in T.Parallel(block_m, block_n):
-            scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - after[i])
-    else:
-        for i, j in T.Parallel(block_m, block_n):
-            scores[i, j] = T.exp2(in_base_two(scores[i, j] - shifts[i], rules))
+            if tile_max[i] > limit[i]:
+                scores[i, j] -= unfused[i]
+    for i in T.Parallel(block_m):
+        if tile_max[i] > limit[i]:
+            has_limit = not fuses_shift or is_fused(row_max[i], rules)
+            limit[i] = row_max[i] + slack if has_limit else -T.infinity(T.float32)
+
+    for i, j in T.Parallel(block_m, block_n):
+        if fuses_shift:
+            scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - fused[i])
+        else:
+            scores[i, j] = T.exp2(in_base_two(scores[i, j] - row_max[i], rules))
 
 
 @T.prim_func
@@ -97,9 +116,10 @@ def flash_attn(
     diagonal: T.int32,
     drop_below: T.int32,
     kept_gain: T.float32,
+    slack: T.float32,
 ) -> None:
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
-    rules = Rules(mask, seed, scale, diagonal, drop_below)
+    rules = Rules(mask, seed, scale, diagonal, drop_below, kept_gain)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
     pieces = splits if is_split else 1
     grid = T.ceildiv(q_length, block_m), heads * parts, batch * pieces
@@ -110,8 +130,9 @@ def flash_attn(
         scores = T.alloc_fragment((block_m, block_n), T.float32)
         weights = T.alloc_fragment((block_m, block_n), dtype)
         total = T.alloc_fragment((block_m, block_v), T.float32)
-        tile_max = T.alloc_fragment((block_m,), T.float32)
         row_max = T.alloc_fragment((block_m,), T.float32)
+        limit = T.alloc_fragment((block_m,), T.float32)
+        fused = T.alloc_fragment((block_m,), T.float32)
         row_sum = T.alloc_fragment((block_m,), T.float32)
         factor = T.alloc_fragment((block_m,), T.float32)
 
@@ -125,7 +146,9 @@ def flash_attn(
         T.copy(q[item, head, first_row, 0], q_tile)
         T.clear(total)
         T.clear(row_sum)
+        T.clear(fused)
         T.fill(row_max, T.min_value(T.float32))
+        T.fill(limit, -T.infinity(T.float32))
         for step in T.Pipelined(*share_of(steps, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
             tile = Tile(item, head, first_row, number * block_n, (block_m, block_n))
@@ -133,14 +156,9 @@ def flash_attn(
             T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
             apply_rules(scores, tile, is_masked, rules)
 
-            T.reduce_max(scores, tile_max, dim=1)
+            exponentiate(scores, row_max, limit, fused, factor, slack, rules)
             for i in T.Parallel(block_m):
-                has_grown = in_base_two(tile_max[i] - row_max[i], rules) > SLACK
-                shift = tile_max[i] if has_grown else row_max[i]
-                factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
-                row_max[i] = shift
                 row_sum[i] *= factor[i]
-            exponentiate(scores, row_max, rules)
             T.reduce_sum(scores, row_sum, dim=1, clear=False)
             if has_dropout:
                 for i, j in T.Parallel(block_m, block_n):

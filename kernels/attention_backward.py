@@ -73,12 +73,14 @@ Statistic = Callable[[int, Any], Any]
 
 @T.macro
 def differentiate(
-    scores: Any, slopes: Any, tile: Tile, statistic: Statistic, rules: Rules, kept_gain: Any
+    scores: Any, slopes: Any, tile: Tile, is_masked: Any, statistic: Statistic, rules: Rules
 ) -> None:
-    """Turns scores into the weights that met V, and `slopes` from dP into dS."""
+    """Turns products into the weights that met V, and `slopes` from dP into dS."""
     queries, _ = tile.query_and_key(*tile.shape)
     flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
-    if not fuses_shift or sum(flags) != 0:
+    has_shifts = not fuses_shift or sum(flags) != 0  # Read while the gemms still run.
+    apply_rules(scores, tile, is_masked, rules)
+    if has_shifts:
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
             scores[i, j] -= statistic(SHIFT, query)
@@ -89,7 +91,7 @@ def differentiate(
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
         if has_dropout:
-            gain = kept_gain if is_kept(tile, i, j, key, rules) else 0.0
+            gain = rules.kept_gain if is_kept(tile, i, j, key, rules) else 0.0
             slope = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))
             slopes[i, j] = 0.0 if dtype != T.float32 and scores[i, j] > SOLE_WEIGHT else slope
             scores[i, j] *= gain
@@ -132,7 +134,7 @@ def flash_attn_backward(
     drop_below: T.int32,
     kept_gain: T.float32,
 ) -> None:
-    rules = Rules(mask, seed, scale, diagonal, drop_below)
+    rules = Rules(mask, seed, scale, diagonal, drop_below, kept_gain)
     rows_grid = T.ceildiv(q_length, ROWS), heads, batch
 
     # Each query's statistics.
@@ -204,8 +206,7 @@ def flash_attn_backward(
                 T.copy(statistics[item, head, 0, first_row], row_tile)
                 T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(v_tile, d_out_tile, slopes, transpose_B=True, clear_accum=True)
-                apply_rules(scores, tile, is_masked, rules)
-                differentiate(scores, slopes, tile, lambda *at: row_tile[at], rules, kept_gain)
+                differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
 
                 T.copy(scores, weights)
                 T.copy(slopes, d_scores)
@@ -257,8 +258,7 @@ def flash_attn_backward(
                 T.copy(v[item, kv_head, tile.first_key, 0], v_tile)
                 T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
-                apply_rules(scores, tile, is_masked, rules)
-                differentiate(scores, slopes, tile, lambda *at: row_tile[at], rules, kept_gain)
+                differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
                 T.copy(slopes, d_scores)
                 T.gemm(d_scores, k_tile, total)
             multiply(total, scale)
@@ -296,8 +296,7 @@ def flash_attn_backward(
                     T.copy(d_out[item, head, first_row, 0], d_out_tile)
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
-                    apply_rules(scores, tile, True, rules)
-                    differentiate(scores, slopes, tile, reader(statistics, tile), rules, kept_gain)
+                    differentiate(scores, slopes, tile, True, reader(statistics, tile), rules)
                     for i, j in T.Parallel(block_m, block_m):
                         total[i, j] += slopes[i, j]
 

@@ -9,8 +9,9 @@ has_bias, is_split = T.const("has_bias, is_split", "bool")
 block_m, block_n, block_k, threads, stages = T.const("block_m, block_n, block_k, threads, stages")
 batch, m, n, k, splits = T.dynamic("batch, m, n, k, splits")
 
-# What one block adds up, when k is split.
+# What one block adds up, when k is split, and how many parts it loads at once.
 MERGED = 16, 64
+PARTS = 4
 
 
 @T.macro
@@ -59,12 +60,13 @@ def gemm(
     if is_split:
         tiles = T.ceildiv(n, MERGED[1]), T.ceildiv(m, MERGED[0])
         with T.Kernel(*tiles, batch, threads=256, name="merge") as (tile_n, tile_m, item):
-            part = T.alloc_fragment(MERGED, T.float32)
+            parts = [T.alloc_fragment(MERGED, T.float32) for _ in range(PARTS)]
             total = T.alloc_fragment(MERGED, T.float32)
             row, column = tile_m * MERGED[0], tile_n * MERGED[1]
             T.clear(total)
-            for split in T.serial(splits):
-                T.copy(partials[item, split, row, column], part)
+            for group in T.serial(T.ceildiv(splits, PARTS)):
+                for number, part in enumerate(parts):
+                    T.copy(partials[item, group * PARTS + number, row, column], part)
                 for i, j in T.Parallel(*MERGED):
-                    total[i, j] += part[i, j]
+                    total[i, j] += sum(part[i, j] for part in parts)
             finish(total, bias, out, item, row, column)

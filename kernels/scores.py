@@ -57,6 +57,7 @@ class Rules:
     scale: Any
     diagonal: Any  # Under `causal`, query i sees the keys up to i + diagonal.
     drop_below: Any  # Out of 65,536.
+    kept_gain: Any  # On the weights that dropout spares.
 
 
 @dataclass

@@ -162,7 +162,15 @@ def test_attention(run, request, queries, causal, dtype):
     tasks = 2 * math.ceil(queries / tiles_of(specialization)[0])
     sizes = {"batch": 1, "heads": 2, "kv_heads": 2, "q_length": queries, "kv_length": 150}
     run(
-        "flash_attn", tasks, specialization, scale=0.2, diagonal=0, kept_gain=1, **sizes, **operands
+        "flash_attn",
+        tasks,
+        specialization,
+        scale=0.2,
+        diagonal=0,
+        kept_gain=1,
+        slack=20,
+        **sizes,
+        **operands,
     )
     q, k, v, out, *_ = operands.values()
     _accuracy.check(out, _accuracy.plain_attention, q, k, v, is_causal=causal, scale=0.2)

@@ -31,10 +31,11 @@ def compiler(request, monkeypatch, lacking):
 
 def check_gfx942(kernel, lacking):
     assert kernel.resources.scratch_bytes == 0
-    assert 0 < kernel.resources.shared_bytes <= 64 * 1024
+    assert kernel.resources.shared_bytes <= 64 * 1024
     if _hot_loop.find_objdump() is None:
         lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
-    assert "v_mfma_f32" in _hot_loop.disassemble(kernel.binary)
+    multiplies = not kernel.name.endswith(("_merge", "_statistics", "_round_dq"))
+    assert ("v_mfma_f32" in _hot_loop.disassemble(kernel.binary)) == multiplies
 
 
 def check_sm_90a(kernel, dtype):

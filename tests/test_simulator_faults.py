@@ -3,13 +3,13 @@
 That also shows that the compiler emits none that the kernel could do without.
 """
 
+import itertools
 import re
 
 import pytest
 import torch
 
-from helpers import each
-from tilelang_torch import _accuracy, _compiler
+from tilelang_torch import _accuracy, _compiler, _ranking
 
 SYNCHRONISATION = re.compile(r"^ *(sync_\w+|fence_async|\w+_wait\w*)[<(].*;$", re.MULTILINE)
 HOPPER_ONLY = {"sync_warp", "fence_async", "mbarrier_wait", "wgmma_wait", "tma_wait_read"}
@@ -24,25 +24,39 @@ def randn(*shape):
     return torch.randn(shape).bfloat16()
 
 
+def specialized(specialize, changes):
+    task = _ranking.task_of(specialize)
+    with _ranking.trial(_compiler.Trial(task, task.chosen() | changes)):
+        return specialize()
+
+
 def attention(target):
     q, k, v = randn(1, 4, 60, 64), randn(1, 4, 600, 64), randn(1, 4, 600, 64)
     out, scale = torch.empty_like(q), 64**-0.5
     tensors = [q, k, v, out, torch.empty(1, 4, 60), torch.empty(1, 4, 60)]
-    specialization = _compiler.attention_specialization(tensors, scale, False, target)
+    specialization = specialized(
+        lambda: _compiler.attention_specialization(tensors, scale, False, target),
+        # A held tile's release matters only if the loop is too short to order the next load.
+        {"sm_90a": {"held_operands": 0, "stages": 2, "occupancy": 1, "cluster_x": 1}}.get(
+            target, {}
+        ),
+    )
     kernel = _compiler.EditableKernel(
         _compiler.shipped_program("flash_attn"), specialization, target
     )
     # There is no mask, seed or route, so any tensor can stand in their places.
-    tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1]
+    tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1, 40]
     kernel.simulate(kernel.body, tensors, reals, PROCESSORS)
     _accuracy.check(out, _accuracy.plain_attention, q, k, v)
     return kernel, tensors, reals
 
 
-def gemm(target):
+def gemm(target, **changes):
     a, b = randn(1, 136, 640), randn(1, 640, 136)
     out = torch.empty(1, 136, 136, dtype=torch.bfloat16)
-    specialization = _compiler.gemm_specialization([a, b, None, out], target)
+    specialization = specialized(
+        lambda: _compiler.gemm_specialization([a, b, None, out], target), changes
+    )
     kernel = _compiler.EditableKernel(_compiler.shipped_program("gemm"), specialization, target)
     tensors = [a, b, out, out]  # The kernel has no bias, so any tensor can stand in its place.
     kernel.simulate(kernel.body, tensors, [], PROCESSORS)
@@ -50,13 +64,20 @@ def gemm(target):
     return kernel, tensors, []
 
 
-@each("target", list(EXPECTED))
-@pytest.mark.parametrize("sound_kernel", [attention, gemm])
+def clustered_gemm(target):
+    return gemm(target, cluster_x=2, cluster_y=1)
+
+
+@pytest.mark.parametrize(
+    ("sound_kernel", "target"),
+    [*itertools.product([attention, gemm], EXPECTED), (clustered_gemm, "sm_90a")],
+)
 def test_every_synchronisation_is_needed_and_missed(sound_kernel, target):
     kernel, tensors, reals = sound_kernel(target)
     body = kernel.body
     statements = list(SYNCHRONISATION.finditer(body))
-    assert {statement[1] for statement in statements} >= EXPECTED[target]
+    kinds = {statement[1].replace("cluster", "block") for statement in statements}
+    assert kinds >= EXPECTED[target]
 
     unnoticed = []
     for statement in statements:

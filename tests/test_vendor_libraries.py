@@ -101,7 +101,14 @@ def test_our_cuda_declarations(lacking):
     folders = folders_with("cuda.h", CUDA, "nvidia")
     if not folders:
         lacking("there is no cuda.h")
-    claims = ["tlt::runtime::kRelaxedCaptureMode == CU_STREAM_CAPTURE_MODE_RELAXED"]
+    claims = [
+        "tlt::runtime::kRelaxedCaptureMode == CU_STREAM_CAPTURE_MODE_RELAXED",
+        "kMayStartEarly.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
+        "sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute)",
+        "offsetof(LaunchAttribute, value) == offsetof(CUlaunchAttribute, value)",
+        "offsetof(LaunchConfig, shared_bytes) == offsetof(CUlaunchConfig, sharedMemBytes)",
+        "offsetof(LaunchConfig, attribute_count) == offsetof(CUlaunchConfig, numAttrs)",
+    ]
     check_declarations("cuda_launcher.cpp", "Cuda", "cuda.h", folders[0], claims)
 
 

@@ -1,15 +1,40 @@
 #include "emit/gpu_kernel.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
+#include "ir/visit.h"
 #include "support/embedded.h"
 #include "support/text.h"
 
 namespace tlt {
+namespace {
 
-KernelPlan emit_gpu_kernel(const Kernel& kernel, const Names& written, int64_t shared_bytes,
+/// Makes each `on_host(value)` a parameter.
+std::vector<Parameter> take_host_values(Kernel& kernel) {
+  Exprs calls;
+  std::vector<Parameter> parameters;
+  rewrite_exprs(kernel.body, [&](const Expr& expr) {
+    if (expr->op != Op::Call || expr->name != "on_host") return expr;
+    const size_t place = std::ranges::find(calls, expr) - calls.begin();
+    if (place == calls.size()) {
+      calls.push_back(expr);
+      parameters.push_back({.type = std::string(source_name(expr->type)),
+                            .name = kernel.fresh_name("from_host"),
+                            .plan = {.kind = ParameterPlan::Kind::Integer,
+                                     .dtype = expr->type,
+                                     .value = formula_of(expr.operand(0), *kernel.signature)}});
+    }
+    return variable(parameters[place].name, expr->type, expr->facts);
+  });
+  return parameters;
+}
+
+}  // namespace
+
+KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_bytes,
                            std::string instructions, std::string_view helpers) {
   KernelPlan plan;
   plan.name = identifier(kernel.name);
@@ -17,7 +42,9 @@ KernelPlan emit_gpu_kernel(const Kernel& kernel, const Names& written, int64_t s
   plan.shared_bytes = static_cast<int>(shared_bytes);
   plan.blocks = formula_of(kernel.grid.at(0).extent, *kernel.signature);
 
-  const std::vector<Parameter> parameters = parameters_of(kernel, written);
+  const std::vector<Parameter> from_host = take_host_values(kernel);
+  std::vector<Parameter> parameters = parameters_of(kernel, written);
+  parameters.insert(parameters.end(), from_host.begin(), from_host.end());
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   std::string text =
       cat("KERNEL(", plan.threads, ") ", plan.name, "(",

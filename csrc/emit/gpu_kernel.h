@@ -12,7 +12,7 @@ namespace tlt {
 /// Requires: a grid of one index, and planned shared memory that ends at `shared_bytes`.
 /// `instructions` is the target's prelude, and `helpers` what it builds on that.
 /// `written` names the tensors that the kernel stores to.
-KernelPlan emit_gpu_kernel(const Kernel& kernel, const Names& written, int64_t shared_bytes,
+KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_bytes,
                            std::string instructions, std::string_view helpers = "");
 
 }  // namespace tlt

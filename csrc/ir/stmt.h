@@ -138,8 +138,8 @@ struct Gemm {
 
 struct Reduce {
   enum class Kind : uint8_t { Sum, Max, Min, AbsMax };
-  /// A sum may be kept as a partial sum in each thread, and combined across them later.
-  /// `Across` then has the partial sums as its result, and takes only its layout from the source.
+  /// A result may be kept as a part in each thread, and combined across them later.
+  /// `Across` then has those parts as its result, and takes only its layout from the source.
   enum class Scope : uint8_t { Whole, Within, Across };
 
   Kind kind = Kind::Sum;

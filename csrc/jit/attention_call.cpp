@@ -1,6 +1,7 @@
 #include "jit/attention_call.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <utility>
 
@@ -16,6 +17,7 @@ enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
 
 constexpr int64_t kStatistics = 4;  // For each query, in the backward.
 constexpr int kDropoutLevels = 65536;
+constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
 
 /// Stretches the dimensions of size 1, with a stride of zero.
 TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& sizes) {
@@ -86,7 +88,9 @@ class AttentionCalls {
     call.bind("causal", operands.causal);
     call.bind("has_mask", operands.mask.has_value());
     call.bind("has_dropout", dropout > 0);
-    call.bind("late_scale", scale > 0 && mask.dtype == DType::Bool);
+    const bool late_scale = scale > 0 && mask.dtype == DType::Bool;
+    call.bind("late_scale", late_scale);
+    score_unit = late_scale ? scale : 1;
     call.bind("fuses_shift",
               is_half(q.dtype) && executor.device().target->platform != Platform::Cpu);
     call.bind("head_size", problem.k);
@@ -160,6 +164,7 @@ class AttentionCalls {
 
   Call call;
   Problem problem;
+  double score_unit = 1;  ///< What the kernel's scores still lack of their scale.
 
  private:
   [[nodiscard]] std::array<int64_t, 4> scores_shape() const {
@@ -182,6 +187,8 @@ void attention_forward(const AttentionOperands& given, Executor& executor) {
   const Configuration tiling = calls.bind_tiling();
   calls.add_route(tiling.block_m, tiling.block_n, false);
 
+  calls.call.add_scalar(
+      {.real = std::min<double>(std::log(kLargestWeight) / calls.score_unit, FLT_MAX)});
   calls.call.bind("is_split", tiling.splits > 1);
   if (tiling.splits > 1) {
     std::array<int64_t, 4> sizes{calls.problem.batch, tiling.splits, calls.problem.m,

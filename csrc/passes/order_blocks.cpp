@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <utility>
 
 #include "analysis/dataflow.h"
@@ -27,45 +28,61 @@ int trend_of_work(const Kernel& kernel) {
   return std::clamp(trend, -1, 1);
 }
 
+/// A value that depends on the launch's arguments alone, as a parameter: it then takes no register.
+Expr on_host(const Expr& value, DType type = DType::Int32, const Facts& facts = {}) {
+  return value.constant() ? cast(value, type) : call("on_host", {value}, {}, type, facts);
+}
+
+/// Division by a size takes a GPU over a hundred cycles, at the start of every tile. With a
+/// reciprocal from the host it takes five instructions.
+struct Divisor {
+  Expr value;
+  Expr reciprocal{};
+
+  static Divisor of(const Expr& size) {
+    const Expr positive = maximum(size, 1);
+    return {on_host(positive, DType::Int32, {1, kCount.max, 1}),
+            on_host(Expr(UINT32_MAX) / positive, DType::UInt32)};
+  }
+  static Divisor one_of(const Expr& condition, const Divisor& a, const Divisor& b) {
+    return {select(condition, a.value, b.value), select(condition, a.reciprocal, b.reciprocal)};
+  }
+};
+
 class Orderer {
  public:
   Orderer(Kernel& kernel, Context& context)
-      : kernel_(kernel), context_(context), trend_(kernel.band ? 0 : trend_of_work(kernel)) {}
+      : kernel_(kernel),
+        context_(context),
+        trend_(kernel.band ? 0 : trend_of_work(kernel)),
+        dies_(context.options.groups_by_die ? context.target.dies : 1) {
+    for (const Index& index : kernel.grid) {
+      if (!extents_.empty()) others_ = others_ * maximum(cast(index.extent, DType::Int32), 0);
+      extents_.push_back(maximum(cast(index.extent, DType::Int32), 0));
+    }
+    tiles_ = extents_.empty() ? others_ : others_ * extents_[0];
+  }
 
   void run() {
-    Expr tiles = 1;
-    int64_t dimensions = 0;
-    Expr on_host = integer(1, DType::Int64);
-    for (const Index& index : kernel_.grid) {
-      const Expr extent = maximum(cast(index.extent, DType::Int32), 0);
-      extents_.push_back(define(cat("tiles_", dimensions++), extent));
-      tiles = tiles * extents_.back();
-      on_host = on_host * extent;
-    }
-    tiles_ = define("tiles", tiles);
-    const bool persistent = suits_persistence(kernel_);
-    // A cluster's blocks take their turns together, so they count as one.
-    const int cluster = kernel_.cluster;
-    const Expr places =
-        call("processors", {}, {}, DType::Int32, kCount) * context_.options.occupancy;
-    if (persistent) on_host = minimum(on_host, maximum(places / cluster, 1)) * cluster;
-    const Index block{kernel_.fresh_name("block"), cast(on_host, DType::Int32)};
-    if (persistent) {
-      loop_over_tiles(block.variable() / cluster);
+    Expr blocks = tiles_;
+    const std::string name = kernel_.fresh_name("block");
+    if (suits_persistence(kernel_)) {
+      // A cluster's blocks take their turns together, so they count as one.
+      const Expr places =
+          call("processors", {}, {}, DType::Int32, kCount) * context_.options.occupancy;
+      const Expr clusters = minimum(tiles_, maximum(places / kernel_.cluster, 1));
+      blocks = clusters * kernel_.cluster;
+      loop_over_tiles(variable(name, DType::Int32, kCount) / kernel_.cluster, clusters);
     } else {
-      assign_indices(grouped_by_die(block.variable()), boolean(false));
+      assign_indices(grouped_by_die(variable(name, DType::Int32, kCount)), {});
       append(lets_, std::move(kernel_.body));
     }
     kernel_.body = std::move(lets_);
-    kernel_.grid = {block};
+    kernel_.grid = {{name, cast(blocks, DType::Int32)}};
     kernel_.band.reset();
   }
 
  private:
-  [[nodiscard]] int dies() const {
-    return context_.options.groups_by_die ? context_.target.dies : 1;
-  }
-
   Expr define(const std::string& hint, const Expr& value) {
     if (value->op <= Op::Variable) return value;
     const Let let{kernel_.fresh_name(hint), value};
@@ -73,65 +90,84 @@ class Orderer {
     return let.variable();
   }
 
+  /// The quotient and the remainder.
+  std::pair<Expr, Expr> divide(const Expr& count, const Divisor& by) {
+    const Expr whole = define("count", count);
+    if (by.value.constant()) return {whole / by.value, whole % by.value};
+    const Expr quotient = define(
+        "times", call("quotient", {whole, by.value, by.reciprocal}, {}, DType::Int32, kCount));
+    return {quotient, define("rest", maximum(whole - quotient * by.value, 0))};
+  }
+
   /// Dies take blocks in turn. This gives each a run of neighbouring tiles instead, which share
   /// their operands in its cache. Uneven tiles stay balanced only if each die gets whole heads.
   Expr grouped_by_die(const Expr& block) {
-    const int dies = this->dies();
-    if (dies == 1 || extents_.size() < 2) return block;
-    context_.note(kernel_.location, "neighbouring blocks share one of ", dies, " dies");
-    const Expr die = define("die", block % dies);
-    const Expr grouped = die * (tiles_ / dies) + minimum(die, tiles_ % dies) + block / dies;
-    const Expr balanced = trend_ == 0 ? boolean(true) : equal(tiles_ / extents_[0] % dies, 0);
-    return define("position", select(balanced, grouped, block));
+    if (dies_ == 1 || extents_.size() < 2) return block;
+    context_.note(kernel_.location, "neighbouring blocks share one of ", dies_, " dies");
+    const Expr die = define("die", block % dies_);
+    const Expr grouped =
+        die * on_host(tiles_ / dies_) + minimum(die, on_host(tiles_ % dies_)) + block / dies_;
+    const Expr balanced = trend_ == 0 ? boolean(true) : equal(on_host(others_ % dies_), 0);
+    return define("position", maximum(select(balanced, grouped, block), 0));
   }
 
   /// Even tiles go round the blocks in turn. Uneven ones go in pairs, a long and a short one of the
   /// same head, whose lengths add up alike and which keep few heads in the cache at once. Where
   /// there are too few pairs to balance, all tiles go longest first, back and forth.
-  void loop_over_tiles(const Expr& block) {
+  ///
+  /// The turns are counted exactly. Under a branch that skipped one, ptxas would no longer see that
+  /// a ring's counter is the same in every lane.
+  void loop_over_tiles(const Expr& block, const Expr& block_count) {
     context_.note(kernel_.location, "blocks are persistent",
                   trend_ != 0 ? ", and balance uneven tiles" : "");
-    const Expr blocks = define(
-        "blocks", call("block_count", {}, {}, DType::Int32, {kernel_.cluster, kCount.max, 1}) /
-                      kernel_.cluster);
-    const Expr paired = trend_ != 0 ? define("paired", less(blocks * 5, tiles_)) : boolean(false);
-    const Expr turns =
-        trend_ != 0 ? (tiles_ + blocks * 2 - 1) / (blocks * 2) * 2 : (tiles_ + blocks - 1) / blocks;
+    // In each round a block takes one tile, or two uneven ones.
+    const int64_t takes = trend_ == 0 ? 1 : 2;
+    const Expr round = block_count * takes;
+    const Expr pairs = trend_ == 0 ? 0 : minimum(maximum(tiles_ - block_count * 5, 0), 1);
+    const Expr first = define("first", block * on_host(pairs + 1));
+    const Expr second = block * on_host(pairs * 3 - 1) + on_host(pairs + (1 - pairs) * (round - 1));
+    const auto is_left_over = [&](const Expr& place) {
+      return cast(less(place, on_host(tiles_ % maximum(round, 1))), DType::Int32);
+    };
+    const Expr turns = on_host(tiles_ / maximum(round, 1) * takes) + is_left_over(first) +
+                       (trend_ == 0 ? 0 : is_left_over(second));
     For loop{kernel_.fresh_name("turn"), 0, turns};
     Block outside = std::exchange(lets_, {});
 
     const Expr turn = loop.variable();
-    Expr position = turn * blocks + block;
-    if (trend_ != 0) {
-      const Expr odd = turn % 2;
-      position = select(paired, (turn - odd) * blocks + block * 2 + odd,
-                        turn * blocks + select(equal(odd, 1), blocks - 1 - block, block));
-    }
-    position = define("position", maximum(position, 0));
-    loop.body = std::exchange(lets_, {});
-    assign_indices(position, paired);
+    const Expr position =
+        turn / takes * on_host(round) + select(equal(turn % takes, 0), first, second);
+    assign_indices(define("position", maximum(position, 0)), pairs);
     append(lets_, std::move(kernel_.body));
-    loop.body.push_back({If{less(position, tiles_), std::move(lets_)}});
-    lets_ = std::move(outside);
+    loop.body = std::exchange(lets_, std::move(outside));
     lets_.push_back({std::move(loop)});
   }
 
-  /// Defines the grid's indices for the tile at `position`.
-  void assign_indices(const Expr& position, const Expr& paired) {
+  /// Defines the grid's indices for the tile at `position`. Persistent blocks have `pairs`: 1 if
+  /// uneven tiles go in pairs, and otherwise 0.
+  void assign_indices(const Expr& position, const Expr& pairs) {
     Exprs values;
     Expr rest = position;
     if (kernel_.band && extents_.size() >= 2) {
-      const Expr area = define("area", extents_[0] * extents_[1]);
-      values = banded(define("within", position % area));
-      rest = position / area;
+      const auto [plane, within] =
+          divide(position, Divisor::of(cast(extents_[0], DType::Int64) * extents_[1]));
+      // The blocks that share a cache form a square, whose side shrinks as dies divide them.
+      const auto shrink = static_cast<int64_t>(std::sqrt(dies_));
+      const int cut = kernel_.band->index;
+      values.resize(2);
+      std::tie(values[cut], values[1 - cut]) = in_bands(
+          within, (kernel_.band->width + (shrink - 1)) / shrink, extents_[cut], extents_[1 - cut]);
+      rest = plane;
     } else if (trend_ != 0) {
-      rest = uneven(position, paired, values);
+      Expr rank;  // 0 is the longest.
+      std::tie(rest, rank) = uneven(position, pairs);
+      values.push_back(maximum(trend_ > 0 ? on_host(extents_[0] - 1) - rank : rank, 0));
     }
     while (values.size() < extents_.size()) {
-      const Expr& extent = extents_[values.size()];
-      rest = define("rest", rest);
-      values.push_back(values.size() + 1 == extents_.size() ? rest : rest % extent);
-      rest = rest / extent;
+      Expr index = rest;
+      if (values.size() + 1 < extents_.size())
+        std::tie(rest, index) = divide(rest, Divisor::of(extents_[values.size()]));
+      values.push_back(index);
     }
     for (size_t i = 0; i < values.size(); ++i) {
       lets_.push_back(
@@ -139,49 +175,41 @@ class Orderer {
     }
   }
 
-  Exprs banded(const Expr& within) {
-    const int cut = kernel_.band->index;
-    // The blocks that share a cache form a square, whose side shrinks as dies divide them.
-    const auto shrink = static_cast<int64_t>(std::sqrt(dies()));
-    const Expr width = (kernel_.band->width + (shrink - 1)) / shrink;
-    const Expr full = define("band_tiles", extents_[1 - cut] * width);
-    const Expr first = define("band_start", within / full * width);
-    const Expr actual = define("band_width", maximum(minimum(width, extents_[cut] - first), 1));
-    const Expr inside = define("in_band", within % full);
-    Exprs values(2);
-    values[cut] = first + inside % actual;
-    values[1 - cut] = inside / actual;
-    return values;
+  /// Goes through a table of `across` by `along` in bands of `width`, across each band first.
+  std::pair<Expr, Expr> in_bands(const Expr& position, const Expr& width, const Expr& across,
+                                 const Expr& along) {
+    const Divisor full = Divisor::of(width);
+    const auto [band, inside] =
+        divide(position, Divisor::of(cast(along, DType::Int64) * minimum(width, across)));
+    const Expr first = define("band_start", band * full.value);
+    const Expr is_full = define("is_full", at_most(first + full.value, on_host(across)));
+    const auto [row, column] =
+        divide(inside, Divisor::one_of(is_full, full, Divisor::of(across % width)));
+    return {first + column, row};
   }
 
-  /// Sets the first index, and returns the position among the others.
-  Expr uneven(const Expr& position, const Expr& paired, Exprs& values) {
-    const Expr last = extents_[0] - 1;
-    const Expr step = define("step_in_head", position % extents_[0]);
-    Expr rank = step;  // 0 is the longest.
-    Expr rest = position / extents_[0];
-    const Expr heads = define("others", tiles_ / extents_[0]);
-    if (paired.is(0) && dies() == 1) {
+  /// The tile's place among the other indices, and its rank by length along the first.
+  std::pair<Expr, Expr> uneven(const Expr& position, const Expr& pairs) {
+    if (!pairs && dies_ > 1) return divide(position, Divisor::of(extents_[0]));
+    if (!pairs) {
       // The heads of about one wave go longest first together, so that no long tile starts last.
-      const Expr width = define("section", maximum(context_.target.processors / extents_[0], 1));
-      const Expr first = define("section_start", rest / width * width);
-      const Expr actual = define("section_width", maximum(minimum(width, heads - first), 1));
-      const Expr inside = define("in_section", maximum(position - first * extents_[0], 0));
-      rank = inside / actual;
-      rest = first + inside % actual;
-    } else if (!paired.is(0)) {
-      rank =
-          select(paired, select(equal(step % 2, 0), step / 2, last - step / 2), position / heads);
-      rest = select(paired, rest, position % heads);
+      const Expr wave = call("processors", {}, {}, DType::Int32, kCount);
+      return in_bands(position, maximum(wave / maximum(extents_[0], 1), 1), others_, extents_[0]);
     }
-    values.push_back(maximum(trend_ > 0 ? last - rank : rank, 0));
-    return rest;
+    const auto [outer, inner] =
+        divide(position, Divisor::of(pairs * extents_[0] + (1 - pairs) * others_));
+    const Expr paired = equal(on_host(pairs), 1);
+    const Expr in_pairs =
+        select(equal(inner % 2, 0), inner / 2, on_host(extents_[0] - 1) - inner / 2);
+    return {select(paired, outer, inner), select(paired, in_pairs, outer)};
   }
 
   Kernel& kernel_;
   Context& context_;
   int trend_;
+  int dies_;
   Exprs extents_;
+  Expr others_ = integer(1, DType::Int64);  ///< The product of all extents but the first.
   Expr tiles_;
   Block lets_;
 };

@@ -13,6 +13,24 @@
 namespace tlt::runtime {
 namespace {
 
+struct alignas(8) LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+/// The kernel may start before the one ahead of it has ended, and itself waits for that end.
+constexpr LaunchAttribute kMayStartEarly{6, {1}};
+constexpr int kFirstToCaptureEarlyStarts = 12030;  // Of the driver's versions.
+
 struct Cuda {
   template <class... Parameters>
   using Function = DriverFunction<Cuda, Parameters...>;
@@ -40,9 +58,7 @@ struct Cuda {
   Function<TensorMap*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*,
            const uint32_t*, int, int, int, int>
       encode_tensor_map{library, "cuTensorMapEncodeTiled"};
-  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*,
-           void**, void**>
-      launch{library, "cuLaunchKernel"};
+  Function<const LaunchConfig*, void*, void**, void**> launch{library, "cuLaunchKernelEx"};
 
   static const Cuda& get() {
     static const Cuda cuda{find_library()};
@@ -238,16 +254,25 @@ Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int
   cuda.get_function(&function, module, kernel.name.c_str());
   cuda.set_function_attribute(function, kMaxDynamicSharedBytes, kernel.shared_bytes);
 
-  return
-      [&kernel, context, function](int64_t blocks, const Arguments& arguments, const Queue& queue) {
-        constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
-        require(blocks <= kMaxBlocks, kernel.name, " needs ", blocks, " blocks; a launch can have ",
-                kMaxBlocks, ". Split the call.");
-        const ContextScope launching(context);
-        Parameters parameters(kernel, arguments, encode_tensor_map);
-        Cuda::get().launch(function, blocks, 1, 1, kernel.threads, 1, 1, kernel.shared_bytes,
-                           queue.stream, parameters.addresses(), nullptr);
-      };
+  int version = 0;
+  cuda.get_version(&version);
+  const unsigned attributes = version >= kFirstToCaptureEarlyStarts ? 1 : 0;
+
+  return [&kernel, context, function, attributes](int64_t blocks, const Arguments& arguments,
+                                                  const Queue& queue) {
+    constexpr int64_t kMaxBlocks = std::numeric_limits<int32_t>::max();
+    require(blocks <= kMaxBlocks, kernel.name, " needs ", blocks, " blocks; a launch can have ",
+            kMaxBlocks, ". Split the call.");
+    const ContextScope launching(context);
+    Parameters parameters(kernel, arguments, encode_tensor_map);
+    const LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
+                              {static_cast<unsigned>(kernel.threads), 1, 1},
+                              static_cast<unsigned>(kernel.shared_bytes),
+                              queue.stream,
+                              &kMayStartEarly,
+                              attributes};
+    Cuda::get().launch(&config, function, parameters.addresses(), nullptr);
+  };
 }
 
 }  // namespace tlt::runtime

@@ -44,8 +44,11 @@ struct Rates {
   double exponentials = 0;
   double shared_bytes = 0;
   double cache_bytes = 0;
+  double store_bytes = 0;
+  double cached_bytes = 0;  ///< What the last cache holds.
   double memory_bytes = 0;  ///< For the whole card.
   double latency = 0;       ///< The cycles of one load from memory.
+  double handoff = 0;       ///< The cycles that a step's barriers cost a warp.
   double launch = 0;        ///< The cycles that a kernel costs before its first step.
 };
 

@@ -116,7 +116,8 @@ Target gfx942() {
   target.dies = 8;
   target.shared_bytes = 65536;
   target.registers = 131072;
-  // From the data sheet. No measurement has confirmed the last three.
+  // From the data sheet. The figures for caches and delays are guesses, which nothing has
+  // confirmed.
   target.rates = {.megahertz = 2100,
                   .products = 1024,
                   .float32_products = 128,
@@ -124,8 +125,11 @@ Target gfx942() {
                   .exponentials = 16,
                   .shared_bytes = 128,
                   .cache_bytes = 64,
+                  .store_bytes = 32,
+                  .cached_bytes = 256e6,
                   .memory_bytes = 2500,
                   .latency = 800,
+                  .handoff = 100,
                   .launch = 6000};
   target.wide_read_groups = cdna3_wide_reads();
   target.matrix_instructions = {mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
@@ -145,6 +149,7 @@ Target gfx90a() {
   target.rates.megahertz = 1700;
   target.rates.products = 512;
   target.rates.memory_bytes = 960;
+  target.rates.cached_bytes = 8e6;
   return target;
 }
 
@@ -182,8 +187,11 @@ Target sm_90a() {
                   .exponentials = 16,
                   .shared_bytes = 128,
                   .cache_bytes = 64,
+                  .store_bytes = 24,
+                  .cached_bytes = 40e6,
                   .memory_bytes = 1800,
                   .latency = 1000,
+                  .handoff = 150,
                   .launch = 3000};
   target.matrix_instructions = mma_instructions();
   target.warpgroup_gemm = true;

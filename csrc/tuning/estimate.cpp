@@ -8,6 +8,9 @@
 namespace tlt {
 namespace {
 
+/// A step lasts this norm of its units' loads: 1 would add them up, and infinity take the largest.
+constexpr double kOverlap = 3;
+
 struct Load {
   std::string_view unit;
   double cycles;
@@ -52,26 +55,28 @@ class Estimator {
     const double sharing = std::min<double>(chosen_.occupancy, std::ceil(blocks() / processors));
     const double products = is_half(problem_.dtype) ? rates_.products : rates_.float32_products;
     const double fetched = work_.step.loaded_bytes - multicast_bytes();
+    const double matrix = multiply_adds(work_.step) / products;
+    const double vector = vector_cycles(work_.step);
+    const double warps = chosen_.threads / (4.0 * target_.lanes);  // On each of four schedulers.
     const std::array loads{
-        Load{"the matrix cores", sharing * multiply_adds(work_.step) / products},
-        Load{"the vector units", sharing * vector_cycles(work_.step)},
+        Load{"the matrix cores", sharing * matrix},
+        Load{"the vector units", sharing * vector},
         Load{"shared memory", sharing * shared_traffic() / rates_.shared_bytes},
         Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes},
-        Load{"latency", rates_.latency / std::max(chosen_.stages - 1, 1)}};
-    // The more warps a processor has, the better its units overlap.
-    const double sharpness = 1 + sharing * chosen_.threads / 128;
+        Load{"latency", rates_.latency / std::max(chosen_.stages - 1, 1)},
+        Load{"one warp's pace", rates_.handoff + (matrix + vector) / warps}};
     double step = 0;
-    for (const Load& load : loads) step += std::pow(load.cycles, sharpness);
-    step = std::pow(step, 1 / sharpness);
+    for (const Load& load : loads) step += std::pow(load.cycles, kOverlap);
+    step = std::pow(step, 1 / kOverlap);
 
-    const double ends = rates_.latency / 2 + work_.once.stored_bytes / (rates_.cache_bytes / 2);
-    const double busy =
-        steps_in_turn(places) * step + std::ceil(blocks() / places) * ends / sharing;
-    const double memory = work_.tensor_bytes / rates_.memory_bytes;
-    const double launches = (1 + work_.other_kernels) * rates_.launch;
+    const double ends = rates_.latency / 2 + work_.once.stored_bytes / rates_.store_bytes;
+    const double busy = steps_in_turn(places) * step + std::ceil(blocks() / places) * ends;
+    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    const bool clustered = chosen_.cluster_x * chosen_.cluster_y > 1;
+    const double launches = (1 + work_.other_kernels + (clustered ? 0.5 : 0)) * rates_.launch;
     Estimate result = footprint();
     result.microseconds = (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + launches +
-                           work_.other_tensor_bytes / rates_.memory_bytes) /
+                           work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
                           rates_.megahertz;
     result.limit = memory > busy ? "memory" : std::ranges::max(loads, {}, &Load::cycles).unit;
     result.waves = blocks() / places;
@@ -90,6 +95,11 @@ class Estimator {
     if (work_.mean_steps == work_.most_steps)
       return std::ceil(blocks() / places) * work_.most_steps;
     return std::max(work_.most_steps, (blocks() / places + 0.25) * work_.mean_steps);
+  }
+
+  /// Tensors that fit the last cache are most likely still there.
+  [[nodiscard]] double memory_rate(double bytes) const {
+    return rates_.memory_bytes * (bytes < rates_.cached_bytes ? 2 : 1);
   }
 
   [[nodiscard]] double vector_cycles(const Work& work) const {
@@ -116,6 +126,15 @@ class Estimator {
     return elements * size_in_bytes(problem_.dtype) + work_.streamed_bytes + work_.exchanged_bytes;
   }
 
+  /// ptxas holds each single wgmma to the registers that a thread has before the warpgroups trade.
+  [[nodiscard]] bool fits_at_launch() const {
+    const int at_launch = target_.registers / chosen_.occupancy / (chosen_.threads + 128);
+    return !target_.warpgroup_gemm || !problem_.is_plain() ||
+           std::ranges::all_of(work_.step.products, [&](const Work::Product& product) {
+             return product.n / 2 + 26 <= at_launch;
+           });
+  }
+
   /// Tiles wait in rings where an engine copies them, and otherwise in registers.
   [[nodiscard]] Estimate footprint() const {
     constexpr int kForAddresses = 24;
@@ -134,7 +153,7 @@ class Estimator {
         .registers = static_cast<int>(in_registers / 4 / chosen_.threads) + kForAddresses,
         .shared_bytes = static_cast<int64_t>(in_shared)};
     const int blocks = std::max(chosen_.occupancy, chosen_.waves_per_simd);
-    if (result.registers > target_.registers_for(chosen_.threads, blocks))
+    if (result.registers > target_.registers_for(chosen_.threads, blocks) || !fits_at_launch())
       result.objection = "too many registers";
     if (result.shared_bytes > target_.shared_bytes_for(blocks))
       result.objection = "too much shared memory";

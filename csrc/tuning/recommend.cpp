@@ -44,6 +44,7 @@ Workload workload_of(const Problem& problem, const Configuration& tile, const Ta
                  {"value_size", problem.n},
                  {"causal", problem.causal && problem.m >= kFewestKeys},
                  {"late_scale", 1},
+                 {"fuses_shift", on_gpu},
                  {"sums_dq", on_gpu}});
   const bool forward = problem.operation == Operation::Attention;
   return measure_workload(

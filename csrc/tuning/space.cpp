@@ -47,7 +47,8 @@ void add_hopper_knobs(std::vector<Knob>& knobs, const Problem& problem) {
   knobs.push_back({"stages", &Configuration::stages, 1, 8, [=](const Configuration& so_far) {
                      if (is_gemm && plain) return Values{8, 6, 5, 4, 3};
                      const bool crowded = !plain || std::max(so_far.block_k, so_far.block_v) > 128;
-                     if (is_gemm || forward) return crowded ? Values{2} : Values{2, 3};
+                     if (forward && problem.m <= kFewQueries && !crowded) return Values{2, 3};
+                     if (is_gemm || forward) return Values{2};
                      return crowded && is_half(problem.dtype) ? Values{1} : Values{2};
                    }});
   if (!is_gemm) {
@@ -127,7 +128,7 @@ Configuration completed(Configuration configuration, const Problem& problem, con
 
 std::vector<Configuration> list_configurations(const Problem& problem, const Target& target,
                                                int processors) {
-  std::vector<Configuration> all = tile_shapes(problem, target);
+  std::vector<Configuration> all = tile_shapes(problem, target, processors);
   for (const Knob& knob : knobs_of(problem, target, processors)) {
     if (!knob.values) continue;
     std::vector<Configuration> varied;

@@ -45,6 +45,7 @@ Shapes warpgroup_gemms(const Problem& problem) {
   for (const auto& [m, threads] :
        {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
     for (const int n : {256, 192, 128, 96, 64}) {
+      if (m * n > 128 * threads) continue;  // A larger accumulator leaves no room for a bias.
       shapes.push_back(gemm(m, n, 64, threads));
       if (m + n <= 256) shapes.push_back(gemm(m, n, 128, threads));  // Or its steps are too short.
     }
@@ -79,10 +80,16 @@ Shapes warpgroup_backward(const Problem& problem, int columns) {
 
 /// Four warps have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles take more of
 /// k in a step, to keep as many bytes in flight.
-Shapes register_gemms() {
-  return {gemm(256, 256, 64, 256), gemm(256, 224, 64, 256), gemm(256, 192, 64, 256),
-          gemm(256, 128, 64, 256), gemm(128, 128, 64, 256), gemm(128, 64, 64, 256),
-          gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),  gemm(16, 16, 256, 64)};
+Shapes register_gemms(const Problem& problem, int processors) {
+  Shapes shapes{gemm(256, 256, 64, 256), gemm(256, 128, 64, 256), gemm(128, 128, 64, 256),
+                gemm(128, 64, 64, 256),  gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),
+                gemm(16, 16, 256, 64)};
+  // Narrower tiles can fill the last wave. After three full ones, that matters less than the
+  // traffic that they add to every wave, on a card whose power sets its clock.
+  if (problem.batch * ceil_div(problem.m, 256) * ceil_div(problem.n, 256) <=
+      int64_t{3} * processors)
+    shapes.insert(shapes.begin() + 1, {gemm(256, 224, 64, 256), gemm(256, 192, 64, 256)});
+  return shapes;
 }
 
 Shapes register_forward(const Problem& problem, int columns, int lanes) {
@@ -102,10 +109,10 @@ Shapes register_backward(const Problem& problem, int columns, int lanes) {
   return {attention(16, row_bytes <= 512 ? 64 : 16, 4 * lanes)};
 }
 
-Shapes gemm_shapes(const Problem& problem, const Target& target) {
+Shapes gemm_shapes(const Problem& problem, const Target& target, int processors) {
   if (target.platform == Platform::Cpu) return cpu_gemms();
   if (!problem.is_plain()) return {gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)};
-  return target.warpgroup_gemm ? warpgroup_gemms(problem) : register_gemms();
+  return target.warpgroup_gemm ? warpgroup_gemms(problem) : register_gemms(problem, processors);
 }
 
 /// `columns` is the wider of the head size and the value size.
@@ -119,8 +126,9 @@ Shapes attention_shapes(const Problem& problem, const Target& target, int column
 
 }  // namespace
 
-std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target) {
-  if (problem.operation == Operation::Gemm) return gemm_shapes(problem, target);
+std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target,
+                                       int processors) {
+  if (problem.operation == Operation::Gemm) return gemm_shapes(problem, target, processors);
   const Configuration sizes = with_head_sizes({}, problem, target);
   Shapes shapes = attention_shapes(problem, target, std::max(sizes.block_k, sizes.block_v));
   for (Configuration& shape : shapes) shape = with_head_sizes(shape, problem, target);

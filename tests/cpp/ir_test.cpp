@@ -122,6 +122,7 @@ TEST(traced_programs_read_back_as_they_print) {
 TEST(what_each_pass_leaves_reads_back) {
   const Specialization gemm{{{"dtype", static_cast<int>(DType::BFloat16)},
                              {"has_bias", 1},
+                             {"is_split", 0},
                              {"block_m", 128},
                              {"block_n", 128},
                              {"block_k", 64},

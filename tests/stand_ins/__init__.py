@@ -57,6 +57,8 @@ class Process:
     """An interpreter with other settings. A process binds to a vendor's library only once."""
 
     def __init__(self, **environment):
+        # The stand-in finds a code object's source in the cache, where no rival's build may win.
+        environment[CACHE_VARIABLE] = f"{os.environ[CACHE_VARIABLE]}/process {os.getpid()}"
         # Any real GPU is hidden from PyTorch, whose tensors a stand-in could not reach.
         environment = {"CUDA_VISIBLE_DEVICES": -1, "HIP_VISIBLE_DEVICES": -1, **environment}
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))

@@ -183,16 +183,18 @@ int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, co
 }
 
 /// A stream is its name. A kernel on one has an int as its second parameter.
-int cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                   const char* stream, void** parameters, void** extra) {
+struct LaunchConfig {
+  unsigned shape[7];  // The grid, the block and the bytes of shared memory.
+  const char* stream;
+};
+int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters,
+                     void** extra) {
   if (function->context != current_context()) return kInvalidContext;
-  if (extra != nullptr || static_cast<int>(shared_bytes) > function->max_shared_bytes) {
+  if (extra != nullptr || static_cast<int>(config->shape[6]) > function->max_shared_bytes) {
     return kInvalidValue;
   }
-  const unsigned shape[] = {grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes};
-  note("launch", shape, 7);
-  if (stream != nullptr) note(stream, static_cast<int*>(parameters[1]), 1);
+  note("launch", config->shape, 7);
+  if (config->stream != nullptr) note(config->stream, static_cast<int*>(parameters[1]), 1);
   return kSuccess;
 }
 

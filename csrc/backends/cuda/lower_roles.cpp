@@ -112,6 +112,7 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
     consumers.insert(consumers.begin(), evaluate("grow_registers", {}, {split->consumer}));
   }
   Block block = rings.set_up();
+  block.push_back(evaluate("follow_previous_kernel"));
   block.push_back({If{at_most(0, beyond), std::move(producer), std::move(consumers)}});
   kernel.threads = kernel.threads + kWarpgroupThreads;
   kernel.producer.clear();
@@ -127,7 +128,11 @@ void lower_roles(Kernel& kernel, Context& context) {
 
   Rings rings(threads);
   Block body = lower_consumers(kernel, threads, rings);
-  if (has_producer) body = with_producer(kernel, context, threads, rings, std::move(body));
+  if (has_producer) {
+    body = with_producer(kernel, context, threads, rings, std::move(body));
+  } else {
+    body.insert(body.begin(), evaluate("follow_previous_kernel"));
+  }
   body.insert(body.begin(), {{threads.lane}, {threads.warp}});
   kernel.body = std::move(body);
   flatten_buffers(kernel);

@@ -1,6 +1,7 @@
 #include "backends/cuda/rings.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -8,32 +9,61 @@
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "passes/plan_shared.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
+// A counter's low bits are the slot, and the next is the parity. A depth that is no power of two
+// makes it jump the unused values, which costs less than a division.
+
 Expr counter(const std::string& name) { return load(name, DType::UInt32, {0}); }
-Stmt advance(const std::string& name) { return {Store{name, {0}, counter(name) + 1}}; }
 
-Expr slot_of(const Buffer& tile, const Expr& turn) {
-  return tile.ring == 1 ? 0 : cast(turn % tile.ring, DType::Int32);
+Expr slot_in(const std::string& name, int depth) {
+  return depth == 1 ? 0 : cast(counter(name) % next_power_of_two(depth), DType::Int32);
 }
-Expr parity_of(const Buffer& tile, const Expr& turn) {
-  return cast(turn / tile.ring % 2, DType::Int32);
+Expr parity_in(const std::string& name, int depth) {
+  return cast(counter(name) / next_power_of_two(depth) % 2, DType::Int32);
 }
 
-/// Adds the rings whose first reader lies inside a loop or a branch.
-void find_skippable(const Block& block, Names& rings) {
-  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
-    for (const Block* inner : blocks_of(*stmt)) find_skippable(*inner, rings);
-    const auto* handoff = stmt->as<Handoff>();
-    if (handoff == nullptr || handoff->kind != Handoff::Kind::Acquire) continue;
-    const auto reader = std::find_if(stmt, block.end(), [&](const Stmt& later) {
-      return effects_of(later).reads.contains(handoff->buffer);
-    });
-    if (reader == block.end() || reader->as<Gemm>() == nullptr) rings.insert(handoff->buffer);
+/// Just before the first slot of the first round.
+Stmt reset(const std::string& name, int depth) {
+  return {Store{name, {0}, integer(next_power_of_two(depth) + depth - 1, DType::UInt32)}};
+}
+Stmt advance(const std::string& name, int depth) {
+  const Expr wraps = equal(slot_in(name, depth), depth - 1);
+  const Expr step =
+      is_power_of_two(depth) ? 1 : select(wraps, next_power_of_two(depth) - depth + 1, 1);
+  return {Store{name, {0}, counter(name) + step}};
+}
+
+/// How the consumers use the rings.
+struct Usage {
+  std::vector<std::string> order;  ///< Of first acquiring.
+  /// For each tile, the unbroken runs of acquires or of releases that it is part of.
+  std::map<std::string, std::vector<const Stmt*>> runs;
+  Names skippable;  ///< Their first reader lies inside a loop or a branch.
+
+  void add(const Block& block) {
+    const Stmt* run = nullptr;
+    for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+      for (const Block* inner : blocks_of(*stmt)) add(*inner);
+      const auto* handoff = stmt->as<Handoff>();
+      if (handoff == nullptr) {
+        run = nullptr;
+        continue;
+      }
+      if (run == nullptr || run->as<Handoff>()->kind != handoff->kind) run = &*stmt;
+      if (!runs.contains(handoff->buffer)) order.push_back(handoff->buffer);
+      runs[handoff->buffer].push_back(run);
+      if (handoff->kind != Handoff::Kind::Acquire) continue;
+      const auto reader = std::find_if(stmt, block.end(), [&](const Stmt& later) {
+        return effects_of(later).reads.contains(handoff->buffer);
+      });
+      if (reader == block.end() || reader->as<Gemm>() == nullptr) skippable.insert(handoff->buffer);
+    }
   }
-}
+};
 
 }  // namespace
 
@@ -43,136 +73,141 @@ Rings::Rings(Threads& threads) : threads_(threads) {
   walk(kernel.body, [&](const Stmt& stmt) {
     if (stmt.as<Gemm>() == nullptr) plainly_read.merge(own_effects(stmt).reads);
   });
-  Names skippable;
-  find_skippable(kernel.body, skippable);
-  int64_t barriers = 0;
-  for (size_t i = 0, count = kernel.buffers.size(); i < count; ++i) {
-    const Buffer& tile = kernel.buffers[i];
-    if (tile.ring == 0) continue;
-    rings_[tile.name] = {&tile, barriers,
-                         threads.add_registers(tile.name + "_turns", DType::UInt32, 1).name,
-                         threads.add_registers(tile.name + "_releases", DType::UInt32, 1).name,
-                         plainly_read.contains(tile.name) ? Leaving::AfterSyncWarp
-                         : skippable.contains(tile.name)  ? Leaving::LaneByLane
-                                                          : Leaving::AfterWgmma};
-    barriers += int64_t{2} * tile.ring;
+  Usage usage;
+  usage.add(kernel.body);
+
+  std::map<std::tuple<std::vector<const Stmt*>, int, Leaving>, Ring*> alike;
+  for (const std::string& name : usage.order) {
+    const Buffer& tile = kernel.buffer(name);
+    const Leaving leaving = plainly_read.contains(name)      ? Leaving::AfterSyncWarp
+                            : usage.skippable.contains(name) ? Leaving::LaneByLane
+                                                             : Leaving::AfterWgmma;
+    Ring*& ring = alike[{usage.runs[name], tile.ring, leaving}];
+    if (ring == nullptr) ring = &add_ring(tile, leaving);
+    ring->slot_bytes += tile.bytes() / tile.ring;
+    if (tile.multicast) ring->sharers = kernel.cluster;
+    ring_of_[name] = ring;
   }
   if (rings_.empty()) return;
   const int64_t offset = planned_shared_bytes(kernel);
-  Buffer& buffer = kernel.add_buffer("ring_barriers", Space::Shared, DType::UInt64, {barriers});
+  Buffer& buffer =
+      kernel.add_buffer("ring_barriers", Space::Shared, DType::UInt64, {barrier_count_});
   buffer.offset = offset;
   barriers_ = buffer.name;
 }
 
-Expr Rings::full(const Ring& ring, const Expr& turn) const {
-  return address(barriers_, slot_of(*ring.tile, turn) + ring.first_barrier);
+Rings::Ring& Rings::add_ring(const Buffer& leader, Leaving leaving) {
+  Ring& ring = rings_.emplace_back(Ring{leader.name, leader.ring, leaving, barrier_count_});
+  barrier_count_ += int64_t{2} * ring.depth;
+  ring.taken = threads_.add_registers(leader.name + "_taken", DType::UInt32, 1).name;
+  ring.released = threads_.add_registers(leader.name + "_released", DType::UInt32, 1).name;
+  return ring;
 }
 
-Expr Rings::free(const Ring& ring, const Expr& turn) const {
-  return address(barriers_, slot_of(*ring.tile, turn) + ring.first_barrier + ring.tile->ring);
+Expr Rings::full(const Ring& ring, const Expr& slot) const {
+  return address(barriers_, slot + ring.first_barrier);
 }
 
-int Rings::sharers(const Ring& ring) const {
-  return ring.tile->multicast ? threads_.kernel.cluster : 1;
+Expr Rings::free(const Ring& ring, const Expr& slot) const {
+  return address(barriers_, slot + ring.first_barrier + ring.depth);
 }
 
 Block Rings::set_up() const {
   Block block;
-  Block barriers;
-  for (const auto& [name, ring] : rings_) {
-    for (const std::string& each : {ring.turns, ring.releases})
-      block.push_back({Store{each, {0}, zero(DType::UInt32)}});
-    for (int slot = 0; slot < ring.tile->ring; ++slot) {
-      barriers.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
-      barriers.push_back(evaluate(
-          "mbarrier_init", {free(ring, slot), int64_t{threads_.warps} * sharers(ring) *
-                                                  (ring.leaving == Leaving::LaneByLane ? 32 : 1)}));
+  Block once;
+  for (const TensorMap& map : threads_.kernel.maps)
+    once.push_back(evaluate("prefetch_map", {variable(map.name, DType::Handle)}));
+  for (const Ring& ring : rings_) {
+    append(block, {reset(ring.taken, ring.depth), reset(ring.released, ring.depth)});
+    const int releases =
+        threads_.warps * ring.sharers * (ring.leaving == Leaving::LaneByLane ? 32 : 1);
+    for (int slot = 0; slot < ring.depth; ++slot) {
+      once.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
+      once.push_back(evaluate("mbarrier_init", {free(ring, slot), releases}));
     }
   }
-  barriers.push_back(evaluate("fence_async"));
+  once.push_back(evaluate("fence_async"));
   append(block, when(both(equal(threads_.warp.variable(), 0), equal(threads_.lane.variable(), 0)),
-                     std::move(barriers)));
+                     std::move(once)));
   block.push_back(evaluate(threads_.kernel.cluster > 1 ? "sync_cluster" : "sync_block"));
   return block;
 }
 
-Stmt Rings::await_free(const Ring& ring) const {
-  const Expr turn = counter(ring.turns);
-  return evaluate("mbarrier_wait", {free(ring, turn), parity_of(*ring.tile, turn) ^ 1});
+Block Rings::take_next(const Ring& ring, bool when_full) const {
+  const Expr slot = slot_in(ring.taken, ring.depth);
+  const Expr parity = parity_in(ring.taken, ring.depth);
+  return {advance(ring.taken, ring.depth),
+          when_full ? evaluate("mbarrier_wait", {full(ring, slot), parity})
+                    : evaluate("mbarrier_wait", {free(ring, slot), parity ^ 1})};
 }
 
 Block Rings::fill(const Copy& copy) {
-  const Ring& ring = rings_.at(copy.target.buffer);
-  const Buffer& tile = *ring.tile;
-  const Expr turn = counter(ring.turns);
+  const Buffer& tile = threads_.kernel.buffer(copy.target.buffer);
+  const Ring& ring = *ring_of_.at(tile.name);
+  const Expr slot = slot_in(ring.taken, ring.depth);
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
-  const int blocks = sharers(ring);
+  const int blocks = tile.multicast ? ring.sharers : 1;
   const TensorView view(threads_.kernel, copy.source, tile, rows / blocks);
   const Expr first_row = rank_in_cluster(blocks) * (rows / blocks);
 
-  Block block{await_free(ring),
-              evaluate("mbarrier_expect", {full(ring, turn), tile.bytes() / tile.ring})};
-  append(block,
-         threads_.unrolled(
-             "panel", tile.shape()[panel.dimension] / panel.width, [&](const Expr& index) -> Block {
-               Exprs corner{first_row, first_row};
-               corner[panel.dimension] = index * panel.width;
-               Exprs arguments = view.coordinates(corner);
-               const Expr place = address(tile.name, slot_of(tile, turn) * tile.slot_elements() +
-                                                         (index * rows + first_row) * panel.width);
-               arguments.insert(arguments.begin(), {place, view.map(), full(ring, turn)});
-               if (blocks > 1) return {evaluate("tma_multicast", std::move(arguments), {blocks})};
-               return {evaluate("tma_load", std::move(arguments))};
-             }));
-  block.push_back(advance(ring.turns));
+  Block block;
+  if (tile.name == ring.leader) {
+    block = take_next(ring, false);
+    block.push_back(evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes}));
+  }
+  const int64_t panels = tile.shape()[panel.dimension] / panel.width;
+  append(block, threads_.unrolled("panel", panels, [&](const Expr& index) -> Block {
+    Exprs corner{first_row, first_row};
+    corner[panel.dimension] = index * panel.width;
+    Exprs arguments = view.coordinates(corner);
+    const Expr place =
+        address(tile.name, slot * tile.slot_elements() + (index * rows + first_row) * panel.width);
+    arguments.insert(arguments.begin(), {place, view.map(), full(ring, slot)});
+    if (blocks > 1) return {evaluate("tma_multicast", std::move(arguments), {blocks})};
+    return {evaluate("tma_load", std::move(arguments))};
+  }));
   return block;
 }
 
 Block Rings::drain() {
   Block block;
-  for (const auto& entry : rings_) {
-    const Ring& ring = entry.second;
-    if (!ring.tile->multicast) continue;
-    append(block, threads_.unrolled("slot", ring.tile->ring, [&](const Expr& /*slot*/) -> Block {
-      return {await_free(ring), advance(ring.turns)};
-    }));
+  for (const Ring& ring : rings_) {
+    if (ring.sharers == 1) continue;
+    append(block, threads_.unrolled("slot", ring.depth,
+                                    [&](const Expr& /*slot*/) { return take_next(ring, false); }));
   }
   return block;
 }
 
 Block Rings::hand_off(const Handoff& handoff) const {
-  const Ring& ring = rings_.at(handoff.buffer);
-  if (handoff.kind == Handoff::Kind::Acquire) {
-    const Expr turn = counter(ring.turns);
-    return {evaluate("mbarrier_wait", {full(ring, turn), parity_of(*ring.tile, turn)}),
-            advance(ring.turns)};
-  }
-  Block block;
+  const Ring& ring = *ring_of_.at(handoff.buffer);
+  if (handoff.buffer != ring.leader) return {};
+  if (handoff.kind == Handoff::Kind::Acquire) return take_next(ring, true);
+
+  Block block{advance(ring.released, ring.depth)};
   if (ring.leaving == Leaving::AfterSyncWarp) block.push_back(evaluate("sync_warp"));
-  const Expr barrier = free(ring, counter(ring.releases));
+  const Expr barrier = free(ring, slot_in(ring.released, ring.depth));
   const Expr lane = threads_.lane.variable();
   const auto arrive = [&](const Expr& rank) {
-    return sharers(ring) > 1 ? evaluate("mbarrier_arrive_in", {barrier, rank})
-                             : evaluate("mbarrier_arrive", {barrier});
+    return ring.sharers > 1 ? evaluate("mbarrier_arrive_in", {barrier, rank})
+                            : evaluate("mbarrier_arrive", {barrier});
   };
   if (ring.leaving == Leaving::LaneByLane) {
-    for (int rank = 0; rank < sharers(ring); ++rank) block.push_back(arrive(rank));
+    for (int rank = 0; rank < ring.sharers; ++rank) block.push_back(arrive(rank));
   } else {
-    append(block, when(less(lane, sharers(ring)), {arrive(lane)}));
+    append(block, when(less(lane, ring.sharers), {arrive(lane)}));
   }
-  block.push_back(advance(ring.releases));
   return block;
 }
 
 void Rings::select_slots(Block& consumers) const {
   rewrite_exprs(consumers, [&](const Expr& expr) {
-    const auto found = expr->op == Op::Address ? rings_.find(expr->name) : rings_.end();
-    if (found == rings_.end()) return expr;
-    const Buffer& tile = *found->second.tile;
-    return address(
-        tile.name,
-        slot_of(tile, counter(found->second.turns) - 1) * tile.slot_elements() + expr.operand(0));
+    const auto found = expr->op == Op::Address ? ring_of_.find(expr->name) : ring_of_.end();
+    if (found == ring_of_.end()) return expr;
+    const Expr slot = slot_in(found->second->taken, found->second->depth);
+    return address(expr->name,
+                   slot * threads_.kernel.buffer(expr->name).slot_elements() + expr.operand(0));
   });
 }
 

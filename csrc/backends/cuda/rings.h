@@ -1,14 +1,17 @@
 // Ring buffers, as transaction barriers.
 //
 // Each slot has two. "Full" completes when TMA has delivered the slot's bytes, and "free" when each
-// consumer warp has released it. Every role counts its own turns: turn n uses slot n % depth, and
-// the parity of n / depth tells that turn's phase from the one before.
+// consumer warp has released it. Every role counts its own slots, and the parity of its round
+// tells one round's phase from the one before.
 //
-// A multicast slot is free when the warps of every block in the cluster have released it.
+// Tiles that are always acquired together and released together, as a product's operands are, share
+// one ring of barriers. A multicast slot is free when every block of the cluster has released it.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "lowering/threads.h"
 
@@ -40,21 +43,26 @@ class Rings {
   };
 
   struct Ring {
-    const Buffer* tile;
-    int64_t first_barrier;
-    std::string turns;  ///< Fills for the producer, and acquires for a consumer.
-    std::string releases;
+    std::string leader;  ///< The tile that is acquired first. It acts for them all.
+    int depth;
     Leaving leaving;
+    int64_t first_barrier;
+    int sharers = 1;         ///< The blocks that fill and release it together.
+    int64_t slot_bytes = 0;  ///< Over all its tiles.
+    std::string taken{};     ///< Counts the slots filled or acquired,
+    std::string released{};  ///< and those released.
   };
 
-  [[nodiscard]] Expr full(const Ring& ring, const Expr& turn) const;
-  [[nodiscard]] Expr free(const Ring& ring, const Expr& turn) const;
-  [[nodiscard]] Stmt await_free(const Ring& ring) const;
-  /// The blocks that fill and release it together.
-  [[nodiscard]] int sharers(const Ring& ring) const;
+  Ring& add_ring(const Buffer& leader, Leaving leaving);
+  [[nodiscard]] Expr full(const Ring& ring, const Expr& slot) const;
+  [[nodiscard]] Expr free(const Ring& ring, const Expr& slot) const;
+  /// Moves on to the next slot, and waits until it is full or free.
+  [[nodiscard]] Block take_next(const Ring& ring, bool when_full) const;
 
   Threads& threads_;
-  std::map<std::string, Ring> rings_;
+  std::deque<Ring> rings_;
+  std::map<std::string, const Ring*> ring_of_;  ///< By tile.
+  int64_t barrier_count_ = 0;
   std::string barriers_;
 };
 

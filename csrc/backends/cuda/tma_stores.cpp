@@ -164,6 +164,13 @@ class StagedStore {
     return address(staging_.name,
                    slot(panel) + Threads::shared_address(staging_, within).operand(0));
   }
+  /// The constant's columns take bits that the thread's leave clear, and its rows are whole spans
+  /// of the swizzle. So a panel needs only a few addresses, each with several fixed offsets.
+  [[nodiscard]] Expr place(const Expr& panel, const SplitIndex& within) const {
+    const Expr own = Threads::shared_address(staging_, within.thread).operand(0);
+    return address(staging_.name,
+                   slot(panel) + (own ^ within.constant[1]) + within.constant[0] * columns_);
+  }
   /// Of this warp's part of a panel, in the tile.
   [[nodiscard]] Exprs corner(const Expr& panel) const {
     return warp_corner(threads_, *fragment_.layout, panel * (columns_ / 2)).sum();
@@ -179,13 +186,14 @@ class StagedStore {
       });
       const Expr registers = address(vector.name, 0);
       block.push_back(
-          by_matrices ? evaluate("store_matrices",
-                                 {place(panel, SplitIndex{matrix_row(lane_), {0, v * 16}}.sum()),
-                                  registers})
-                      : evaluate("store_shared",
-                                 {place(panel, {lane_ / 4 + v % 2 * 8, v / 2 * 8 + lane_ % 4 * 2}),
-                                  registers},
-                                 {count}));
+          by_matrices
+              ? evaluate("store_matrices",
+                         {place(panel, SplitIndex{matrix_row(lane_), {0, v * 16}}), registers})
+              : evaluate(
+                    "store_shared",
+                    {place(panel, SplitIndex{{lane_ / 4, lane_ % 4 * 2}, {v % 2 * 8, v / 2 * 8}}),
+                     registers},
+                    {count}));
       return block;
     });
   }

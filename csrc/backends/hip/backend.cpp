@@ -11,6 +11,7 @@
 #include "passes/convert_layouts.h"
 #include "passes/defer_sums.h"
 #include "passes/guard_masks.h"
+#include "passes/guard_maxima.h"
 #include "passes/hold_operands.h"
 #include "passes/infer_layouts.h"
 #include "passes/lay_out_shared.h"
@@ -19,7 +20,7 @@
 #include "passes/regularize.h"
 #include "passes/remove_unused.h"
 #include "passes/separate_operands.h"
-#include "passes/skip_unit_scaling.h"
+#include "passes/skip_identities.h"
 #include "passes/slice_gemms.h"
 #include "passes/stage_copies.h"
 #include "passes/stage_loads.h"
@@ -55,7 +56,8 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("convert_layouts", convert_layouts);
   pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
   pipeline.run("guard_masks", guard_masks);
-  pipeline.run("skip_unit_scaling", skip_unit_scaling);
+  pipeline.run("guard_maxima", guard_maxima);
+  pipeline.run("skip_identities", skip_identities);
   pipeline.run("round_operands", round_operands);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.

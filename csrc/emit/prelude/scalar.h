@@ -32,3 +32,9 @@ DEVICE f32 tanh_f32(f32 x) {
   const f32 series = x + x * square * (-1.F / 3 + square * (2.F / 15 - square * (17.F / 315)));
   return square < 0.03F ? series : 1 - 2 / (exp_f32(2 * x) + 1);
 }
+
+// count / divisor, neither negative, given 0xffffffff / divisor. The estimate is at most 1 short.
+DEVICE i32 quotient(i32 count, i32 divisor, u32 reciprocal) {
+  const i32 estimate = static_cast<i32>(u64{static_cast<u32>(count)} * reciprocal >> 32);
+  return estimate + (count - estimate * divisor >= divisor);
+}

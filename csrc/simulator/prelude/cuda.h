@@ -5,6 +5,7 @@
 // ---- Threads ----
 
 DEVICE i32 block_count() { return simulator::block().block_count(); }
+DEVICE void follow_previous_kernel() {}
 DEVICE void sync_cluster(SITE) { simulator::block().sync_cluster(site); }
 DEVICE void sync_warp(SITE) { simulator::block().sync_warp(site); }
 template <int Threads>
@@ -57,6 +58,7 @@ struct TensorMap {
   const simulator::TensorMap* encoded;
 };
 
+DEVICE void prefetch_map(const TensorMap&) {}
 template <class T>
 DEVICE void tma_load(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i32 x, i32 y, i32 z,
                      i32 w, SITE) {

@@ -23,6 +23,13 @@ DEVICE i32 warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 DEVICE i32 block_index() { return blockIdx.x; }
 DEVICE i32 block_count() { return gridDim.x; }
 
+// Our kernels may start before the one ahead of them in the stream has ended, and set themselves up
+// meanwhile. This waits for its end, so it comes before any access to a tensor. It also lets the
+// next kernel start in the same way.
+DEVICE void follow_previous_kernel() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 DEVICE void sync_block() { __syncthreads(); }
 // A barrier among all threads of the cluster, after which their mbarriers are ready for each other.
 DEVICE void sync_cluster() {
@@ -188,7 +195,7 @@ DEVICE void mbarrier_expect(Shared<u64> barrier, i32 bytes) {
 DEVICE void mbarrier_wait(Shared<u64> barrier, i32 parity) {
   asm volatile(
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-      " @!done bra again; }" ::"r"(address_of(barrier)),
+      " @!done bra.uni again; }" ::"r"(address_of(barrier)),
       "r"(parity)
       : "memory");
 }
@@ -201,6 +208,9 @@ struct alignas(64) TensorMap {
   u64 words[16];
 };
 
+DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 template <class T>
 DEVICE void tma_load(Shared<T> to, const TensorMap& map, Shared<u64> barrier, i32 x, i32 y, i32 z,
                      i32 w) {

@@ -9,6 +9,6 @@ namespace tlt {
 /// Requires: `convert_layouts`.
 /// Ensures: a warp skips such a statement when all of its factors are 1, and likewise
 /// `x[i, j] -= shift[i]` when all of its shifts are 0. No value changes.
-void skip_unit_scaling(Kernel& kernel, Context& context);
+void skip_identities(Kernel& kernel, Context& context);
 
 }  // namespace tlt

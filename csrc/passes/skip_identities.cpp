@@ -1,0 +1,63 @@
+#include "passes/skip_identities.h"
+
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "ir/visit.h"
+#include "passes/warp_vote.h"
+
+namespace tlt {
+namespace {
+
+/// The test pays when each factor scales at least this many registers.
+constexpr int64_t kLeastRatio = 8;
+
+/// The one store of a parallel loop, which may stand under a condition. Otherwise null.
+const Store* store_of(const Stmt& stmt) {
+  const auto* loop = stmt.as<Parallel>();
+  const If* branch = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<If>() : nullptr;
+  if (branch == nullptr) return sole_store(stmt);
+  return branch->then.size() == 1 && branch->otherwise.empty() ? branch->then[0].as<Store>() : nullptr;
+}
+
+/// The fragment by which a store scales or shifts a far larger one, or null.
+const Buffer* factor_of(const Store& store, const Kernel& kernel) {
+  const Op op = store.value->op;
+  if (op != Op::Multiply && op != Op::Subtract) return nullptr;
+  const Buffer& scaled = kernel.buffer(store.buffer);
+  const Expr before = load(scaled.name, scaled.dtype(), store.indices);
+  for (int side = 0; side < (op == Op::Multiply ? 2 : 1); ++side) {
+    const Expr& other = store.value.operand(1 - side);
+    if (store.value.operand(side) != before || other->op != Op::Load) continue;
+    const Buffer& factor = kernel.buffer(other->name);
+    if (scaled.space == Space::Fragment && factor.space == Space::Fragment &&
+        scaled.layout->size(Axis::Register) >= kLeastRatio * factor.layout->size(Axis::Register)) {
+      return &factor;
+    }
+  }
+  return nullptr;
+}
+
+Block guarded(Stmt stmt, Kernel& kernel, Context& context) {
+  const Store* store = store_of(stmt);
+  const Buffer* factor = store != nullptr ? factor_of(*store, kernel) : nullptr;
+  if (factor == nullptr) return {std::move(stmt)};
+  const int neutral = store->value->op == Op::Multiply ? 1 : 0;
+  context.note(stmt.location, "skipped while `", factor->name, "` is ", neutral);
+  const auto differs = [&](const Exprs& at) {
+    return apply(Op::NotEqual, {load(factor->name, factor->dtype(), at), neutral});
+  };
+  return if_any_in_warp(*factor, differs, {std::move(stmt)}, kernel);
+}
+
+}  // namespace
+
+void skip_identities(Kernel& kernel, Context& context) {
+  for (Stmt& outer : kernel.body) {
+    if (!contains<For>(outer)) continue;
+    for (Block* block : blocks_of(outer))
+      rewrite(*block, [&](Stmt stmt) { return guarded(std::move(stmt), kernel, context); });
+  }
+}
+
+}  // namespace tlt
