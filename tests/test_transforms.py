@@ -30,6 +30,12 @@ def assert_same(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+def launches(function, *inputs):
+    before = tlt.stats().launches
+    function(*inputs)
+    return tlt.stats().launches - before
+
+
 def by_transform(function, grad_out, *inputs):
     out, pull_back = vjp(function, *inputs)
     return out, *pull_back(grad_out)
@@ -72,11 +78,9 @@ def test_per_sample_gradients_equal_a_loop(place, in_dims, mask_shape, route):
 
 
 @each("route", list(ROUTES))
-def test_vmap_is_one_launch_and_autograd_sees_through_it(place, route):
+def test_vmap_is_one_call_and_autograd_sees_through_it(place, route):
     attention, (*qkv, grad_out) = ROUTES[route], place.randn(4, 3, 2, 2, 9, 64)
-    before = tlt.stats().launches
-    vmap(attention)(*qkv)
-    assert tlt.stats().launches == before + 1
+    assert launches(vmap(attention), *qkv) == launches(attention, *(each[0] for each in qkv))
     expected = with_gradients(tlt.scaled_dot_product_attention, qkv, grad_out)
     assert_same(with_gradients(vmap(attention), qkv, grad_out), expected)
 

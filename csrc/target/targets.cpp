@@ -180,19 +180,21 @@ Target sm_90a() {
   target.lanes = 32;
   target.shared_bytes = 232448;
   target.registers = 65536;
-  target.rates = {.megahertz = 1700,
+  // The rates of the matrix cores, the exponentials and the two memories on the chip are the
+  // hardware's. The others were fitted to an H100's timings of 518 kernels on 41 shapes.
+  target.rates = {.megahertz = 1750,
                   .products = 2048,
                   .float32_products = 128,
-                  .operations = 128,
+                  .operations = 256,
                   .exponentials = 16,
                   .shared_bytes = 128,
                   .cache_bytes = 64,
-                  .store_bytes = 24,
+                  .store_bytes = 12,
                   .cached_bytes = 40e6,
-                  .memory_bytes = 1800,
-                  .latency = 1000,
-                  .handoff = 150,
-                  .launch = 3000};
+                  .memory_bytes = 1650,
+                  .latency = 1200,
+                  .handoff = 120,
+                  .launch = 1600};
   target.matrix_instructions = mma_instructions();
   target.warpgroup_gemm = true;
   target.tensor_copies = true;

@@ -9,7 +9,7 @@ namespace tlt {
 namespace {
 
 /// A step lasts this norm of its units' loads: 1 would add them up, and infinity take the largest.
-constexpr double kOverlap = 3;
+constexpr double kOverlap = 4;
 
 struct Load {
   std::string_view unit;
@@ -63,21 +63,27 @@ class Estimator {
         Load{"the vector units", sharing * vector},
         Load{"shared memory", sharing * shared_traffic() / rates_.shared_bytes},
         Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes},
-        Load{"latency", rates_.latency / std::max(chosen_.stages - 1, 1)},
+        Load{"latency", rates_.latency / steps_ahead()},
         Load{"one warp's pace", rates_.handoff + (matrix + vector) / warps}};
     double step = 0;
     for (const Load& load : loads) step += std::pow(load.cycles, kOverlap);
-    step = std::pow(step, 1 / kOverlap);
-
-    const double ends = rates_.latency / 2 + work_.once.stored_bytes / rates_.store_bytes;
-    const double busy = steps_in_turn(places) * step + std::ceil(blocks() / places) * ends;
-    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    // Blocks that share a processor, or a ring, also wait for each other.
     const bool clustered = chosen_.cluster_x * chosen_.cluster_y > 1;
-    const double launches = (1 + work_.other_kernels + (clustered ? 0.5 : 0)) * rates_.launch;
+    step = std::pow(step, 1 / kOverlap) + rates_.handoff * (sharing - 1 + (clustered ? 0.1 : 0));
+
+    const double held =
+        target_.tensor_copies && chosen_.held_operands != 0 ? work_.resident_bytes : 0;
+    const double ends = rates_.latency / 2 + held / rates_.shared_bytes +
+                        work_.once.stored_bytes / rates_.store_bytes;
+    // The last tile's ends overlap nothing, not even the memory's time.
+    const double busy = steps_in_turn(places) * step + (std::ceil(blocks() / places) - 1) * ends;
+    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    const double launches = (1 + work_.other_kernels + (clustered ? 1 : 0)) * rates_.launch;
     Estimate result = footprint();
-    result.microseconds = (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + launches +
-                           work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
-                          rates_.megahertz;
+    result.microseconds =
+        (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + ends + launches +
+         work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
+        rates_.megahertz;
     result.limit = memory > busy ? "memory" : std::ranges::max(loads, {}, &Load::cycles).unit;
     result.waves = blocks() / places;
     return result;
@@ -95,6 +101,11 @@ class Estimator {
     if (work_.mean_steps == work_.most_steps)
       return std::ceil(blocks() / places) * work_.most_steps;
     return std::max(work_.most_steps, (blocks() / places + 0.25) * work_.mean_steps);
+  }
+
+  /// A product keeps two slots busy, since each step's gemm overlaps the next.
+  [[nodiscard]] int steps_ahead() const {
+    return std::max(chosen_.stages - (problem_.operation == Operation::Gemm ? 2 : 1), 1);
   }
 
   /// Tensors that fit the last cache are most likely still there.
