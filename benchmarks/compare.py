@@ -1,184 +1,109 @@
 """Times our kernels beside each of PyTorch's backends, interleaved in one run.
 
     python benchmarks/compare.py                            # every suite, on the best device
-    python benchmarks/compare.py attention --shape 4,16,4096,128
-    python benchmarks/compare.py gemm --shape 4096,4096,4096 --dtype float16
+    python benchmarks/compare.py forward backward --shape 4,16,4096,128 --triton
+    python benchmarks/compare.py gemm --shape 4096,4096,4096 --dtype float16 --sustained
 
-Our result must meet the accuracy rule before it is timed. A figure is the median of the rounds;
-on a GPU a round is one replay of a graph of about 4 ms. `host` times tiny calls without graphs.
+Our result must meet the accuracy rule before it is timed. docs/performance.md gives the method.
 """
 
 import argparse
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import contextlib
+import json
+import statistics
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import latency
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from suites import SUITES, TRITON, Case, Setting
 
-import tilelang_torch as tlt
-from tilelang_torch import _accuracy, _demo, _timing
+from tilelang_torch import _compiler, _demo, _timing
 from tilelang_torch.__main__ import sizes
 
-Shape = tuple[int, ...]
-
-# Batch, heads, length and head size; then M, N and K of x @ w.T.
-GPU_SHAPES: dict[str, list[Shape]] = {
-    "attention": [
-        (16384 // length, 2048 // size, length, size)
-        for size in (64, 128, 256)
-        for length in (1024, 4096, 16384)
-    ],
-    "gemm": [
-        *((size, size, size) for size in (1024, 2048, 4096, 8192)),
-        (4096, 6144, 4096),
-        (4096, 4096, 14336),
-        (16, 4096, 4096),
-    ],
-}
-CPU_SHAPES: dict[str, list[Shape]] = {
-    "attention": [(1, 12, 128, 64), (1, 8, 1024, 64), (1, 4, 2048, 128)],
-    "gemm": [(256, 256, 256), (1024, 1024, 1024), (128, 3072, 768), (1, 3072, 768)],
-}
-ATTENTION_BACKENDS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-MOST_SCORES_FOR_MATH = 2**30  # That backend holds them all, in float32, several times over.
+NAMES = [*SUITES, "host", "first"]
 
 
-@dataclass
-class Case:
-    label: str
-    flop: float
-    calls: dict[str, _timing.Call]  # The first is "ours".
+def measure(case: Case, scale: float, arguments: argparse.Namespace) -> dict[str, Any]:
+    seconds = _timing.race(case.calls, arguments.device, arguments.rounds, arguments.sustained)
+    rates = {name: case.work / each / scale for name, each in seconds.items()}
+    best = max((name for name in rates if name not in ("ours", TRITON)), key=rates.__getitem__)
+    ratio = rates["ours"] / rates[best]
+    figures = "  ".join(f"{name} {rate:6.1f}" for name, rate in rates.items())
+    print(f"  {case.label:32} {ratio:6.3f}x {best:10} {figures}", flush=True)
+    return {"label": case.label, "ratio": ratio, "best": best, "rates": rates}
 
 
-def runs(call: _timing.Call) -> bool:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            call()
-        except RuntimeError:
-            return False
-    return True
-
-
-def pytorch_attention(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-    with sdpa_kernel(backend):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
-
-
-def check_attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> None:
-    """Checks the first and the last head by the rule, and that every other is finite."""
-    assert out.isfinite().all(), "the result is not finite"
-    for i in (0, -1):
-        head_out, head_q, head_k, head_v = (tensor[i, i][None] for tensor in (out, q, k, v))
-        _accuracy.check(
-            head_out, _accuracy.plain_attention, head_q, head_k, head_v, is_causal=causal
+def run_suite(name: str, setting: Setting, arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    suite, on_gpu = SUITES[name], arguments.device.type == "cuda"
+    shapes = suite.gpu_shapes if on_gpu else suite.cpu_shapes
+    shapes = [each for each in arguments.shape or shapes if len(each) == len(shapes[0])]
+    unit = "GB/s" if suite.counts_bytes else "TFLOP/s" if on_gpu else "GFLOP/s"
+    print(f"{name}: ours over PyTorch's best, then {unit}")
+    rows = [
+        measure(case, 1e12 if unit == "TFLOP/s" else 1e9, arguments)
+        for shape in shapes
+        for case in suite.cases(shape, setting)
+    ]
+    if len(ratios := [row["ratio"] for row in rows]) > 1:
+        print(
+            f"  geometric mean {statistics.geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x"
         )
+    return rows
 
 
-def attention_cases(shape: Shape, randn: Callable[..., Tensor]) -> Iterator[Case]:
-    batch, heads, length, size = shape
-    q, k, v = (randn(batch, length, heads, size).transpose(1, 2) for _ in range(3))
-    scores = batch * heads * length**2
-    for causal in (False, True):
-        ours = partial(tlt.scaled_dot_product_attention, q, k, v, is_causal=causal)
-        check_attention(ours(), q, k, v, causal)
-        calls: dict[str, _timing.Call] = {"ours": ours}
-        for name, backend in ATTENTION_BACKENDS.items():
-            theirs = partial(pytorch_attention, backend, q, k, v, causal=causal)
-            if (name != "math" or scores < MOST_SCORES_FOR_MATH) and runs(theirs):
-                calls[name] = theirs
-        yield Case(f"{shape}{' causal' * causal}", 4 * scores * size / (1 + causal), calls)
-
-
-def gemm_cases(shape: Shape, randn: Callable[..., Tensor]) -> Iterator[Case]:
-    m, n, k = shape
-    x, w = randn(m, k), randn(n, k)
-    ours = partial(torch.ops.tilelang.gemm, x, w.T)
-    _accuracy.check(ours(), _accuracy.plain_gemm, x, w.T)
-    yield Case(str(shape), 2 * m * n * k, {"ours": ours, "matmul": partial(torch.matmul, x, w.T)})
-
-
-SUITES = {"attention": (attention_cases, 4), "gemm": (gemm_cases, 3)}
-
-
-def report_speed(case: Case, device: torch.device, rounds: int) -> None:
-    seconds = _timing.race(case.calls, device, rounds)
-    scale = 1e12 if device.type == "cuda" else 1e9
-    rates = "  ".join(f"{name} {case.flop / each / scale:6.1f}" for name, each in seconds.items())
-    ours = seconds.pop("ours")
-    best = min(seconds, key=seconds.__getitem__)
-    print(f"  {case.label:32} {seconds[best] / ours:5.2f}x {best:10} {rates}", flush=True)
-
-
-def report_host_time(randn: Callable[..., Tensor], rounds: int) -> None:
-    """Few enough calls that a GPU's queue never fills, so the host never waits for it."""
-    q, x = randn(1, 1, 8, 64), randn(8, 64)
-    calls: dict[str, _timing.Call] = {
-        "flash_attn": partial(torch.ops.tilelang.flash_attn, q, q, q),
-        "our sdpa": partial(tlt.scaled_dot_product_attention, q, q, q),
-        "PyTorch's sdpa": partial(F.scaled_dot_product_attention, q, q, q),
-        "gemm": partial(torch.ops.tilelang.gemm, x, x.T),
-        "matmul": partial(torch.matmul, x, x.T),
-    }
-
-    def after_draining(call: _timing.Call) -> float:
-        call()
-        if q.is_cuda:
-            torch.cuda.synchronize()
-        return _timing.host_timer(call, 200)()
-
-    timers = {name: partial(after_draining, call) for name, call in calls.items()}
-    for mode in (torch.inference_mode, torch.no_grad):
-        with mode():
-            seconds = _timing.medians(timers, rounds)
-        times = "  ".join(f"{name} {each * 1e6:.1f}" for name, each in seconds.items())
-        print(f"  {mode.__name__:16} {times}")
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", metavar="suite", help="attention, gemm or host")
+    parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(NAMES))
     parser.add_argument("--shape", action="append", type=sizes, help="may be repeated")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
-    parser.add_argument("--device", type=torch.device)
+    parser.add_argument("--device", type=torch.device, default=_demo.best_device())
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--triton", action="store_true", help="also FlexAttention and Inductor's GEMM"
+    )
+    parser.add_argument("--sustained", action="store_true", help="keep the GPU at its power limit")
+    parser.add_argument("--tuned", action="store_true", help="use the tuning file")
+    parser.add_argument("--json", type=Path, help="a file for the figures, which plot.py reads")
     arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - {*SUITES, "host"}:
-        parser.error(f"no suite is named {unknown.pop()}; choose attention, gemm or host")
-    suites = arguments.suites or [*SUITES, "host"]
+    if unknown := set(arguments.suites) - set(NAMES):
+        parser.error(f"no suite is named {unknown.pop()}; choose among {', '.join(NAMES)}")
+    if (arguments.triton or arguments.sustained) and arguments.device.type != "cuda":
+        parser.error("--triton and --sustained need a GPU")
+    arguments.suites = arguments.suites or NAMES
+    ranks = [len(SUITES[name].gpu_shapes[0]) for name in arguments.suites if name in SUITES]
     for shape in arguments.shape or []:
-        if len(shape) not in [SUITES[suite][1] for suite in suites if suite in SUITES]:
+        if len(shape) not in ranks:
             parser.error(f"--shape {shape} suits no chosen suite: attention takes 4 sizes, gemm 3")
+    return arguments
 
-    device = arguments.device or _demo.best_device()
-    on_gpu = device.type == "cuda"
+
+def main() -> None:
+    arguments = parse_arguments()
+    device, on_gpu = arguments.device, arguments.device.type == "cuda"
     if on_gpu and device.index is not None:
         torch.cuda.set_device(device)
+    if not arguments.tuned:
+        _compiler.forget_tuned_configurations()
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
-    randn = partial(torch.randn, dtype=dtype, device=device)
+    setting = Setting(partial(torch.randn, dtype=dtype, device=device), arguments.triton)
     torch.manual_seed(0)
-    print(f"{_demo.describe(device)}; PyTorch {torch.__version__}; {dtype}")
-    for suite in suites:
-        if suite == "host":
-            print("host: microseconds a call")
-            report_host_time(randn, arguments.rounds)
-            continue
-        print(f"{suite}: ours over PyTorch's best, then {'TFLOP/s' if on_gpu else 'GFLOP/s'}")
-        cases, rank = SUITES[suite]
-        for shape in arguments.shape or (GPU_SHAPES if on_gpu else CPU_SHAPES)[suite]:
-            for case in cases(shape, randn) if len(shape) == rank else ():
-                report_speed(case, device, arguments.rounds)
+    heading = f"{_demo.describe(device)}; PyTorch {torch.__version__}; {str(dtype).split('.')[1]}"
+    print(heading)
+
+    # A backward runs on its forward's stream, and the default one cannot be captured.
+    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
+        timed = [name for name in arguments.suites if name in SUITES]
+        results = {name: run_suite(name, setting, arguments) for name in timed}
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"setting": heading, "suites": results}, indent=1))
+    if "host" in arguments.suites:
+        latency.report_warm_calls(setting.randn, arguments.rounds)
+    if "first" in arguments.suites:
+        latency.report_first_calls(device, dtype)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The command line, the benchmarks and the README's example."""
 
+import importlib.util
 import re
 
 import pytest
@@ -54,11 +55,18 @@ def test_the_demo(capsys):
 
 
 @on("cpu", "gpu")
-def test_the_benchmarks(place):
-    options = f"--device {place.device} --shape 1,2,64,64 --shape 64,64,64 --rounds 1"
-    output = output_of(start_python(ROOT / "benchmarks/compare.py", *options.split()))
-    assert len(re.findall(r"\dx \w+ +ours", output)) == 3
+def test_the_benchmarks(place, tmp_path, lacking):
+    results, picture = tmp_path / "results.json", tmp_path / "speed.png"
+    options = f"--device {place.device} --shape 1,4,64,64 --shape 64,64,64 --rounds 1 --json"
+    suites = ["forward", "backward", "mask", "decode", "gemm", "host"]
+    command = ROOT / "benchmarks/compare.py", *suites, *options.split(), results
+    output = output_of(start_python(*command))
+    assert len(re.findall(r"\dx \w+ +ours", output)) == 7
     assert "inference_mode" in output
+    if importlib.util.find_spec("matplotlib") is None:
+        lacking("the plot needs matplotlib")
+    output_of(start_python(ROOT / "benchmarks/plot.py", results, picture))
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/drop_in.md"])

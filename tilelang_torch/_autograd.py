@@ -189,12 +189,13 @@ def _recorder(function: Any, operator: Any) -> Callable[..., Any]:
 def _register(operator: Any, recorded: Callable[..., Any]) -> None:
     """Sends calls that need a derivative to `recorded`, and the others straight on."""
     below_autograd = torch._C._after_autograd_keyset
+    redispatch = operator._handle.redispatch_boxed
 
     def kernel(keys: Any, *arguments: object, **options: object) -> Any:
         backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         if backward or forward_ad._current_level >= 0:
             return recorded(*arguments, **options)
-        return operator.redispatch(keys & below_autograd, *arguments, **options)
+        return redispatch(keys & below_autograd, *arguments, **options)
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)
 

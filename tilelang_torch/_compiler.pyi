@@ -56,6 +56,9 @@ class Build:
 def build(ir: str, specialization: Specialization, target: str) -> Build:
     """Compiles for the target's flagship card, past the caches. Needs no GPU."""
 
+def sources(ir: str, specialization: Specialization, target: str) -> list[str]:
+    """What our compiler alone makes of each kernel."""
+
 def toolchain(target: str) -> Toolchain: ...
 def shipped_program(name: str) -> str: ...
 def runnable_cpu_targets() -> list[str]: ...

@@ -1,5 +1,7 @@
 """Times rival calls in interleaved rounds, so that a drifting clock treats them alike."""
 
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,20 +13,25 @@ Timer = Callable[[], float]
 
 GPU_ROUND_SECONDS = 0.004  # Longer rounds measure the card's power limit, not the kernel.
 GPU_REST_SECONDS = 0.02
+SUSTAINED_SECONDS = 0.3
 CPU_ROUND_SECONDS = 0.05
 MOST_REPEATS = 1000
 
 
-def race(calls: Mapping[str, Call], device: torch.device, rounds: int = 7) -> dict[str, float]:
+def race(
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 7, sustained: bool = False
+) -> dict[str, float]:
     """Each call's median seconds. On a GPU these are graph replays, and leave out host time."""
-    make_timer, round_seconds = (
-        (gpu_timer, GPU_ROUND_SECONDS) if device.type == "cuda" else (host_timer, CPU_ROUND_SECONDS)
-    )
+    on_gpu = device.type == "cuda"
+    make_timer = gpu_timer if on_gpu else host_timer
+    if on_gpu:
+        torch.cuda.empty_cache()  # The last race's graphs leave memory that a capture cannot free.
     timers = {}
     for name, call in calls.items():
         call()  # Compiles.
-        repeats = round(round_seconds / make_timer(call, 1)())
-        timers[name] = make_timer(call, min(max(repeats, 1), MOST_REPEATS))
+        seconds = GPU_ROUND_SECONDS if on_gpu else CPU_ROUND_SECONDS
+        repeats = min(max(round(seconds / make_timer(call, 1)()), 1), MOST_REPEATS)
+        timers[name] = gpu_timer(call, repeats, True) if sustained else make_timer(call, repeats)
     return medians(timers, rounds)
 
 
@@ -43,21 +50,50 @@ def host_timer(call: Call, repeats: int) -> Timer:
     return seconds_a_call
 
 
-def gpu_timer(call: Call, repeats: int) -> Timer:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            call()
+def gpu_timer(call: Call, repeats: int, sustained: bool = False) -> Timer:
+    """A round follows a rest, or if `sustained` a load that brings the card to its power limit."""
+    graph = captured(call, repeats)
     graph.replay()  # The first replay also uploads the graph.
+
+    def replay(times: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(times):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000 / times
 
     def seconds_a_call() -> float:
         torch.cuda.synchronize()
-        time.sleep(GPU_REST_SECONDS)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / repeats
+        if not sustained:
+            time.sleep(GPU_REST_SECONDS)
+            return replay(1) / repeats
+        times = math.ceil(SUSTAINED_SECONDS / replay(1))
+        replay(times)
+        return replay(times) / repeats
 
     return seconds_a_call
+
+
+def captured(call: Call, repeats: int) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this collects no garbage, which would outlast the timing."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(
+        side_stream(stream.device) if stream == torch.cuda.default_stream() else stream
+    ):
+        call()  # A library sets up each stream's workspace at its first use.
+        graph.capture_begin()
+        try:
+            for _ in range(repeats):
+                call()
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
+    return graph
+
+
+@functools.cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

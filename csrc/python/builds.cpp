@@ -89,6 +89,14 @@ void bind_builds(py::module_& module) {
   bind_inspections(module);
   module.def("build", inspect, "ir"_a, "specialization"_a, "target"_a,
              py::call_guard<py::gil_scoped_release>());
+  module.def("sources", [](const std::string& ir, const Specialization& specialization,
+                           const std::string& target) {
+    std::vector<std::string> sources;
+    for (const KernelPlan& kernel :
+         compile_program(ir, specialization, target_named(target)).kernels)
+      sources.push_back(kernel.source.text());
+    return sources;
+  });
   module.def("toolchain", [](const std::string& target) {
     return jit::toolchain_for(jit::flagship_device(target_named(target)));
   });

@@ -1,7 +1,7 @@
 #include "tuning/recommend.h"
 
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "ir/parser.h"
 #include "support/embedded.h"
@@ -64,10 +64,18 @@ std::vector<Candidate> rank_configurations(const Problem& given, const Target& t
     if (is_new) known->second = workload_of(problem, each, target);
     ranking.push_back({each, estimate(known->second, each, problem, target, processors)});
   }
-  std::ranges::stable_sort(ranking, {}, [](const Candidate& candidate) {
-    const Estimate& estimate = candidate.estimate;
-    const bool fits = estimate.objection.empty();
-    return std::tuple(!fits, fits ? estimate.microseconds : candidate.configuration.block_m);
+  // Lengths change from call to call, and each new choice compiles. So attention's only choice is
+  // the number of rows: each comes with its first configuration that fits. The tuner tries the
+  // rest.
+  std::map<int, Configuration> usual;
+  for (const auto& [each, estimate] : ranking) {
+    if (estimate.objection.empty()) usual.try_emplace(each.block_m, each);
+  }
+  std::ranges::stable_sort(ranking, {}, [&](const Candidate& candidate) {
+    const auto& [each, estimate] = candidate;
+    if (!estimate.objection.empty()) return std::pair<int, double>(2, each.block_m);
+    const bool is_usual = problem.operation == Operation::Gemm || usual.at(each.block_m) == each;
+    return std::pair(is_usual ? 0 : 1, estimate.microseconds);
   });
   return ranking;
 }

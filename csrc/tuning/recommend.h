@@ -12,7 +12,8 @@ struct Candidate {
   Estimate estimate;
 };
 
-/// The fastest first, and those that do not fit last. If none fits, the smallest tile comes first.
+/// The recommended one first, and those that do not fit last. If none fits, the smallest comes
+/// first.
 std::vector<Candidate> rank_configurations(const Problem& problem, const Target& target,
                                            int processors);
 

@@ -52,8 +52,13 @@ void add_hopper_knobs(std::vector<Knob>& knobs, const Problem& problem) {
                      return crowded && is_half(problem.dtype) ? Values{1} : Values{2};
                    }});
   if (!is_gemm) {
-    knobs.push_back({"held_operands", &Configuration::held_operands, 0, 1,
-                     [=](const Configuration&) { return plain ? Values{0, 1} : Values{0}; }});
+    knobs.push_back(
+        {"held_operands", &Configuration::held_operands, 0, 1, [=](const Configuration& so_far) {
+           if (!plain) return Values{0};
+           // A narrow tile's reads are too few to be worth the wait before the loop.
+           return forward && so_far.block_k > 64 && problem.m > kFewQueries ? Values{1, 0}
+                                                                            : Values{0, 1};
+         }});
   }
   if (!is_gemm && !forward) return;
   knobs.push_back({"occupancy", &Configuration::occupancy, 1, 2, [=](const Configuration& so_far) {

@@ -1,0 +1,93 @@
+"""What a call costs the host: when it is warm, and when it is a process's first."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tilelang_torch as tlt
+from tilelang_torch import _compiler, _inspect, _ranking, _timing
+
+FIRST_CALL = """
+import time, torch, tilelang_torch
+a = torch.randn({shape}, dtype={dtype}, device="{device}")
+a.sum().item()
+start = time.perf_counter()
+torch.ops.tilelang.{call}
+print(time.perf_counter() - start)
+"""
+FIRST_CALLS = {
+    "flash_attn": ((1, 16, 4096, 128), "flash_attn(a, a, a)"),
+    "gemm": ((4096, 4096), "gemm(a, a.T)"),
+}
+
+
+def report_warm_calls(randn: Callable[..., Tensor], rounds: int) -> None:
+    """Few enough calls that a GPU's queue never fills, so the host never waits for it."""
+    q, x = randn(1, 1, 64, 64), randn(64, 64)
+    calls: dict[str, _timing.Call] = {
+        "flash_attn": partial(torch.ops.tilelang.flash_attn, q, q, q),
+        "our sdpa": partial(tlt.scaled_dot_product_attention, q, q, q),
+        "PyTorch's sdpa": partial(F.scaled_dot_product_attention, q, q, q),
+        "gemm": partial(torch.ops.tilelang.gemm, x, x.T),
+        "mm": partial(torch.mm, x, x.T),
+    }
+
+    def after_draining(call: _timing.Call) -> float:
+        call()
+        if q.is_cuda:
+            torch.cuda.synchronize()
+        return _timing.host_timer(call, 200)()
+
+    print("host: microseconds a call")
+    timers = {name: partial(after_draining, call) for name, call in calls.items()}
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            seconds = _timing.medians(timers, 3 * rounds)
+        times = "  ".join(f"{name} {each * 1e6:.1f}" for name, each in seconds.items())
+        print(f"  {mode.__name__:16} {times}")
+
+
+def report_first_calls(device: torch.device, dtype: torch.dtype) -> None:
+    """Each figure but our compiler's is from a new process. On a GPU it ends at the launch."""
+    print("first call: milliseconds")
+    for operator, (large, call) in FIRST_CALLS.items():
+        shape = large if device.type == "cuda" else tuple(min(size, 128) for size in large)
+        script = FIRST_CALL.format(shape=shape, dtype=dtype, device=device, call=call)
+        with tempfile.TemporaryDirectory() as cache:
+            environment = {**os.environ, "TILELANG_TORCH_CACHE_DIR": cache}
+            command = [sys.executable, "-c", script]
+            cold, cached = (float(subprocess.check_output(command, env=environment)) for _ in "12")
+        ours = compiler_seconds(operator, shape, device, dtype)
+        print(
+            f"  {operator:16} cold {cold * 1e3:.0f}, of which our compiler {ours * 1e3:.0f}; "
+            f"from the disk cache {cached * 1e3:.1f}"
+        )
+
+
+def compiler_seconds(
+    operator: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> float:
+    """To rank the configurations, and to turn the program into source."""
+    a = torch.empty(shape, dtype=dtype, device="meta")
+    runtime = "hip" if torch.version.hip else "cuda"
+    on_gpu = device.type == "cuda"
+    target = _compiler.Gpu(runtime).architecture if on_gpu else _compiler.runnable_cpu_targets()[0]
+    with _ranking.trial(_compiler.Trial()) as seen:
+        if operator == "gemm":
+            build = _inspect.build_gemm(target, a, a.T)
+        else:
+            build = _inspect.build_flash_attn(target, a, a, a)
+    _compiler.forget_tuned_configurations()
+    assert seen.task is not None
+    start = time.perf_counter()
+    seen.task.chosen()
+    _compiler.sources(_compiler.shipped_program(operator), build.specialization, target)
+    return time.perf_counter() - start
