@@ -84,12 +84,10 @@ def differentiate(
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
             scores[i, j] -= statistic(SHIFT, query)
-    for i, j in T.Parallel(*tile.shape):
-        query, _ = tile.query_and_key(i, j)
-        scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
     key = rules.seed[0]
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
+        scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
         if has_dropout:
             gain = rules.kept_gain if is_kept(tile, i, j, key, rules) else 0.0
             slope = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))

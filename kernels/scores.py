@@ -108,7 +108,7 @@ def apply_rules(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
     for i, j in T.Parallel(*tile.shape):
         query, key = tile.query_and_key(i, j)
         after_query = tile.first_query + query + rules.diagonal + 1
-        end = T.min(kv_length, after_query) if causal else kv_length
+        end = T.clamp(after_query, 0, kv_length) if causal else kv_length
         # Where queries are summed over, those past the end must not turn an infinite key into NaN.
         if tile.first_key + key >= end or (
             tile.transposed and tile.first_query + query >= q_length

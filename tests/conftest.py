@@ -71,3 +71,5 @@ def place(request):
         pytest.skip("there is no GPU")
     with tlt.simulate(place.name) if place.simulated else contextlib.nullcontext():
         yield place
+    if place.name == "gpu":
+        torch.cuda.empty_cache()  # The workers share one card.

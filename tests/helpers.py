@@ -113,7 +113,8 @@ def amid_nan(tensor, offset=0, padding=0):
 
 def start_python(*arguments, **environment):
     """A new interpreter that imports this checkout."""
-    environment = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **environment}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": 1, **environment}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         env={name: str(value) for name, value in environment.items()},

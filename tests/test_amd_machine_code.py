@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from helpers import DTYPES, HALF_DTYPES, each
-from tilelang_torch import _amd_report, _compiler, _hot_loop, _inspect
+from tilelang_torch import _amd_report, _compiler, _hot_loop, _inspect, _ranking
 from tilelang_torch.__main__ import main
 
 # The shape, the gemms that the algorithm needs, and the most VALU per cycle, issue and LDS load.
@@ -58,39 +58,25 @@ def test_the_table(compiler, operator, causal, dtype):
     sizes = dict(build.specialization.constants)
     products = gemms * sizes["block_m"] * sizes["block_n"] * sizes["block_k"]
     assert loop.mfma_cycles * PRODUCTS_PER_CYCLE * kernel.threads // 64 == products
-    assert loop.valu_per_cycle <= valu
-    assert loop.issue_load <= issue
     assert loop.lds_load <= lds
     assert (loop.exposed_loads, loop.packed_float32) == (0, 0)
     assert all(each.resources.scratch_bytes == 0 for each in build.kernels)
+    if compiler == "clang":  # Under hipRTC's older LLVM, docs/amd.md only records these.
+        assert loop.valu_per_cycle <= valu
+        assert loop.issue_load <= issue
+        assert loop.register_copies == 0
     if operator == "gemm":
         assert loop.count("barrier") <= 2
         assert loop.longest_memory_burst <= 2
 
 
-SHORT_OF_VGPRS = pytest.mark.xfail(
-    strict=True, reason="the backward's loop has 10 to 17 copies; see docs/amd.md"
-)
-
-
+@pytest.mark.sweep(keep=1, per=["operator"])
 @each("dtype", HALF_DTYPES)
-@pytest.mark.parametrize(
-    ("operator", "causal"),
-    [pytest.param(*row, marks=[SHORT_OF_VGPRS] * row[0].endswith("backward")) for row in ROWS],
-)
+@pytest.mark.parametrize(("operator", "causal"), ROWS)
 @pytest.mark.parametrize("compiler", ["clang"], indirect=True)
-def test_no_copy_between_vgprs_and_agprs(compiler, operator, causal, dtype):
-    _, loop = hot_loop(table_build(compiler, operator, dtype, causal))
-    assert loop.register_copies == 0
-
-
-@each("operator", list(TABLE))
-@pytest.mark.parametrize("compiler", ["clang"], indirect=True)
-def test_no_bank_conflict(compiler, operator):
-    build = table_build(compiler, operator, torch.bfloat16, False)
-    totals = _amd_report.simulate_one_tile(
-        operator, "gfx942", torch.bfloat16, TABLE[operator][0], build
-    )
+def test_no_bank_conflict(compiler, operator, causal, dtype):
+    task = _ranking.task_of(lambda: table_build.__wrapped__(compiler, operator, dtype, causal))
+    totals = _amd_report.simulate_one_tile(task, TABLE[operator][0])
     assert totals["shared_reads"] > 0
     assert totals["bank_conflicts"] == 0
 

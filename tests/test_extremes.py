@@ -33,6 +33,12 @@ def test_rows_with_large_and_small_shifts_side_by_side(place):
     check_attention(q, k, v)
 
 
+def test_scores_far_below_zero_that_keep_rising(place):
+    q, k, v = place.randn(3, 1, 1, 600, 64)
+    q[..., 0], k[..., 0] = 16, torch.linspace(-60, -20, 600)
+    check_attention(q[:, :, :70], k, v)
+
+
 def test_an_infinite_key_spoils_no_gradient_of_the_values(place):
     q, k, v = place.randn(3, 1, 1, 70, 64)
     k[0, 0, 5, 0] = -math.inf

@@ -80,10 +80,30 @@ def test_unusual_attention(compiler, size, oddity):
     compiler(_inspect.build_flash_attn, q, k, k, causal=True, scale=scale)
 
 
+@pytest.mark.sweep(keep=1, per=["compiler"])
+@each("dtype", DTYPES[1:])
+@each("rules", ["bool mask", "dropout", "float mask and dropout"])
+@each("size", [64, 128, 192, 256, 512])
+def test_attention_with_masks_and_dropout(compiler, size, rules, dtype):
+    q = meta(4, 16, 4096, size, dtype=dtype)
+    mask = meta(1, 1, 4096, 4096, dtype=torch.bool if "bool" in rules else dtype)
+    options = {"mask": mask if "mask" in rules else None, "dropout": 0.1 * ("dropout" in rules)}
+    compiler(_inspect.build_flash_attn, q, q, q, **options)
+
+
 @pytest.mark.sweep(keep=1, per=["compiler", "shape"])
 @each("dtype", DTYPES)
 @each("transposed", ["", "a", "b", "ab"])
-@each("shape", [(8, 4096, 4096), (1024, 1024, 1024), (8192, 8192, 8192), (4095, 4097, 1001)])
+@each(
+    "shape",
+    [
+        (8, 4096, 4096),
+        (1024, 1024, 1024),
+        (4096, 4096, 4096),
+        (8192, 8192, 8192),
+        (4095, 4097, 1001),
+    ],
+)
 def test_gemm_with_bias(compiler, shape, transposed, dtype):
     m, n, k = shape
     a = meta(k, m, dtype=dtype).T if "a" in transposed else meta(m, k, dtype=dtype)

@@ -33,7 +33,7 @@ def inspect(arguments: argparse.Namespace) -> None:
         _inspect.write_files(build, arguments.out)
         (arguments.out / "ranking.txt").write_text(ranking)
     if target in _hot_loop.ARCHITECTURES:
-        counts = _amd_report.describe(arguments.operator, target, dtype, arguments.shape, build)
+        counts = _amd_report.describe(seen.task, arguments.shape, build)
         print(counts, end="")
         if arguments.out:
             (arguments.out / "hot_loop.txt").write_text(counts)

@@ -1,31 +1,20 @@
 """What `inspect` adds for an AMD target: each kernel's hot loop, and the bank conflicts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from . import _compiler, _hot_loop
-from ._operators import flash_attn_forward, gemm
+from ._operators import flash_attn_backward, flash_attn_forward, gemm
+from ._ranking import trial
 from ._state import simulate
 
 STEPS = 3
 """Enough for a loop to pass through its steady state."""
 
 
-@contextmanager
-def simulate_one_processor(target: str) -> Iterator[None]:
-    """Here a problem of one tile gets that tile, however large it is."""
-    with simulate(target):
-        _compiler.simulate_one_processor(target)
-        yield
-
-
-def simulate_one_tile(
-    operator: str, target: str, dtype: torch.dtype, shape: tuple[int, ...], build: _compiler.Build
-) -> dict[str, int]:
-    """The simulator's statistics for a few steps of one block, with the build's tile sizes."""
-    sizes = dict(build.specialization.constants)
+def simulate_one_tile(task: _compiler.Task, shape: tuple[int, ...]) -> dict[str, int]:
+    """The simulator's statistics for a few steps of one block, in the task's configuration."""
+    fields, sizes = task.fields(), task.chosen()
+    operator, dtype = fields["operator"], getattr(torch, fields["dtype"])
 
     def alike(length: int, most: int) -> int:
         """A length of nearly `most` that is as well aligned as `length`."""
@@ -35,7 +24,7 @@ def simulate_one_tile(
         return torch.ones(extents, dtype=dtype)
 
     rows, columns = sizes["block_m"], sizes["block_n"]
-    with simulate_one_processor(target):
+    with simulate(fields["target"]), trial(_compiler.Trial(task, sizes)):
         _compiler.take_simulator_statistics()
         if operator == "gemm":
             depth = alike(shape[2], STEPS * sizes["block_k"])
@@ -44,19 +33,18 @@ def simulate_one_tile(
             backward = operator == "flash_attn_backward"
             q = ones(1, 1, STEPS * rows if backward else rows, shape[3])
             k = ones(1, 1, columns if backward else STEPS * columns, shape[3])
-            options = None, 0.0, None, bool(sizes["causal"]), None, False
-            results = flash_attn_forward(q, k, k, *options)
+            options = None, 0.0, None, "causal" in fields["traits"], None, False
             if backward:
-                _compiler.take_simulator_statistics()
-                torch.ops.tilelang.flash_attn_backward(q, q, k, k, *results, *options, False, False)
+                results = q, *(torch.ones(q.shape[:3]) for _ in range(2))
+                flash_attn_backward(q, q, k, k, *results, *options, False, False)
+            else:
+                flash_attn_forward(q, k, k, *options)
         return _compiler.take_simulator_statistics()
 
 
-def describe(
-    operator: str, target: str, dtype: torch.dtype, shape: tuple[int, ...], build: _compiler.Build
-) -> str:
+def describe(task: _compiler.Task, shape: tuple[int, ...], build: _compiler.Build) -> str:
     """A part whose tool is missing gives the reason instead."""
-    lines = []
+    lines, target = [], task.fields()["target"]
     try:
         for kernel in build.kernels:
             counted = _hot_loop.profile(_hot_loop.disassemble(kernel.binary), target)
@@ -70,7 +58,7 @@ def describe(
     except RuntimeError as error:
         lines.append(f"The hot loop was not counted: {error}")
     try:
-        totals = simulate_one_tile(operator, target, dtype, shape, build)
+        totals = simulate_one_tile(task, shape)
         lines.append(
             f"{totals['bank_conflicts']} bank conflicts in the {totals['shared_reads']} LDS reads "
             f"and {totals['shared_writes']} writes of one simulated block"

@@ -114,9 +114,6 @@ class EditableKernel:
 
 def counters() -> dict[str, int]: ...
 def exchange_simulated_target(target: str | None) -> str | None: ...
-def simulate_one_processor(target: str) -> None:
-    """Like `exchange_simulated_target`, for a card so small that one large tile fills it."""
-
 def take_simulator_statistics() -> dict[str, int]:
     """The totals of this thread's simulated launches since it last asked."""
 

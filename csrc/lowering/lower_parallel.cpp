@@ -5,6 +5,7 @@
 #include "analysis/accesses.h"
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
+#include "ir/linear.h"
 #include "lowering/lower.h"
 
 namespace tlt {
@@ -73,6 +74,26 @@ class Elements {
   Expr may_store_;
 };
 
+/// Turns `end <= lane + f(r)` into `end - lane <= f(r)`. Once the loop over `r` is unrolled, each
+/// comparison then takes a literal, and none needs an addition of its own.
+Expr with_literal_side(const Expr& comparison, const Expr& r) {
+  if ((comparison->op != Op::Less && comparison->op != Op::LessEqual) || r->op != Op::Variable ||
+      comparison.operand(1)->type != DType::Int32 || comparison.operand(0)->type != DType::Int32)
+    return comparison;
+  Linear literal = Linear::of(comparison.operand(1));
+  Linear rest;
+  std::erase_if(literal.terms, [&](const Linear::Term& term) {
+    const bool moves = names_in(term.atom) != Names{r->name};
+    if (moves) rest.terms.push_back(term);
+    return moves;
+  });
+  // The difference of two numbers that are not negative cannot overflow.
+  const Expr left = comparison.operand(0);
+  const Expr moved = rest.expr();
+  if (literal.terms.empty() || left->facts.min < 0 || moved->facts.min < 0) return comparison;
+  return apply(comparison->op, {left - moved, literal.expr()});
+}
+
 class ParallelLowering {
  public:
   ParallelLowering(const Parallel& loop, Threads& threads)
@@ -134,6 +155,7 @@ class ParallelLowering {
     Substitution values;
     for (size_t i = 0; i < index.size(); ++i) values[loop_.indices[i].name] = index[i];
     Block block = elements_at(r, may_store).lower(substitute(loop_.body, values));
+    rewrite_exprs(block, [&](const Expr& expr) { return with_literal_side(expr, r); });
     return when(Threads::is_inside(index, loop_.shape()), std::move(block));
   }
 

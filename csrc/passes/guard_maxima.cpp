@@ -22,9 +22,56 @@ std::string limit_in(const Stmt& stmt, const std::string& maximum) {
   return compares ? limit->name : "";
 }
 
+/// Replaces a reduction and the loops that it guards.
+Block guarded(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel) {
+  const Buffer& top = kernel.buffer(stmt.as<Reduce>()->result.buffer);
+  rare.insert(rare.begin(), stmt)->as<Reduce>()->scope = Reduce::Scope::Across;
+  Block block{stmt};
+  block[0].as<Reduce>()->scope = Reduce::Scope::Within;
+  const auto passes = [&](const Exprs& at) {
+    return less(load(limit.name, limit.dtype(), at), load(top.name, top.dtype(), at));
+  };
+  append(block, if_any_in_warp(top, passes, std::move(rare), kernel));
+  return block;
+}
+
+/// The same, but the test takes the largest of the floats' bits. Integers order the floats that are
+/// not negative, so a negative limit, like a NaN, takes the rare path.
+Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel) {
+  const auto bits_like = [&](const Region& floats) -> const Buffer& {
+    const Buffer& like = kernel.buffer(floats.buffer);
+    return kernel.add_buffer(like.name + "_bits", Space::Fragment, DType::Int32, like.shape(),
+                             like.layout);
+  };
+  const auto as = [](const Expr& value, DType type) {
+    return apply(Op::Reinterpret, {value, type_name(type)});
+  };
+  const Reduce& reduce = *stmt.as<Reduce>();
+  const Buffer& bits = bits_like(reduce.source);
+  const Buffer& bound = bits_like(reduce.result);
+  Block block{for_each_element(bits, kernel,
+                               [&](const Exprs& at) {
+                                 return Store{bits.name, at,
+                                              as(load(reduce.source.buffer, DType::Float32, at),
+                                                 DType::Int32)};
+                               }),
+              {Reduce{Reduce::Kind::Max, bits.whole(), bound.whole(), reduce.dimension, false,
+                      Reduce::Scope::Within}}};
+  const auto may_pass = [&](const Exprs& at) {
+    const Expr most = load(limit.name, limit.dtype(), at);
+    return either_eagerly(
+        less(most, 0),
+        negation(at_most(as(load(bound.name, DType::Int32, at), DType::Float32), most)));
+  };
+  rare.insert(rare.begin(), stmt);
+  append(block, if_any_in_warp(bound, may_pass, std::move(rare), kernel));
+  return block;
+}
+
 void guard_in(Block& block, Kernel& kernel, Context& context) {
-  for (auto stmt = block.begin(); stmt != block.end() && stmt + 1 != block.end(); ++stmt) {
-    auto* reduce = stmt->as<Reduce>();
+  for (size_t position = 0; position + 1 < block.size(); ++position) {
+    const auto stmt = block.begin() + static_cast<ptrdiff_t>(position);
+    const auto* reduce = stmt->as<Reduce>();
     if (reduce == nullptr || reduce->kind != Reduce::Kind::Max || reduce->accumulate ||
         reduce->scope != Reduce::Scope::Whole || !reduce->scratch.empty())
       continue;
@@ -39,13 +86,11 @@ void guard_in(Block& block, Kernel& kernel, Context& context) {
 
     context.note(stmt->location, "threads combine `", top.name, "` only when it passes `", limit,
                  "`");
-    rare.insert(rare.begin(), *stmt)->as<Reduce>()->scope = Reduce::Scope::Across;
-    reduce->scope = Reduce::Scope::Within;
-    const auto passes = [&](const Exprs& at) {
-      return less(load(limit, kernel.buffer(limit).dtype(), at), load(top.name, top.dtype(), at));
-    };
-    const Block guarded = if_any_in_warp(top, passes, std::move(rare), kernel);
-    stmt = block.insert(block.erase(stmt + 1, end), guarded.begin(), guarded.end());
+    const bool by_bits = context.target.integer_max3 && top.dtype() == DType::Float32 &&
+                         kernel.dtype(reduce->source) == DType::Float32;
+    const Block replacement =
+        (by_bits ? guarded_by_bits : guarded)(*stmt, kernel.buffer(limit), std::move(rare), kernel);
+    block.insert(block.erase(stmt, end), replacement.begin(), replacement.end());
   }
 }
 

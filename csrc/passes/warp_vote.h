@@ -7,6 +7,13 @@
 
 namespace tlt {
 
+/// A parallel loop over a fragment, in its layout.
+Stmt for_each_element(const Buffer& fragment, Kernel& kernel,
+                      const std::function<Store(const Exprs&)>& store);
+
+/// Without a short circuit, which could become a branch of its own.
+Expr either_eagerly(const Expr& a, const Expr& b);
+
 /// Runs `body` if `holds`, given its indices, for any element of `fragment` in the warp.
 Block if_any_in_warp(const Buffer& fragment, const std::function<Expr(const Exprs&)>& holds,
                      Block body, Kernel& kernel);

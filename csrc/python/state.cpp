@@ -1,5 +1,3 @@
-#include <map>
-
 #include "jit/launch.h"
 #include "jit/simulation.h"
 #include "python/bindings.h"
@@ -18,13 +16,6 @@ void bind_state(py::module_& module) {
   module.def("exchange_simulated_target", [](const std::optional<std::string>& name) {
     const Target* previous = jit::exchange_simulated_target(name ? &target_named(*name) : nullptr);
     return previous == nullptr ? std::nullopt : std::optional(previous->name);
-  });
-
-  module.def("simulate_one_processor", [](const std::string& name) {
-    static std::map<std::string, Target> cards;  // The GIL guards it.
-    Target card = target_named(name);
-    card.processors = 1;
-    jit::exchange_simulated_target(&cards.try_emplace(name, card).first->second);
   });
 
   module.def("take_simulator_statistics", [] {

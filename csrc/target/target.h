@@ -71,6 +71,8 @@ struct Target {
   bool warpgroup_gemm = false;  ///< Four warps multiply straight from shared memory (wgmma).
   bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
   bool buffer_loads = false;    ///< A load can check its own bounds.
+  bool integer_max3 =
+      false;  ///< One instruction takes the largest of three integers, but not of floats.
   bool rounds_bfloat16 = true;  ///< One instruction rounds a float32 to a bfloat16.
 
   // CPUs

@@ -198,6 +198,7 @@ Target sm_90a() {
   target.matrix_instructions = mma_instructions();
   target.warpgroup_gemm = true;
   target.tensor_copies = true;
+  target.integer_max3 = true;
   return target;
 }
 

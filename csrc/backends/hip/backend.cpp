@@ -41,6 +41,14 @@ void lower(Kernel& kernel, Context& context) {
   append(body, lower_block(kernel.body, threads));
   kernel.body = std::move(body);
   flatten_buffers(kernel);
+  // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
+  rewrite_exprs(kernel.body, [](const Expr& expr) {
+    if (expr->op != Op::Call || !expr->name.ends_with("_buffer")) return expr;
+    return rewrite(expr, [](const Expr& part) {
+      const bool joins = part->op == Op::And && part->type == DType::Bool;
+      return joins ? call("both_hold", part->operands, {}, DType::Bool) : part;
+    });
+  });
 }
 
 }  // namespace

@@ -112,15 +112,13 @@ Block with_hints(Block body, Kernel& kernel) {
 }  // namespace
 
 void interleave(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;  // Fresh names must see the whole kernel.
-  update(body, [&](Stmt& stmt) {
+  update(kernel.body, [&](Stmt& stmt) {
     auto* loop = stmt.as<For>();
     if (loop != nullptr && loop->kind != For::Kind::Unrolled &&
         std::ranges::any_of(loop->body, multiplies)) {
       loop->body = with_hints(std::move(loop->body), kernel);
     }
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt

@@ -90,9 +90,8 @@ void pin_fetched_tiles(Block& body) {
 
 void pin_registers(Kernel& kernel, Context& context) {
   if (context.warps(kernel) > kSimds) return;
-  Block body = kernel.body;  // Fresh names must see the whole kernel.
   Names pinned;
-  rewrite(body, [&](Stmt stmt) -> Block {
+  rewrite(kernel.body, [&](Stmt stmt) -> Block {
     auto* loop = stmt.as<For>();
     if (loop == nullptr || loop->kind == For::Kind::Unrolled) return {std::move(stmt)};
     const Uses uses(loop->body);
@@ -111,7 +110,6 @@ void pin_registers(Kernel& kernel, Context& context) {
     block.push_back(std::move(stmt));
     return block;
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt

@@ -10,3 +10,5 @@ DEVICE bf16 to_bf16_operand(f32 x) {
   const f32 sign_and_power = bit_cast<f32>(bit_cast<u32>(x) & 0xff800000U);
   return {static_cast<u16>(bit_cast<u32>(x + sign_and_power * 0x1p-8F) >> 16)};
 }
+
+DEVICE bool both_hold(bool first, bool second) { return first & second; }
