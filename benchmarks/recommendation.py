@@ -37,6 +37,7 @@ def main() -> None:
         options = {"is_causal": True} if causal else {}
         with tempfile.TemporaryDirectory() as folder:
             found = tlt.tune(operator, *inputs, file=f"{folder}/tuning.json", seconds=60, **options)
+        assert found.recommended_microseconds, "the recommendation failed"
         ratios.append(found.recommended_microseconds / found.microseconds)
         print(f"  {operator:20} {f'{shape}' + ' causal' * causal:32} {ratios[-1]:.3f}", flush=True)
     print(f"  geometric mean {statistics.geometric_mean(ratios):.3f}")

@@ -63,7 +63,7 @@ SHIFT, LOG_SUM, DELTA, ANY_SHIFT, STATISTICS = range(5)
 
 # The rows that one block of the element-wise kernels takes.
 ROWS = 32
-MOST_QUERIES = 128  # Of a tile.
+MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
 
 # A row's only weight has no slope. After dropout's gain, the rounded output would give it one.
 SOLE_WEIGHT = 1 - 2**-14
@@ -78,7 +78,9 @@ def differentiate(
     """Turns products into the weights that met V, and `slopes` from dP into dS."""
     queries, _ = tile.query_and_key(*tile.shape)
     flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
-    has_shifts = not fuses_shift or sum(flags) != 0  # Read while the gemms still run.
+    is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
+    # Read while the gemms still run.
+    has_shifts = not (fuses_shift and is_covered) or sum(flags) != 0
     apply_rules(scores, tile, is_masked, rules)
     if has_shifts:
         for i, j in T.Parallel(*tile.shape):

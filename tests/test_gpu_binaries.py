@@ -24,7 +24,7 @@ def compiler(request, monkeypatch, lacking):
             if target == "gfx942":
                 check_gfx942(kernel, lacking)
             else:
-                check_sm_90a(kernel, tensors[0].dtype)
+                check_sm_90a(kernel, tensors[0].dtype, "dropout" in options)
 
     return build_and_check
 
@@ -38,11 +38,11 @@ def check_gfx942(kernel, lacking):
     assert ("v_mfma_f32" in _hot_loop.disassemble(kernel.binary)) == multiplies
 
 
-def check_sm_90a(kernel, dtype):
+def check_sm_90a(kernel, dtype, is_elaborate):
     assert kernel.resources.warnings == []  # Such as ptxas serialising wgmma.
     assert kernel.resources.shared_bytes <= 227 * 1024
-    if dtype in HALF_DTYPES:
-        assert kernel.resources.scratch_bytes == 0
+    if dtype in HALF_DTYPES:  # A mask or dropout spills a few registers from head size 128 on.
+        assert kernel.resources.scratch_bytes <= 64 * is_elaborate
 
 
 def meta(*shape, dtype=torch.bfloat16, offset=0):

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,10 @@ def test_the_recommendation_compiles_for_any_problem(target):
         assert _compiler.sources(_compiler.shipped_program("gemm"), specialization, target)
 
 
+def test_the_largest_sizes_can_be_ranked():
+    assert task("sm_90a", *[2**31 - 1] * 4).chosen()["splits"] == 1
+
+
 def test_inspect_shows_the_ranking_and_its_reasons(capsys):
     main(["inspect", "gemm", "--target", "generic", "--shape", "512,512,512"])
     output = capsys.readouterr().out
@@ -146,11 +151,11 @@ def test_with_no_time_one_candidate_runs(place, operator, tmp_path, capsys):
 
 @on("cpu")
 def test_candidates_that_fail_or_are_wrong_are_skipped(place, tmp_path, capsys, monkeypatch):
-    def unreliable(self, configuration, compile_only=False):
+    def unreliable(self, configuration, until=_compiler.Until.LAUNCHED):
         position = [each.configuration for each in self.ranking].index(configuration)
         if position == 0:
             raise RuntimeError("the compiler gave up")
-        return call(self, configuration, compile_only) + (position == 1) * 100
+        return call(self, configuration, until) + (position == 1) * 100
 
     call, (a, b) = _tune.Search.call, place.randn(2, 64, 64)
     monkeypatch.setattr(_tune.Search, "call", unreliable)
@@ -158,7 +163,8 @@ def test_candidates_that_fail_or_are_wrong_are_skipped(place, tmp_path, capsys, 
     assert re.search(
         r"skipped: the compiler gave up\n.*skipped: the error", capsys.readouterr().err
     )
-    tuned = _ranking.task_of(lambda: check_gemm(a, b))
+    assert found.recommended_microseconds is None
+    tuned = _ranking.task_of(lambda: gemm(a, b))
     assert tuned.chosen() == found.configuration == _ranking.candidates(tuned)[2].configuration
 
 
@@ -177,6 +183,10 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(SystemExit, match="Give M,N,K"):
         main(["tune", "gemm", "--shape", "8,8,8", "--shape", "8,8", "--file", str(file)])
     assert not file.exists()
+    with pytest.raises(ValueError, match="cannot be read"):
+        tlt.tune("gemm", x, x, file=tmp_path)
+    with pytest.raises(ValueError, match="cannot be written"):
+        tlt.tune("gemm", x, x, file=VERSION_1 / "file")
 
 
 # ---- The file ----
@@ -190,7 +200,8 @@ def test_a_file_of_version_1_opens_whole():
         assert tuned.chosen().items() >= entry["configuration"].items()
     with tlt.simulate("gfx942"):
         x = torch.randn(200, 512).bfloat16()
-        assert _ranking.task_of(lambda: check_gemm(x, x.T)).chosen()["splits"] == 3
+        assert _ranking.task_of(lambda: gemm(x, x.T)).chosen()["splits"] == 3
+        check_gemm(x, x.T)
 
 
 def test_saving_replaces_only_its_own_entry(tmp_path):
@@ -203,6 +214,21 @@ def test_saving_replaces_only_its_own_entry(tmp_path):
     assert kept == [each for _, each in others]
     assert new["shape"][1] == 4090
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("block_m", "queries", "first_shifted"), [(48, 70, 64), (192, 192, 128)])
+@on("sm_90a")
+def test_a_backward_tile_of_any_height_sees_large_shifts(place, block_m, queries, first_shifted):
+    q, (k, v) = place.randn(1, 1, queries, 64), place.randn(2, 1, 1, 32, 64)
+    mask = torch.zeros(queries, 32).index_fill(0, torch.arange(first_shifted, queries), -1000)
+    options = mask, 0.0, None, False, None, False
+    results = torch.ops.tilelang.flash_attn_forward(q, k, v, *options)
+    backward = partial(
+        torch.ops.tilelang.flash_attn_backward, q, q, k, v, *results, *options, False, False
+    )
+    expected = backward()[:3]
+    _ranking.task_of(backward).adopt({"block_m": block_m, "block_n": 64, "threads": 128})
+    torch.testing.assert_close(backward()[:3], expected, rtol=0.02, atol=0.02)
 
 
 ABSENT = object()
@@ -227,6 +253,9 @@ ABSENT = object()
         ("entries.1.configuration.block_m", ABSENT, "entries[1].configuration.block_m is missing"),
         ("entries.1.configuration.block_m", 0, "entries[1].configuration.block_m is 0"),
         ("entries.1.configuration.block_m", 1.5, "entries[1].configuration.block_m is 1.5"),
+        ("entries.1.configuration.threads", 100, "threads is 100. Give a multiple of 64"),
+        ("entries.1.configuration.mfma_size", 7, "mfma_size is 7"),
+        ("entries.0.configuration.cluster_y", 2, "entries[0].configuration.cluster_y is 2"),
         ("entries.1.configuration.splits", 65, "entries[1].configuration.splits is 65"),
         ("entries.1.configuration.cluster_x", 2, "configuration.cluster_x is no knob of gfx942"),
     ],

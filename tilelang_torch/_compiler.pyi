@@ -1,6 +1,7 @@
 """The pybind11 module of csrc/python. Its errors are RuntimeErrors."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, overload
 
 from torch import Tensor
@@ -143,13 +144,18 @@ class Task:
 
 def forget_tuned_configurations() -> None: ...
 
+class Until(Enum):
+    """How far a trial's calls go."""
+
+    CHOSEN = 0
+    COMPILED = 1
+    LAUNCHED = 2
+
 class Trial:
     task: Task | None  # That of the last call.
     @overload
-    def __init__(self, compile_only: bool = False) -> None: ...
+    def __init__(self, until: Until = ...) -> None: ...
     @overload
-    def __init__(
-        self, task: Task, configuration: dict[str, int], compile_only: bool = False
-    ) -> None: ...
+    def __init__(self, task: Task, configuration: dict[str, int], until: Until = ...) -> None: ...
 
 def exchange_trial(trial: Trial | None) -> Trial | None: ...

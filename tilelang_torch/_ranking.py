@@ -33,8 +33,8 @@ def trial(setting: _compiler.Trial) -> Iterator[_compiler.Trial]:
 
 
 def task_of(call: Callable[[], object]) -> _compiler.Task:
-    """That of the last operator that `call` runs."""
-    with trial(_compiler.Trial()) as setting:
+    """That of the last operator that `call` calls. No kernel runs."""
+    with trial(_compiler.Trial(_compiler.Until.CHOSEN)) as setting:
         call()
     if setting.task is None:
         raise ValueError("The result is empty, so no kernel runs. Give tensors with elements.")

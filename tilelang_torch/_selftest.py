@@ -107,8 +107,8 @@ def compile_ahead(runtime: str, cases: Sequence[Case]) -> str:
     """Compiles in parallel and launches nothing, so that the cases can then run one at a time."""
 
     def compile_case(case: Case) -> None:
-        # Its check will report a failure.
-        with contextlib.suppress(RuntimeError), offload(runtime), trial(_compiler.Trial(True)):
+        setting = _compiler.Trial(_compiler.Until.COMPILED)  # Its check will report a failure.
+        with contextlib.suppress(RuntimeError), offload(runtime), trial(setting):
             case.run(case.inputs(CPU))
 
     before, start = stats(), time.perf_counter()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _compiler, _ranking, _references, _timing, _tuning_file
+from ._compiler import Until
 from ._operators import flash_attn_backward, flash_attn_forward, gemm
 from ._ranking import Configuration
 
@@ -25,6 +27,8 @@ MOST_VARIANTS = 24
 FINALISTS = 3
 MOST_COMPILERS = 16
 
+_one_at_a_time = threading.Lock()
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -32,7 +36,8 @@ class Tuning:
 
     configuration: dict[str, int]
     microseconds: float
-    recommended_microseconds: float
+    recommended_microseconds: float | None
+    """None if the recommended configuration failed."""
 
 
 def tune(
@@ -53,9 +58,9 @@ def tune(
         raise ValueError(f"tune: operator is {operator!r}. Give one of {', '.join(_SUBJECTS)}.")
     deadline = time.monotonic() + seconds
     path = _tuning_file.default_path() if file is None else Path(file)
-    _tuning_file.read(path)  # A malformed file should not cost the whole search.
+    _tuning_file.prepare(path)  # A fault of the file should not cost the whole search.
 
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with _one_at_a_time, torch.no_grad(), torch._C._DisableAutocast():
         subject = _SUBJECTS[operator](*inputs, **options)
         with torch.cuda.device(subject.device if subject.device.type == "cuda" else -1):
             search = Search(subject, deadline)
@@ -63,9 +68,15 @@ def tune(
     search.task.adopt(results["configuration"])
     _tuning_file.save(path, search.task, results)
     found = Tuning(*(results[name] for name in Tuning.__dataclass_fields__))
+    before = found.recommended_microseconds
+    gain = (
+        f"{before / found.microseconds:.2f}x the recommendation"
+        if before
+        else "the recommendation FAILED"
+    )
     _say(
-        f"Saved in {path}: {_ranking.spelled(found.configuration)}, {found.microseconds:.1f} us, "
-        f"{found.recommended_microseconds / found.microseconds:.2f}x the recommendation"
+        f"Saved in {path}: {_ranking.spelled(found.configuration)}, "
+        f"{found.microseconds:.1f} us; {gain}"
     )
     return found
 
@@ -175,13 +186,13 @@ class Search:
                 outcome = self.measure(configuration)
                 _say(f"  {len(self.tried):2}/{total} {_ranking.spelled(configuration)}: {outcome}")
 
-    def call(self, configuration: Configuration, compile_only: bool = False) -> Any:
-        with _ranking.trial(_compiler.Trial(self.task, configuration, compile_only)):
+    def call(self, configuration: Configuration, until: Until = Until.LAUNCHED) -> Any:
+        with _ranking.trial(_compiler.Trial(self.task, configuration, until)):
             return self.subject()
 
     def compile(self, configuration: Configuration) -> None:
         with contextlib.suppress(RuntimeError), torch.no_grad():  # Its turn will report it.
-            self.call(configuration, compile_only=True)
+            self.call(configuration, Until.COMPILED)
 
     def measure(self, configuration: Configuration) -> str:
         call = partial(self.call, configuration)
@@ -189,14 +200,16 @@ class Search:
             self.judge(_into_nan(call))
             seconds = _timing.race({"ours": call}, self.subject.device, rounds=2)["ours"]
         except (AssertionError, RuntimeError) as error:
-            return f"skipped: {str(error).splitlines()[0]}"
+            first_line, *_ = str(error).partition("\n")
+            return f"skipped: {first_line}"
         self.timed.append((seconds, configuration))
         return f"{seconds * 1e6:.1f} us"
 
     def hold_final(self) -> dict[str, Any]:
         """One interleaved race, since the fastest of many single timings is partly luck."""
-        recommended = self.timed[0][1]
-        finalists = {_ranking.spelled(c): c for c in (recommended, *self.fastest(FINALISTS))}
+        recommended = self.ranking[0].configuration
+        passed = [each for _, each in self.timed if each == recommended] + self.fastest(FINALISTS)
+        finalists = {_ranking.spelled(each): each for each in passed}
         calls: dict[str, _timing.Call] = {
             name: partial(self.call, each) for name, each in finalists.items()
         }
@@ -210,22 +223,20 @@ class Search:
         return {
             "configuration": finalists[winner],
             "microseconds": times[winner],
-            "recommended_microseconds": times[_ranking.spelled(recommended)],
+            "recommended_microseconds": times.get(_ranking.spelled(recommended)),
             "pytorch_microseconds": times.get("pytorch"),
         }
 
 
 def _into_nan(call: _timing.Call) -> Any:
     """New results are first filled with NaN, or one could pass on the last candidate's bytes."""
-    before = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    if torch.are_deterministic_algorithms_enabled():
+        return call()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         return call()
     finally:
-        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        torch.use_deterministic_algorithms(False)
 
 
 def _say(line: str) -> None:

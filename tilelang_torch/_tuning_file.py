@@ -1,5 +1,6 @@
 """The JSON file of tuned configurations. docs/tuning.md gives its format."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -38,6 +39,10 @@ def read(path: Path) -> list[tuple[_compiler.Task, Entry]]:
             raise ValueError(f"version is {version}, and this release reads {VERSION}.")
         entries = _field(document, "entries", list)
         return [(_task_of(entry, f"entries[{i}]"), entry) for i, entry in enumerate(entries)]
+    except OSError as error:
+        raise ValueError(
+            f"The tuning file {path} cannot be read: {error.strerror}. Name another in {VARIABLE}."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(
             f"The tuning file {path} is malformed: {str(error).rstrip('.')}. "
@@ -45,10 +50,21 @@ def read(path: Path) -> list[tuple[_compiler.Task, Entry]]:
         ) from None
 
 
+def prepare(path: Path) -> None:
+    """Raises unless `save` can be expected to succeed."""
+    read(path)
+    folder = path.resolve().parent
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(
+            f"The tuning file {path} cannot be written. Name one in a folder of yours."
+        )
+
+
 def save(path: Path, task: _compiler.Task, results: Entry) -> None:
     """Replaces the entry that the task would use, and keeps the others. Tuners may share a file."""
     path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)

@@ -19,7 +19,8 @@ void forget_tuned_configurations();
 /// What the autotuner asks of one thread's calls.
 struct Trial {
   std::optional<Configuration> configuration;  ///< To use, whatever the problem.
-  bool compile_only = false;                   ///< Results are then left uninitialised.
+  /// How far calls go. Short of the launch, results are left uninitialised.
+  enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
   /// The last call's.
   std::optional<Problem> problem{};
   Device device{};

@@ -96,11 +96,14 @@ void launch_offloaded(const std::vector<LoadedKernel>& kernels, const Arguments&
 }  // namespace
 
 void launch(const Call& call, const Device& device, const runtime::Queue& queue) {
+  const Trial::Until until =
+      current_trial() != nullptr ? current_trial()->until : Trial::Until::Launched;
+  if (until == Trial::Until::Chosen) return;
   static auto& loaded = *new OnceMap<LoadedKey, std::vector<LoadedKernel>, LoadedKey::Hash>;
   const std::vector<LoadedKernel>& kernels =
       loaded.get({call.key(), device.target, device.index, device.simulated},
                  [&] { return load(find_or_build(call.key(), device), device); });
-  if (const Trial* trial = current_trial(); trial != nullptr && trial->compile_only) return;
+  if (until == Trial::Until::Compiled) return;
 
   const Arguments arguments =
       call.arguments(device.simulated ? kSimulatedProcessors : device.processors);

@@ -107,13 +107,17 @@ void bind_tuning(py::module_& module) {
       });
   module.def("forget_tuned_configurations", jit::forget_tuned_configurations);
 
+  using Until = jit::Trial::Until;
+  py::enum_<Until>(module, "Until")
+      .value("CHOSEN", Until::Chosen)
+      .value("COMPILED", Until::Compiled)
+      .value("LAUNCHED", Until::Launched);
   py::class_<jit::Trial>(module, "Trial")
-      .def(py::init([](bool compile_only) { return jit::Trial{{}, compile_only}; }),
-           "compile_only"_a = false)
-      .def(py::init([](const Task& task, const Given& given, bool compile_only) {
-             return jit::Trial{task.parse(given), compile_only};
+      .def(py::init([](Until until) { return jit::Trial{{}, until}; }), "until"_a = Until::Launched)
+      .def(py::init([](const Task& task, const Given& given, Until until) {
+             return jit::Trial{task.parse(given), until};
            }),
-           "task"_a, "configuration"_a, "compile_only"_a = false)
+           "task"_a, "configuration"_a, "until"_a = Until::Launched)
       .def_property_readonly("task", [](const jit::Trial& self) -> std::optional<Task> {
         if (!self.problem) return std::nullopt;
         return Task{*self.problem, self.device.target, self.device.processors};

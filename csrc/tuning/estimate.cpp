@@ -96,10 +96,16 @@ class Estimator {
            static_cast<double>(work_.grid[2]);
   }
 
+  /// Power sets an AMD card's clock. After a few waves, the energy that smaller tiles would spend
+  /// in every one matters more than the last one's idle processors.
+  [[nodiscard]] double waves_paid_for(int places) const {
+    const double waves = blocks() / places;
+    return target_.platform == Platform::Hip && waves > 3 ? waves : std::ceil(waves);
+  }
+
   /// The steps that the busiest of `places` takes. Uneven tiles fill the last wave's gaps.
   [[nodiscard]] double steps_in_turn(int places) const {
-    if (work_.mean_steps == work_.most_steps)
-      return std::ceil(blocks() / places) * work_.most_steps;
+    if (work_.mean_steps == work_.most_steps) return waves_paid_for(places) * work_.most_steps;
     return std::max(work_.most_steps, (blocks() / places + 0.25) * work_.mean_steps);
   }
 

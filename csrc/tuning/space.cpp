@@ -22,6 +22,7 @@ struct Knob {
   int most;
   /// The values worth trying beside the knobs before it. A tile shape has set those without any.
   std::function<Values(const Configuration&)> values{};
+  int multiple = 1;
 };
 
 /// Splitting pays only while processors would stand idle.
@@ -32,10 +33,10 @@ Values split_counts(const Configuration& tile, const Problem& problem, int proce
     return problem.m <= kFewQueries && fill > 1 ? Values{fill} : Values{1};
   }
   constexpr int64_t kShortestShare = 512;  // Of k.
-  const int64_t blocks =
-      problem.batch * ceil_div(problem.m, tile.block_m) * ceil_div(problem.n, tile.block_n);
-  const auto fill = static_cast<int>(
-      std::min({processors / blocks, problem.k / kShortestShare, int64_t{kMostSplits}}));
+  const int64_t for_each_tile = processors / problem.batch / ceil_div(problem.m, tile.block_m) /
+                                ceil_div(problem.n, tile.block_n);
+  const auto fill =
+      static_cast<int>(std::min({for_each_tile, problem.k / kShortestShare, int64_t{kMostSplits}}));
   return fill > 1 ? Values{1, fill} : Values{1};
 }
 
@@ -83,14 +84,15 @@ void add_amd_knobs(std::vector<Knob>& knobs, const Problem& problem, const Targe
          return plain && so_far.threads == 256 ? Values{1, 2} : Values{1};
        }});
   if (is_half(problem.dtype)) {
-    knobs.push_back(
-        {"mfma_size", &Configuration::mfma_size, 0, 32, [=](const Configuration& so_far) {
-           const bool both_fit =
-               problem.operation == Operation::Gemm
-                   ? so_far.block_m >= 64
-                   : std::max(so_far.block_m, so_far.block_n) * 2 >= so_far.threads;
-           return plain && both_fit ? Values{0, 16, 32} : Values{0};
-         }});
+    knobs.push_back({"mfma_size", &Configuration::mfma_size, 0, 32,
+                     [=](const Configuration& so_far) {
+                       const bool both_fit =
+                           problem.operation == Operation::Gemm
+                               ? so_far.block_m >= 64
+                               : std::max(so_far.block_m, so_far.block_n) * 2 >= so_far.threads;
+                       return plain && both_fit ? Values{0, 16, 32} : Values{0};
+                     },
+                     16});
   }
   if (target.dies > 1) {
     knobs.push_back({"xcd_order", &Configuration::xcd_order, 0, 1,
@@ -100,13 +102,15 @@ void add_amd_knobs(std::vector<Knob>& knobs, const Problem& problem, const Targe
 
 std::vector<Knob> knobs_of(const Problem& problem, const Target& target, int processors = 1) {
   constexpr int kLargestTile = 1024;
-  std::vector<Knob> knobs{{"block_m", &Configuration::block_m, 1, kLargestTile},
-                          {"block_n", &Configuration::block_n, 1, kLargestTile}};
+  const int unit = target.platform == Platform::Cpu ? 1 : 16;  // Of the matrix instructions.
+  std::vector<Knob> knobs{{"block_m", &Configuration::block_m, unit, kLargestTile, {}, unit},
+                          {"block_n", &Configuration::block_n, unit, kLargestTile, {}, unit}};
   if (problem.operation == Operation::Gemm)
-    knobs.push_back({"block_k", &Configuration::block_k, 1, kLargestTile});
+    knobs.push_back({"block_k", &Configuration::block_k, unit, kLargestTile, {}, unit});
   if (target.platform == Platform::Cpu) return knobs;
 
-  knobs.push_back({"threads", &Configuration::threads, target.lanes, target.max_threads});
+  knobs.push_back(
+      {"threads", &Configuration::threads, target.lanes, target.max_threads, {}, target.lanes});
   if (problem.operation != Operation::AttentionBackward) {
     knobs.push_back(
         {"splits", &Configuration::splits, 1, kMostSplits,
@@ -133,7 +137,7 @@ Configuration completed(Configuration configuration, const Problem& problem, con
 
 std::vector<Configuration> list_configurations(const Problem& problem, const Target& target,
                                                int processors) {
-  std::vector<Configuration> all = tile_shapes(problem, target, processors);
+  std::vector<Configuration> all = tile_shapes(problem, target);
   for (const Knob& knob : knobs_of(problem, target, processors)) {
     if (!knob.values) continue;
     std::vector<Configuration> varied;
@@ -164,8 +168,12 @@ Configuration configuration_from(const Settings& settings, const Problem& proble
             join(knobs, ", ", [](const Knob& each) { return each.name; }), ".");
     require(knob->least <= value && value <= knob->most, name, " is ", value, ". Give ",
             knob->least, " to ", knob->most, ".");
+    require(value % knob->multiple == 0, name, " is ", value, ". Give a multiple of ",
+            knob->multiple, ".");
     configuration.*knob->field = value;
   }
+  require(configuration.cluster_x == 1 || configuration.cluster_y == 1,
+          "cluster_y is 2, and so is cluster_x. Give 1 for either.");
   // The other knobs have defaults, so that a file stays whole when a target gains one.
   for (const Knob& knob : knobs) {
     require(

@@ -60,7 +60,7 @@ Shapes warpgroup_forward(const Problem& problem, int columns) {
   Shapes shapes;
   for (const int queries : {192, 128, 64}) {
     for (const int keys : {128, 96, 80, 64}) {
-      if (keys == 64 || (keys == 128) == (columns <= 128))
+      if (keys == 64 || (keys == 128 ? columns <= 128 : columns > 128 && !problem.elaborate))
         shapes.push_back(attention(queries, keys, 2 * queries));
     }
   }
@@ -80,16 +80,10 @@ Shapes warpgroup_backward(const Problem& problem, int columns) {
 
 /// Four warps have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles take more of
 /// k in a step, to keep as many bytes in flight.
-Shapes register_gemms(const Problem& problem, int processors) {
-  Shapes shapes{gemm(256, 256, 64, 256), gemm(256, 128, 64, 256), gemm(128, 128, 64, 256),
-                gemm(128, 64, 64, 256),  gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),
-                gemm(16, 16, 256, 64)};
-  // Narrower tiles can fill the last wave. After three full ones, that matters less than the
-  // traffic that they add to every wave, on a card whose power sets its clock.
-  if (problem.batch * ceil_div(problem.m, 256) * ceil_div(problem.n, 256) <=
-      int64_t{3} * processors)
-    shapes.insert(shapes.begin() + 1, {gemm(256, 224, 64, 256), gemm(256, 192, 64, 256)});
-  return shapes;
+Shapes register_gemms() {
+  return {gemm(256, 256, 64, 256), gemm(256, 224, 64, 256), gemm(256, 192, 64, 256),
+          gemm(256, 128, 64, 256), gemm(128, 128, 64, 256), gemm(128, 64, 64, 256),
+          gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),  gemm(16, 16, 256, 64)};
 }
 
 Shapes register_forward(const Problem& problem, int columns, int lanes) {
@@ -109,10 +103,10 @@ Shapes register_backward(const Problem& problem, int columns, int lanes) {
   return {attention(16, row_bytes <= 512 ? 64 : 16, 4 * lanes)};
 }
 
-Shapes gemm_shapes(const Problem& problem, const Target& target, int processors) {
+Shapes gemm_shapes(const Problem& problem, const Target& target) {
   if (target.platform == Platform::Cpu) return cpu_gemms();
   if (!problem.is_plain()) return {gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)};
-  return target.warpgroup_gemm ? warpgroup_gemms(problem) : register_gemms(problem, processors);
+  return target.warpgroup_gemm ? warpgroup_gemms(problem) : register_gemms();
 }
 
 /// `columns` is the wider of the head size and the value size.
@@ -126,9 +120,8 @@ Shapes attention_shapes(const Problem& problem, const Target& target, int column
 
 }  // namespace
 
-std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target,
-                                       int processors) {
-  if (problem.operation == Operation::Gemm) return gemm_shapes(problem, target, processors);
+std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target) {
+  if (problem.operation == Operation::Gemm) return gemm_shapes(problem, target);
   const Configuration sizes = with_head_sizes({}, problem, target);
   Shapes shapes = attention_shapes(problem, target, std::max(sizes.block_k, sizes.block_v));
   for (Configuration& shape : shapes) shape = with_head_sizes(shape, problem, target);

@@ -13,8 +13,7 @@ namespace tlt {
 inline constexpr int kFewColumns = 32;
 
 /// Sets `block_m`, `block_n`, `threads` and, for a product, `block_k`. Largest first.
-std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target,
-                                       int processors);
+std::vector<Configuration> tile_shapes(const Problem& problem, const Target& target);
 
 /// Sets attention's `block_k` and `block_v`, which leave no choice.
 Configuration with_head_sizes(Configuration configuration, const Problem& problem,
