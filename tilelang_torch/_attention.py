@@ -90,9 +90,11 @@ def attend(
     token = within_drop_in.set(True) if recording else None
     try:
         if _shapes.suit_the_operator(q.shape, k.shape, v.shape, enable_gqa):
-            out: Tensor = flash_attn(
-                q, k, v, mask, dropout_p, is_causal, scale=scale, lower_right=lower_right
-            )
+            # The dispatcher takes a keyword far more slowly than it fills in a default.
+            options: dict[str, Any] = {} if scale is None else {"scale": scale}
+            if lower_right:
+                options["lower_right"] = True
+            out: Tensor = flash_attn(q, k, v, mask, dropout_p, is_causal, **options)
             return out
         operator = partial(
             flash_attn,

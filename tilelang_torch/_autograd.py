@@ -190,12 +190,16 @@ def _register(operator: Any, recorded: Callable[..., Any]) -> None:
     """Sends calls that need a derivative to `recorded`, and the others straight on."""
     below_autograd = torch._C._after_autograd_keyset
     redispatch = operator._handle.redispatch_boxed
+    remaining_keys: dict[int, Any] = {}  # Making a key set costs more than finding one.
 
     def kernel(keys: Any, *arguments: object, **options: object) -> Any:
         backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
         if backward or forward_ad._current_level >= 0:
             return recorded(*arguments, **options)
-        return redispatch(keys & below_autograd, *arguments, **options)
+        bits = keys.raw_repr()
+        if bits not in remaining_keys:
+            remaining_keys[bits] = keys & below_autograd
+        return redispatch(remaining_keys[bits], *arguments, **options)
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)
 

@@ -50,7 +50,8 @@ int64_t combine(Kind kind, int64_t a, int64_t b) {
 }  // namespace
 
 int64_t Formula::evaluate(const Arguments& arguments) const {
-  std::array<int64_t, 32> stack{};
+  if (steps.size() == 1) return leaf(steps[0], arguments);  // As most are.
+  std::array<int64_t, 32> stack;
   size_t depth = 0;
   for (const Step& step : steps) {
     if (step.kind <= Kind::Processors) {
