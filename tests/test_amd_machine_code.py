@@ -61,10 +61,10 @@ def test_the_table(compiler, operator, causal, dtype):
     assert loop.lds_load <= lds
     assert (loop.exposed_loads, loop.packed_float32) == (0, 0)
     assert all(each.resources.scratch_bytes == 0 for each in build.kernels)
-    if compiler == "clang":  # Under hipRTC's older LLVM, docs/amd.md only records these.
-        assert loop.valu_per_cycle <= valu
-        assert loop.issue_load <= issue
-        assert loop.register_copies == 0
+    assert loop.valu_per_cycle <= valu
+    assert loop.issue_load <= issue
+    # hipRTC's older LLVM puts the backward's scores in AGPRs, and copies them out.
+    assert loop.register_copies == 0 or (compiler, operator) == ("hiprtc", "flash_attn_backward")
     if operator == "gemm":
         assert loop.count("barrier") <= 2
         assert loop.longest_memory_burst <= 2

@@ -93,6 +93,13 @@ def test_float32(place, size):
     check_training(*place.randn(3, 1, 2, 150, size, dtype=torch.float32), is_causal=True)
 
 
+def test_float32_with_steep_weights(place):
+    """The gradient of a weight near 1 is a small difference, which shows a biased product."""
+    for _ in range(4 if place.simulated else 30):
+        q, k, v = (18 * torch.rand(4, 4, length, 8).to(place.device) - 9 for length in (3, 6, 6))
+        check_training(q, k, v, is_causal=True, dropout_p=0.5)
+
+
 @each("dtype", DTYPES)
 @each("size", [64, 128, 256])
 @on("gpu")

@@ -1,3 +1,6 @@
+// The tensor cores would truncate, which errs twice as much and always the same way.
+DEVICE f32 nearest_tf32(f32 x) { return bit_cast<f32>((bit_cast<u32>(x) + 0x1000U) & 0xffffe000U); }
+
 // A float32 product to float32 accuracy, from three TF32 products. Each operand is split into a
 // part that TF32 holds exactly and a remainder, and only remainder times remainder is left out.
 template <int N>
@@ -9,11 +12,11 @@ struct SplitOperand {
   DEVICE explicit SplitOperand(const f32* values) {
     UNROLL
     for (int i = 0; i < N; ++i) {
-      const f32 cut = bit_cast<f32>(bit_cast<u32>(values[i]) & 0xffffe000U);
-      const bool finite = absolute(values[i]) < INFINITY_F32;
-      high[i] = values[i];
-      finite_high[i] = finite ? cut : 0;
-      low[i] = finite ? values[i] - cut : 0;
+      const f32 rounded = nearest_tf32(values[i]);
+      const bool finite = absolute(values[i]) < INFINITY_F32 && absolute(rounded) < INFINITY_F32;
+      high[i] = finite ? rounded : values[i];
+      finite_high[i] = finite ? rounded : 0;
+      low[i] = finite ? nearest_tf32(values[i] - rounded) : 0;
     }
   }
 };
