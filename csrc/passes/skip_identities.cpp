@@ -17,7 +17,8 @@ const Store* store_of(const Stmt& stmt) {
   const auto* loop = stmt.as<Parallel>();
   const If* branch = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<If>() : nullptr;
   if (branch == nullptr) return sole_store(stmt);
-  return branch->then.size() == 1 && branch->otherwise.empty() ? branch->then[0].as<Store>() : nullptr;
+  return branch->then.size() == 1 && branch->otherwise.empty() ? branch->then[0].as<Store>()
+                                                               : nullptr;
 }
 
 /// The fragment by which a store scales or shifts a far larger one, or null.

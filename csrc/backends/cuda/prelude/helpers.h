@@ -12,11 +12,11 @@ struct SplitOperand {
   DEVICE explicit SplitOperand(const f32* values) {
     UNROLL
     for (int i = 0; i < N; ++i) {
-      const f32 rounded = nearest_tf32(values[i]);
-      const bool finite = absolute(values[i]) < INFINITY_F32 && absolute(rounded) < INFINITY_F32;
-      high[i] = finite ? rounded : values[i];
-      finite_high[i] = finite ? rounded : 0;
-      low[i] = finite ? nearest_tf32(values[i] - rounded) : 0;
+      const bool finite = absolute(values[i]) < 0x1.ffep127F;  // Even once it is rounded.
+      const f32 safe = finite ? values[i] : 0;
+      finite_high[i] = nearest_tf32(safe);
+      high[i] = finite ? finite_high[i] : values[i];
+      low[i] = nearest_tf32(safe - finite_high[i]);
     }
   }
 };
