@@ -52,13 +52,12 @@ void add_hopper_knobs(std::vector<Knob>& knobs, const Problem& problem) {
                      if (is_gemm || forward) return Values{2};
                      return crowded && is_half(problem.dtype) ? Values{1} : Values{2};
                    }});
-  if (!is_gemm) {
+  if (forward) {
     knobs.push_back(
         {"held_operands", &Configuration::held_operands, 0, 1, [=](const Configuration& so_far) {
            if (!plain) return Values{0};
            // A narrow tile's reads are too few to be worth the wait before the loop.
-           return forward && so_far.block_k > 64 && problem.m > kFewQueries ? Values{1, 0}
-                                                                            : Values{0, 1};
+           return so_far.block_k > 64 && problem.m > kFewQueries ? Values{1, 0} : Values{0, 1};
          }});
   }
   if (!is_gemm && !forward) return;
