@@ -5,14 +5,12 @@ and `attn_implementation="tilelang"` for transformers.
 It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
-from . import _autocast as _autocast
-from . import _autograd as _autograd
 from . import _transformers as _transformers
 from . import _tuning_file
-from . import _vmap as _vmap
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
 from ._offload import offload
+from ._operators import registrations as _registrations  # noqa: F401
 from ._state import Stats, simulate, stats
 from ._tune import Tuning, tune
 

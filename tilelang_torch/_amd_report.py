@@ -3,7 +3,8 @@
 import torch
 
 from . import _compiler, _hot_loop
-from ._operators import flash_attn_backward, flash_attn_forward, gemm
+from ._operators.attention import flash_attn_backward, flash_attn_forward
+from ._operators.gemm import gemm
 from ._ranking import trial
 from ._state import simulate
 

@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _autocast, _fallbacks, _shapes
-from ._autograd import within_drop_in
+from . import _fallbacks, _shapes
 from ._extension import TORCH_RELEASE
 from ._formulas import causal_mask, plain_attention, widened
-from ._operators import draw_seed, flash_attn, keep_mask
+from ._operators import autocast
+from ._operators.attention import draw_seed, flash_attn, keep_mask
+from ._operators.attention_autograd import within_drop_in
 
 aten_attention = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -79,7 +80,7 @@ def attend(
 ) -> Tensor:
     """The same, for options of the right types. A mask may join `is_causal`."""
     if torch._C._is_any_autocast_enabled():
-        q, k, v, mask = map(_autocast.cast, (q, k, v, mask))
+        q, k, v, mask = map(autocast.cast, (q, k, v, mask))
     reason = _fallbacks.reason_for(q, k, v, mask)
     if reason is not None:
         if is_causal and (lower_right or mask is not None) and reason != _fallbacks.NESTED:

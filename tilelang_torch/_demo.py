@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _accuracy, _compiler, _timing
 from ._attention import scaled_dot_product_attention
-from ._operators import gemm
+from ._operators.gemm import gemm
 from ._state import simulate, stats
 
 

@@ -127,7 +127,7 @@ def _route_compiled_code(undo: ExitStack) -> None:
 @cache
 def _cache_tag() -> str:
     """Keeps the disk caches' graphs apart from PyTorch's own, and from other versions' of ours."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return f"+tilelang_torch-{hashlib.sha256(sources).hexdigest()[:16]}"
 
 

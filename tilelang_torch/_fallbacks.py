@@ -10,7 +10,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
-from ._operators import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT, library
+from ._operators.attention import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT
+from ._operators.library import library
 
 ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "sm_90")
 

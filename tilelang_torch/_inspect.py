@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from . import _compiler
-from ._operators import flash_attn_forward, gemm
+from ._operators.attention import flash_attn_forward
+from ._operators.gemm import gemm
 
 
 def build_flash_attn(

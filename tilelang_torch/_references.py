@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import _accuracy
 from ._formulas import plain_attention, plain_attention_gradients, plain_gemm, widened
-from ._operators import flash_attn_backward, flash_attn_forward, gemm, keep_mask
+from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask
+from ._operators.gemm import gemm
 from ._shapes import with_rank
 
 SCORES_AT_ONCE = 2**24

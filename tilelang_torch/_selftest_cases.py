@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 from . import _accuracy
-from ._operators import flash_attn_backward, flash_attn_forward, gemm, keep_mask
+from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask
+from ._operators.gemm import gemm
 
 Inputs = Sequence[Any]
 """Tensors, and None for an absent one."""

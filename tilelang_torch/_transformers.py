@@ -4,8 +4,6 @@ Importing transformers takes seconds, so this waits until the program does that 
 """
 
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -13,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ._attention import attend
+from ._imports import after_import
 
 NAME = "tilelang"
-_MODELS = "transformers.modeling_utils"
 
 
 def attention(
@@ -64,30 +62,4 @@ def _register(models: ModuleType) -> None:
         models.AttentionInterface.register(NAME, attention)
 
 
-class _RegisterOnImport:
-    """A finder that leaves finding to the others, and registers once the module has run."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name != _MODELS:
-            return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        run = spec.loader.exec_module
-
-        def run_and_register(module: ModuleType) -> None:
-            run(module)
-            if module.__name__ == _MODELS:  # An archive has one loader for all its modules.
-                _register(module)
-
-        spec.loader.exec_module = run_and_register  # type: ignore[method-assign]
-        return spec
-
-
-if _MODELS in sys.modules:
-    _register(sys.modules[_MODELS])
-else:
-    sys.meta_path.insert(0, _RegisterOnImport())
+after_import("transformers.modeling_utils", _register)

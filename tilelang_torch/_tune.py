@@ -18,7 +18,8 @@ from torch import Tensor
 
 from . import _compiler, _ranking, _references, _timing, _tuning_file
 from ._compiler import Until
-from ._operators import flash_attn_backward, flash_attn_forward, gemm
+from ._operators.attention import flash_attn_backward, flash_attn_forward
+from ._operators.gemm import gemm
 from ._ranking import Configuration
 
 MOST_TILES = 12

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _references
-from ._operators import composite_flash_attn, flash_attn
+from ._operators.attention import composite_flash_attn, flash_attn
 from ._state import stats
 
 # Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.

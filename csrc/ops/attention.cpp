@@ -100,7 +100,7 @@ Tensor draw_seed(const Place& place) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
-// To autograd and to tracers this is a composite over the inner operator: see _operators.py.
+// To autograd and to tracers this is a composite over the inner operator, in Python.
 // Every other call comes straight here, which saves a second dispatch and needs no Python.
 Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v,
                   const std::optional<Tensor>& mask, double dropout_p, bool is_causal,

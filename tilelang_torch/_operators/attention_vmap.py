@@ -1,30 +1,14 @@
-"""The operators under `torch.vmap`: the mapped dimension joins the batch wherever it can."""
+"""Attention under `torch.vmap`: the mapped dimension joins the batch wherever it can."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._operators import (
-    composite_flash_attn,
-    flash_attn,
-    flash_attn_backward,
-    flash_attn_forward,
-    gemm,
-    library,
-)
-from ._shapes import folded_mask, with_rank
-
-Dimensions = Sequence[int | None]
-
-
-def _mapped_first(tensor: Tensor, dimension: int | None, rank: int) -> Tensor:
-    """The mapped dimension, of size 1 if the tensor has none, and then `rank` others."""
-    if dimension is None:
-        return with_rank(tensor, rank + 1)
-    tensor = tensor.movedim(dimension, 0)
-    return tensor[(slice(None), *(None,) * (rank + 1 - tensor.dim()))]
+from .._shapes import folded_mask
+from .attention import composite_flash_attn, flash_attn, flash_attn_backward, flash_attn_forward
+from .library import library
+from .vmap import Dimensions, mapped_first
 
 
 def _one_by_one(operator: Any, count: int, dimensions: Dimensions, arguments: Any) -> list[Tensor]:
@@ -53,7 +37,7 @@ def _attention(
     ]
     batch = tensors[0].shape[1]
     if mask is not None:
-        mask = _mapped_first(mask, dimensions[place], 4)
+        mask = mapped_first(mask, dimensions[place], 4)
         if not mask_grad:
             mask = folded_mask(mask, count, batch)
         elif mask.shape[1] == batch or count == 0:  # Each call has a gradient of its own.
@@ -81,26 +65,7 @@ def _backward(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
     return (*gradients, dmask.reshape(count, *shape)), (0, 0, 0, 0)
 
 
-def _gemm(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
-    pairs = list(zip(arguments, dimensions, strict=True))
-    ranks = [tensor.dim() - (dimension is not None) for tensor, dimension in pairs[:2]]
-    if min(ranks) < 2:
-        raise RuntimeError(
-            f"gemm: under vmap, a has {ranks[0]} dimensions and b has {ranks[1]}. "
-            "Give each at least 2; unsqueeze a vector."
-        )
-    a, *others = (
-        tensor if dimension is None else _mapped_first(tensor, dimension, max(ranks))
-        for tensor, dimension in pairs
-    )
-    if dimensions[0] is None and dimensions[1] is None:  # A bias may not enlarge the product.
-        a = with_rank(a, max(ranks))
-        a = a.expand(info.batch_size, *a.shape)
-    return gemm(a, *others), 0
-
-
 # On this key the seed is drawn under vmap's `randomness`, even if no input is mapped.
 library.impl(flash_attn, composite_flash_attn, "FuncTorchVmapMode")
 torch.library.register_vmap(flash_attn_forward, _forward, lib=library)
 torch.library.register_vmap(flash_attn_backward, _backward, lib=library)
-torch.library.register_vmap(gemm, _gemm, lib=library)

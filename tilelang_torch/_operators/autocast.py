@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._operators import flash_attn, gemm, library
+from .library import library
 
 
 def cast(argument: Any) -> Any:
@@ -26,7 +26,7 @@ def cast(argument: Any) -> Any:
     return argument[distinct].to(dtype).expand(argument.shape)
 
 
-def _register(operator: Any) -> None:
+def register(operator: Any) -> None:
     def kernel(*arguments: object, **options: object) -> Any:
         cast_arguments = [cast(argument) for argument in arguments]
         with torch._C._DisableAutocast():
@@ -34,7 +34,3 @@ def _register(operator: Any) -> None:
 
     for key in ("AutocastCPU", "AutocastCUDA"):
         library.impl(operator, kernel, key)
-
-
-_register(flash_attn)
-_register(gemm)

@@ -1,21 +1,17 @@
-"""The operators' handles, their fake kernels for tracing, and the composite `flash_attn`."""
+"""Attention's operators, their fake kernels for tracing, and the composite `flash_attn`."""
 
 import torch
 from torch import Tensor
 
-from . import _extension
-
-_extension.load()
+from . import autocast
+from .library import library, require_one_device
 
 flash_attn = torch.ops.tilelang.flash_attn.default
 flash_attn_forward = torch.ops.tilelang.flash_attn_forward.default
 flash_attn_backward = torch.ops.tilelang.flash_attn_backward.default
-gemm = torch.ops.tilelang.gemm.default
 
 LARGEST_HEAD_SIZE = 512
 LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
-
-library = torch.library.Library("tilelang", "FRAGMENT")
 
 
 def draw_seed(q: Tensor, dropout_p: float) -> Tensor | None:
@@ -62,16 +58,8 @@ def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Te
     return torch.cat(parts, -1)
 
 
-def _require_one_device(operator: str, **tensors: Tensor | None) -> None:
-    """A single meta tensor brings a call to the fake kernel, which must not accept the mixture."""
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise RuntimeError(f"{operator}: {places}. Move them to one device.")
-
-
 def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
-    """Predicts the strides of `layout_like` in csrc/ops/attention.cpp."""
+    """Predicts the strides of `layout_like` in csrc/ops/attention_inputs.h."""
     order, model_strides = [0, 1, 2], model.stride()
     if all(model_strides[dimension] != 0 for dimension in order):
         order.sort(key=lambda dimension: -model_strides[dimension])
@@ -83,7 +71,7 @@ def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
 def _fake_flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, *options: object
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _require_one_device("flash_attn", q=q, k=k, v=v, attn_mask=attn_mask)
+    require_one_device("flash_attn", q=q, k=k, v=v, attn_mask=attn_mask)
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if tensor.dim() != 4:
             raise RuntimeError(
@@ -111,7 +99,7 @@ def _fake_flash_attn_backward(
     mask_grad: bool,
     deterministic: bool,
 ) -> tuple[Tensor, ...]:
-    _require_one_device(
+    require_one_device(
         "flash_attn_backward", grad_out=grad_out, q=q, k=k, v=v, out=out, attn_mask=attn_mask
     )
     dmask = q.new_empty(0)
@@ -120,18 +108,7 @@ def _fake_flash_attn_backward(
     return *(_empty_in_order_of(tensor, tensor.shape[3]) for tensor in (q, k, v)), dmask
 
 
-def _fake_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    _require_one_device("gemm", a=a, b=b, bias=bias)
-    if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
-        raise RuntimeError(
-            f"gemm: a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}. "
-            "Give them the shapes (..., M, K) and (..., K, N)."
-        )
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, a.shape[-2], b.shape[-1]))
-
-
 torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=library)
 torch.library.register_fake(flash_attn_backward, _fake_flash_attn_backward, lib=library)
-torch.library.register_fake(gemm, _fake_gemm, lib=library)
 library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")
+autocast.register(flash_attn)

@@ -1,0 +1,66 @@
+"""How the operators' derivatives are recorded.
+
+Each is recorded as PyTorch's own operators record theirs: by a kernel on the Autograd key, for
+one level of `torch.func` at a time. An ordinary `autograd.Function` cannot be applied there under
+a transform, and costs more for each call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from .library import library
+
+
+def below_autograd(operator: Any, *arguments: object) -> Any:
+    if not torch._C._are_functorch_transforms_active():
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+    # A Function turns both modes off, but the transforms further out have yet to record the call.
+    with (
+        torch.enable_grad(),
+        forward_ad._set_fwd_grad_enabled(True),
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        return operator(*arguments)
+
+
+def with_packed_rows(gradient: Tensor) -> Tensor:
+    """That of a sum has no stride at all, and would get a slow kernel of its own."""
+    return gradient if gradient.stride(-1) == 1 else gradient.contiguous()
+
+
+def recorder(function: Any, operator: Any) -> Callable[..., Any]:
+    # The dispatcher leaves out trailing arguments that have their defaults.
+    defaults = [argument.default_value for argument in operator._schema.arguments]
+
+    def record(*arguments: object) -> Any:
+        arguments = *arguments, *defaults[len(arguments) :]
+        if not torch._C._are_functorch_transforms_active():
+            return function.apply(*arguments)
+        with enable_single_level_autograd_function():
+            return function.apply(*arguments)
+
+    return record
+
+
+def register(operator: Any, recorded: Callable[..., Any]) -> None:
+    """Sends calls that need a derivative to `recorded`, and the others straight on."""
+    after_autograd = torch._C._after_autograd_keyset
+    redispatch = operator._handle.redispatch_boxed
+    remaining_keys: dict[int, Any] = {}  # Making a key set costs more than finding one.
+
+    def kernel(keys: Any, *arguments: object, **options: object) -> Any:
+        backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        if backward or forward_ad._current_level >= 0:
+            return recorded(*arguments, **options)
+        bits = keys.raw_repr()
+        if bits not in remaining_keys:
+            remaining_keys[bits] = keys & after_autograd
+        return redispatch(remaining_keys[bits], *arguments, **options)
+
+    library.impl(operator, kernel, "Autograd", with_keyset=True)
