@@ -5,6 +5,8 @@ With weights P and the output's gradient dO:
     dV = P.T @ dO      dP = dO @ V.T      dS = P * (dP - rowsum(dO * O))
     dK = dS.T @ Q * scale                 dQ = dS @ K * scale              dMask = dS
 
+The gradient of a row's log-sum-exp, if it has one, comes off its rowsum(dO * O).
+
 A block that owns `block_n` keys walks the queries, `block_m` at a time, for dK and dV. It either
 adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to a second kernel, which
 costs two more gemms and repeats bit for bit.
@@ -53,6 +55,7 @@ from scores import (
 import tilelang_torch.language as T
 
 sums_dq, mask_grad, one_mask_row = T.const("sums_dq, mask_grad, one_mask_row", "bool")
+has_d_sums = T.const("has_d_sums", "bool")
 mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
 )
@@ -129,6 +132,7 @@ def flash_attn_backward(
     dq_sum: T.StridedTensor((batch, heads, q_length, head_size), dtype=T.float32),
     query_route: route_type("query_route"),
     key_route: route_type("key_route"),
+    d_sums: RowValues,
     scale: T.float32,
     diagonal: T.int32,
     drop_below: T.int32,
@@ -160,7 +164,8 @@ def flash_attn_backward(
             joined = in_base_two(shift, rules) if joins else 0.0
             statistics[item, head, SHIFT, row] = large_shifts[i]
             statistics[item, head, LOG_SUM, row] = log_sum + joined
-            statistics[item, head, DELTA, row] = delta[i]
+            d_log_sum = d_sums[item, head, row] * row_sum if has_d_sums and row_sum != 0 else 0.0
+            statistics[item, head, DELTA, row] = delta[i] - d_log_sum if has_d_sums else delta[i]
         T.reduce_absmax(large_shifts, largest, dim=0)
         for i in T.Parallel(ROWS):
             statistics[item, head, ANY_SHIFT, first_row + i] = largest[0]

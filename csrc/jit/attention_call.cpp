@@ -244,6 +244,8 @@ void attention_backward(const AttentionOperands& operands, AttentionGradients gr
   const Configuration tiling = calls.bind_tiling();
   calls.add_route(tiling.block_n, tiling.block_m, true);
   calls.add_route(tiling.block_n, tiling.block_m, false, !sums_dq);
+  call.bind("has_d_sums", gradients.d_sums.has_value());
+  if (gradients.d_sums) call.add_tensor(*gradients.d_sums, {});
   executor.launch(call);
 }
 

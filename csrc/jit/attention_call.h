@@ -32,6 +32,8 @@ struct AttentionGradients {
   TensorArgument dv;
   std::optional<TensorArgument> d_mask;  ///< Shaped as the mask.
   bool deterministic = false;
+  /// Of the sums, with the maxima taken for constants.
+  std::optional<TensorArgument> d_sums{};
 };
 
 /// No key depends on the number of keys, so decoding compiles once.

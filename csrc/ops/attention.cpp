@@ -52,7 +52,7 @@ Gradients flash_attn_backward(const Tensor& grad_out, const Tensor& q, const Ten
                               const Tensor& sums, const std::optional<Tensor>& mask,
                               double dropout_p, const std::optional<Tensor>& seed, bool is_causal,
                               std::optional<double> scale, bool lower_right, bool mask_grad,
-                              bool deterministic) {
+                              bool deterministic, const std::optional<Tensor>& grad_sums) {
   AttentionInputs inputs("flash_attn_backward",
                          {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right},
                          kLargestHeadBackward);
@@ -65,6 +65,7 @@ Gradients flash_attn_backward(const Tensor& grad_out, const Tensor& q, const Ten
                                     .dk = layout_like(inputs.k, inputs.k.sizes[3]),
                                     .dv = layout_like(inputs.v, inputs.v.sizes[3]),
                                     .deterministic = deterministic};
+  if (grad_sums) gradients.d_sums = saved(inputs.q, "grad_sums", *grad_sums, operands.sums);
 
   TensorArgument d_mask{.dtype = inputs.q.dtype, .rank = 1};
   if (mask_grad) {
@@ -129,7 +130,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
   library.def(
       "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
       "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
-      "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic) "
+      "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
+      "grad_sums=None) "
       "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
 }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }

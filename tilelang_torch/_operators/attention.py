@@ -97,7 +97,7 @@ def _fake_flash_attn_backward(
     scale: float | None,
     lower_right: bool,
     mask_grad: bool,
-    deterministic: bool,
+    *options: object,
 ) -> tuple[Tensor, ...]:
     require_one_device(
         "flash_attn_backward", grad_out=grad_out, q=q, k=k, v=v, out=out, attn_mask=attn_mask

@@ -35,27 +35,31 @@ class FlashAttention(_SingleLevelFunction):
         q, k, v, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
         ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, seed)
-        ctx.mark_non_differentiable(maxima, sums)
+        ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
         ctx.within_drop_in = within_drop_in.get()
         return out, maxima, sums
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if gradients[0] is None:
+        grad_out, _, grad_sums = gradients
+        if grad_out is None and grad_sums is None:
             return (None,) * 9
         *tensors, seed = ctx.saved_tensors
+        if grad_out is None:
+            grad_out = torch.zeros_like(tensors[3])
         mask_grad = tensors[-1] is not None and ctx.needs_input_grad[3]
         token = within_drop_in.set(ctx.within_drop_in)
         try:
             dq, dk, dv, dmask = flash_attn_backward(
-                with_packed_rows(gradients[0]),
+                with_packed_rows(grad_out),
                 *tensors,
                 ctx.dropout_p,
                 seed,
                 *ctx.options,
                 mask_grad,
                 torch.are_deterministic_algorithms_enabled(),
+                None if grad_sums is None else with_packed_rows(grad_sums),
             )
         finally:
             within_drop_in.reset(token)
@@ -74,7 +78,7 @@ class FlashAttentionGradient(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments
+        grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options, _ = arguments
         ctx.save_for_backward(grad_out, q, k, v, attn_mask, seed)
         ctx.within_drop_in = within_drop_in.get()
         return below_autograd(flash_attn_backward, *arguments)
@@ -105,7 +109,7 @@ class FlashAttentionGradient(_SingleLevelFunction):
             results, pull_back, *_ = torch.func.vjp(first_derivative, *inputs)
             second = pull_back(tuple(map(widened, gradients[: len(results)])))
         # The formula recomputes out, maxima and sums, so their share is already in the others'.
-        return *second[:4], None, None, None, second[4] if additive else None, *(None,) * 7
+        return *second[:4], None, None, None, second[4] if additive else None, *(None,) * 8
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:

@@ -1,6 +1,7 @@
 """Importing this module completes every operator."""
 
 from . import attention_autograd as attention_autograd
+from . import attention_lse as attention_lse
 from . import attention_vmap as attention_vmap
 from . import gemm_autograd as gemm_autograd
 from . import gemm_vmap as gemm_vmap
