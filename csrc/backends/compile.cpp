@@ -9,11 +9,17 @@
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "passes/bind.h"
+#include "passes/hoist_conditions.h"
+#include "passes/settle_atomics.h"
+#include "passes/spread_threads.h"
 
 namespace tlt {
 namespace {
 
 KernelPlan compile_kernel(Pipeline& pipeline) {
+  pipeline.run("hoist_conditions", hoist_conditions);
+  pipeline.run("spread_threads", spread_threads);
+  pipeline.run("settle_atomics", settle_atomics);
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:
       return compile_for_cuda(pipeline);

@@ -21,7 +21,8 @@ constexpr std::string_view kReserved =
     " protected public register reinterpret_cast requires return short signed sizeof static"
     " static_assert static_cast struct switch template this thread_local throw true try typedef"
     " typeid typename typeof union unsigned using virtual void volatile while xor xor_eq linux unix"
-    " i8 u8 i16 u16 i32 u32 i64 u64 f16 bf16 f32 Shared TensorMap DEVICE KERNEL UNROLL NO_UNROLL"
+    " i8 u8 i16 u16 i32 u32 i64 u64 f8 f8z f16 bf16 f32 PRINT Shared TensorMap DEVICE KERNEL "
+    "UNROLL NO_UNROLL"
     " VECTORIZE GRID_CONSTANT INFINITY_F32 NAN_F32 NULL minimum maximum absolute floor_div "
     "floor_mod"
     " bit_cast pin convert_pair shuffle_xor lane_index warp_index warp_any block_index block_count"
@@ -31,9 +32,10 @@ constexpr std::string_view kReserved =
     " ROUTINE Simd run_task multiply_block multiply_dots copy_rows copy_strided copy_transposed ";
 
 /// Families of the preludes' names.
-constexpr std::array<std::string_view, 17> kReservedPrefixes{
-    "_",    "load_", "store_", "read_",     "write_",    "atomic_", "sync_", "to_",    "wgmma",
-    "mma_", "mfma_", "tma_",   "mbarrier_", "schedule_", "shrink_", "grow_", "reduce_"};
+constexpr std::array<std::string_view, 18> kReservedPrefixes{
+    "_",         "load_",     "store_",  "read_", "write_",  "atomic_",
+    "sync_",     "to_",       "wgmma",   "mma_",  "mfma_",   "tma_",
+    "mbarrier_", "schedule_", "shrink_", "grow_", "reduce_", "copy_async"};
 
 std::string function_text(std::string_view name, const Exprs& operands) {
   return cat(name, "(", join(operands, ", ", [](const Expr& e) { return print_source(e); }), ")");
@@ -55,8 +57,10 @@ std::string literal_text(const Node& node) {
 }
 
 std::string cast_text(const Expr& value, DType type) {
-  if (is_half(type)) return function_text("to_" + source_name(type), {cast(value, DType::Float32)});
-  const Expr wide = is_half(value->type) ? call("to_f32", {value}, {}, DType::Float32) : value;
+  if (is_narrow_float(type))
+    return function_text("to_" + source_name(type), {cast(value, DType::Float32)});
+  const Expr wide =
+      is_narrow_float(value->type) ? call("to_f32", {value}, {}, DType::Float32) : value;
   if (wide->type == type) return print_source(wide);
   return function_text(cat("static_cast<", source_name(type), ">"), {wide});
 }
@@ -151,11 +155,31 @@ std::string expr_text(const Expr& expr, Precedence context) {
   return context == Precedence::Atom ? cat("(", text, ")") : text;
 }
 
+/// Text for a string literal or a comment. Whatever could end either is an octal escape.
+std::string escaped(std::string_view plain) {
+  std::string text;
+  for (const unsigned char c : plain) {
+    const bool is_safe = c >= ' ' && c <= '~' && c != '"' && c != '\\' && c != '?';
+    text += is_safe ? std::string(1, static_cast<char>(c)) : cat("\\", c / 64, c / 8 % 8, c % 8);
+  }
+  return text;
+}
+
+/// The same for printf.
+std::string format_text(std::string_view plain) {
+  std::string text;
+  for (const char c : escaped(plain)) text.append(c == '%' ? 2 : 1, c);
+  return text;
+}
+
+std::string block_text(const Block& block, const std::string& indent, Location current);
+
 struct StatementText {
   const std::string& indent;
+  const Location& location;
 
   [[nodiscard]] std::string braces(const Block& block) const {
-    return cat("{\n", print_source(block, indent + "  "), indent, "}");
+    return cat("{\n", block_text(block, indent + "  ", location), indent, "}");
   }
 
   std::string operator()(const Let& let) const {
@@ -176,8 +200,25 @@ struct StatementText {
     const std::string name = identifier(loop.name);
     return cat(kMacros.at(static_cast<size_t>(loop.kind)), " for (",
                source_name(loop.variable()->type), " ", name, " = ", print_source(loop.start), "; ",
-               name, " < ", expr_text(loop.end, Precedence::Sum), "; ++", name, ") ",
-               braces(loop.body));
+               name, " < ", expr_text(loop.end, Precedence::Sum),
+               loop.condition ? " && " + expr_text(loop.condition, Precedence::Atom) : "", "; ++",
+               name, ") ", braces(loop.body));
+  }
+  std::string operator()(const Print& print) const {
+    std::string format;
+    std::string arguments;
+    std::string_view rest = print.text;
+    for (const Expr& value : print.values) {
+      const size_t place = rest.find("{}");
+      const bool is_real = is_float(value->type);
+      const bool is_wide = value->type == DType::UInt64;
+      format += format_text(rest.substr(0, place)) + (is_real ? "%g" : is_wide ? "%llu" : "%lld");
+      arguments +=
+          ", " +
+          print_source(is_wide ? value : cast(value, is_real ? DType::Float32 : DType::Int64));
+      rest.remove_prefix(place + 2);
+    }
+    return cat("PRINT(\"", format, format_text(rest), "\\n\"", arguments, ");");
   }
   std::string operator()(const Evaluate& evaluation) const {
     return print_source(evaluation.call) + ";";
@@ -186,6 +227,19 @@ struct StatementText {
     internal_error("a tile operation reached the source printer");
   }
 };
+
+/// A comment names the author's line wherever that changes. The simulator's reports read it.
+std::string block_text(const Block& block, const std::string& indent, Location current) {
+  std::string text;
+  for (const Stmt& stmt : block) {
+    if (!stmt.location.file.empty() && stmt.location != current) {
+      current = stmt.location;
+      text += cat(indent, "// ", escaped(current.file), ":", current.line, "\n");
+    }
+    text += cat(indent, std::visit(StatementText{indent, current}, stmt.node), "\n");
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -200,11 +254,7 @@ std::string identifier(const std::string& name) {
 std::string print_source(const Expr& expr) { return expr_text(expr, Precedence::Any); }
 
 std::string print_source(const Block& block, const std::string& indent) {
-  std::string text;
-  for (const Stmt& stmt : block) {
-    text += cat(indent, std::visit(StatementText{indent}, stmt.node), "\n");
-  }
-  return text;
+  return block_text(block, indent, {});
 }
 
 std::string print_locals(const Kernel& kernel, const std::string& indent) {

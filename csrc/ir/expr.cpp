@@ -44,7 +44,7 @@ DType promote(Op op, Exprs& operands) {
       return type;
     }
     case Typing::Comparison:
-      if (first != last || is_half(first)) convert(operands, common);
+      if (first != last || is_narrow_float(first)) convert(operands, common);
       return DType::Bool;
     case Typing::Logical:
       convert(operands, DType::Bool);

@@ -55,7 +55,15 @@ enum class Op : uint8_t {
   Sqrt,
   Rsqrt,
   Tanh,
+  Sigmoid,
+  Erf,
+  Sin,
+  Cos,
+  Pow,
   Floor,
+  Ceil,
+  Round,
+  Trunc,
   Select,
   Cast,         ///< Of the first operand, to the type that the second names.
   Reinterpret,  ///< Likewise.

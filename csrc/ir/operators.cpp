@@ -8,7 +8,7 @@ namespace {
 using P = Precedence;
 
 /// In the order of Op, and then the spellings for bools.
-constexpr std::array<Operator, 37> kOperators{{
+constexpr std::array<Operator, 45> kOperators{{
     {Op::Add, "+", 2, P::Sum, Typing::Numeric},
     {Op::Subtract, "-", 2, P::Sum, Typing::Numeric},
     {Op::Multiply, "*", 2, P::Product, Typing::Numeric},
@@ -38,7 +38,15 @@ constexpr std::array<Operator, 37> kOperators{{
     {Op::Sqrt, "sqrt", 1, P::Atom, Typing::Real},
     {Op::Rsqrt, "rsqrt", 1, P::Atom, Typing::Real},
     {Op::Tanh, "tanh", 1, P::Atom, Typing::Real},
+    {Op::Sigmoid, "sigmoid", 1, P::Atom, Typing::Real},
+    {Op::Erf, "erf", 1, P::Atom, Typing::Real},
+    {Op::Sin, "sin", 1, P::Atom, Typing::Real},
+    {Op::Cos, "cos", 1, P::Atom, Typing::Real},
+    {Op::Pow, "pow", 2, P::Atom, Typing::Real},
     {Op::Floor, "floor", 1, P::Atom, Typing::Real},
+    {Op::Ceil, "ceil", 1, P::Atom, Typing::Real},
+    {Op::Round, "round", 1, P::Atom, Typing::Real},
+    {Op::Trunc, "trunc", 1, P::Atom, Typing::Real},
     {Op::Select, "select", 3, P::Atom, Typing::Choice},
     {Op::Cast, "cast", 2, P::Atom, Typing::OfType},
     {Op::Reinterpret, "reinterpret", 2, P::Atom, Typing::OfType},

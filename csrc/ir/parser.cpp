@@ -134,6 +134,7 @@ class Parser : ExprParser {
     if (flag("ring")) declared.ring = count();
     declared.multicast = flag("multicast");
     declared.alternates = flag("alternates");
+    if (flag("ahead")) declared.ahead = count();
     if (flag("offset")) declared.offset = count(0);
     declared.location = location();
     return buffers[declared.name] = declared;
@@ -171,6 +172,10 @@ class Parser : ExprParser {
     result.grid = list("[", "]", [&] { return index(); });
     tokens.expect("threads");
     result.threads = expr();
+    if (flag("as")) {
+      result.thread = new_name();
+      variables[result.thread] = result.thread_variable();
+    }
     if (flag("when")) result.condition = expr();
     if (flag("band")) result.band = {expr(), required_keyword<int>(kBands)};
     if (flag("cluster")) result.cluster = count();
@@ -227,6 +232,7 @@ class Parser : ExprParser {
     result.end = expr();
     result.kind = keyword<For::Kind>(kLoopKinds).value_or(For::Kind::Serial);
     if (result.kind == For::Kind::Pipelined) result.stages = expr();
+    if (flag("while")) result.condition = expr();
     const Location place = location();
     variables[result.name] = result.variable();
     result.body = block();
@@ -252,6 +258,7 @@ class Parser : ExprParser {
     if (flag("gemm")) return {gemm()};
     if (flag("reduce")) return {reduce()};
     if (flag("barrier")) return {Barrier{}};
+    if (flag("print")) return {print()};
     if (flag("call")) return {Evaluate{expr()}};
     if (flag("fill")) return {Fill{region_before(","), expr()}};
     if (flag("await")) return {Await{count(0), list("[", "]", [&] { return buffer().name; })}};
@@ -269,6 +276,12 @@ class Parser : ExprParser {
     tokens.expect("=");
     result.value = expr();
     variables[result.name] = result.variable();
+    return result;
+  }
+
+  Print print() {
+    Print result{tokens.string(), {}};
+    while (tokens.accept(",")) result.values.push_back(expr());
     return result;
   }
 

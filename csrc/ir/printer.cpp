@@ -52,14 +52,17 @@ std::string expr_text(const Expr& expr, Precedence context) {
   return row.precedence < context ? cat("(", text, ")") : text;
 }
 
-std::string location_text(const Location& location) {
-  if (location.file.empty()) return "";
-  std::string text = " @\"";
-  for (const char c : location.file) {
+std::string quoted(const std::string& plain) {
+  std::string text = "\"";
+  for (const char c : plain) {
     if (c == '"' || c == '\\') text += '\\';
     text += c;
   }
-  return cat(text, "\":", location.line);
+  return text + '"';
+}
+
+std::string location_text(const Location& location) {
+  return location.file.empty() ? "" : cat(" @", quoted(location.file), ":", location.line);
 }
 
 std::string indices_text(const std::vector<Index>& indices) {
@@ -69,14 +72,14 @@ std::string indices_text(const std::vector<Index>& indices) {
 }
 
 std::string buffer_text(const Buffer& buffer) {
-  return cat(buffer.space, " ", buffer.name, ": ", buffer.element, "[", join(buffer.sizes), "]",
-             flag(buffer.space == Space::Global, cat("strides [", join(buffer.strides), "]")),
-             flag(buffer.alignment > 0, cat("align ", buffer.alignment)),
-             buffer.layout ? cat(" layout ", *buffer.layout) : "",
-             flag(buffer.ring > 0, cat("ring ", buffer.ring)), flag(buffer.multicast, "multicast"),
-             flag(buffer.alternates, "alternates"),
-             flag(buffer.offset >= 0, cat("offset ", buffer.offset)),
-             location_text(buffer.location));
+  return cat(
+      buffer.space, " ", buffer.name, ": ", buffer.element, "[", join(buffer.sizes), "]",
+      flag(buffer.space == Space::Global, cat("strides [", join(buffer.strides), "]")),
+      flag(buffer.alignment > 0, cat("align ", buffer.alignment)),
+      buffer.layout ? cat(" layout ", *buffer.layout) : "",
+      flag(buffer.ring > 0, cat("ring ", buffer.ring)), flag(buffer.multicast, "multicast"),
+      flag(buffer.alternates, "alternates"), flag(buffer.ahead > 0, cat("ahead ", buffer.ahead)),
+      flag(buffer.offset >= 0, cat("offset ", buffer.offset)), location_text(buffer.location));
 }
 
 /// A statement's text up to its block.
@@ -102,7 +105,8 @@ struct Headline {
   std::string operator()(const For& loop) const {
     return cat("for ", loop.name, " in ", loop.start, " .. ", loop.end,
                flag(true, keyword(kLoopKinds, loop.kind)),
-               loop.kind == For::Kind::Pipelined ? cat(" ", loop.stages) : "");
+               loop.kind == For::Kind::Pipelined ? cat(" ", loop.stages) : "",
+               loop.condition ? cat(" while ", loop.condition) : "");
   }
   std::string operator()(const Parallel& loop) const {
     return cat("parallel ", indices_text(loop.indices),
@@ -139,6 +143,9 @@ struct Headline {
   std::string operator()(const Await& await) const {
     return cat("await ", await.pending, " [", join(await.fragments), "]");
   }
+  std::string operator()(const Print& print) const {
+    return cat("print ", quoted(print.text), print.values.empty() ? "" : ", ", join(print.values));
+  }
   std::string operator()(const Evaluate& evaluation) const { return cat("call ", evaluation.call); }
 };
 
@@ -160,6 +167,7 @@ std::string block_text(const Kernel& kernel, const Block& block, const std::stri
 std::string kernel_text(const Kernel& kernel) {
   std::string text = cat("  kernel ", kernel.name, " grid [", indices_text(kernel.grid),
                          "] threads ", kernel.threads);
+  if (!kernel.thread.empty()) text += " as " + kernel.thread;
   if (kernel.condition) text += cat(" when ", kernel.condition);
   if (kernel.band)
     text += cat(" band ", kernel.band->width, " ", keyword(kBands, kernel.band->index));

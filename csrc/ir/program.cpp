@@ -24,7 +24,7 @@ int64_t Buffer::elements() const {
 int64_t Buffer::slot_elements() const { return layout ? layout->size(Axis::Offset) : elements(); }
 
 int64_t Buffer::bytes() const {
-  return slot_elements() * size_in_bytes(dtype()) * std::max(ring, alternates ? 2 : 1);
+  return slot_elements() * size_in_bytes(dtype()) * std::max({ring, ahead + 1, alternates ? 2 : 1});
 }
 
 Expr Symbol::variable() const {
@@ -64,7 +64,7 @@ Buffer& Kernel::add_buffer(const std::string& hint, Space space, DType dtype,
 void Kernel::reserve_names() {
   taken_names_.merge(declared_names(body));
   taken_names_.merge(declared_names(producer));
-  taken_names_.insert(name);
+  taken_names_.insert({name, thread});
   for (const Symbol& symbol : signature->symbols) taken_names_.insert(symbol.name);
   for (const Buffer& tensor : signature->tensors) taken_names_.insert(tensor.name);
   for (const Buffer& own : buffers) taken_names_.insert(own.name);

@@ -25,7 +25,8 @@ struct Buffer {
   int ring = 0;                    ///< The slots of a shared tile that a producer fills.
   bool multicast = false;          ///< Each block of a cluster loads part of a slot, for them all.
   bool alternates = false;  ///< A shared tile has two slots, and each write goes to the other.
-  int64_t offset = -1;      ///< Of a shared tile, in bytes, once planned.
+  int ahead = 0;  ///< Threads fill a shared tile this many steps early, so it has one slot more.
+  int64_t offset = -1;  ///< Of a shared tile, in bytes, once planned.
   Location location{};
 
   [[nodiscard]] DType dtype() const { return named_type(element); }
@@ -79,7 +80,8 @@ struct Kernel {
   std::string name;
   std::shared_ptr<const Signature> signature;
   std::vector<Index> grid{};
-  Expr threads{};  ///< Those that run `body`.
+  Expr threads{};        ///< Those that run `body`.
+  std::string thread{};  ///< The variable that numbers them, if the author addresses single ones.
   Expr condition{};
   std::optional<Band> band{};
   int cluster = 1;  ///< Consecutive blocks that run together, and reach each other's rings.
@@ -91,6 +93,8 @@ struct Kernel {
   Location location{};
 
   [[nodiscard]] int thread_count() const { return static_cast<int>(threads->integer); }
+
+  [[nodiscard]] Expr thread_variable() const { return Index{thread, threads}.variable(); }
 
   /// One of the kernel's buffers or of the program's tensors.
   [[nodiscard]] const Buffer* find_buffer(const std::string& buffer_name) const;

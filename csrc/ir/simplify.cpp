@@ -102,7 +102,7 @@ Expr simplify_cast(const Expr& value, DType type) {
   }
   // Widening loses nothing, so narrowing back undoes it.
   const bool widened = value->op == Op::Cast && value.operand(0)->type == type &&
-                       ((is_half(type) && value->type == DType::Float32) ||
+                       ((is_narrow_float(type) && value->type == DType::Float32) ||
                         (type == DType::Int32 && value->type == DType::Int64));
   return widened ? value.operand(0) : Expr();
 }
@@ -112,7 +112,9 @@ Expr finite_end(DType type, bool highest) {
     if (type == DType::UInt64) return integer(highest ? -1 : 0, type);
     return integer(highest ? facts_of(type).max : facts_of(type).min, type);
   }
-  const double end = type == DType::Float16    ? 65504
+  const double end = type == DType::Float8     ? 448
+                     : type == DType::Float8Z  ? 240
+                     : type == DType::Float16  ? 65504
                      : type == DType::BFloat16 ? std::bit_cast<float>(0x7f7f0000)
                                                : std::numeric_limits<float>::max();
   return cast(real(highest ? end : -end), type);

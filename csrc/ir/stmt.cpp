@@ -75,6 +75,10 @@ void append(Block& block, Block more) {
                std::make_move_iterator(more.end()));
 }
 
+bool is_scalar(const Stmt& stmt) {
+  return stmt.as<Let>() || stmt.as<Store>() || stmt.as<If>() || stmt.as<For>() || stmt.as<Print>();
+}
+
 Block when(const Expr& condition, Block body) {
   if (condition.is(1)) return body;
   if (condition.is(0) || body.empty()) return {};

@@ -15,6 +15,8 @@ namespace tlt {
 struct Location {
   std::string file{};
   int line = 0;
+
+  bool operator==(const Location&) const = default;
 };
 
 /// A start and an extent, or one index where there is no extent.
@@ -70,7 +72,7 @@ struct Store {
 struct If {
   Expr condition;
   Block then;
-  Block otherwise{};
+  Block otherwise;
 };
 
 struct For {
@@ -80,8 +82,9 @@ struct For {
   Expr start;
   Expr end;
   Kind kind = Kind::Serial;
-  Block body{};
-  Expr stages{};  ///< Of a pipelined loop.
+  Block body;
+  Expr stages{};     ///< Of a pipelined loop.
+  Expr condition{};  ///< If given, the loop also ends when this is false before an iteration.
 
   [[nodiscard]] Expr variable() const;
 };
@@ -98,7 +101,8 @@ struct Copy {
   Region source;
   Region target;
   bool atomic = false;  ///< Adds instead.
-  /// A shared buffer through which the copy engine carries it, if a back end chose that.
+  /// Set by a back end. A store's is the shared buffer through which the copy engine carries it.
+  /// A load's is the fragment whose threads copy it asynchronously.
   std::string staging{};
 };
 
@@ -154,6 +158,12 @@ struct Reduce {
 
 struct Barrier {};
 
+/// Writes a line to the standard output. Each `{}` in the text takes a value.
+struct Print {
+  std::string text;
+  Exprs values;
+};
+
 /// The consumers' side of a ring buffer: take its next filled slot, or give back the oldest.
 struct Handoff {
   enum class Kind : uint8_t { Acquire, Release };
@@ -175,7 +185,7 @@ struct Evaluate {
 
 struct Stmt {
   std::variant<Barrier, Let, Store, If, For, Parallel, Copy, Fill, Gemm, Reduce, Handoff, Await,
-               Evaluate>
+               Print, Evaluate>
       node;
   Location location{};
 
@@ -202,6 +212,9 @@ Cases(Handlers...) -> Cases<Handlers...>;
 std::string to_text(const Location& location);
 
 void append(Block& block, Block more);
+
+/// Whether one thread can run the statement itself, though perhaps not those inside it.
+bool is_scalar(const Stmt& stmt);
 
 /// `body` under `condition`, with no `if` where the condition is known.
 Block when(const Expr& condition, Block body);

@@ -24,6 +24,7 @@ class Verifier {
       check_index(index.extent);
       scope_.insert(index.name);
     }
+    scope_.insert(kernel_.thread);
     for (const Buffer& tensor : kernel_.signature->tensors) check_buffer(tensor);
     for (const Buffer& buffer : kernel_.buffers) check_buffer(buffer);
     check_block(kernel_.body);
@@ -107,10 +108,9 @@ class Verifier {
 
   void check_atomic(const std::string& name) const {
     const Buffer& target = kernel_.buffer(name);
-    check(target.space == Space::Global &&
-              (target.dtype() == DType::Float32 || target.dtype() == DType::Int32),
-          "atomic_add: `", name, "` is a ", target.dtype(), " ", target.space,
-          "; it must be a global tensor of float32 or int32");
+    const DType type = target.dtype();
+    check(type >= DType::Float16 || type == DType::Int32, "atomic_add: `", name, "` is ", type,
+          ". Add to float32, float16, bfloat16 or int32.");
   }
 
   void check_gemm(const Gemm& gemm) const {
@@ -145,6 +145,15 @@ class Verifier {
           shape_text(shape));
   }
 
+  void check_print(const Print& print) const {
+    size_t places = 0;
+    for (size_t at = 0; (at = print.text.find("{}", at)) != std::string::npos; ++at) ++places;
+    check(places == print.values.size(), "print: the text has ", places, " places for ",
+          print.values.size(), " values. Write `{}` once for each.");
+    for (const Expr& value : print.values)
+      check(value->type <= DType::Float32, "print: `", value, "` is no number");
+  }
+
   void check_statement(const Stmt& stmt) const {
     std::visit(Cases{[&](const Store& store) {
                        check_access(store.buffer, store.indices);
@@ -170,6 +179,7 @@ class Verifier {
                        if (copy.atomic) check_atomic(copy.target.buffer);
                      },
                      [&](const Gemm& gemm) { check_gemm(gemm); },
+                     [&](const Print& print) { check_print(print); },
                      [&](const Reduce& reduce) { check_reduce(reduce); }, [](const auto&) {}},
                stmt.node);
   }
@@ -184,8 +194,7 @@ class Verifier {
   }
 
   void check_placement(const Stmt& stmt) const {
-    const bool scalar = stmt.as<Let>() || stmt.as<Store>() || stmt.as<If>() || stmt.as<For>();
-    if (scalar) return;
+    if (is_scalar(stmt)) return;
     check(!in_parallel_, "`", headline(kernel_, stmt),
           "` needs the whole block. Move it out of the parallel loop.");
     check(level_ == Level::Tile || stmt.as<Evaluate>(), "`", headline(kernel_, stmt),

@@ -51,19 +51,23 @@ std::vector<Region*> regions_of(Stmt& stmt) {
 
 std::vector<Expr*> exprs_of(Stmt& stmt) {
   std::vector<Expr*> exprs;
-  std::visit(Cases{[&](Let& let) { exprs = {&let.value}; },
-                   [&](Store& store) {
-                     for (Expr& index : store.indices) exprs.push_back(&index);
-                     exprs.push_back(&store.value);
-                   },
-                   [&](If& branch) { exprs = {&branch.condition}; },
-                   [&](For& loop) { exprs = {&loop.start, &loop.end, &loop.stages}; },
-                   [&](Parallel& loop) {
-                     for (Index& index : loop.indices) exprs.push_back(&index.extent);
-                   },
-                   [&](Fill& fill) { exprs = {&fill.value}; },
-                   [&](Evaluate& evaluation) { exprs = {&evaluation.call}; }, [](auto&) {}},
-             stmt.node);
+  std::visit(
+      Cases{[&](Let& let) { exprs = {&let.value}; },
+            [&](Store& store) {
+              for (Expr& index : store.indices) exprs.push_back(&index);
+              exprs.push_back(&store.value);
+            },
+            [&](If& branch) { exprs = {&branch.condition}; },
+            [&](For& loop) { exprs = {&loop.start, &loop.end, &loop.stages, &loop.condition}; },
+            [&](Print& print) {
+              for (Expr& value : print.values) exprs.push_back(&value);
+            },
+            [&](Parallel& loop) {
+              for (Index& index : loop.indices) exprs.push_back(&index.extent);
+            },
+            [&](Fill& fill) { exprs = {&fill.value}; },
+            [&](Evaluate& evaluation) { exprs = {&evaluation.call}; }, [](auto&) {}},
+      stmt.node);
   for (Region* region : regions_of(stmt)) {
     for (Range& range : region->ranges) exprs.insert(exprs.end(), {&range.start, &range.extent});
   }

@@ -76,6 +76,14 @@ Layout panel_layout(const std::vector<int64_t>& shape, int contiguous, int64_t p
 
 int64_t widest_panel(int64_t bytes) { return bytes % 32 == 0 ? std::gcd<int64_t>(bytes, 128) : 0; }
 
+bool lies_in_panels(const Layout& layout, const std::vector<int64_t>& shape, int element_bytes) {
+  if (shape.size() != 2) return false;
+  const auto [contiguous, width] = panel_of(layout);
+  const int64_t bytes = width * element_bytes;
+  return widest_panel(bytes) == bytes &&
+         layout == panel_layout(shape, contiguous, bytes, element_bytes);
+}
+
 Run panel_of(const Layout& layout) {
   const int contiguous = layout.contiguous_run(1, Axis::Offset) > 1 ? 1 : 0;
   return {contiguous, layout.contiguous_run(contiguous, Axis::Offset)};

@@ -25,6 +25,9 @@ Layout panel_layout(const std::vector<int64_t>& shape, int contiguous, int64_t p
 /// The widest panel that divides a row of `bytes`, or 0.
 int64_t widest_panel(int64_t bytes);
 
+/// Whether a tile's layout is one of those.
+bool lies_in_panels(const Layout& layout, const std::vector<int64_t>& shape, int element_bytes);
+
 /// Of a panel layout: its contiguous dimension, and its panels' width in elements.
 Run panel_of(const Layout& layout);
 

@@ -10,7 +10,7 @@ namespace {
 
 Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
   if (const auto* loop = stmt.as<Parallel>()) return lower_parallel(*loop, threads);
-  if (const auto* store = stmt.as<Store>()) return lower_uniform(*store, threads);
+  if (stmt.as<Store>() || stmt.as<Print>()) return lower_uniform(stmt, threads);
   for (Expr* expr : exprs_of(stmt)) *expr = lower_uniform(*expr, threads);
   if (auto special = extension ? extension(stmt) : std::nullopt) return *special;
   if (const auto* copy = stmt.as<Copy>()) return lower_copy(*copy, threads);
@@ -27,7 +27,9 @@ Block lower_block(const Block& block, Threads& threads, const Extension& extensi
   Block result;
   for (const Stmt& stmt : block) {
     Block lowered = lower_statement(stmt, threads, extension);
-    for (Stmt& part : lowered) part.location = stmt.location;
+    for (Stmt& part : lowered) {
+      if (part.location.file.empty()) part.location = stmt.location;
+    }
     append(result, std::move(lowered));
   }
   return result;

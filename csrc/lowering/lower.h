@@ -23,9 +23,10 @@ Block lower_copy(const Copy& copy, Threads& threads);
 Block lower_gemm(const Gemm& gemm, Threads& threads);
 Block lower_reduce(const Reduce& reduce, Threads& threads);
 Block lower_parallel(const Parallel& loop, Threads& threads);
-/// Outside parallel loops, where every thread computes the same values and the first one stores.
+/// Outside parallel loops, where every thread computes the same values and the first one stores
+/// or prints.
 Expr lower_uniform(const Expr& value, Threads& threads);
-Block lower_uniform(const Store& store, Threads& threads);
+Block lower_uniform(const Stmt& effect, Threads& threads);
 
 /// `to[at + i] = value(i)` for i < count, converted two at a time where hardware can.
 Block assign_registers(Threads& threads, const Buffer& to, const Expr& at, int64_t count,

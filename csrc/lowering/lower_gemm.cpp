@@ -28,8 +28,8 @@ Block lower_gemm(const Gemm& gemm, Threads& threads) {
 
   Block block;
   if (gemm.clear)
-    block = assign_registers(threads, c, 0, m_tiles * n_tiles * results,
-                             [](const Expr&) { return real(0); });
+    block =
+        assign_registers(threads, c, 0, m_tiles * n_tiles * results, [](const Expr&) { return 0; });
   // With k outermost, neighbouring instructions never wait for one another's result.
   append(block, threads.unrolled("k_tile", gemm.k() / row.k(), [&](const Expr& k) {
     return threads.unrolled("n_tile", n_tiles, [&](const Expr& n) {

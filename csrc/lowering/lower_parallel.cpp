@@ -47,8 +47,8 @@ class Elements {
                         both(may_store_, in_range(buffer, index))})};
     }
     if (buffer.space == Space::Shared) {
-      return when(may_store_,
-                  {evaluate("write_shared", {Threads::shared_address(buffer, index), value})});
+      return when(may_store_, {evaluate(store.atomic ? "atomic_add_shared" : "write_shared",
+                                        {Threads::shared_address(buffer, index), value})});
     }
     return {{Store{buffer.name, {register_of(buffer, index)}, value}}};
   }
@@ -57,7 +57,7 @@ class Elements {
     rewrite(body, [&](Stmt stmt) -> Block {
       if (const auto* store = stmt.as<Store>()) return lower(*store);
       for (Expr* expr : exprs_of(stmt)) *expr = lower(*expr);
-      return {std::move(stmt)};
+      return when(stmt.as<Print>() != nullptr ? may_store_ : boolean(true), {stmt});
     });
     return body;
   }
@@ -88,7 +88,7 @@ Expr with_literal_side(const Expr& comparison, const Expr& r) {
     return moves;
   });
   // The difference of two numbers that are not negative cannot overflow.
-  const Expr left = comparison.operand(0);
+  const Expr& left = comparison.operand(0);
   const Expr moved = rest.expr();
   if (literal.terms.empty() || left->facts.min < 0 || moved->facts.min < 0) return comparison;
   return apply(comparison->op, {left - moved, literal.expr()});
@@ -177,8 +177,8 @@ Expr lower_uniform(const Expr& value, Threads& threads) {
   return uniform_elements(threads).lower(value);
 }
 
-Block lower_uniform(const Store& store, Threads& threads) {
-  return uniform_elements(threads).lower(store);
+Block lower_uniform(const Stmt& effect, Threads& threads) {
+  return uniform_elements(threads).lower(Block{effect});
 }
 
 }  // namespace tlt

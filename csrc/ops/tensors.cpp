@@ -29,13 +29,22 @@ std::string python_name(ScalarType type) {
 }
 
 int32_t torch_dtype(DType type) {
-  if (type == DType::Float16) return aoti_torch_dtype_float16();
-  if (type == DType::BFloat16) return aoti_torch_dtype_bfloat16();
-  if (type == DType::Bool) return aoti_torch_dtype_bool();
-  if (type == DType::Int32) return aoti_torch_dtype_int32();
-  if (type == DType::Int64) return aoti_torch_dtype_int64();
-  invariant(type == DType::Float32, "no operator makes a tensor of ", type);
-  return aoti_torch_dtype_float32();
+  // In the order of DType.
+  static constexpr std::array kCodes{aoti_torch_dtype_bool,
+                                     aoti_torch_dtype_int8,
+                                     aoti_torch_dtype_uint8,
+                                     aoti_torch_dtype_int16,
+                                     aoti_torch_dtype_uint16,
+                                     aoti_torch_dtype_int32,
+                                     aoti_torch_dtype_uint32,
+                                     aoti_torch_dtype_int64,
+                                     aoti_torch_dtype_uint64,
+                                     aoti_torch_dtype_float8_e4m3fn,
+                                     aoti_torch_dtype_float8_e4m3fnuz,
+                                     aoti_torch_dtype_float16,
+                                     aoti_torch_dtype_bfloat16,
+                                     aoti_torch_dtype_float32};
+  return kCodes.at(static_cast<size_t>(type))();
 }
 
 DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<DType> dtypes) {

@@ -123,6 +123,7 @@ class Binder {
   Kernel bind_kernel(Kernel kernel) {
     kernel.condition = {};
     kernel.threads = bind(kernel.threads);
+    if (!kernel.thread.empty()) declare(kernel.thread, kernel.thread_variable());
     if (kernel.band) kernel.band->width = bind(kernel.band->width);
     for (Index& index : kernel.grid) {
       index.extent = bind(index.extent);
@@ -182,7 +183,10 @@ class Binder {
     return {std::move(stmt)};
   }
 
-  void settle(For& loop) { declare(loop.name, loop.variable()); }
+  void settle(For& loop) {
+    if (loop.condition) loop.condition = cast(loop.condition, DType::Bool);
+    declare(loop.name, loop.variable());
+  }
   void settle(Parallel& loop) {
     for (const Index& index : loop.indices) declare(index.name, index.variable());
   }

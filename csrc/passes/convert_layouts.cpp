@@ -7,14 +7,14 @@
 #include "analysis/effects.h"
 #include "passes/gemm_plans.h"
 #include "passes/infer_layouts.h"
-#include "passes/regularize.h"
+#include "passes/tile_loops.h"
 
 namespace tlt {
 namespace {
 
 Block conversion(Kernel& kernel, const Buffer& from, const Buffer& to) {
   if (from.layout->same_threads(*to.layout)) {
-    Stmt renumber = elementwise_copy(kernel, from.whole(), to.whole());
+    Stmt renumber = loop_of(kernel, Copy{from.whole(), to.whole()}, Spread::Parallel);
     renumber.as<Parallel>()->layout = to.layout;
     return {std::move(renumber)};
   }

@@ -14,17 +14,21 @@ constexpr int kWarpgroup = 4;
 bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, int64_t share) {
   const Buffer& tile = kernel.buffer(operand.buffer);
   if (tile.space != Space::Shared || operand != tile.whole()) return false;
-  if (!tile.layout) return share % 16 == 0;  // The narrowest panel, whichever way they will lie.
+  const bool transposes = is_half(tile.dtype());
+  // Without a layout: the narrowest panel, whichever way they will lie.
+  if (!tile.layout) return transposes && share % 16 == 0;
+  if (!lies_in_panels(*tile.layout, tile.shape(), size_in_bytes(tile.dtype()))) return false;
   const Run panel = panel_of(*tile.layout);
-  return panel.dimension == k_dimension || share % panel.width == 0 || panel.width % share == 0;
+  return panel.dimension == k_dimension ||
+         (transposes && (share % panel.width == 0 || panel.width % share == 0));
 }
 
 bool suits_warpgroups(const Gemm& gemm, const Gemm::Plan& plan, const Kernel& kernel, int warps) {
   const int64_t columns = gemm.n() / plan.warps_n;
   const bool a_fits = kernel.space(gemm.a) == Space::Fragment
-                          ? !gemm.transpose_a
+                          ? !gemm.transpose_a && is_half(kernel.dtype(gemm.a))
                           : fits_panels(kernel, gemm.a, gemm.k_of_a(), 64);
-  return is_half(kernel.dtype(gemm.a)) && plan.warps_m % kWarpgroup == 0 &&
+  return is_narrow_float(kernel.dtype(gemm.a)) && plan.warps_m % kWarpgroup == 0 &&
          plan.warps_m * plan.warps_n == warps && columns <= 256 && a_fits &&
          fits_panels(kernel, gemm.b, gemm.k_of_b(), columns);
 }
@@ -74,16 +78,26 @@ const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& ta
   return *row;
 }
 
-std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, const Kernel& kernel,
-                                   const Target& target) {
+std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target) {
+  const DType dtype = kernel.dtype(gemm.a);
+  std::vector<int64_t> smallest;
+  for (const MatrixInstruction& row : target.matrix_instructions) {
+    const std::vector shape{row.m(), row.n(), row.k()};
+    if (std::ranges::count(row.inputs, dtype) > 0 && (smallest.empty() || shape < smallest))
+      smallest = shape;
+  }
+  if (smallest.empty()) return cat(target.name, " has none for ", dtype);
+  if (!gemm_plans(gemm, kernel, target).empty()) return "";
+  return cat("m, n and k are ", shape_text({gemm.m(), gemm.n(), gemm.k()}),
+             "; pad them to multiples of ", shape_text(smallest));
+}
+
+std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Kernel& kernel, const Target& target) {
   const DType dtype = kernel.dtype(gemm.a);
   const int warps = kernel.thread_count() / target.lanes;
-  std::vector<int64_t> smallest;
   std::vector<Gemm::Plan> plans;
   for (const MatrixInstruction& row : target.matrix_instructions) {
     if (std::ranges::count(row.inputs, dtype) == 0) continue;
-    const std::vector shape{row.m(), row.n(), row.k()};
-    if (smallest.empty() || shape < smallest) smallest = shape;
     for (int warps_m = 1; warps_m <= warps && gemm.k() % row.k() == 0; ++warps_m) {
       for (int warps_n = 1; warps_m * warps_n <= warps; ++warps_n) {
         if (gemm.m() % (row.m() * warps_m) != 0 || gemm.n() % (row.n() * warps_n) != 0) continue;
@@ -92,11 +106,6 @@ std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, c
       }
     }
   }
-  require(!smallest.empty(), location, "gemm: `", gemm.a.buffer, "` is ", dtype, ", which ",
-          target.name, " cannot multiply. Use float16, bfloat16 or float32.");
-  require(!plans.empty(), location, "gemm: m, n and k are ",
-          shape_text({gemm.m(), gemm.n(), gemm.k()}), "; ", target.name, " needs multiples of ",
-          shape_text(smallest), ". Pad the tiles.");
   return plans;
 }
 

@@ -25,9 +25,11 @@ struct GemmLayouts {
 
 const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& target);
 
-/// Every legal plan. Throws a UserError where the target has none.
-std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Location& location, const Kernel& kernel,
-                                   const Target& target);
+/// Why none of the target's instructions fits the gemm, or nothing if one does.
+std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target);
+
+/// Every legal plan.
+std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Kernel& kernel, const Target& target);
 
 GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target);
 

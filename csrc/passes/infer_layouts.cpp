@@ -191,8 +191,7 @@ class Inference {
                         -loaded, coalesces);
     };
     if (!gemm.plan) {
-      gemm.plan =
-          std::ranges::max(gemm_plans(gemm, stmt.location, kernel_, context_.target), {}, merit);
+      gemm.plan = std::ranges::max(gemm_plans(gemm, kernel_, context_.target), {}, merit);
     }
     const Gemm::Plan& plan = *gemm.plan;
     context_.note(stmt.location, "gemm into `", gemm.c.buffer, "` uses ",

@@ -5,35 +5,13 @@
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
+#include "passes/gemm_plans.h"
+#include "passes/tile_loops.h"
+#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {
 namespace {
-
-/// A loop that runs `body(indices)` over a tile: serially in each thread, or in parallel.
-Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, bool serial,
-               const std::function<Stmt(const Exprs&)>& body) {
-  std::vector<Index> indices;
-  Exprs variables;
-  for (const int64_t extent : shape) {
-    variables.push_back(indices.emplace_back(Index{kernel.fresh_name("e"), extent}).variable());
-  }
-  Stmt stmt = body(variables);
-  if (!serial && !indices.empty()) return {Parallel{std::move(indices), {std::move(stmt)}}};
-  for (; !indices.empty(); indices.pop_back()) {
-    stmt = {
-        For{indices.back().name, 0, indices.back().extent, For::Kind::Unrolled, {std::move(stmt)}}};
-  }
-  return stmt;
-}
-
-Stmt copy_loop(Kernel& kernel, const Copy& copy, bool serial) {
-  return loop_over(kernel, copy.target.shape(), serial, [&](const Exprs& at) -> Stmt {
-    const Expr value = load(copy.source.buffer, kernel.dtype(copy.source), copy.source.indices(at));
-    return {Store{copy.target.buffer, copy.target.indices(at),
-                  cast(value, kernel.dtype(copy.target)), copy.atomic}};
-  });
-}
 
 /// Has a statement use `stand_in` for `region`, with the copies in and out that its effects need.
 Block with_stand_in(Stmt stmt, const Region& region, const Buffer& stand_in) {
@@ -80,10 +58,21 @@ class Regularizer {
         if (!is_whole_fragment(region)) return in_fragment(region, kernel_.dtype(region));
       }
     }
-    if (const auto* gemm = stmt.as<Gemm>()) {
-      if (!is_whole_fragment(gemm->c) || kernel_.dtype(gemm->c) != DType::Float32) {
-        return in_fragment(gemm->c, DType::Float32);
+    if (auto* gemm = stmt.as<Gemm>()) {
+      for (Region* operand : {&gemm->a, &gemm->b}) {
+        if (operand->buffer != gemm->c.buffer) continue;
+        const Copy aside{*operand, kernel_
+                                       .add_buffer(operand->buffer + "_before", Space::Shared,
+                                                   kernel_.dtype(*operand), operand->shape())
+                                       .whole()};
+        *operand = aside.target;
+        Block staged = stage_operands(std::move(stmt));
+        staged.insert(staged.begin(), {aside});
+        return staged;
       }
+      const DType sum = accumulator_for(kernel_.dtype(gemm->a));
+      if (!is_whole_fragment(gemm->c) || kernel_.dtype(gemm->c) != sum)
+        return in_fragment(gemm->c, sum);
     }
     return {std::move(stmt)};
   }
@@ -93,11 +82,14 @@ class Regularizer {
     const auto is_local = [&](const Region& region) {
       return kernel_.space(region) == Space::Local;
     };
-    if (const auto* fill = stmt.as<Fill>()) {
-      const Region& target = fill->target;
-      return loop_over(kernel_, target.shape(), is_local(target), [&](const Exprs& at) -> Stmt {
-        return {Store{target.buffer, target.indices(at), fill->value}};
-      });
+    const auto spread = [](bool serial) { return serial ? Spread::Serial : Spread::Parallel; };
+    if (const auto* fill = stmt.as<Fill>())
+      return loop_of(kernel_, *fill, spread(is_local(fill->target)));
+    if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && !gemm->plan) {
+      const std::string objection = matrix_objection(*gemm, kernel_, context_.target);
+      if (objection.empty()) return stmt;
+      context_.note(stmt.location, "declined matrix instructions: ", objection);
+      return loop_of(kernel_, *gemm);
     }
     if (const auto* copy = stmt.as<Copy>()) {
       const auto is_memory = [&](const Region& region) {
@@ -107,7 +99,8 @@ class Regularizer {
       const bool moves_memory = (is_memory(copy->source) &&
                                  (is_memory(copy->target) || is_whole_fragment(copy->target))) ||
                                 (is_memory(copy->target) && is_whole_fragment(copy->source));
-      if (!moves_memory || copy->target.shape().empty()) return copy_loop(kernel_, *copy, serial);
+      if (!moves_memory || copy->target.shape().empty())
+        return loop_of(kernel_, *copy, spread(serial));
     }
     return stmt;
   }
@@ -170,15 +163,12 @@ class Regularizer {
 }  // namespace
 
 void regularize(Kernel& kernel, Context& context) {
-  const int lanes = context.target.lanes;
-  require(kernel.thread_count() % lanes == 0 && kernel.thread_count() <= context.target.max_threads,
-          kernel.location, "threads is ", kernel.thread_count(), "; ", context.target.name,
-          " needs a multiple of ", lanes, ", up to ", context.target.max_threads);
+  const Target& target = context.target;
+  require(kernel.thread_count() <= target.max_threads, kernel.location, "threads is ",
+          kernel.thread_count(), "; ", target.name, " has at most ", target.max_threads,
+          " in a block. Use fewer.");
+  kernel.threads = round_up(kernel.thread_count(), target.lanes);
   Regularizer(kernel, context).run();
-}
-
-Stmt elementwise_copy(Kernel& kernel, const Region& source, const Region& target) {
-  return copy_loop(kernel, {source, target}, false);
 }
 
 }  // namespace tlt

@@ -9,11 +9,10 @@ namespace tlt {
 /// Ensures:
 /// - No fill remains, nor a copy between fragments: they are parallel loops.
 /// - A fragment is used whole by a tile operation, or regularly by a parallel loop.
-/// - A reduction works on fragments, and a gemm accumulates in a float32 fragment.
+/// - A reduction works on fragments, and a gemm accumulates in a 32-bit fragment of its own.
+/// - Matrix instructions can run each gemm that remains.
+/// - The threads are whole warps.
 /// - No tile operation touches a local buffer.
 void regularize(Kernel& kernel, Context& context);
-
-/// `target = source`, element by element, as a parallel loop.
-Stmt elementwise_copy(Kernel& kernel, const Region& source, const Region& target);
 
 }  // namespace tlt

@@ -71,6 +71,9 @@ void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel
   };
   size_t first = gemms[1];
   while (fills_ring(body[first - 1])) --first;
+  const auto between = std::span(body).first(first).subspan(gemms[0] + 1);
+  if (std::ranges::all_of(between, [](const Stmt& stmt) { return stmt.as<Handoff>() != nullptr; }))
+    return;
   for (size_t i = gemms[1] + 1; i < body.size(); ++i) {
     if (body[i].as<Handoff>() == nullptr) return;
   }

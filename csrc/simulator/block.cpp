@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "simulator/async_copies.h"
 #include "simulator/elements.h"
 #include "simulator/matrix.h"
 #include "simulator/mbarriers.h"
@@ -36,6 +37,7 @@ struct Block {
       : threads(scheduler.threads().subspan(static_cast<size_t>(rank) * launch.threads,
                                             launch.threads)),
         shared(launch.shared[rank]),
+        copies(ordering, shared),
         mbarriers(scheduler, ordering, shared),
         tma(scheduler, ordering, shared, launch.global, mbarriers),
         warpgroups(scheduler, threads, launch.lanes, launch.occupancy) {
@@ -46,6 +48,7 @@ struct Block {
   SharedMemory& shared;
   Barrier whole_barrier;
   Barrier partial_barrier;
+  AsyncCopies copies;
   Mbarriers mbarriers;
   Tma tma;
   Warpgroups warpgroups;
@@ -71,6 +74,7 @@ class Cluster final : public Services {
       own_wgmmas().require_idle();
     });
     for (const Block& each : blocks_) {
+      each.copies.finish();
       each.mbarriers.finish();
       each.tma.finish();
       each.warpgroups.finish();
@@ -200,15 +204,40 @@ class Cluster final : public Services {
   }
 
   void load_shared(void* to, uint32_t address, int bytes, Site site) override {
-    const Thread& thread = enter("load_shared", site);
-    block().shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
-                        ordering_.past(thread.index), address, bytes);
-    launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), true});
-    std::memcpy(to, block().shared.at(address), bytes);
+    load(enter("load_shared", site), to, address, bytes);
   }
 
   void store_shared(uint32_t address, const void* from, int bytes, Site site) override {
     store(enter("store_shared", site), address, from, bytes);
+  }
+
+  void atomic_add_shared(uint32_t address, const void* value, Element element, Site site) override {
+    const Thread& thread = enter("atomic_add_shared", site);
+    block().shared.write(access_by(thread, Access::Kind::AtomicAdd, ordering_.now(thread.index)),
+                         ordering_.past(thread.index), address, bytes_of(element));
+    add_atomically(element, block().shared.at(address), value);
+  }
+
+  void load_matrices(void* to, uint32_t address, int count, bool transposed, Site site) override {
+    struct Operands {
+      uint16_t* to;
+      uint32_t address;
+    };
+    enter("load_matrices", site);
+    const Operands own{static_cast<uint16_t*>(to), address};
+    with_warp(&own, [&](Lanes lanes) {
+      for (int named = 0; named < 8 * count; ++named) {
+        std::array<uint16_t, 8> row;
+        load(lanes[named], &row, lanes[named].brought<Operands>().address, sizeof(row));
+        for (int i = 0; i < 8; ++i) {
+          const auto [across, along] =
+              transposed ? std::pair(i, named % 8) : std::pair(named % 8, i);
+          std::memcpy(
+              lanes[4 * across + along / 2].brought<Operands>().to + (named / 8 * 2 + along % 2),
+              &row[i], sizeof(row[i]));
+        }
+      }
+    });
   }
 
   void store_matrices(uint32_t address, const void* from, Site site) override {
@@ -232,6 +261,20 @@ class Cluster final : public Services {
       }
     });
   }
+
+  // ---- cp.async ----
+
+  void copy_async(uint32_t address, const void* from, int bytes, bool in_range,
+                  Site site) override {
+    const Thread& thread = enter("copy_async", site);
+    std::array<std::byte, kChunkBytes> data;
+    load_or_zero(data.data(), from, bytes, in_range);
+    block().copies.issue(thread, address, data.data(), bytes);
+    launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), false});
+  }
+
+  void copy_async_commit() override { block().copies.commit(scheduler_.current()); }
+  void copy_async_wait(int pending) override { block().copies.wait(scheduler_.current(), pending); }
 
   // ---- Transaction barriers and TMA ----
 
@@ -379,6 +422,13 @@ class Cluster final : public Services {
     } else {
       std::memset(to, 0, bytes);
     }
+  }
+
+  void load(const Thread& thread, void* to, uint32_t address, int bytes) {
+    block().shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
+                        ordering_.past(thread.index), address, bytes);
+    launch_.banks.note(thread, {thread.site, address, static_cast<uint8_t>(bytes), true});
+    std::memcpy(to, block().shared.at(address), bytes);
   }
 
   void store(const Thread& thread, uint32_t address, const void* from, int bytes) {

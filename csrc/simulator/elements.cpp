@@ -22,6 +22,16 @@ uint16_t narrow_to_float16(float value) {
   return sign | shift_to_nearest((magnitude & 0x7fffff) | 0x800000, 126 - exponent);
 }
 
+float widen_byte(Element element, uint8_t bits) {
+  if (element == Element::Int8) return static_cast<int8_t>(bits);
+  const bool one_zero = element == Element::Float8Z;
+  if (one_zero ? bits == 0x80 : (bits & 0x7f) == 0x7f) return NAN;
+  const int exponent = bits >> 3 & 15;
+  const int significand = exponent == 0 ? 2 * (bits & 7) : 8 + (bits & 7);
+  const float size = static_cast<float>(significand << exponent) * (one_zero ? 0x1p-11F : 0x1p-10F);
+  return bits >= 0x80 ? -size : size;
+}
+
 template <class Bits, class Add>
 void update(void* total, const void* addend, Add add) {
   auto* place = static_cast<Bits*>(total);
@@ -37,7 +47,10 @@ void update(void* total, const void* addend, Add add) {
 
 void widen(Element element, const void* from, float* to, int count) {
   const auto* halves = static_cast<const uint16_t*>(from);
-  if (element == Element::Float16) {
+  if (bytes_of(element) == 1) {
+    for (int i = 0; i < count; ++i)
+      to[i] = widen_byte(element, static_cast<const uint8_t*>(from)[i]);
+  } else if (element == Element::Float16) {
     for (int i = 0; i < count; ++i) to[i] = widen_float16(halves[i]);
   } else if (element == Element::BFloat16) {
     for (int i = 0; i < count; ++i) to[i] = widen_bfloat16(halves[i]);

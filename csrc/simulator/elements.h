@@ -8,7 +8,9 @@
 
 namespace tlt::simulator {
 
-constexpr uint32_t bytes_of(Element element) { return element <= Element::BFloat16 ? 2 : 4; }
+constexpr uint32_t bytes_of(Element element) {
+  return element <= Element::Float8Z ? 1 : element <= Element::BFloat16 ? 2 : 4;
+}
 
 inline float widen_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -23,7 +25,7 @@ inline float widen_float16(uint16_t bits) {
                               (bits & 0x8000) << 16);
 }
 
-/// Widens `count` elements of a float type.
+/// Widens `count` elements of any type but Int32.
 void widen(Element element, const void* from, float* to, int count);
 
 /// The nearest value of a 16-bit type; ties go to even.

@@ -77,12 +77,13 @@ Instruction mma() {
 }
 
 const Instruction& instruction_of(MatrixShape shape) {
-  static const std::array in_order_of_shape = {mfma<16, 16>(), mfma<32, 8>(), mfma<16, 4>(),
-                                               mma<2>(), mma<1>()};
+  static const std::array in_order_of_shape = {mfma<16, 16>(), mfma<32, 8>(),  mfma<16, 4>(),
+                                               mfma<16, 32>(), mfma<32, 16>(), mma<2>(),
+                                               mma<1>(),       mma<4>()};
   return in_order_of_shape.at(static_cast<size_t>(shape));
 }
 
-using Input = std::array<float, 256>;
+using Input = std::array<float, 512>;
 
 float to_tf32(float value) {
   return std::bit_cast<float>(std::bit_cast<uint32_t>(value) & ~0x1fffU);
@@ -101,10 +102,9 @@ void gather_input(std::span<const Thread> lanes, const void* MatrixOperands::* o
                   const std::vector<uint16_t>& indices, Input& matrix) {
   const auto& first = lanes.front().brought<MatrixOperands>();
   const size_t bytes = indices.size() / lanes.size() * bytes_of(first.element);
-  std::array<uint16_t, 256> registers;
+  alignas(4) std::array<std::byte, 512> registers;
   for (const Thread& lane : lanes) {
-    copy_registers(&registers[lane.lane * bytes / 2], lane.brought<MatrixOperands>().*operand,
-                   bytes);
+    copy_registers(&registers[lane.lane * bytes], lane.brought<MatrixOperands>().*operand, bytes);
   }
   Input values;
   widen(first.element, registers.data(), values.data(), static_cast<int>(indices.size()));
@@ -132,8 +132,14 @@ void multiply_fragments(std::span<const Thread> lanes) {
   const size_t slots = instruction.c.size() / lanes.size();
   const uint16_t* index = instruction.c.data();
   for (const Thread& lane : lanes) {
-    float* c = lane.brought<MatrixOperands>().c;
-    for (size_t slot = 0; slot < slots; ++slot) c[slot] += product[*index++];
+    const auto& operands = lane.brought<MatrixOperands>();
+    for (size_t slot = 0; slot < slots; ++slot, ++index) {
+      if (operands.element == Element::Int8) {  // One instruction's sums are exact in a float.
+        static_cast<uint32_t*>(operands.c)[slot] += static_cast<int32_t>(product[*index]);
+      } else {
+        static_cast<float*>(operands.c)[slot] += product[*index];
+      }
+    }
   }
 }
 

@@ -23,14 +23,17 @@ std::string first_byte(uint32_t address, uint16_t mask) {
 }
 
 std::string describe(const Access& access) {
-  constexpr std::array kNames = {"load",     "store",    "mbarrier_init", "mbarrier operation",
-                                 "TMA load", "TMA load", "TMA store",     "wgmma"};
+  constexpr std::array kNames = {
+      "load",     "store",    "atomic add", "cp.async", "mbarrier_init", "mbarrier operation",
+      "TMA load", "TMA load", "TMA store",  "wgmma"};
   return cat("the ", kNames.at(static_cast<size_t>(access.kind)), " by thread ", access.thread,
              " at ", access.site);
 }
 
 const char* what_orders(Kind earlier) {
   switch (earlier) {
+    case Kind::AsyncCopy:
+      return "that thread's copy_async_wait, or a barrier after it,";
     case Kind::TmaLoad:
       return "an mbarrier_wait for that load";
     case Kind::TmaStore:
@@ -115,7 +118,7 @@ void SharedMemory::write(const Access& access, const Past& past, uint32_t addres
   for (std::vector<Record>* records : {&chunk.reads, &chunk.writes}) {
     for (auto& [earlier, touched] : *records) {
       const uint16_t overlap = touched & mask;
-      if (overlap == 0) continue;
+      if (overlap == 0 || (access.kind == Kind::AtomicAdd && earlier.kind == access.kind)) continue;
       if (earlier.kind == Kind::MbarrierInit) {
         report_mbarrier_overlap(access, earlier, address, overlap);
       }

@@ -22,6 +22,8 @@ struct Access {
   enum class Kind : uint8_t {
     Load,
     Store,
+    AtomicAdd,
+    AsyncCopy,
     MbarrierInit,
     MbarrierUse,
     TmaSignal,  ///< A TMA load's use of its mbarrier.

@@ -62,7 +62,7 @@ class Parameters {
   std::deque<TensorMap> maps_;
 };
 
-/// The lines of `source` that `report` mentions as "file:line".
+/// The lines of `source` that `report` mentions as "file:line", each with the author's own.
 std::string quote_lines(std::string_view report, const std::string& file, std::string_view source) {
   const std::string prefix = file + ":";
   std::set<int> lines;
@@ -74,12 +74,18 @@ std::string quote_lines(std::string_view report, const std::string& file, std::s
     lines.insert(line);
   }
   std::string quotes;
+  std::map<size_t, std::string_view>
+      origins;  // The comments that name the author's line, by depth.
   for (int line = 1; !source.empty(); ++line) {
-    const std::string_view text = source.substr(0, source.find('\n'));
+    std::string_view text = source.substr(0, source.find('\n'));
     source.remove_prefix(std::min(source.size(), text.size() + 1));
+    const size_t depth = std::min(text.size(), text.find_first_not_of(' '));
+    text.remove_prefix(depth);
+    origins.erase(origins.upper_bound(depth), origins.end());
+    if (depth > 0 && text.starts_with("// ")) origins[depth] = text.substr(3);
     if (!lines.contains(line)) continue;
-    quotes +=
-        cat("\n  ", line, " | ", text.substr(std::min(text.size(), text.find_first_not_of(' '))));
+    quotes += cat("\n  ", line, " | ", text);
+    if (!origins.empty()) quotes += cat("\n      from ", origins.rbegin()->second);
   }
   return quotes;
 }

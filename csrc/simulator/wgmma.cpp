@@ -11,8 +11,8 @@
 namespace tlt::simulator {
 namespace {
 
-constexpr int kRows = 16;  // Of one warp.
-constexpr int kDepth = 16;
+constexpr int kRows = 16;   // Of one warp.
+constexpr int kDepth = 16;  // Of 16-bit elements. Addresses count 8-bit ones in pairs.
 constexpr int kMaxColumns = 256;
 constexpr int kChunkElements = 8;
 
@@ -180,16 +180,17 @@ void WgmmaQueue::read_chunks(Element element, const std::vector<uint32_t>& chunk
   for (size_t i = 0; i < chunks.size(); ++i) {
     std::memcpy(&halves[i * kChunkElements], shared_.at(chunks[i]), kChunkBytes);
   }
-  widen(element, halves.data(), values, static_cast<int>(chunks.size()) * kChunkElements);
+  widen(element, halves.data(), values,
+        static_cast<int>(chunks.size() * kChunkBytes / bytes_of(element)));
 }
 
-void WgmmaQueue::read_a(const Instruction& instruction, float* a) const {
+void WgmmaQueue::read_a(const Instruction& instruction, int depth, float* a) const {
   const WgmmaOperands& operands = instruction.operands;
-  std::array<float, size_t{kRows} * kDepth> values;
+  std::array<float, size_t{kRows} * 2 * kDepth> values;
   if (operands.a_registers == nullptr) {
     read_chunks(operands.element, instruction.a_chunks, values.data());
-    for (int i = 0; i < kRows * kDepth; ++i) {
-      a[operands.transpose_a ? i : i % kDepth * kRows + i / kDepth] = values[i];
+    for (int i = 0; i < kRows * depth; ++i) {
+      a[operands.transpose_a ? i : i % depth * kRows + i / depth] = values[i];
     }
     return;
   }
@@ -205,16 +206,17 @@ void WgmmaQueue::read_a(const Instruction& instruction, float* a) const {
 
 void WgmmaQueue::retire(const Instruction& instruction) {
   const WgmmaOperands& operands = instruction.operands;
-  std::array<float, size_t{kRows} * kDepth> a;
-  std::array<float, size_t{kMaxColumns} * kDepth> b;
-  read_a(instruction, a.data());
+  std::array<float, size_t{kRows} * 2 * kDepth> a;
+  std::array<float, size_t{kMaxColumns} * 2 * kDepth> b;
+  const int depth = 2 * kDepth / static_cast<int>(bytes_of(operands.element));
+  read_a(instruction, depth, a.data());
   read_chunks(operands.element, instruction.b_chunks, b.data());
 
   Accumulator& accumulator = *instruction.accumulator;
   if (!operands.accumulate) std::ranges::fill(accumulator.values, 0.F);
   const RightOperand right = operands.transpose_b ? RightOperand{b.data(), operands.n, 1}
-                                                  : RightOperand{b.data(), 1, kDepth};
-  multiply_add(accumulator.values.data(), a.data(), right, kRows, operands.n, kDepth);
+                                                  : RightOperand{b.data(), 1, depth};
+  multiply_add(accumulator.values.data(), a.data(), right, kRows, operands.n, depth);
   if (--accumulator.instructions == 0) give_back(accumulator, instruction.site);
 }
 

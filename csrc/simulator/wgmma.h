@@ -59,7 +59,7 @@ class WgmmaQueue {
 
   Accumulator& take_accumulator(std::span<const Thread> lanes);
   void give_back(Accumulator& accumulator, Site issued_at);
-  void read_a(const Instruction& instruction, float* a) const;
+  void read_a(const Instruction& instruction, int depth, float* a) const;
   void read_chunks(Element element, const std::vector<uint32_t>& chunks, float* values) const;
   void retire(const Instruction& instruction);
 

@@ -11,7 +11,7 @@ struct Row {
   int bytes;
 };
 
-constexpr std::array<Row, 15> kRows{{{"bool", "bool", 1},
+constexpr std::array<Row, 17> kRows{{{"bool", "bool", 1},
                                      {"int8", "i8", 1},
                                      {"uint8", "u8", 1},
                                      {"int16", "i16", 2},
@@ -20,6 +20,8 @@ constexpr std::array<Row, 15> kRows{{{"bool", "bool", 1},
                                      {"uint32", "u32", 4},
                                      {"int64", "i64", 8},
                                      {"uint64", "u64", 8},
+                                     {"float8_e4m3fn", "f8", 1},
+                                     {"float8_e4m3fnuz", "f8z", 1},
                                      {"float16", "f16", 2},
                                      {"bfloat16", "bf16", 2},
                                      {"float32", "f32", 4},

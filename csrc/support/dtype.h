@@ -19,6 +19,8 @@ enum class DType : uint8_t {
   UInt32,
   Int64,
   UInt64,
+  Float8,   ///< E4M3 as the OCP defines it, up to 448.
+  Float8Z,  ///< E4M3 with one zero, up to 240: MI300X's.
   Float16,
   BFloat16,
   Float32,
@@ -27,7 +29,10 @@ enum class DType : uint8_t {
   Unknown,  ///< Depends on a constant that is not bound yet.
 };
 
-constexpr bool is_float(DType type) { return type >= DType::Float16 && type <= DType::Float32; }
+constexpr bool is_float(DType type) { return type >= DType::Float8 && type <= DType::Float32; }
+constexpr bool is_float8(DType type) { return type == DType::Float8 || type == DType::Float8Z; }
+/// Arithmetic on these happens in float32.
+constexpr bool is_narrow_float(DType type) { return is_float(type) && type != DType::Float32; }
 constexpr bool is_half(DType type) { return type == DType::Float16 || type == DType::BFloat16; }
 constexpr bool is_integer(DType type) { return type >= DType::Int8 && type <= DType::UInt64; }
 constexpr bool is_unsigned(DType type) {

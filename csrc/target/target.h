@@ -1,6 +1,7 @@
 // Hardware facts, as data. Passes ask a target for capabilities, never for its vendor.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,10 +14,15 @@ namespace tlt {
 /// Selects the back end and the runtime.
 enum class Platform : uint8_t { Cpu, Cuda, Hip };
 
+/// The type in which products of `operand` are summed.
+constexpr DType accumulator_for(DType operand) {
+  return is_float(operand) ? DType::Float32 : DType::Int32;
+}
+
 /// One warp's c[m, n] += a[m, k] b[k, n], as three layouts over its lanes and registers.
 struct MatrixInstruction {
   std::string name;           ///< Its wrapper in the prelude.
-  std::vector<DType> inputs;  ///< The types that a and b may have. c is float32.
+  std::vector<DType> inputs;  ///< The types that a and b may have.
   Layout a;                   ///< Over (m, k).
   Layout b;                   ///< Over (n, k).
   Layout c;                   ///< Over (m, n).
@@ -26,6 +32,7 @@ struct MatrixInstruction {
   /// k, so that one wide load from shared memory feeds them all.
   int packing = 1;
 
+  [[nodiscard]] DType result() const { return accumulator_for(inputs.front()); }
   [[nodiscard]] int64_t m() const { return c.extent(0); }
   [[nodiscard]] int64_t n() const { return c.extent(1); }
   [[nodiscard]] int64_t k() const { return a.extent(1); }
@@ -53,7 +60,7 @@ struct Rates {
 };
 
 struct Target {
-  std::string name;  ///< "gfx942", "sm_90a", "avx2", "avx512", "neon" or "generic".
+  std::string name;  ///< Such as "gfx942", "sm_90a" or "avx2".
   Platform platform = Platform::Cpu;
   std::string card;    ///< The flagship card, which stands in when no device is present.
   int processors = 1;  ///< That card's SMs or compute units.
@@ -70,6 +77,8 @@ struct Target {
   std::vector<MatrixInstruction> matrix_instructions;  ///< The preferred one first.
   bool warpgroup_gemm = false;  ///< Four warps multiply straight from shared memory (wgmma).
   bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
+  bool async_copies = false;    ///< A thread copies to shared memory without waiting (cp.async).
+  bool matrix_loads = false;    ///< A warp loads 8 x 8 matrices, transposed or not (ldmatrix).
   bool buffer_loads = false;    ///< A load can check its own bounds.
   bool integer_max3 =
       false;  ///< One instruction takes the largest of three integers, but not of floats.
@@ -83,6 +92,9 @@ struct Target {
   /// What each of `blocks` blocks on one processor can have. A producer's registers are set aside.
   [[nodiscard]] int64_t shared_bytes_for(int blocks) const;
   [[nodiscard]] int registers_for(int threads, int blocks) const;
+
+  /// The 8-bit float that its matrix instructions take, if any.
+  [[nodiscard]] std::optional<DType> float8() const;
 
   /// The lane groups of a shared-memory access of `bytes` a lane.
   [[nodiscard]] LaneGroups lane_groups(int bytes, bool is_read) const;

@@ -17,9 +17,10 @@ std::vector<DType> halves() { return {DType::Float16, DType::BFloat16}; }
 /// that each lane holds consecutive columns of c. A result is then an `a` operand as it stands.
 MatrixInstruction mfma(int size, int k, std::vector<DType> inputs) {
   const int groups = 64 / size;
+  const std::string suffix = is_float8(inputs[0]) ? "_f8" : inputs[0] == DType::Int8 ? "_i8" : "";
   const Digits along_k{reg(k / groups, 1), lane(groups, size)};
   const Layout operand({{lane(size, 1)}, along_k});
-  MatrixInstruction row{.name = cat("mfma_", size, "x", size, "x", k),
+  MatrixInstruction row{.name = cat("mfma_", size, "x", size, "x", k, suffix),
                         .inputs = std::move(inputs),
                         .a = operand,
                         .b = operand,
@@ -61,6 +62,28 @@ std::vector<MatrixInstruction> mma_instructions() {
            .a = Layout({{lane(8, 4), reg(2, 1)}, {reg(2, 2), lane(4, 1)}}),
            .b = Layout({{lane(8, 4)}, pair}),
            .c = c}};
+}
+
+/// The same for 8-bit operands, of which a register holds four.
+MatrixInstruction byte_mma(DType input) {
+  MatrixInstruction row = mma_instructions().front();
+  row.name = cat("mma_m16n8k32_", source_name(input));
+  row.inputs = {input};
+  row.a = Layout({{lane(8, 4), reg(2, 4)}, {reg(4, 1), lane(4, 1), reg(2, 8)}});
+  row.b = Layout({{lane(8, 4)}, {reg(4, 1), lane(4, 1), reg(2, 4)}});
+  return row;
+}
+
+/// The instructions of every CDNA generation, and then a generation's own.
+std::vector<MatrixInstruction> mfma_instructions(const std::vector<MatrixInstruction>& own) {
+  std::vector rows{mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
+                   mfma(16, 4, {DType::Float32})};
+  rows.insert(rows.end(), own.begin(), own.end());
+  return rows;
+}
+
+std::vector<MatrixInstruction> byte_mfmas(DType float8) {
+  return {mfma(16, 32, {float8}), mfma(32, 16, {float8}), mfma(16, 32, {DType::Int8})};
 }
 
 /// For ds_read_b128, from AMD's "Avoiding LDS Bank Conflicts on AMD GPUs Using CK-Tile".
@@ -132,8 +155,7 @@ Target gfx942() {
                   .handoff = 100,
                   .launch = 6000};
   target.wide_read_groups = cdna3_wide_reads();
-  target.matrix_instructions = {mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
-                                mfma(16, 4, {DType::Float32})};
+  target.matrix_instructions = mfma_instructions(byte_mfmas(DType::Float8Z));
   target.buffer_loads = true;
   target.rounds_bfloat16 = false;
   return target;
@@ -150,6 +172,7 @@ Target gfx90a() {
   target.rates.products = 512;
   target.rates.memory_bytes = 960;
   target.rates.cached_bytes = 8e6;
+  target.matrix_instructions = mfma_instructions({mfma(16, 16, {DType::Int8})});
   return target;
 }
 
@@ -165,6 +188,7 @@ Target gfx950() {
   target.rates.shared_bytes = 256;
   target.rates.memory_bytes = 3300;
   target.wide_read_groups = cdna4_wide_reads();
+  target.matrix_instructions = mfma_instructions(byte_mfmas(DType::Float8));
   target.matrix_instructions.insert(target.matrix_instructions.begin(),
                                     {mfma(16, 32, halves()), mfma(32, 16, halves())});
   target.rounds_bfloat16 = true;
@@ -196,6 +220,10 @@ Target sm_90a() {
                   .handoff = 120,
                   .launch = 1600};
   target.matrix_instructions = mma_instructions();
+  target.matrix_instructions.insert(target.matrix_instructions.end(),
+                                    {byte_mma(DType::Int8), byte_mma(DType::Float8)});
+  target.async_copies = true;
+  target.matrix_loads = true;
   target.warpgroup_gemm = true;
   target.tensor_copies = true;
   target.integer_max3 = true;
@@ -214,6 +242,13 @@ int Target::registers_for(int threads, int blocks) const {
   constexpr int kProducer = 128 * 24;
   const int at_launch = registers / blocks / (threads + 128) / 8 * 8;
   return std::min(255, (at_launch * (threads + 128) - kProducer) / threads / 8 * 8);
+}
+
+std::optional<DType> Target::float8() const {
+  for (const MatrixInstruction& row : matrix_instructions) {
+    if (is_float8(row.inputs[0])) return row.inputs[0];
+  }
+  return std::nullopt;
 }
 
 LaneGroups Target::lane_groups(int bytes, bool is_read) const {

@@ -29,12 +29,14 @@ struct Problem {
   bool aligned = true;        ///< Every operand has an aligned TensorClass with a unit dimension.
   bool b_transposed = false;  ///< b is contiguous along k, as the weight in `x @ w.T` is.
   bool causal = false;
-  bool elaborate = false;  ///< It has a mask or dropout, which need registers of their own.
+  /// It needs more registers. Attention does for a mask or dropout. A product does for a second
+  /// accumulator: that of a gated pair or, in float8, that of each step.
+  bool elaborate = false;
 
   bool operator==(const Problem&) const = default;
 
-  /// Whether it takes the fast path: 16-bit operands that move in whole vectors.
-  [[nodiscard]] bool is_plain() const { return aligned && is_half(dtype); }
+  /// Whether it takes the fast path: narrow operands that move in whole vectors.
+  [[nodiscard]] bool is_plain() const { return aligned && is_narrow_float(dtype); }
   /// The problem that stands for this one and its neighbours. They all get one configuration.
   [[nodiscard]] Problem rounded() const;
 };

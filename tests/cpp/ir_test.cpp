@@ -153,9 +153,6 @@ TEST(errors_name_the_line_the_value_and_the_remedy) {
       "shared a: float16[64, 72] shared c: float16[72, 64] fragment f: float32[64, 64]\n";
   CHECK_THROWS(compile_body(tiles + R"(gemm a, a -> f @"k.py":7)"),
                "k.py:7: gemm: cannot multiply `a` (64, 72) by `a`");
-  CHECK_THROWS(
-      compile_body(tiles + R"(gemm a, c -> f @"k.py":8)"),
-      "k.py:8: gemm: m, n and k are (64, 64, 72); sm_90a needs multiples of (16, 8, 16). Pad");
   CHECK_THROWS(compile_body(tiles + R"(copy a -> f @"k.py":9)"),
                "k.py:9: copy: `a` gives a tile of shape (64, 72)");
   CHECK_THROWS(compile_body(tiles + "fill f[60 +: 8, 0], 0"), "leaves dimension 0 of `f`");

@@ -8,7 +8,7 @@
 namespace tlt::cpu {
 
 DType widened(DType type) {
-  if (is_half(type)) return DType::Float32;
+  if (is_narrow_float(type)) return DType::Float32;
   return size_in_bytes(type) < 4 ? DType::Int32 : type;
 }
 

@@ -9,9 +9,8 @@
 namespace tlt {
 namespace {
 
-constexpr int64_t kRows = 64;   ///< Of one instruction.
-constexpr int64_t kDepth = 16;  ///< Its k.
-constexpr int kHalfBytes = 2;
+constexpr int64_t kRows = 64;        ///< Of one instruction.
+constexpr int64_t kDepthBytes = 32;  ///< Its k.
 
 /// A shared operand, as the hardware's descriptor sees it.
 class SharedOperand {
@@ -19,8 +18,11 @@ class SharedOperand {
   /// This warpgroup's part starts at `first` along m or n.
   SharedOperand(const Buffer& tile, int k_dimension, const Expr& first, Threads& threads,
                 Block& block)
-      : layout_(*tile.layout), k_dimension_(k_dimension), panel_(panel_of(layout_)) {
-    const int64_t panel_bytes = panel_.width * kHalfBytes;
+      : layout_(*tile.layout),
+        k_dimension_(k_dimension),
+        element_(size_in_bytes(tile.dtype())),
+        panel_(panel_of(layout_)) {
+    const int64_t panel_bytes = panel_.width * element_;
     // The leading offset leads to the next panel, which only a transposed operand's instruction
     // spans.
     const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
@@ -33,7 +35,7 @@ class SharedOperand {
 
   [[nodiscard]] int64_t transposed() const { return panel_.dimension == k_dimension_ ? 0 : 1; }
   [[nodiscard]] Expr descriptor(const Expr& outer, const Expr& k) const {
-    return descriptor_ + offset_of(outer, k) / (16 / kHalfBytes);
+    return descriptor_ + offset_of(outer, k) / (16 / element_);
   }
 
  private:
@@ -44,6 +46,7 @@ class SharedOperand {
 
   const Layout& layout_;
   int k_dimension_;
+  int element_;
   Run panel_;
   Expr descriptor_;
 };
@@ -71,11 +74,12 @@ std::string define_wrapper(const Node& wrapper) {
              from_registers ? cat("const ", type, "*") : "u64", " a, u64 b, bool accumulate) {\n",
              from_registers ? "  const u32* pairs = reinterpret_cast<const u32*>(a);\n" : "",
              "  asm volatile(\n      \"{ .reg .pred p; setp.ne.b32 p, %", results + 1,
-             ", 0; wgmma.mma_async.sync.aligned.m64n", statics[0], "k16.f32.", type, ".", type,
+             ", 0; wgmma.mma_async.sync.aligned.m64n", statics[0],
+             type == "f8" ? "k32.f32.e4m3.e4m3" : cat("k16.f32.", type, ".", type),
              "\"\n      \" {", numbered(0, results), "}, ",
              from_registers ? cat("{", numbered(results + 2, 4), "}") : numbered(results + 2, 1),
-             ", %", results, ", p, 1, 1, ", join(std::vector(statics.begin() + 1, statics.end())),
-             "; }\"\n      : ", outputs,
+             ", %", results, ", p, 1, 1", statics.size() > 1 ? ", " : "",
+             join(std::vector(statics.begin() + 1, statics.end())), "; }\"\n      : ", outputs,
              "\n      : \"l\"(b), \"r\"(static_cast<i32>(accumulate)), ",
              from_registers ? R"("r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]))"
                             : R"("l"(a))",
@@ -90,7 +94,8 @@ Block lower_wgmma(const Gemm& gemm, Threads& threads) {
   const Buffer& c = kernel.buffer(gemm.c.buffer);
   const int64_t groups_m = gemm.plan->warps_m / 4;
   const int64_t columns = gemm.n() / gemm.plan->warps_n;
-  const int64_t k_tiles = gemm.k() / kDepth;
+  const int64_t depth = kDepthBytes / size_in_bytes(a.dtype());
+  const int64_t k_tiles = gemm.k() / depth;
   const Expr group = threads.warp.variable() / 4;
 
   Block block;
@@ -105,13 +110,14 @@ Block lower_wgmma(const Gemm& gemm, Threads& threads) {
   const std::string name = cat(shared_a ? "wgmma_ss_" : "wgmma_rs_", source_name(a.dtype()));
   std::vector<int64_t> statics{columns, b.transposed()};
   if (shared_a) statics.insert(statics.begin() + 1, shared_a->transposed());
+  if (is_float8(a.dtype())) statics.resize(1);  // It has no transposed form.
   append(block, threads.unrolled("m_tile", gemm.m() / kRows / groups_m, [&](const Expr& m) {
     return threads.unrolled("k_tile", k_tiles, [&](const Expr& k) -> Block {
-      const Expr left = shared_a ? shared_a->descriptor(m * (kRows * groups_m), k * kDepth)
+      const Expr left = shared_a ? shared_a->descriptor(m * (kRows * groups_m), k * depth)
                                  : address(a.name, (m * k_tiles + k) * 8);
       const Expr accumulate = gemm.clear ? less(0, k) : boolean(true);
       return {evaluate(
-          name, {address(c.name, m * (columns / 2)), left, b.descriptor(0, k * kDepth), accumulate},
+          name, {address(c.name, m * (columns / 2)), left, b.descriptor(0, k * depth), accumulate},
           statics)};
     });
   }));

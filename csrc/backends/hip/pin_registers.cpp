@@ -62,7 +62,7 @@ Block pins(const std::string& wrapper, const Names& names, int64_t bytes, Kernel
 
 /// A tile that goes from memory straight on to shared memory can wait in AGPRs too. Its pin stands
 /// where it is stored, since a pin waits for the load.
-void pin_fetched_tiles(Block& body) {
+void pin_fetched_tiles(Block& body, const Kernel& kernel) {
   const auto call_of = [](const Stmt& stmt, const std::string& wrapper) {
     const auto* evaluation = stmt.as<Evaluate>();
     return evaluation != nullptr && evaluation->call->name == wrapper ? evaluation->call : Expr();
@@ -75,8 +75,8 @@ void pin_fetched_tiles(Block& body) {
   rewrite(body, [&](Stmt stmt) -> Block {
     constexpr int64_t kWidth = 8;  // Of two operands.
     const Expr commit = call_of(stmt, "store_shared");
-    if (!commit || commit->template_arguments[0] != kWidth ||
-        widths[commit.operand(1)->name] != kWidth)
+    if (!commit || !is_half(kernel.buffer(commit.operand(1)->name).dtype()) ||
+        commit->template_arguments[0] != kWidth || widths[commit.operand(1)->name] != kWidth)
       return {std::move(stmt)};
     const Expr& first = commit.operand(1);
     return {
@@ -104,7 +104,7 @@ void pin_registers(Kernel& kernel, Context& context) {
     } else if (results + constants > kAgprs * 3 / 4 && constants > 0 &&
                !intersect(uses.constants, pinned)) {
       block = pins("store_operand_in_agprs", uses.constants, kOperandBytes, kernel, context);
-      pin_fetched_tiles(loop->body);
+      pin_fetched_tiles(loop->body, kernel);
       pinned.insert(uses.constants.begin(), uses.constants.end());
     }
     block.push_back(std::move(stmt));

@@ -9,7 +9,13 @@ using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
 
-// The 16-bit floats are for storage. Arithmetic on them happens in f32.
+// The narrow floats are for storage. Arithmetic on them happens in f32.
+struct f8 {
+  u8 bits;
+};
+struct f8z {
+  u8 bits;
+};
 struct f16 {
   u16 bits;
 };

@@ -6,6 +6,8 @@
   static void
 #define UNROLL
 #define NO_UNROLL
+extern "C" int dprintf(int file, const char* format, ...);
+#define PRINT(...) dprintf(1, __VA_ARGS__)
 // A last parameter that holds the caller's line.
 #define SITE simulator::Site site = {__builtin_FILE(), __builtin_LINE()}
 
@@ -16,6 +18,9 @@ static thread_local Services* running_block;
 // Out of line, because a kernel that spells out each access to a thread_local compiles slowly.
 __attribute__((noinline)) static Services& block() { return *running_block; }
 
+constexpr Element element_of(const i8*) { return Element::Int8; }
+constexpr Element element_of(const f8*) { return Element::Float8; }
+constexpr Element element_of(const f8z*) { return Element::Float8Z; }
 constexpr Element element_of(const f16*) { return Element::Float16; }
 constexpr Element element_of(const bf16*) { return Element::BFloat16; }
 constexpr Element element_of(const f32*) { return Element::Float32; }
@@ -83,6 +88,7 @@ DEVICE void convert_pair(T* to, f32 first, f32 second, SITE) {
 }
 
 DEVICE f32 exp2_f32(f32 x) { return simulator::block().exp2(x); }
+DEVICE f32 reciprocal_f32(f32 x) { return 1 / x; }
 DEVICE f32 log2_f32(f32 x) { return simulator::block().log2(x); }
 DEVICE f32 sqrt_f32(f32 x) { return simulator::block().sqrt(x); }
 DEVICE f32 floor_f32(f32 x) { return simulator::block().floor(x); }
@@ -102,8 +108,11 @@ DEVICE void store_global(T* to, const T* from, bool in_range, SITE) {
 }
 template <class T>
 DEVICE void atomic_add_global(T* to, T value, bool in_range, SITE) {
-  static_assert(sizeof(T) == 4);
   if (in_range) simulator::block().atomic_add_global(to, &value, simulator::element_of(to), site);
+}
+template <class T>
+DEVICE void atomic_add_shared(Shared<T> to, T value, SITE) {
+  simulator::block().atomic_add_shared(to.offset, &value, simulator::element_of(&value), site);
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from, SITE) {
@@ -115,7 +124,7 @@ DEVICE void store_shared(Shared<T> to, const T* from, SITE) {
 }
 
 #define DEFINE_MATRIX_INSTRUCTION(name, T, shape)                                  \
-  DEVICE void name(f32* c, const T* a, const T* b, SITE) {                         \
+  DEVICE void name(void* c, const T* a, const T* b, SITE) {                        \
     simulator::block().multiply(                                                   \
         {simulator::MatrixShape::shape, simulator::element_of(a), c, a, b}, site); \
   }

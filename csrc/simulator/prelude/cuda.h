@@ -33,6 +33,25 @@ DEVICE void store_matrices(Shared<T> row, const T* from, SITE) {
   simulator::block().store_matrices(row.offset, from, site);
 }
 
+template <int Count, int Transposed, class T>
+DEVICE void load_matrices(T* to, Shared<T> row, SITE) {
+  static_assert(sizeof(T) == 2 || !Transposed);
+  simulator::block().load_matrices(to, row.offset, Count, Transposed != 0, site);
+}
+
+// ---- cp.async ----
+
+template <int N, class T>
+DEVICE void copy_async(Shared<T> to, const T* from, bool in_range, SITE) {
+  static_assert(sizeof(T) * N >= 4);
+  simulator::block().copy_async(to.offset, from, simulator::access_bytes<T, N>(), in_range, site);
+}
+DEVICE void copy_async_commit() { simulator::block().copy_async_commit(); }
+template <int Pending>
+DEVICE void copy_async_wait() {
+  simulator::block().copy_async_wait(Pending);
+}
+
 // ---- Transaction barriers ----
 
 DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals, SITE) {
@@ -89,6 +108,8 @@ DEVICE void tma_wait_read(SITE) {
 
 DEFINE_MATRIX_INSTRUCTION(mma_m16n8k16, f16, MmaM16N8K16)
 DEFINE_MATRIX_INSTRUCTION(mma_m16n8k16, bf16, MmaM16N8K16)
+DEFINE_MATRIX_INSTRUCTION(mma_m16n8k32_f8, f8, MmaM16N8K32)
+DEFINE_MATRIX_INSTRUCTION(mma_m16n8k32_i8, i8, MmaM16N8K32)
 DEFINE_MATRIX_INSTRUCTION(mma_m16n8k8_tf32, f32, MmaM16N8K8)
 
 // ---- wgmma ----
@@ -122,3 +143,8 @@ DEVICE void pin(T*) {}
   }
 DEFINE_WGMMA(f16, simulator::Element::Float16)
 DEFINE_WGMMA(bf16, simulator::Element::BFloat16)
+template <int N>
+DEVICE void wgmma_ss_f8(f32* c, u64 a, u64 b, bool accumulate, SITE) {
+  simulator::block().wgmma(
+      {simulator::Element::Float8, N, false, false, accumulate, c, nullptr, a, b}, site);
+}

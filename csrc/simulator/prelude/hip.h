@@ -3,7 +3,7 @@
 DEVICE void schedule_barrier() {}
 template <int Mask, int Count>
 DEVICE void schedule_group() {}
-DEVICE void store_result_in_agprs(f32*) {}
+DEVICE void store_result_in_agprs(void*) {}
 DEVICE void store_operand_in_agprs(void*) {}
 
 template <int N, class T>
@@ -23,6 +23,12 @@ DEFINE_MATRIX_INSTRUCTION(mfma_16x16x16, bf16, Mfma16x16x16)
 DEFINE_MATRIX_INSTRUCTION(mfma_32x32x8, f16, Mfma32x32x8)
 DEFINE_MATRIX_INSTRUCTION(mfma_32x32x8, bf16, Mfma32x32x8)
 DEFINE_MATRIX_INSTRUCTION(mfma_16x16x4, f32, Mfma16x16x4)
+DEFINE_MATRIX_INSTRUCTION(mfma_16x16x16_i8, i8, Mfma16x16x16)
+DEFINE_MATRIX_INSTRUCTION(mfma_16x16x32_i8, i8, Mfma16x16x32)
+DEFINE_MATRIX_INSTRUCTION(mfma_16x16x32_f8, f8, Mfma16x16x32)
+DEFINE_MATRIX_INSTRUCTION(mfma_16x16x32_f8, f8z, Mfma16x16x32)
+DEFINE_MATRIX_INSTRUCTION(mfma_32x32x16_f8, f8, Mfma32x32x16)
+DEFINE_MATRIX_INSTRUCTION(mfma_32x32x16_f8, f8z, Mfma32x32x16)
 
 // CDNA4's instructions hold eight values of k in a lane. Each half of them is an older one's work.
 template <class T>

@@ -12,21 +12,24 @@ struct Site {
   int line;
 };
 
-enum class Element : unsigned char { Float16, BFloat16, Float32, Int32 };
+enum class Element : unsigned char { Int8, Float8, Float8Z, Float16, BFloat16, Float32, Int32 };
 
 enum class MatrixShape : unsigned char {
   Mfma16x16x16,
   Mfma32x32x8,
   Mfma16x16x4,
+  Mfma16x16x32,
+  Mfma32x32x16,
   MmaM16N8K16,
   MmaM16N8K8,
+  MmaM16N8K32,
 };
 
 /// One lane's registers for c += a b.
 struct MatrixOperands {
   MatrixShape shape;
   Element element;
-  float* c;
+  void* c;  ///< Integers where a and b are, and otherwise floats.
   const void* a;
   const void* b;
 };
@@ -86,7 +89,15 @@ class Services {
                            Site site) = 0;
   virtual void load_shared(void* to, unsigned address, int bytes, Site site) = 0;
   virtual void store_shared(unsigned address, const void* from, int bytes, Site site) = 0;
+  virtual void atomic_add_shared(unsigned address, const void* value, Element element,
+                                 Site site) = 0;
   virtual void store_matrices(unsigned address, const void* from, Site site) = 0;
+  virtual void load_matrices(void* to, unsigned address, int count, bool transposed, Site site) = 0;
+
+  virtual void copy_async(unsigned address, const void* from, int bytes, bool in_range,
+                          Site site) = 0;
+  virtual void copy_async_commit() = 0;
+  virtual void copy_async_wait(int pending) = 0;
 
   virtual void mbarrier_init(unsigned barrier, int arrivals, Site site) = 0;
   virtual void mbarrier_arrive(unsigned barrier, int expected_bytes, Site site) = 0;

@@ -5,6 +5,9 @@
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define VECTORIZE NO_UNROLL  // A short loop that is unrolled first may never be vectorised.
 
+extern "C" int dprintf(int file, const char* format, ...);
+#define PRINT(...) dprintf(1, __VA_ARGS__)
+
 template <class To, class From>
 DEVICE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
@@ -45,6 +48,7 @@ DEVICE f32 maximum(f32 a, f32 b) { return (b > a) | (a != a) ? b : a; }
 DEVICE f32 reduce_min(f32 so_far, f32 x) { return x < so_far ? x : so_far; }
 DEVICE f32 reduce_max(f32 so_far, f32 x) { return x > so_far ? x : so_far; }
 DEVICE f32 absolute(f32 a) { return __builtin_fabsf(a); }
+DEVICE f32 reciprocal_f32(f32 x) { return 1 / x; }
 DEVICE f32 sqrt_f32(f32 x) { return __builtin_sqrtf(x); }
 DEVICE f32 floor_f32(f32 x) { return __builtin_floorf(x); }
 
@@ -88,11 +92,15 @@ DEVICE f32 log2_f32(f32 x) {
 DEVICE void atomic_add_global(i32* to, i32 value) {
   __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
 }
-DEVICE void atomic_add_global(f32* to, f32 value) {
-  f32 seen;
-  f32 sum;
+DEVICE f32 sum_f32(f32 a, f32 b) { return a + b; }
+DEVICE f16 sum_f32(f16 a, f16 b) { return to_f16(to_f32(a) + to_f32(b)); }
+DEVICE bf16 sum_f32(bf16 a, bf16 b) { return to_bf16(to_f32(a) + to_f32(b)); }
+template <class T>
+DEVICE void atomic_add_global(T* to, T value) {
+  T seen;
+  T sum;
   __atomic_load(to, &seen, __ATOMIC_RELAXED);
   do {
-    sum = seen + value;
+    sum = sum_f32(seen, value);
   } while (!__atomic_compare_exchange(to, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }

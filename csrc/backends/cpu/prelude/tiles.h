@@ -88,6 +88,8 @@ template <class From>
 DEVICE From to_number(From x) {
   return x;
 }
+DEVICE f32 to_number(f8 x) { return to_f32(x); }
+DEVICE f32 to_number(f8z x) { return to_f32(x); }
 DEVICE f32 to_number(f16 x) { return to_f32(x); }
 DEVICE f32 to_number(bf16 x) { return to_f32(x); }
 
@@ -98,6 +100,10 @@ DEVICE void store_converted(To* to, const From* from) {
   } else if constexpr (__is_same(From,
                                  bool)) {  // Loads of bytes vectorise, and those of bools not.
     store_converted(to, reinterpret_cast<const u8*>(from));
+  } else if constexpr (__is_same(To, f8)) {
+    to->bits = to_f8(to_number(*from)).bits;
+  } else if constexpr (__is_same(To, f8z)) {
+    to->bits = to_f8z(to_number(*from)).bits;
   } else if constexpr (__is_same(To, f16)) {
     to->bits = to_f16(to_number(*from)).bits;
   } else if constexpr (__is_same(To, bf16)) {

@@ -5,6 +5,7 @@
 #define GRID_CONSTANT const __grid_constant__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define PRINT printf
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -27,7 +28,9 @@ DEVICE i32 block_count() { return gridDim.x; }
 // meanwhile. This waits for its end, so it comes before any access to a tensor. It also lets the
 // next kernel start in the same way.
 DEVICE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 DEVICE void sync_block() { __syncthreads(); }
@@ -92,6 +95,11 @@ DEVICE f32 exp2_f32(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+DEVICE f32 reciprocal_f32(f32 x) {
+  f32 y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
 DEVICE f32 log2_f32(f32 x) { return log2f(x); }
 DEVICE f32 sqrt_f32(f32 x) { return sqrtf(x); }
 DEVICE f32 floor_f32(f32 x) { return floorf(x); }
@@ -137,10 +145,27 @@ template <int N, class T>
 DEVICE void store_global(T* to, const T* from, bool in_range) {
   if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<const Bits<T, N>*>(from);
 }
-// T is f32 or i32.
+template <class T>
+DEVICE void atomic_add_anywhere(T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    atomicAdd(to, value);
+  } else {
+    for (T seen = *to;;) {
+      alignas(4) T sums[2];
+      convert_pair(sums, to_f32(seen) + to_f32(value), 0);
+      const u16 found = atomicCAS(&to->bits, seen.bits, sums[0].bits);
+      if (found == seen.bits) return;
+      seen.bits = found;
+    }
+  }
+}
 template <class T>
 DEVICE void atomic_add_global(T* to, T value, bool in_range) {
-  if (in_range) atomicAdd(to, value);
+  if (in_range) atomic_add_anywhere(to, value);
+}
+template <class T>
+DEVICE void atomic_add_shared(Shared<T> to, T value) {
+  atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from) {
@@ -166,6 +191,49 @@ DEVICE void store_matrices(Shared<T> row, const T* from) {
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
       "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
       : "memory");
+}
+
+// The reverse, for Count matrices. Transposed, a lane gets two rows of column l / 4 instead.
+#define LOAD_MATRICES(suffix, registers, ...)                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8." suffix ".shared.b16 " registers ";" \
+               : __VA_ARGS__                                                     \
+               : "r"(address_of(row))                                            \
+               : "memory")
+template <int Count, int Transposed, class T>
+DEVICE void load_matrices(T* to, Shared<T> row) {
+  u32* w = reinterpret_cast<u32*>(to);
+  if constexpr (Count == 4 && Transposed) {
+    LOAD_MATRICES("x4.trans", "{%0, %1, %2, %3}, [%4]", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]),
+                  "=r"(w[3]));
+  } else if constexpr (Count == 4) {
+    LOAD_MATRICES("x4", "{%0, %1, %2, %3}, [%4]", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]));
+  } else if constexpr (Transposed) {
+    LOAD_MATRICES("x2.trans", "{%0, %1}, [%2]", "=r"(w[0]), "=r"(w[1]));
+  } else {
+    LOAD_MATRICES("x2", "{%0, %1}, [%2]", "=r"(w[0]), "=r"(w[1]));
+  }
+}
+
+// ---- cp.async: 4, 8 or 16 bytes, or zeros, that arrive while the thread goes on ----
+
+template <int N, class T>
+DEVICE void copy_async(Shared<T> to, const T* from, bool in_range) {
+  constexpr int bytes = sizeof(T) * N;
+  if constexpr (bytes == 16) {  // Only this size can pass the first-level cache by.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(to)), "l"(from),
+                 "r"(in_range ? bytes : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address_of(to)), "l"(from),
+                 "r"(in_range ? bytes : 0), "n"(bytes)
+                 : "memory");
+  }
+}
+DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Returns once all but this thread's newest `Pending` groups have arrived.
+template <int Pending>
+DEVICE void copy_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // ---- Transaction barriers ----
@@ -257,19 +325,21 @@ DEVICE void tma_wait_read() {
 
 // ---- mma.sync: c += a b, with the fragments of the PTX manual ----
 
-#define DEFINE_MMA(name, T, shape_and_types)                                 \
-  DEVICE void name(f32* c, const T* a, const T* b) {                         \
+#define DEFINE_MMA(name, T, Sum, sum, shape_and_types)                       \
+  DEVICE void name(Sum* c, const T* a, const T* b) {                         \
     const u32* x = reinterpret_cast<const u32*>(a);                          \
     const u32* y = reinterpret_cast<const u32*>(b);                          \
     asm("mma.sync.aligned." shape_and_types                                  \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                     \
+        : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                         \
         : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1])); \
   }
-DEFINE_MMA(mma_m16n8k16, f16, "m16n8k16.row.col.f32.f16.f16.f32")
-DEFINE_MMA(mma_m16n8k16, bf16, "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_m16n8k16, f16, f32, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+DEFINE_MMA(mma_m16n8k16, bf16, f32, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+DEFINE_MMA(mma_m16n8k32_f8, f8, f32, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+DEFINE_MMA(mma_m16n8k32_i8, i8, i32, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 // Ignores the low 13 bits of each operand.
-DEFINE_MMA(mma_m16n8k8_tf32, f32, "m16n8k8.row.col.f32.tf32.tf32.f32")
+DEFINE_MMA(mma_m16n8k8_tf32, f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 
 // ---- wgmma ----
 
@@ -311,6 +381,8 @@ template <int N, int TransposeA, int TransposeB>
 DEVICE void wgmma_ss_f16(f32* c, u64 a, u64 b, bool accumulate);
 template <int N, int TransposeA, int TransposeB>
 DEVICE void wgmma_ss_bf16(f32* c, u64 a, u64 b, bool accumulate);
+template <int N>  // m64nNk32, with both operands K-major.
+DEVICE void wgmma_ss_f8(f32* c, u64 a, u64 b, bool accumulate);
 template <int N, int TransposeB>
 DEVICE void wgmma_rs_f16(f32* c, const f16* a, u64 b, bool accumulate);
 template <int N, int TransposeB>

@@ -11,6 +11,11 @@
       amdgpu_waves_per_eu(kWavesPerSimd > threads / 256 ? kWavesPerSimd : threads / 256))) void
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#ifdef __HIPCC_RTC__
+#define PRINT printf
+#else  // printf is in ROCm's device libraries.
+#define PRINT(...) static_assert(false, "T.print on an AMD GPU needs hipRTC")
+#endif
 
 __attribute__((shared, aligned(16))) char shared_memory[kSharedBytes];
 
@@ -46,11 +51,16 @@ DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// T has 32 bits.
+// T has 32 or 64 bits.
 template <class T>
 DEVICE T shuffle_xor(T value, i32 lanes) {
-  return bit_cast<T>(
-      __builtin_amdgcn_ds_bpermute(4 * (lane_index() ^ lanes), bit_cast<i32>(value)));
+  if constexpr (sizeof(T) == 8) {
+    const auto words = bit_cast<Packed<i32, 2>>(value);
+    return bit_cast<T>(Packed<i32, 2>{shuffle_xor(words.x, lanes), shuffle_xor(words.y, lanes)});
+  } else {
+    return bit_cast<T>(
+        __builtin_amdgcn_ds_bpermute(4 * (lane_index() ^ lanes), bit_cast<i32>(value)));
+  }
 }
 DEVICE bool warp_any(bool value) { return __builtin_amdgcn_ballot_w64(value) != 0; }
 
@@ -70,7 +80,10 @@ DEVICE void store_in_agprs(T* registers) {
   asm("" : "+a"(value));
   scatter(registers, value);
 }
-DEVICE void store_result_in_agprs(f32* registers) { store_in_agprs<Packed<f32, 16>>(registers); }
+template <class T>
+DEVICE void store_result_in_agprs(T* registers) {
+  store_in_agprs<Packed<f32, 16>>(registers);
+}
 template <class T>
 DEVICE void store_operand_in_agprs(T* registers) {
   if constexpr (__clang_major__ >= 22) store_in_agprs<Packed<i16, 4>>(registers);
@@ -102,6 +115,7 @@ DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
 #endif
 
 DEVICE f32 exp2_f32(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE f32 reciprocal_f32(f32 x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE f32 log2_f32(f32 x) { return __builtin_log2f(x); }
 DEVICE f32 sqrt_f32(f32 x) { return __builtin_sqrtf(x); }
 DEVICE f32 floor_f32(f32 x) { return __builtin_floorf(x); }
@@ -141,10 +155,23 @@ template <int N, class T>
 DEVICE void store_global(T* to, const T* from, bool in_range) {
   if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = gather<Bits<T, N>>(from);
 }
-// T is f32 or i32.
+template <class T>
+DEVICE void atomic_add_anywhere(T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  } else {
+    T seen = *to;
+    T sums[2];
+    do {
+      convert_pair(sums, to_f32(seen) + to_f32(value), 0);
+    } while (!__hip_atomic_compare_exchange_strong(&to->bits, &seen.bits, sums[0].bits,
+                                                   __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                                   __HIP_MEMORY_SCOPE_AGENT));
+  }
+}
 template <class T>
 DEVICE void atomic_add_global(T* to, T value, bool in_range) {
-  if (in_range) __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+  if (in_range) atomic_add_anywhere(to, value);
 }
 
 // Loads from `offset + common` bytes into a window of `bytes` at `base`, with no branch. That must
@@ -178,6 +205,10 @@ DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 c
                        common, 0);
 }
 
+template <class T>
+DEVICE void atomic_add_shared(Shared<T> to, T value) {
+  atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
+}
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from) {
   scatter(to, *reinterpret_cast<Bits<T, N>*>(shared_memory + from.offset));
@@ -190,8 +221,9 @@ DEVICE void store_shared(Shared<T> to, const T* from) {
 // ---- MFMA: d += a b, with each operand's registers in the order of AMD's manual ----
 
 #define DEFINE_MFMA(name, T, Operand, results, builtin)                                            \
-  DEVICE void name(f32* d, const T* a, const T* b) {                                               \
-    scatter(d, builtin(gather<Operand>(a), gather<Operand>(b), gather<Packed<f32, results>>(d), 0, \
+  template <class Sum>                                                                             \
+  DEVICE void name(Sum* d, const T* a, const T* b) {                                               \
+    scatter(d, builtin(gather<Operand>(a), gather<Operand>(b), gather<Packed<Sum, results>>(d), 0, \
                        0, 0));                                                                     \
   }
 using FourHalves = Packed<_Float16, 4>;
@@ -201,6 +233,18 @@ DEFINE_MFMA(mfma_16x16x16, bf16, FourShorts, 4, __builtin_amdgcn_mfma_f32_16x16x
 DEFINE_MFMA(mfma_32x32x8, f16, FourHalves, 16, __builtin_amdgcn_mfma_f32_32x32x8f16)
 DEFINE_MFMA(mfma_32x32x8, bf16, FourShorts, 16, __builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
 DEFINE_MFMA(mfma_16x16x4, f32, f32, 4, __builtin_amdgcn_mfma_f32_16x16x4f32)
+#ifdef __gfx90a__
+DEFINE_MFMA(mfma_16x16x16_i8, i8, i32, 4, __builtin_amdgcn_mfma_i32_16x16x16i8)
+#else
+#ifdef __gfx950__
+using MatrixFloat8 = f8;
+#else
+using MatrixFloat8 = f8z;
+#endif
+DEFINE_MFMA(mfma_16x16x32_i8, i8, i64, 4, __builtin_amdgcn_mfma_i32_16x16x32_i8)
+DEFINE_MFMA(mfma_16x16x32_f8, MatrixFloat8, i64, 4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8)
+DEFINE_MFMA(mfma_32x32x16_f8, MatrixFloat8, i64, 16, __builtin_amdgcn_mfma_f32_32x32x16_fp8_fp8)
+#endif
 #ifdef __gfx950__
 using EightHalves = Packed<_Float16, 8>;
 using EightBrainFloats = Packed<__bf16, 8>;

@@ -1,0 +1,64 @@
+#include "analysis/divergence.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+
+namespace tlt {
+namespace {
+
+void separate_effects(const Block& block, Effects& in_parallel, Effects& outside) {
+  for (const Stmt& stmt : block) {
+    if (stmt.as<Parallel>() != nullptr) {
+      in_parallel.include(effects_of(stmt));
+      continue;
+    }
+    outside.include(own_effects(stmt));
+    for (const Block* inner : blocks_of(stmt)) separate_effects(*inner, in_parallel, outside);
+  }
+}
+
+void include_locals(const Names& buffers, const Kernel& kernel, Names& divergent) {
+  for (const std::string& name : buffers) {
+    if (kernel.buffer(name).space == Space::Local) divergent.insert(name);
+  }
+}
+
+void spread(const Block& block, const Kernel& kernel, Names& divergent) {
+  for (const Stmt& stmt : block) {
+    if (!diverges(stmt, divergent)) {
+      for (const Block* inner : blocks_of(stmt)) spread(*inner, kernel, divergent);
+    } else if (const auto* let = stmt.as<Let>()) {
+      divergent.insert(let->name);
+    } else {
+      include_locals(effects_of(stmt).writes, kernel, divergent);
+    }
+  }
+}
+
+}  // namespace
+
+Names divergent_names(const Kernel& kernel) {
+  Effects in_parallel;
+  Effects outside;
+  separate_effects(kernel.body, in_parallel, outside);
+  std::erase_if(in_parallel.writes,
+                [&](const std::string& name) { return !outside.reads.contains(name); });
+  Names divergent;
+  include_locals(in_parallel.writes, kernel, divergent);
+  if (!kernel.thread.empty()) divergent.insert(kernel.thread);
+  for (size_t before = 0; before != divergent.size();) {
+    before = divergent.size();
+    spread(kernel.body, kernel, divergent);
+  }
+  return divergent;
+}
+
+bool diverges(const Stmt& stmt, const Names& divergent) {
+  if (stmt.as<If>() == nullptr && stmt.as<For>() == nullptr)
+    return intersect(names_in(stmt), divergent);
+  return std::ranges::any_of(
+      exprs_of(stmt), [&](const Expr* expr) { return intersect(names_in(*expr), divergent); });
+}
+
+}  // namespace tlt

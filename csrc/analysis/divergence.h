@@ -1,0 +1,17 @@
+// Which values differ from thread to thread, outside parallel loops.
+#pragma once
+
+#include "ir/program.h"
+#include "ir/visit.h"
+
+namespace tlt {
+
+/// The thread's index, and the lets, loop indices and local buffers that can depend on it. Among
+/// them is a local that leaves a parallel loop, whose iterations differ between threads.
+Names divergent_names(const Kernel& kernel);
+
+/// Whether a statement mentions one of them: a branch or a serial loop in its own expressions, and
+/// any other statement anywhere.
+bool diverges(const Stmt& stmt, const Names& divergent);
+
+}  // namespace tlt

@@ -1,0 +1,147 @@
+#include "passes/spread_threads.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/divergence.h"
+#include "analysis/effects.h"
+#include "ir/printer.h"
+#include "passes/tile_loops.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+class Spreader {
+ public:
+  Spreader(Kernel& kernel, const Target& target)
+      : kernel_(kernel), target_(target), divergent_(divergent_names(kernel)) {}
+
+  void run() {
+    if (divergent_.empty()) return;
+    spread(kernel_.body);
+    for (Buffer& buffer : kernel_.buffers) {
+      if (is_array(buffer.name)) buffer.sizes.insert(buffer.sizes.begin(), kernel_.threads);
+    }
+    kernel_.thread.clear();
+  }
+
+ private:
+  /// Whether a variable of each thread's own is an element of an array, as on a CPU.
+  [[nodiscard]] bool is_array(const std::string& name) const {
+    return target_.platform == Platform::Cpu && divergent_.contains(name);
+  }
+
+  void spread(Block& block) {
+    Substitution kept;
+    Block result;
+    for (Stmt& original : block) {
+      Stmt stmt = substitute(Block{std::move(original)}, kept).front();
+      if (!diverges(stmt, divergent_) && !is_all_private(stmt)) {
+        for (Block* inner : blocks_of(stmt)) spread(*inner);
+        result.push_back(std::move(stmt));
+        continue;
+      }
+      if (const auto* let = stmt.as<Let>()) {
+        const std::string own =
+            kernel_.add_buffer(let->name + "_own", Space::Local, let->value->type, {1}).name;
+        divergent_.insert(own);
+        kept[let->name] = load(own, let->value->type, {0});
+        stmt.node = Store{own, {0}, let->value};
+      }
+      const Location location = stmt.location;
+      result.emplace_back(in_each_thread(std::move(stmt))).location = location;
+    }
+    block = std::move(result);
+  }
+
+  /// Whether a loop or a branch holds only single threads' work, with nothing for them to exchange.
+  [[nodiscard]] bool is_all_private(const Stmt& stmt) const {
+    if (stmt.as<Let>() != nullptr || !intersect(names_in(stmt), divergent_)) return false;
+    bool all = true;
+    walk(stmt, [&](const Stmt& inner) {
+      const bool has_effect = inner.as<Store>() != nullptr || inner.as<Print>() != nullptr;
+      all = all && is_scalar(inner) && (!has_effect || diverges(inner, divergent_));
+    });
+    const Effects effects = effects_of(stmt);
+    return all && std::ranges::none_of(effects.writes, [&](const std::string& name) {
+             return effects.reads.contains(name) && kernel_.buffer(name).space != Space::Local;
+           });
+  }
+
+  Stmt in_each_thread(Stmt stmt) {
+    const Index thread{kernel_.fresh_name("t"), kernel_.threads};
+    // Threads share a tile operation, unless it is on their own variables.
+    const bool is_shared = std::ranges::none_of(regions_of(stmt), [&](const Region* region) {
+      return kernel_.space(*region) == Space::Local;
+    });
+    if (is_shared) write_out(stmt, Spread::Parallel);
+    if (auto* loop = stmt.as<Parallel>())
+      stmt.node = share_of(std::move(*loop), thread.variable(), kernel_.thread_count());
+
+    Block body{std::move(stmt)};
+    update(body, [&](Stmt& inner) {
+      write_out(inner, Spread::Serial);
+      if (auto* loop = inner.as<Parallel>()) inner.node = share_of(std::move(*loop), 0, 1);
+      require(is_scalar(inner), inner.location, "`", headline(kernel_, inner),
+              "` needs the whole block, but depends on a single thread's values. Move it out of "
+              "that branch or loop, "
+              "or compute its operands without the thread's index.");
+    });
+    body = substitute(std::move(body), {{kernel_.thread, thread.variable()}});
+    index_arrays(body, thread.variable());
+
+    Parallel loop{{thread}, std::move(body)};
+    if (target_.platform != Platform::Cpu) {
+      loop.layout = Layout({{{Axis::Lane, target_.lanes, 1},
+                             {Axis::Warp, ceil_div(kernel_.thread_count(), target_.lanes), 1}}});
+    }
+    return {std::move(loop)};
+  }
+
+  void write_out(Stmt& stmt, Spread spread) {
+    if (const auto* copy = stmt.as<Copy>()) stmt.node = loop_of(kernel_, *copy, spread).node;
+    if (const auto* fill = stmt.as<Fill>()) stmt.node = loop_of(kernel_, *fill, spread).node;
+  }
+
+  /// The iterations that one of `count` threads takes, when they take them in turn.
+  For share_of(Parallel loop, const Expr& thread, int64_t count) {
+    int64_t iterations = 1;
+    for (const int64_t extent : loop.shape()) iterations *= extent;
+    For turns{kernel_.fresh_name("turn"), 0, ceil_div(iterations, count)};
+    const Expr position = turns.variable() * count + thread;
+    Substitution indices;
+    int64_t stride = iterations;
+    for (const auto& [name, extent] : loop.indices) {
+      stride /= extent->integer;
+      indices[name] = position / stride % extent;
+    }
+    turns.body = when(less(position, iterations), substitute(std::move(loop.body), indices));
+    return turns;
+  }
+
+  void index_arrays(Block& body, const Expr& thread) const {
+    rewrite_exprs(body, [&](const Expr& expr) {
+      if (expr->op != Op::Load || !is_array(expr->name)) return expr;
+      Exprs indices = expr->operands;
+      indices.insert(indices.begin(), thread);
+      return load(expr->name, expr->type, std::move(indices));
+    });
+    update(body, [&](Stmt& stmt) {
+      auto* store = stmt.as<Store>();
+      if (store != nullptr && is_array(store->buffer))
+        store->indices.insert(store->indices.begin(), thread);
+    });
+  }
+
+  Kernel& kernel_;
+  const Target& target_;
+  Names divergent_;
+};
+
+}  // namespace
+
+void spread_threads(Kernel& kernel, Context& context) { Spreader(kernel, context.target).run(); }
+
+}  // namespace tlt
