@@ -18,7 +18,10 @@ print(spec.submodule_search_locations[0] if spec else '')")
   set(${result} "${folder}" PARENT_SCOPE)
 endfunction()
 
-find_python_package(torch_dir torch)
+set(torch_dir "${TLT_TORCH_DIR}")
+if(NOT torch_dir)
+  find_python_package(torch_dir torch)
+endif()
 find_python_package(pybind11_dir pybind11)
 
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
