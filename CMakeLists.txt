@@ -12,7 +12,9 @@ project(tilelang_torch LANGUAGES CXX)
 
 option(TLT_EXTENSION "Build the operators and the Python module, not only the core" ON)
 set(TLT_PACKAGE_DIR "${PROJECT_SOURCE_DIR}/tilelang_torch" CACHE PATH "Where the libraries go")
+set(TLT_TORCH_DIR "" CACHE PATH "The `torch` package, if the interpreter does not find it")
 set(TLT_EXTRA_PYTHONS "" CACHE STRING "More interpreters to build the Python module for")
+set(TLT_SANITIZERS "" CACHE STRING "For core_tests: address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,7 +35,11 @@ if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)  # For development: builds sooner than Release, runs nearly as fast.
 endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
-add_link_options(LINKER:--build-id=sha1)  # The disk cache's name for this build of the compiler.
+if(TLT_SANITIZERS)
+  add_compile_options(-fsanitize=${TLT_SANITIZERS} -fno-sanitize-recover=all -O0 -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${TLT_SANITIZERS})
+endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
@@ -62,11 +68,21 @@ add_custom_command(
   DEPENDS cmake/embed.py ${programs} ${tracer}
   VERBATIM)
 
+file(GLOB_RECURSE core_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cpp csrc/*.h)
+list(FILTER core_files EXCLUDE REGEX "^csrc/(ops|python)/")
+add_custom_command(
+  OUTPUT source_digest.cpp
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/digest.py" source_digest.cpp
+          "${PROJECT_SOURCE_DIR}" ${core_files}
+  DEPENDS cmake/digest.py ${core_files}
+  VERBATIM)
+
 # ---- The core: compiler, runtime, simulator and caches ----
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "^csrc/(ops|python)/|/prelude/")
-add_library(core STATIC ${core_sources} embedded_preludes.cpp embedded_programs.cpp)
+set(core_sources ${core_files})
+list(FILTER core_sources EXCLUDE REGEX "\\.h$|/prelude/")
+add_library(core STATIC ${core_sources} embedded_preludes.cpp embedded_programs.cpp
+                        source_digest.cpp)
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

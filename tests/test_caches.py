@@ -1,14 +1,19 @@
 """How often we compile, and how much memory a call takes."""
 
-import json
-import threading
+import random
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
+import stand_ins
 import tilelang_torch as tlt
-from helpers import CACHE_VARIABLE, check_attention, each, flash_attn, on, output_of, start_script
+from helpers import check_attention, each, flash_attn, gemm, on, output_of, start_script
+from processes import run_alone
 from tilelang_torch import _compiler
+
+MOST_TRAINING_PROGRAMS = 10
 
 
 def new_kernels(before):
@@ -48,18 +53,34 @@ def test_lengths_up_to_4096_share_few_keys(target, size):
     assert len({attention_key(target, q, q) for q in tensors}) <= 4
 
 
-@on("cpu")
-def test_threads_that_miss_together_compile_once(place):
-    q, start, before = place.randn(1, 2, 30, 56), threading.Barrier(4), tlt.stats()
+def training_steps(device):
+    """Batches of 1 to 16, padded to each length from 1 to 512."""
+    for length in range(1, 513):
+        shape = 3, 1 + length * 7 % 16, 4, length, 40
+        inputs = [
+            x.requires_grad_() for x in torch.empty(shape, dtype=torch.bfloat16, device=device)
+        ]
+        out = flash_attn(*inputs, is_causal=True)
+        torch.autograd.grad(out, inputs, torch.empty_like(out))
 
-    def call(_):
-        start.wait()
-        return flash_attn(q, q, q)
 
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(call, range(4)))
-    assert new_kernels(before) == 1
-    assert all(torch.equal(result, check_attention(q, q, q)) for result in results)
+@each("card", [("gfx942", 304), ("sm_90a", 132), ("avx2", 16)])
+def test_training_on_changing_shapes_needs_few_programs(card, tmp_path, lacking):
+    stand_ins.require_compiler(card[0], lacking)
+    keys = _compiler.Warming(bytes(tmp_path), *card)
+    _compiler.exchange_warming(keys)
+    try:
+        training_steps("cpu")
+    finally:
+        _compiler.exchange_warming(None)
+    assert 2 <= len(keys) <= MOST_TRAINING_PROGRAMS
+
+
+@on("gpu")
+def test_training_on_changing_shapes_compiles_few_times(place):
+    before = tlt.stats()
+    training_steps(place.device)
+    assert new_kernels(before) <= MOST_TRAINING_PROGRAMS
 
 
 @on("cpu")
@@ -74,51 +95,6 @@ def test_the_simulator_is_on_for_one_thread_and_one_block(place):
         assert simulated()
         assert not pool.submit(simulated).result()
     assert not simulated()
-
-
-# ---- The disk cache ----
-
-
-def start_product(cache, device="cpu", **environment):
-    script = f"""
-        import json
-        x = torch.ones(8, 64, device="{device}", dtype=torch.float16)
-        assert torch.ops.tilelang.gemm(x, x.T).eq(64).all()
-        print(json.dumps([tlt.stats().compiles, tlt.stats().disk_hits]))
-    """
-    return start_script(script, **{CACHE_VARIABLE: cache}, **environment)
-
-
-def outcome(process):
-    return {(1, 0): "compiled", (0, 1): "hit"}[tuple(json.loads(output_of(process)))]
-
-
-@on("cpu", "gpu")
-def test_a_second_process_compiles_nothing(place, tmp_path):
-    cache = tmp_path / "a cache" / "für kernels"
-    rivals = [start_product(cache, place.device) for _ in range(2)]
-    assert "compiled" in [outcome(process) for process in rivals]
-    assert outcome(start_product(cache, place.device)) == "hit"
-
-    (entry,) = cache.iterdir()
-    assert cache.stat().st_mode & 0o077 == 0
-    assert {"build", "report", "gemm.log"} < {file.name for file in entry.iterdir()}
-
-
-def test_a_hit_runs_no_compiler_and_another_compiler_misses(tmp_path):
-    compiler, runs, cache = tmp_path / "compiler", tmp_path / "runs", tmp_path / "cache"
-    script = f'#!/bin/sh\necho run >> "{runs}"\nexec "{_compiler.toolchain("generic").name}" "$@"\n'
-    compiler.write_text(script)
-    compiler.chmod(0o700)
-    outcomes = [outcome(start_product(cache, TILELANG_TORCH_CXX=compiler)) for _ in range(2)]
-    assert (outcomes, runs.read_text()) == (["compiled", "hit"], "run\n")
-    compiler.write_text(script + "# A new release.\n")
-    assert outcome(start_product(cache, TILELANG_TORCH_CXX=compiler)) == "compiled"
-
-
-def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
-    (tmp_path / "file").touch()
-    assert outcome(start_product(tmp_path / "file" / "cache")) == "compiled"
 
 
 # ---- Memory ----
@@ -141,3 +117,23 @@ def test_extra_memory_does_not_grow_with_the_product_of_the_lengths(place):
     """
     score_bytes = 2 * 16384**2
     assert int(output_of(start_script(script))) < score_bytes / 100
+
+
+def memory_over_calls(device):
+    """The bytes that the process and the device hold after each 20,000 calls."""
+    x, size, memory = torch.ones(4, 64, 64, device=device).bfloat16(), random.Random(0).randint, []
+    for _ in range(5):
+        for _ in range(10_000):
+            q, k = x[None, : size(1, 4), : size(1, 16)], x[None, :1, : size(1, 64)]
+            flash_attn(q, k, k)
+            depth = 8 * size(1, 8)
+            gemm(x[: size(1, 4), : size(1, 16), :depth], x[0, : 8 * size(1, 8), :depth].T)
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        memory.append(pages * resource.getpagesize() + torch.cuda.memory_allocated())
+    return memory
+
+
+@on("cpu", "gpu")
+def test_100000_calls_over_changing_shapes_leave_memory_flat(place):
+    first, *_, last = run_alone(memory_over_calls, place.device)
+    assert last - first < 8 * 80_000  # Less than any allocation a call.

@@ -1,15 +1,28 @@
-"""The command line: `python -m tilelang_torch demo`, `inspect`, `selftest` and `tune`."""
+"""The command line, `python -m tilelang_torch`."""
 
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from . import _amd_report, _compiler, _demo, _hot_loop, _inspect, _ranking, _selftest, _tune
+from . import (
+    _amd_report,
+    _cache,
+    _compiler,
+    _demo,
+    _doctor,
+    _hot_loop,
+    _inspect,
+    _ranking,
+    _selftest,
+    _tune,
+    _warm,
+    _warm_shapes,
+)
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -17,6 +30,22 @@ def sizes(text: str) -> tuple[int, ...]:
     if not all(part.strip().isdecimal() and 0 < int(part) < 2**31 for part in parts):
         raise argparse.ArgumentTypeError(f"'{text}' is not positive sizes with commas between them")
     return tuple(int(part) for part in parts)
+
+
+def size_ranges(text: str) -> list[range]:
+    error = argparse.ArgumentTypeError(f"'{text}' is not sizes or ranges, as in 1-4096,512,512")
+    try:
+        ends = [sizes(part.replace("-", ",")) for part in text.split(",")]
+    except argparse.ArgumentTypeError:
+        raise error from None
+    if any(len(pair) > 2 or pair[0] > pair[-1] for pair in ends):
+        raise error
+    return [range(pair[0], pair[-1] + 1) for pair in ends]
+
+
+def count(text: str) -> int:
+    (number,) = sizes(text)
+    return number
 
 
 def inspect(arguments: argparse.Namespace) -> None:
@@ -54,19 +83,37 @@ def tune(arguments: argparse.Namespace) -> None:
         _tune.tune(operator, *inputs, seconds=share, file=arguments.file, **options)
 
 
+def warm(arguments: argparse.Namespace) -> None:
+    dtype, options = getattr(torch, arguments.dtype), (arguments.causal, arguments.bias)
+    calls = _warm_shapes.Calls(
+        arguments.operator, dtype, arguments.shape, *options, arguments.kv_heads
+    )
+    calls.check()
+    with _warm.warm(arguments.out, arguments.card, processors=arguments.processors):
+        calls.make()
+    held = _cache.summary(_compiler.list_bundle(bytes(arguments.out)))
+    print(f"{arguments.out} holds {held}. To use it, name it in TILELANG_TORCH_BUNDLE.")
+
+
+def cache(arguments: argparse.Namespace) -> None:
+    (_cache.clear if arguments.action == "clear" else _cache.show)()
+
+
 def duration(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"'{text}' is not 0 or more seconds")
     return float(text)
 
 
-def add_call_options(command: argparse.ArgumentParser, shapes: str) -> None:
+def add_call_options(
+    command: argparse.ArgumentParser, shapes: str, parse: Callable[[str], object] = sizes
+) -> None:
     command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
     command.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16", "float32"])
     command.add_argument(
         "--shape",
         action=shapes,
-        type=sizes,
+        type=parse,
         required=True,
         help="batch,heads,length,head size for flash_attn; M,N,K for gemm, as x @ w.T",
     )
@@ -79,6 +126,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("demo", help="run attention and GEMM beside PyTorch")
     command.set_defaults(run=lambda _: _demo.run())
+
+    command = commands.add_parser("doctor", help="show the devices, compilers and caches found")
+    command.set_defaults(run=lambda _: _doctor.run())
 
     command = commands.add_parser("inspect", help="compile a kernel for any target; needs no GPU")
     command.set_defaults(run=inspect)
@@ -107,6 +157,23 @@ def make_parser() -> argparse.ArgumentParser:
         "--seconds", type=duration, default=60, help="for all shapes (%(default)s)"
     )
     command.add_argument("--file", type=Path, help="the tuning file to update")
+
+    command = commands.add_parser(
+        "warm",
+        help="build kernels ahead of time, for a server without a compiler; needs no GPU",
+        epilog="Any size may be a range, as in --shape 1-4096,4096,4096.",
+    )
+    command.set_defaults(run=warm)
+    add_call_options(command, "append", size_ranges)
+    command.add_argument("--bias", action="store_true", help="for gemm")
+    command.add_argument("--kv-heads", type=count, help="for grouped heads")
+    command.add_argument("--card", required=True, help="H100, MI300X, a target, or cpu (this one)")
+    command.add_argument("--processors", type=count, help="SMs, compute units or threads")
+    command.add_argument("--out", type=Path, required=True, help="the bundle to make or add to")
+
+    command = commands.add_parser("cache", help="list or clear the disk cache")
+    command.set_defaults(run=cache)
+    command.add_argument("action", nargs="?", default="list", choices=["list", "clear"])
     return parser
 
 

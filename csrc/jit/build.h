@@ -23,7 +23,7 @@ struct Build {
 /// The compiler that the device's kernels need. Throws a UserError if it is missing.
 runtime::Toolchain toolchain_for(const Device& device);
 
-/// Always compiles: the caches are in jit/launch.h.
+/// Always compiles: the caches are in jit/find_build.h.
 Build build_program(std::string_view ir, const Specialization& specialization, const Device& device,
                     const runtime::Toolchain& toolchain, const PassObserver& observer = {});
 

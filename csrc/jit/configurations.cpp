@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "jit/table_mutex.h"
 #include "tuning/recommend.h"
 
 namespace tlt::jit {
@@ -27,9 +28,25 @@ struct Question {
   };
 };
 
+struct Answer {
+  Configuration configuration;
+  bool is_tuned = false;
+};
+
 struct Answers {
-  std::shared_mutex mutex;
-  std::unordered_map<Question, Configuration, Question::Hash> known;
+  /// Shapes may change for ever, so at this many the recommendations are forgotten.
+  static constexpr int kMostRecommended = 16384;
+
+  std::unordered_map<Question, Answer, Question::Hash> known;
+  int recommended = 0;
+
+  Configuration recommend(const Question& question, const Configuration& configuration) {
+    if (++recommended > kMostRecommended) {
+      std::erase_if(known, [](const auto& each) { return !each.second.is_tuned; });
+      recommended = 1;
+    }
+    return known.try_emplace(question, Answer{configuration}).first->second.configuration;
+  }
 };
 
 Answers& answers() {
@@ -48,24 +65,25 @@ Configuration choose_configuration(const Problem& problem, const Device& device)
     if (trial->configuration) return *trial->configuration;
   }
   const Question question{problem.rounded(), device.target, device.processors};
-  auto& [mutex, known] = answers();
   {
-    const std::shared_lock reading(mutex);
-    if (const auto found = known.find(question); found != known.end()) return found->second;
+    const std::shared_lock reading(table_mutex());
+    const auto& known = answers().known;
+    if (const auto found = known.find(question); found != known.end())
+      return found->second.configuration;
   }
   const Candidate best = rank_configurations(problem, *device.target, device.processors).front();
-  const std::scoped_lock writing(mutex);
-  return known.try_emplace(question, best.configuration).first->second;
+  const std::scoped_lock writing(table_mutex());
+  return answers().recommend(question, best.configuration);
 }
 
 void set_tuned_configuration(const Problem& problem, const Target& target, int processors,
                              const Configuration& configuration) {
-  const std::scoped_lock writing(answers().mutex);
-  answers().known[{problem.rounded(), &target, processors}] = configuration;
+  const std::scoped_lock writing(table_mutex());
+  answers().known[{problem.rounded(), &target, processors}] = {configuration, true};
 }
 
 void forget_tuned_configurations() {
-  const std::scoped_lock writing(answers().mutex);
+  const std::scoped_lock writing(table_mutex());
   answers().known.clear();
 }
 

@@ -5,6 +5,7 @@
 
 #include "jit/offload.h"
 #include "jit/once_map.h"
+#include "jit/warming.h"
 #include "runtime/launcher.h"
 #include "runtime/system.h"
 #include "support/error.h"
@@ -51,15 +52,20 @@ Device gpu_device(Platform platform, int index) {
   return devices.get(index, [&] { return find_gpu(platform, index); });
 }
 
+const Target& cpu_target() {
+  static const Target& target = find_cpu_target();
+  return target;
+}
+
 Device host_device(int threads) {
+  if (const Warming* warming = current_warming()) return warming->device();
   if (simulated_target != nullptr) {
     Device device = flagship_device(*simulated_target);
     device.simulated = true;
     return device;
   }
   if (const std::optional<Device> device = offload_device()) return *device;
-  static const Target& target = find_cpu_target();
-  return {.target = &target, .processors = threads};
+  return {.target = &cpu_target(), .processors = threads};
 }
 
 Device flagship_device(const Target& target) {

@@ -11,14 +11,17 @@ struct Device {
   bool simulated = false;  ///< A GPU target's source runs on the host.
   int processors = 1;      ///< SMs, compute units or threads: what tile sizes are chosen for.
   bool offloaded = false;  ///< A real GPU, to which each launch stages its tensors from the host.
+  bool absent = false;     ///< A card that this thread fills a bundle for. Nothing runs.
 };
 
 /// A real GPU. Throws a UserError if we have no target for it.
 Device gpu_device(Platform platform, int index);
 
-/// Where this thread's CPU tensors go: to the simulator while it is on, to the GPU that it offloads
-/// to, or else to `threads` threads of the best CPU target, which TILELANG_TORCH_CPU_TARGET
-/// overrides.
+/// The best that the processor runs, unless TILELANG_TORCH_CPU_TARGET names another.
+const Target& cpu_target();
+
+/// Where this thread's CPU tensors go: to the card that it warms for, to the simulator while that
+/// is on, to the GPU that it offloads to, or else to `threads` threads of the CPU.
 Device host_device(int threads);
 
 /// A target's flagship card, to compile for when it is absent.

@@ -1,14 +1,13 @@
 #include "jit/disk_cache.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <atomic>
 #include <charconv>
-#include <cstdio>
 
-#include "jit/serialize.h"
 #include "runtime/system.h"
+#include "runtime/trust.h"
 #include "support/error.h"
 
 namespace tlt::jit {
@@ -23,71 +22,88 @@ std::optional<std::string> configured_folder() {
   return std::nullopt;
 }
 
-/// Entries hold code that we run, so nobody but this user and root may be able to change them.
-bool is_private(const std::string& folder) {
-  struct stat status{};
-  if (stat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode)) return false;
-  const bool trusted_owner = status.st_uid == geteuid() || status.st_uid == 0;
-  if (trusted_owner && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0) return true;
-  static std::atomic_flag warned;
-  if (!warned.test_and_set()) {
-    std::fprintf(stderr,
-                 "tilelang_torch: not caching kernels in %s, which other users can write. Run "
-                 "`chmod go-w` on it, or set TILELANG_TORCH_CACHE_DIR to a folder of your own.\n",
-                 folder.c_str());
-  }
-  return false;
-}
-
-void create_private_folders(const std::string& path) {
-  for (size_t end = 0; end != std::string::npos;) {
-    end = path.find('/', end + 1);
-    mkdir(path.substr(0, end).c_str(), S_IRWXU);
+std::optional<std::string> usable_folder() {
+  if (cache_limit() == 0 || !configured_folder()) return std::nullopt;
+  try {
+    return cache_folder();
+  } catch (const UserError& error) {
+    runtime::warn_once(cat("not caching kernels: ", error.what()));
+    return std::nullopt;
   }
 }
 
-std::string entry_path(const std::string& folder, const DiskKey& key) {
-  std::array<char, 16> digits{};
-  char* end = std::to_chars(digits.begin(), digits.end(), checksum(key.text), 16).ptr;
-  return cat(folder, "/", key.label, "-", std::string_view(digits.data(), end));
+void trim(const std::string& folder, int64_t bytes_to_keep) {
+  int64_t bytes = 0;
+  for (const Entry& entry : list_entries(folder)) {
+    bytes += entry.bytes;
+    if (bytes >= bytes_to_keep) runtime::remove_folder(cat(folder, "/", entry.name));
+  }
+  runtime::TemporaryFolder::remove_abandoned(folder);
 }
 
-void write_files(const std::string& entry, const DiskKey& key, const Build& build,
-                 const std::string& source_suffix) {
-  runtime::write_file(entry + "/build", serialize(key.text, build));
-  runtime::write_file(entry + "/report", build.plan.report);
-  for (size_t i = 0; i < build.binaries.size(); ++i) {
-    const KernelPlan& kernel = build.plan.kernels[i];
-    runtime::write_file(cat(entry, "/", kernel.name, source_suffix), kernel.source.text());
-    runtime::write_file(cat(entry, "/", kernel.name, ".log"), build.binaries[i].log);
-  }
+/// Measuring a large cache is slow on a network's disk. So a process makes some room after its
+/// first write, and measures again only when it has filled that room.
+void keep_within_limit(const std::string& folder, const std::string& new_entry) {
+  static std::atomic<int64_t> unmeasured = INT64_MAX / 2;
+  const int64_t room = cache_limit() / 16;
+  if ((unmeasured += runtime::bytes_in_folder(cat(folder, "/", new_entry))) <= room) return;
+  unmeasured = 0;
+  trim(folder, cache_limit() - room);
 }
 
 }  // namespace
 
-std::optional<Build> read_from_disk(const DiskKey& key) {
-  const std::optional<std::string> folder = configured_folder();
-  if (!folder || !is_private(*folder)) return std::nullopt;
-  const std::optional<std::string> bytes = runtime::read_file(entry_path(*folder, key) + "/build");
-  return bytes ? deserialize(key.text, *bytes) : std::nullopt;
+std::optional<Build> read_from_cache(const EntryKey& key) {
+  const std::optional<std::string> folder = usable_folder();
+  if (!folder) return std::nullopt;
+  try {
+    std::optional<Build> build = read_entry(*folder, key);
+    constexpr const timespec* kNow = nullptr;
+    if (build) utimensat(AT_FDCWD, cat(*folder, "/", key.name()).c_str(), kNow, 0);
+    return build;
+  } catch (const UserError&) {
+    return std::nullopt;  // Others could change this one entry, so it gets replaced.
+  }
 }
 
-void write_to_disk(const DiskKey& key, const Build& build, const std::string& source_suffix) {
-  const std::optional<std::string> folder = configured_folder();
+void write_to_cache(const EntryKey& key, const Build& build, const std::string& source_suffix) {
+  const std::optional<std::string> folder = usable_folder();
   if (!folder) return;
-  create_private_folders(*folder);
-  if (!is_private(*folder)) return;
   try {
-    const runtime::TemporaryFolder draft(*folder);
-    write_files(draft.path(), key, build, source_suffix);
-    const std::string entry = entry_path(*folder, key);
-    const auto publish = [&] { return std::rename(draft.path().c_str(), entry.c_str()) == 0; };
-    if (publish() || read_from_disk(key)) return;
-    runtime::remove_folder(entry);
-    publish();
+    runtime::create_folders(*folder, S_IRWXU);
+    write_entry(*folder, key, build, source_suffix, Readers::Owner);
   } catch (const UserError&) {
     return;  // A full or read-only disk costs the next process a compilation.
   }
+  keep_within_limit(*folder, key.name());
 }
+
+std::string cache_folder() {
+  const std::optional<std::string> folder = configured_folder();
+  require(folder.has_value(), "HOME is not set. Set TILELANG_TORCH_CACHE_DIR to a folder.");
+  try {
+    runtime::require_trusted(*folder);
+  } catch (const UserError& error) {
+    fail(error.what(), " Or set TILELANG_TORCH_CACHE_DIR to a folder of your own.");
+  }
+  return *folder;
+}
+
+int64_t cache_limit() {
+  constexpr uint32_t kDefault = 1024;
+  uint32_t megabytes = kDefault;
+  if (const std::optional<std::string> text = environment("TILELANG_TORCH_CACHE_MB")) {
+    const char* end = text->data() + text->size();
+    const auto [stop, error] = std::from_chars(text->data(), end, megabytes);
+    if (error != std::errc() || stop != end) {
+      runtime::warn_once(cat("TILELANG_TORCH_CACHE_MB is '", *text, "', so the limit stays at ",
+                             kDefault, ". Set it to a whole number, with no unit."));
+      megabytes = kDefault;
+    }
+  }
+  return int64_t{megabytes} << 20;
+}
+
+void clear_cache() { trim(cache_folder(), 0); }
 
 }  // namespace tlt::jit

@@ -1,26 +1,26 @@
-// Builds that outlive the process. Whatever goes wrong here is only a miss.
-//
-//   ~/.cache/tilelang_torch/          or $TILELANG_TORCH_CACHE_DIR; private to its user
-//     gemm-sm_90a-5f0c1e9d2b7a4c33/   published by renaming a finished folder
-//       build                         the key, plan and binaries, under one checksum
-//       gemm.cu  gemm.log  report     for people; never read back
+// Builds that outlive the process, in a folder private to its user. Whatever goes wrong here is
+// only a miss. Past a limit on its size, the entries that were used longest ago go.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
-#include "jit/build.h"
+#include "jit/entries.h"
 
 namespace tlt::jit {
 
-struct DiskKey {
-  std::string label;  ///< Starts the entry's name.
-  std::string text;   ///< Everything that the build depends on. The entry holds all of it.
-};
+std::optional<Build> read_from_cache(const EntryKey& key);
+void write_to_cache(const EntryKey& key, const Build& build, const std::string& source_suffix);
 
-std::optional<Build> read_from_disk(const DiskKey& key);
+/// $TILELANG_TORCH_CACHE_DIR, or ~/.cache/tilelang_torch. It need not exist. Throws a UserError
+/// if there is no such path, or if others could change what it holds.
+std::string cache_folder();
 
-/// Replaces a damaged entry. Of several processes that write one entry, the first wins.
-void write_to_disk(const DiskKey& key, const Build& build, const std::string& source_suffix);
+/// In bytes, from $TILELANG_TORCH_CACHE_MB. Zero turns the cache off.
+int64_t cache_limit();
+
+/// Removes the entries, and nothing else that the folder holds. Throws as `cache_folder` does.
+void clear_cache();
 
 }  // namespace tlt::jit

@@ -1,12 +1,13 @@
 #include "jit/launch.h"
 
-#include "jit/build.h"
+#include <new>
+
 #include "jit/configurations.h"
-#include "jit/disk_cache.h"
+#include "jit/find_build.h"
 #include "jit/offload.h"
 #include "jit/once_map.h"
 #include "jit/simulation.h"
-#include "runtime/library.h"
+#include "jit/warming.h"
 #include "support/error.h"
 
 namespace tlt::jit {
@@ -31,49 +32,18 @@ struct LoadedKernel {
   runtime::Launcher launcher;
 };
 
-DiskKey disk_key(const Program& program, const Specialization& specialization, const Device& device,
-                 const runtime::Toolchain& toolchain) {
-  const std::string_view compiler = runtime::own_build_id();
-  invariant(!compiler.empty(), "the library was linked without --build-id");
-  const std::string label =
-      cat(program.name, "-", device.target->name, device.simulated ? "-simulated" : "");
-  std::string text = cat(label, "\n", compiler, "\n", toolchain.identity, "\n");
-  for (const auto& [name, value] : specialization.constants) text += cat(name, " = ", value, "\n");
-  for (const auto& [unit_dimension, aligned, whole_vectors, short_strides] :
-       specialization.tensors) {
-    text +=
-        cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides, "\n");
-  }
-  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die] = specialization.options;
-  text += cat("options ", holds, " ", join(cluster, " "), " ", occupancy, " ", waves, " ",
-              matrix_size, " ", by_die, "\n");
-  return {label, cat(text, program.ir)};
-}
-
-const Build& find_or_build(const Key& key, const Device& device) {
-  static auto& builds = *new OnceMap<std::string, Build>;
-  const Specialization specialization = key.specialization();
-  const runtime::Toolchain toolchain = toolchain_for(device);
-  const DiskKey on_disk = disk_key(*key.program, specialization, device, toolchain);
-  return builds.get(on_disk.text, [&] {
-    if (std::optional<Build> stored = read_from_disk(on_disk)) {
-      ++counters().disk_hits;
-      return std::move(*stored);
+std::vector<LoadedKernel> load(const Key& key, const Device& device) {
+  try {
+    const Build& build = find_build(key, device);
+    std::vector<LoadedKernel> kernels;
+    for (size_t i = 0; i < build.binaries.size(); ++i) {
+      const KernelPlan& plan = build.plan.kernels[i];
+      kernels.push_back({&plan, load_kernel(plan, build.binaries[i], device)});
     }
-    Build build = build_program(key.program->ir, specialization, device, toolchain);
-    ++counters().compiles;
-    write_to_disk(on_disk, build, toolchain.source_suffix);
-    return build;
-  });
-}
-
-std::vector<LoadedKernel> load(const Build& build, const Device& device) {
-  std::vector<LoadedKernel> kernels;
-  for (size_t i = 0; i < build.binaries.size(); ++i) {
-    const KernelPlan& plan = build.plan.kernels[i];
-    kernels.push_back({&plan, load_kernel(plan, build.binaries[i], device)});
+    return kernels;
+  } catch (const std::bad_alloc&) {
+    fail(key.program->name, ": out of memory on the host while compiling. Free some memory.");
   }
-  return kernels;
 }
 
 void launch_in_order(const std::vector<LoadedKernel>& kernels, const Arguments& arguments,
@@ -99,10 +69,11 @@ void launch(const Call& call, const Device& device, const runtime::Queue& queue)
   const Trial::Until until =
       current_trial() != nullptr ? current_trial()->until : Trial::Until::Launched;
   if (until == Trial::Until::Chosen) return;
+  if (device.absent) return current_warming()->note(call.key());
   static auto& loaded = *new OnceMap<LoadedKey, std::vector<LoadedKernel>, LoadedKey::Hash>;
   const std::vector<LoadedKernel>& kernels =
       loaded.get({call.key(), device.target, device.index, device.simulated},
-                 [&] { return load(find_or_build(call.key(), device), device); });
+                 [&] { return load(call.key(), device); });
   if (until == Trial::Until::Compiled) return;
 
   const Arguments arguments =

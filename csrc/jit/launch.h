@@ -1,9 +1,7 @@
 // Running a call, and compiling for it when its key is new.
 //
-//   call -> loaded on this device? -> built in this process? -> on disk? -> compile
-//
-// A hit stops at the first question, with one lookup. Each key compiles once, and a thread waits
-// only for the key that it needs.
+// A key that is loaded on its device costs one lookup. Any other goes to jit/find_build.h. Each key
+// compiles once, and a thread waits only for the key that it needs.
 #pragma once
 
 #include <atomic>
@@ -21,7 +19,7 @@ void launch(const Call& call, const Device& device, const runtime::Queue& queue)
 /// Totals for the process.
 struct Counters {
   std::atomic<int64_t> compiles = 0;   ///< Programs compiled.
-  std::atomic<int64_t> disk_hits = 0;  ///< Programs read from the disk cache instead.
+  std::atomic<int64_t> disk_hits = 0;  ///< Programs read from the disk cache or the bundle instead.
   std::atomic<int64_t> launches = 0;   ///< Kernels launched.
 };
 

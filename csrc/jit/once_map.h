@@ -7,6 +7,8 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include "jit/table_mutex.h"
+
 namespace tlt::jit {
 
 /// Values never move or go. A process-wide one is best never destroyed (`*new OnceMap`), since
@@ -15,12 +17,12 @@ template <class Key, class Value, class Hash = std::hash<Key>>
 class OnceMap {
  public:
   /// Calls `make` if `key` has no value. Only threads that want the same key wait for it.
-  /// If it throws, the next caller tries again.
+  /// If it throws, the next caller tries again. So does a child that was forked meanwhile.
   template <class Make>
   const Value& get(const Key& key, Make make) {
     Slot& slot = slot_for(key);
     if (!slot.ready.load(std::memory_order_acquire)) {
-      const std::scoped_lock making(slot.mutex);
+      const std::scoped_lock making(mutex_of(slot));
       if (!slot.value) slot.value = std::make_unique<Value>(make());
       slot.ready.store(true, std::memory_order_release);
     }
@@ -31,19 +33,26 @@ class OnceMap {
   struct Slot {
     std::atomic<bool> ready = false;
     std::mutex mutex;
+    int generation = process_generation();  ///< Of the mutex.
     std::unique_ptr<Value> value;
   };
 
+  static std::mutex& mutex_of(Slot& slot) {
+    const std::scoped_lock writing(table_mutex());
+    if (slot.generation != process_generation()) std::construct_at(&slot.mutex);
+    slot.generation = process_generation();
+    return slot.mutex;
+  }
+
   Slot& slot_for(const Key& key) {
     {
-      const std::shared_lock reading(mutex_);
+      const std::shared_lock reading(table_mutex());
       if (const auto found = slots_.find(key); found != slots_.end()) return found->second;
     }
-    const std::scoped_lock writing(mutex_);
+    const std::scoped_lock writing(table_mutex());
     return slots_[key];
   }
 
-  std::shared_mutex mutex_;
   std::unordered_map<Key, Slot, Hash> slots_;
 };
 

@@ -1,4 +1,4 @@
-// A build as bytes. Only the binary that wrote them reads them, so the format has no versions.
+// A build as bytes. A key names the compiler that wrote it, so only that one reads past the key.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
 #include "jit/offload.h"
+#include "jit/warming.h"
 #include "python/bindings.h"
 #include "runtime/launcher.h"
 #include "support/error.h"
@@ -21,6 +22,26 @@ runtime::Gpu describe_gpu(const std::string& runtime, int device) {
                                                   : runtime::describe_cuda_gpu(device);
 }
 
+/// Like offloading, it sends a thread's calls on CPU tensors to another device.
+void bind_warming(py::module_& module) {
+  using jit::Warming;
+  py::class_<Warming>(module, "Warming")
+      .def(py::init([](const std::string& folder, const std::string& target, int processors) {
+        return Warming(folder, target_named(target), processors);
+      }))
+      .def("__len__", &Warming::size)
+      .def("store", &Warming::store, py::call_guard<py::gil_scoped_release>());
+  module.def("exchange_warming", jit::exchange_warming, py::return_value_policy::reference);
+  module.def("cpu_target", [] { return jit::cpu_target().name; });
+  module.def("flagship_gpus", [] {
+    std::map<std::string, std::pair<std::string, int>> gpus;
+    for (const Target& target : all_targets()) {
+      if (target.platform != Platform::Cpu) gpus[target.name] = {target.card, target.processors};
+    }
+    return gpus;
+  });
+}
+
 }  // namespace
 
 void bind_offloads(py::module_& module) {
@@ -35,6 +56,7 @@ void bind_offloads(py::module_& module) {
       .def(py::init(&make_offload), "runtime"_a, "device"_a = 0);
   module.def("exchange_offload", jit::exchange_offload);
   module.def("take_offloaded_seconds", jit::take_offloaded_seconds);
+  bind_warming(module);
 }
 
 }  // namespace tlt::python

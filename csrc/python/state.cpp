@@ -1,12 +1,34 @@
+#include "jit/bundle.h"
+#include "jit/disk_cache.h"
 #include "jit/launch.h"
 #include "jit/simulation.h"
+#include "jit/source_digest.h"
 #include "python/bindings.h"
 
 namespace tlt::python {
+namespace {
 
 using namespace py::literals;
 
+/// Paths cross as bytes, since a file's name need not be text.
+void bind_stored_builds(py::module_& module) {
+  py::class_<jit::Entry>(module, "Entry")
+      .def_readonly("name", &jit::Entry::name)
+      .def_readonly("bytes", &jit::Entry::bytes)
+      .def_readonly("time", &jit::Entry::time);
+  module.def("source_digest", jit::source_digest);
+  module.def("cache_folder", [] { return py::bytes(jit::cache_folder()); });
+  module.def("cache_limit", jit::cache_limit);
+  module.def("clear_cache", jit::clear_cache);
+  module.def("list_cache", [] { return jit::list_entries(jit::cache_folder()); });
+  module.def("list_bundle", jit::list_bundle);
+}
+
+}  // namespace
+
 void bind_state(py::module_& module) {
+  bind_stored_builds(module);
+
   module.def("counters", [] {
     const auto& [compiles, disk_hits, launches] = jit::counters();
     return py::dict("compiles"_a = compiles.load(), "disk_hits"_a = disk_hits.load(),

@@ -78,7 +78,8 @@ struct Cuda {
   [[noreturn]] static void failed(const char* function, int status) {
     const char* text = nullptr;
     get().library.function<int(int, const char**)>("cuGetErrorString")(status, &text);
-    fail(function, " failed with CUDA error ", status, ": ", text == nullptr ? "unknown" : text);
+    fail(function, " failed with CUDA error ", status, ": ", text == nullptr ? "unknown" : text,
+         remedy_for(status));
   }
 };
 

@@ -25,6 +25,16 @@ class DriverFunction {
   int (*function_)(Parameters...);
 };
 
+/// CUDA_ERROR_OUT_OF_MEMORY and hipErrorOutOfMemory.
+inline constexpr int kOutOfMemory = 2;
+
+/// What follows the driver's own text for a status.
+inline const char* remedy_for(int status) {
+  return status != kOutOfMemory
+             ? ""
+             : ". The GPU is out of memory. Free some, and call torch.cuda.empty_cache().";
+}
+
 /// CU_STREAM_CAPTURE_MODE_RELAXED and hipStreamCaptureModeRelaxed.
 inline constexpr int kRelaxedCaptureMode = 2;
 

@@ -2,12 +2,10 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
-#include <span>
-
 #include "runtime/system.h"
-#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt::runtime {
@@ -62,19 +60,6 @@ std::vector<std::string> candidates(const LibrarySearch& search) {
   return paths;
 }
 
-/// The build ID among a segment's notes, or nothing.
-std::string_view build_id_in(std::string_view notes) {
-  while (notes.size() >= sizeof(ElfW(Nhdr))) {
-    const auto& note = *reinterpret_cast<const ElfW(Nhdr)*>(notes.data());
-    const size_t start = sizeof(note) + round_up(note.n_namesz, 4);
-    const size_t end = start + round_up(note.n_descsz, 4);
-    if (end > notes.size()) break;
-    if (note.n_type == NT_GNU_BUILD_ID) return notes.substr(start, note.n_descsz);
-    notes.remove_prefix(end);
-  }
-  return {};
-}
-
 }  // namespace
 
 std::vector<std::string> toolkit_folders(const char* variable, const char* usual_root) {
@@ -97,11 +82,23 @@ std::optional<Library> Library::try_open(const std::string& path) {
 }
 
 Library Library::from_image(std::string_view image) {
-  const TemporaryFolder folder;
-  const std::string path = folder.path() + "/kernel.so";
-  write_file(path, image);
-  if (const std::optional<Library> library = try_open(path)) return *library;
-  fail("cannot load ", dlerror(), ". If that folder forbids execution, set TMPDIR to another.");
+  const auto open_at = [&](const std::string& path) {
+    write_file(path, image);
+    return open(path);
+  };
+  try {
+    return open_at(TemporaryFolder().path() + "/kernel.so");
+  } catch (const UserError& error) {
+    // No folder can be written, or none allows execution. The loader knows a library by its path,
+    // so this file stays open, and its number is never used again.
+    const int file = memfd_create("kernel.so", MFD_CLOEXEC);
+    try {
+      return open_at(cat("/proc/self/fd/", file));
+    } catch (const UserError&) {
+      close(file);
+      throw error;
+    }
+  }
 }
 
 std::optional<Library> Library::mapped(std::string_view stem) {
@@ -144,24 +141,6 @@ void* Library::symbol(const std::string& name) const {
   void* address = dlsym(handle_, name.c_str());
   if (address == nullptr) fail(path(), " has no function ", name, ". Install a newer release.");
   return address;
-}
-
-std::string_view own_build_id() {
-  const auto here = reinterpret_cast<ElfW(Addr)>(&build_id_in);
-  std::string_view id;
-  visit_binaries([&](const dl_phdr_info& binary) {
-    bool is_ours = false;
-    id = {};
-    for (const auto& segment : std::span(binary.dlpi_phdr, binary.dlpi_phnum)) {
-      const ElfW(Addr) start = binary.dlpi_addr + segment.p_vaddr;
-      is_ours |= segment.p_type == PT_LOAD && start <= here && here < start + segment.p_memsz;
-      if (segment.p_type == PT_NOTE && id.empty()) {
-        id = build_id_in({reinterpret_cast<const char*>(start), segment.p_memsz});
-      }
-    }
-    return is_ours;
-  });
-  return id;
 }
 
 }  // namespace tlt::runtime

@@ -55,8 +55,4 @@ class Library {
   void* handle_;
 };
 
-/// The linker's hash of the binary that holds this code. Any change to the compiler, a prelude or
-/// a shipped program changes it. Empty if the linker wrote none.
-std::string_view own_build_id();
-
 }  // namespace tlt::runtime

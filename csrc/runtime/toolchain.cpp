@@ -15,8 +15,11 @@ using Words = std::vector<std::string>;
 
 [[noreturn]] void compilation_failed(const std::string& compiler, const std::string& log) {
   constexpr size_t kLongestLog = 6000;
+  // Whole lines, since half of a letter would spoil the message for Python.
+  const std::string start =
+      log.size() <= kLongestLog ? log : log.substr(0, log.rfind('\n', kLongestLog) + 1);
   fail(compiler, " could not compile a generated kernel. If it is an old release, install a newer ",
-       "one; otherwise please report this.\n", log.substr(0, kLongestLog));
+       "one; otherwise please report this.\n", start);
 }
 
 // ---- Compilers that are libraries ----

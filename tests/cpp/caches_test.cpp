@@ -1,20 +1,25 @@
-// The caches in memory and on disk.
-#include <sys/stat.h>
+// The caches in memory, under threads and forks.
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <latch>
 #include <thread>
 
 #include "check.h"
-#include "jit/disk_cache.h"
+#include "jit/gemm_calls.h"
+#include "jit/launch.h"
 #include "jit/once_map.h"
-#include "jit/serialize.h"
-#include "runtime/system.h"
 #include "support/error.h"
 
 namespace tlt::jit {
 namespace {
+
+void in_threads(int count, const std::function<void(int)>& work) {
+  std::vector<std::jthread> threads;
+  for (int thread = 0; thread < count; ++thread) threads.emplace_back(work, thread);
+}
 
 TEST(a_slow_key_keeps_no_other_waiting_and_is_made_once) {
   OnceMap<int, int> map;
@@ -40,67 +45,72 @@ TEST(a_failure_is_not_remembered) {
   CHECK_EQUAL(map.get(1, [] { return 10; }), 10);
 }
 
-Build small_build() {
-  const Formula rows{{{Formula::Kind::Size, 2, 1}}};
-  const ParameterPlan map{.kind = ParameterPlan::Kind::TensorMap,
-                          .written = true,
-                          .map = {.sizes = {rows}, .box = {64, 8, 1, 1}, .swizzle_bytes = 128}};
-  const KernelPlan kernel{"scale", {"types ", "instructions ", "body"}, {map}, rows, 128, 4096};
-  return {{"sm_90a", {kernel}, "a report"}, {{std::string("\0code", 5), "a log"}}};
+TEST(many_threads_make_each_key_once) {
+  constexpr int kKeys = 200;
+  OnceMap<int, int> map;
+  std::atomic<int> made = 0;
+  std::atomic<int> total = 0;
+  in_threads(8, [&](int thread) {
+    for (int step = 0; step < kKeys; ++step) {
+      const int key = (step + thread) % kKeys;
+      total += map.get(key, [&] { return ++made, key; });
+    }
+  });
+  CHECK_EQUAL(made.load(), kKeys);
+  CHECK_EQUAL(total.load(), 8 * kKeys * (kKeys - 1) / 2);
 }
 
-TEST(a_build_survives_serialisation) {
-  const std::string bytes = serialize("key", small_build());
-  const Build build = deserialize("key", bytes).value();
-  CHECK_EQUAL(build.plan.kernels.at(0).parameters.at(0).map.sizes[0].steps.at(0).dimension, 1);
-  CHECK_EQUAL(build.binaries.at(0).code, std::string("\0code", 5));
-  CHECK(serialize("key", build) == bytes);
-  CHECK(!deserialize("another key", bytes));
-}
-
-TEST(every_truncation_and_every_changed_byte_is_noticed) {
-  const std::string bytes = serialize("key", small_build());
-  for (size_t place = 0; place < bytes.size(); ++place) {
-    std::string changed = bytes;
-    changed[place] ^= 1;
-    CHECK(!deserialize("key", changed));
-    CHECK(!deserialize("key", bytes.substr(0, place)));
+TEST(a_child_forked_while_a_key_is_made_makes_it_itself) {
+  OnceMap<int, int> map;
+  std::latch started(1);
+  std::latch forked(1);
+  std::jthread slow([&] {
+    map.get(1, [&] {
+      started.count_down();
+      forked.wait();
+      return 10;
+    });
+  });
+  started.wait();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(20);
+    _exit(map.get(1, [] { return 11; }) + map.get(2, [] { return 20; }));
   }
+  forked.count_down();
+  int status = 0;
+  waitpid(child, &status, 0);
+  CHECK(WIFEXITED(status));
+  CHECK_EQUAL(WEXITSTATUS(status), 31);
+  CHECK_EQUAL(map.get(1, [] { return -1; }), 10);
 }
 
-/// Points the disk cache at a new folder that holds one entry.
-struct CacheWithOneEntry {
-  runtime::TemporaryFolder folder;
-  DiskKey key{"scale", "everything"};
-  std::string entry;
+/// Runs a call's kernels on the calling thread.
+struct OnThisThread final : Executor {
+  [[nodiscard]] const Device& device() const override { return cpu; }
+  void allocate(TensorArgument& /*workspace*/) override { throw std::bad_alloc(); }
+  void launch(const Call& call) override { jit::launch(call, cpu, {}); }
 
-  CacheWithOneEntry() {
-    setenv("TILELANG_TORCH_CACHE_DIR", folder.path().c_str(), 1);
-    write_to_disk(key, small_build(), ".cu");
-    entry = std::filesystem::directory_iterator(folder.path())->path();
-  }
+  Device cpu = host_device(1);
 };
 
-TEST(an_entry_keeps_its_source_and_log) {
-  const CacheWithOneEntry cache;
-  CHECK_EQUAL(read_from_disk(cache.key).value().plan.report, "a report");
-  CHECK(!read_from_disk({"scale", "something else"}));
-  CHECK_EQUAL(runtime::read_file(cache.entry + "/scale.cu").value(), "types instructions body");
-  CHECK_EQUAL(runtime::read_file(cache.entry + "/scale.log").value(), "a log");
-}
-
-TEST(a_damaged_entry_is_a_miss_and_is_replaced) {
-  const CacheWithOneEntry cache;
-  std::filesystem::resize_file(cache.entry + "/build", 100);
-  CHECK(!read_from_disk(cache.key));
-  write_to_disk(cache.key, small_build(), ".cu");
-  CHECK(read_from_disk(cache.key).has_value());
-}
-
-TEST(a_folder_that_others_can_write_is_not_read) {
-  const CacheWithOneEntry cache;
-  chmod(cache.folder.path().c_str(), 0777);
-  CHECK(!read_from_disk(cache.key));
+TEST(threads_that_multiply_at_once_compile_each_key_once) {
+  setenv("TILELANG_TORCH_CACHE_MB", "0", 1);
+  const int64_t before = counters().compiles;
+  std::atomic<int> right = 0;
+  in_threads(6, [&](int thread) {
+    std::vector<float> ones(64, 1);
+    std::vector<float> result(64);
+    const TensorArgument a{ones.data(), DType::Float32, 2, {8, 8}, {8, 1}};
+    const TensorArgument out{result.data(), DType::Float32, 2, {8, 8}, {8, 1}};
+    const int bias = thread % 2;
+    OnThisThread executor;
+    GemmCalls(a, a, bias != 0 ? std::optional(a) : std::nullopt, out).launch(executor);
+    right += static_cast<int>(std::ranges::count(result, 8 + bias));
+  });
+  unsetenv("TILELANG_TORCH_CACHE_MB");
+  CHECK_EQUAL(right.load(), 6 * 64);
+  CHECK_EQUAL(counters().compiles - before, 2);
 }
 
 }  // namespace

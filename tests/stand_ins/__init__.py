@@ -4,26 +4,26 @@ import ctypes
 import fcntl
 import functools
 import importlib
-import multiprocessing
 import os
 import subprocess
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from helpers import CACHE_VARIABLE, ROOT
+from processes import new_process
 from tilelang_torch import _compiler
 
 FOLDER = Path(__file__).parent
 PACKAGE = Path(_compiler.__file__).parent
+SHARED_CACHE = Path(os.environ[CACHE_VARIABLE])  # A test may go on to name another.
 
 
 def build(name, *patterns):
     """A library from the sources that match. The workers of one run share it."""
     sources = sorted(path for pattern in patterns for path in FOLDER.glob(pattern))
-    folder = Path(os.environ[CACHE_VARIABLE]) / "stand-ins"
+    folder = SHARED_CACHE / "stand-ins"
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(exist_ok=True)
     library, core = folder / name, PACKAGE / "libtilelang_core.so"
@@ -48,6 +48,25 @@ def cuda_driver():
     return build("libcuda.so.1", "cuda_driver.cpp")
 
 
+def full_disk():
+    return build("libfull_disk.so", "full_disk.cpp")
+
+
+def compiler(path, shell_line):
+    """Writes a C++ compiler that first runs a line of shell. Gives the setting that selects it."""
+    path.write_text(f'#!/bin/sh\n{shell_line}\nexec "{_compiler.toolchain("generic").name}" "$@"\n')
+    path.chmod(0o700)
+    return {"TILELANG_TORCH_CXX": path}
+
+
+def require_compiler(target, lacking):
+    """A stand-in replaces a GPU, not its compiler."""
+    try:
+        _compiler.toolchain(target)
+    except RuntimeError as error:
+        lacking(str(error))
+
+
 def loaded(variable):
     """The library that the process was told to use."""
     return ctypes.CDLL(os.environ[variable])
@@ -58,14 +77,10 @@ class Process:
 
     def __init__(self, **environment):
         # The stand-in finds a code object's source in the cache, where no rival's build may win.
-        environment[CACHE_VARIABLE] = f"{os.environ[CACHE_VARIABLE]}/process {os.getpid()}"
+        self.cache = {CACHE_VARIABLE: f"{SHARED_CACHE}/process {os.getpid()}"}
         # Any real GPU is hidden from PyTorch, whose tensors a stand-in could not reach.
         environment = {"CUDA_VISIBLE_DEVICES": -1, "HIP_VISIBLE_DEVICES": -1, **environment}
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in environment.items():
-                patch.setenv(name, str(value))
-            self.pool.submit(int).result()  # Starts it.
+        self.pool = new_process(**self.cache | environment)
 
     def __enter__(self):
         return self

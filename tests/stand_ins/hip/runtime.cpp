@@ -2,6 +2,7 @@
 // and also what ROCm would let crash. Work on a stream waits until something needs it finished.
 //
 // STAND_IN_HIP_DEVICES lists each device's architecture and compute units, with spaces between.
+// STAND_IN_HIP_MOST_BLOCKS lowers the limit on a launch's blocks.
 // Functions that start with `stand_in_` are for the tests.
 #include <algorithm>
 #include <cstring>
@@ -83,6 +84,8 @@ struct State {
     }
   }
 
+  const unsigned most_blocks =
+      std::stoi(runtime::environment("STAND_IN_HIP_MOST_BLOCKS").value_or(to_text(INT32_MAX)));
   std::mutex mutex;
   std::vector<Gpu> gpus;
   std::deque<Stream> streams;
@@ -204,6 +207,7 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
     const Gpu& gpu = gpu_numbered(device);
     std::memset(&result(properties), 'x', 1472);
     std::strcpy(properties, "Simulated AMD Instinct");
+    std::memcpy(properties + 336, &state.most_blocks, sizeof(int));
     std::memcpy(properties + 388, &gpu.compute_units, sizeof(int));
     std::strcpy(properties + 1160, gpu.architecture.c_str());
   });
@@ -307,7 +311,7 @@ int hipModuleLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsign
            " on a stream of device ", device);
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && shared_bytes == 0,
             "the simulator has one dimension, and no dynamic shared memory");
-    require(blocks > 0 && threads > 0 && std::in_range<int32_t>(blocks), "a grid of ", blocks,
+    require(blocks > 0 && threads > 0 && blocks <= state.most_blocks, "a grid of ", blocks,
             " blocks of ", threads);
     expect(threads <= 1024 && std::in_range<uint32_t>(uint64_t{blocks} * threads),
            kInvalidConfiguration, "a grid of ", blocks, " blocks of ", threads);
@@ -344,6 +348,14 @@ int stand_in_allocations() {
 void stand_in_fail_once(const char* function, int status) {
   const std::scoped_lock lock(state.mutex);
   state.planned_failures[function] = status;
+}
+
+/// Runs what waits on a stream, and keeps it there, as a graph that was captured from it would.
+int stand_in_replay(void* stream) {
+  return call(__func__, [&] {
+    Stream graph = stream_of(stream);
+    finish(graph);
+  });
 }
 
 /// While set, calls are refused as if some stream were being captured in the global mode.

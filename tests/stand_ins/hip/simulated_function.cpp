@@ -1,9 +1,9 @@
 #include "simulated_function.h"
 
-#include <glob.h>
-
 #include <cstring>
 
+#include "jit/bundle.h"
+#include "jit/disk_cache.h"
 #include "jit/once_map.h"
 #include "jit/simulation.h"
 #include "runtime/library.h"
@@ -15,27 +15,29 @@
 namespace tlt::stand_in {
 namespace {
 
-std::vector<std::string> paths_matching(const std::string& pattern) {
-  glob_t matches{};
-  glob(pattern.c_str(), 0, nullptr, &matches);
-  std::vector<std::string> paths(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
-  globfree(&matches);
+std::vector<std::string> stored_entries() {
+  std::vector<std::string> folders{jit::cache_folder()};
+  if (const auto bundle = jit::configured_bundle()) folders.push_back(*bundle + "/kernels");
+  std::vector<std::string> paths;
+  for (const std::string& folder : folders) {
+    for (const jit::Entry& entry : jit::list_entries(folder))
+      paths.push_back(cat(folder, "/", entry.name));
+  }
   return paths;
 }
 
 Source source_of(const CodeObject& code, const std::string& kernel) {
-  const std::string cache = runtime::environment("TILELANG_TORCH_CACHE_DIR").value_or("");
-  for (const std::string& path : paths_matching(cat(cache, "/*-gfx*/", kernel, ".hip"))) {
-    const std::string entry = path.substr(0, path.rfind('/'));
+  for (const std::string& entry : stored_entries()) {
+    const std::string text = runtime::read_file(cat(entry, "/", kernel, ".hip")).value_or("");
+    if (text.empty()) continue;
     const std::string build = runtime::read_file(entry + "/build").value_or("");
     if (build.find(code.bytes) == std::string::npos) continue;
-    const std::string text = runtime::read_file(path).value();
     const size_t instructions = embedded_prelude("emit/prelude/types.h").size();
     const size_t body = text.find(embedded_prelude("emit/prelude/scalar.h"));
     return {text.substr(0, instructions), text.substr(instructions, body - instructions),
             text.substr(body)};
   }
-  fail("no entry under TILELANG_TORCH_CACHE_DIR ('", cache, "') holds the code of ", kernel);
+  fail("no entry of the cache or the bundle holds the code of ", kernel);
 }
 
 void* compile_for_host(const std::string& source) {

@@ -1,8 +1,9 @@
 // Runs a kernel of a code object in the simulator.
 //
-// The simulator needs source, which lies beside the code object in the disk cache. Nothing else is
-// taken from there: arguments, threads and shared memory come from the metadata and the launch. A
-// launcher that disagreed with the vendor's compiler would so get wrong results, as on a GPU.
+// The simulator needs source, which lies beside the code object in the cache or the bundle. Nothing
+// else is taken from there: arguments, threads and shared memory come from the metadata and the
+// launch. A launcher that disagreed with the vendor's compiler would so get wrong results, as on a
+// GPU.
 #pragma once
 
 #include <cstddef>

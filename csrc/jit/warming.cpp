@@ -1,0 +1,36 @@
+#include "jit/warming.h"
+
+#include <utility>
+
+#include "jit/bundle.h"
+#include "jit/find_build.h"
+
+namespace tlt::jit {
+namespace {
+
+thread_local Warming* current = nullptr;
+
+}  // namespace
+
+Warming::Warming(std::string folder, const Target& target, int processors)
+    : folder_(std::move(folder)),
+      device_{.target = &target, .processors = processors, .absent = true},
+      source_suffix_(toolchain_for(device_).source_suffix) {
+  prepare_bundle(folder_);
+}
+
+void Warming::note(const Key& key) {
+  if (seen_.insert(key).second) keys_.push_back(key);
+}
+
+std::string Warming::store(size_t index) const {
+  const Key& key = keys_.at(index);
+  const EntryKey stored = entry_key(key, device_);
+  add_to_bundle(folder_, stored, find_build(key, device_), source_suffix_);
+  return stored.name();
+}
+
+Warming* current_warming() { return current; }
+Warming* exchange_warming(Warming* warming) { return std::exchange(current, warming); }
+
+}  // namespace tlt::jit
