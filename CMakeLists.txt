@@ -83,6 +83,11 @@ set(core_sources ${core_files})
 list(FILTER core_sources EXCLUDE REGEX "\\.h$|/prelude/")
 add_library(core STATIC ${core_sources} embedded_preludes.cpp embedded_programs.cpp
                         source_digest.cpp)
+if(CMAKE_BUILD_TYPE STREQUAL Release)
+  # These run once for each key, beside a vendor's compiler. -O2 builds them a third more slowly.
+  list(FILTER core_sources INCLUDE REGEX "^csrc/(backends|emit|lowering|passes|schedule)/")
+  set_source_files_properties(${core_sources} PROPERTIES COMPILE_OPTIONS -O1)
+endif()
 target_include_directories(core PUBLIC csrc)
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

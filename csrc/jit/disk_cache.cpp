@@ -71,6 +71,7 @@ void write_to_cache(const EntryKey& key, const Build& build, const std::string& 
   if (!folder) return;
   try {
     runtime::create_folders(*folder, S_IRWXU);
+    runtime::require_trusted(*folder);  // Another user may have just made it.
     write_entry(*folder, key, build, source_suffix, Readers::Owner);
   } catch (const UserError&) {
     return;  // A full or read-only disk costs the next process a compilation.
