@@ -13,6 +13,7 @@ from ._offload import offload
 from ._operators import registrations as _registrations  # noqa: F401
 from ._state import Stats, simulate, stats
 from ._tune import Tuning, tune
+from ._warm import warm
 
 __all__ = [
     "Stats",
@@ -25,6 +26,7 @@ __all__ = [
     "simulate",
     "stats",
     "tune",
+    "warm",
 ]
 
 _tuning_file.adopt(_tuning_file.default_path())

@@ -46,6 +46,10 @@ Names divergent_names(const Kernel& kernel) {
                 [&](const std::string& name) { return !outside.reads.contains(name); });
   Names divergent;
   include_locals(in_parallel.writes, kernel, divergent);
+  walk(kernel.body, [&](const Stmt& stmt) {
+    if (const auto* store = stmt.as<Store>(); store != nullptr && !store->previous.empty())
+      divergent.insert(store->previous);
+  });
   if (!kernel.thread.empty()) divergent.insert(kernel.thread);
   for (size_t before = 0; before != divergent.size();) {
     before = divergent.size();

@@ -25,7 +25,13 @@ Effects own_effects(const Stmt& stmt) {
       if (expr->op == Op::Address) modify(expr->name);
     });
   }
-  std::visit(Cases{[&](const Store& store) { effects.writes.insert(store.buffer); },
+  std::visit(Cases{[&](const Store& store) {
+                     effects.writes.insert(store.buffer);
+                     if (!store.previous.empty()) {
+                       modify(store.buffer);
+                       modify(store.previous);
+                     }
+                   },
                    [&](const Fill& fill) { effects.writes.insert(fill.target.buffer); },
                    [&](const Copy& copy) {
                      effects.include({{copy.source.buffer}, {copy.target.buffer}});

@@ -8,6 +8,7 @@
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
+#include "passes/accept_layouts.h"
 #include "passes/bind.h"
 #include "passes/hoist_conditions.h"
 #include "passes/settle_atomics.h"
@@ -17,6 +18,7 @@ namespace tlt {
 namespace {
 
 KernelPlan compile_kernel(Pipeline& pipeline) {
+  pipeline.run("accept_layouts", accept_layouts);
   pipeline.run("hoist_conditions", hoist_conditions);
   pipeline.run("spread_threads", spread_threads);
   pipeline.run("settle_atomics", settle_atomics);

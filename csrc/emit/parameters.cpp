@@ -50,8 +50,12 @@ void append_steps(const Expr& value, const Signature& signature, Formula& formul
     formula.steps.push_back(source_of(value, signature));
   } else if (value->op == Op::Call && value->name == "processors") {
     formula.steps.push_back({Kind::Processors});
+  } else if (value->op == Op::Call && value->name == "first_block") {
+    formula.steps.push_back({Kind::FirstBlock});
   } else if (value->op == Op::Cast && is_integer(value->type)) {
     append_steps(value.operand(0), signature, formula);
+    if (value->type == DType::Int32 && value.operand(0)->type == DType::Int64)
+      formula.steps.insert(formula.steps.end(), {{Kind::Constant, INT32_MAX}, {Kind::Limit}});
   } else {
     const auto binary = kBinary.find(value->op);
     require(binary != kBinary.end() && !is_float(value->type), "`", value,

@@ -268,6 +268,7 @@ class Parser : ExprParser {
     store.atomic = tokens.accept("+=");
     if (!store.atomic) tokens.expect("=");
     store.value = expr();
+    if (store.atomic && flag("returning")) store.previous = buffer().name;
     return {std::move(store)};
   }
 

@@ -98,8 +98,8 @@ struct Headline {
   std::string operator()(const Barrier& /*barrier*/) const { return "barrier"; }
   std::string operator()(const Let& let) const { return cat("let ", let.name, " = ", let.value); }
   std::string operator()(const Store& store) const {
-    return cat(store.buffer, "[", join(store.indices),
-               store.atomic ? "] += " : "] = ", store.value);
+    return cat(store.buffer, "[", join(store.indices), store.atomic ? "] += " : "] = ", store.value,
+               flag(!store.previous.empty(), "returning " + store.previous));
   }
   std::string operator()(const If& branch) const { return cat("if ", branch.condition); }
   std::string operator()(const For& loop) const {

@@ -23,6 +23,8 @@ struct Location {
 struct Range {
   Expr start;
   Expr extent{};
+  /// In a copy, a tensor counts as ending here, if that is before its own end.
+  Expr end{};
 
   bool operator==(const Range&) const = default;
 };
@@ -66,7 +68,8 @@ struct Store {
   std::string buffer;
   Exprs indices;
   Expr value;
-  bool atomic = false;  ///< Adds instead.
+  bool atomic = false;     ///< Adds instead.
+  std::string previous{};  ///< The local that takes what an atomic add found, if any.
 };
 
 struct If {
@@ -170,6 +173,9 @@ struct Handoff {
 
   Kind kind = Kind::Acquire;
   std::string buffer;
+  /// The tile's rows that one copy fills, if that has an end: those from there on are cleared.
+  /// Only an acquire of the first rows takes a slot.
+  Range rows{};
 };
 
 /// Waits until at most the newest `pending` asynchronous gemms are unfinished.

@@ -98,7 +98,7 @@ class Verifier {
     const Buffer& buffer = kernel_.buffer(region.buffer);
     if (buffer.space == Space::Global) return;
     for (int i = 0; i < buffer.rank(); ++i) {
-      const auto& [start, extent] = region.ranges[i];
+      const auto& [start, extent, end] = region.ranges[i];
       const int64_t room = buffer.sizes[i]->integer - (extent ? extent->integer : 1);
       check(room >= 0 && start->facts.max >= 0 && start->facts.min <= room, "the slice at `", start,
             "` leaves dimension ", i, " of `", buffer.name, "`, which has shape ",
@@ -111,6 +111,12 @@ class Verifier {
     const DType type = target.dtype();
     check(type >= DType::Float16 || type == DType::Int32, "atomic_add: `", name, "` is ", type,
           ". Add to float32, float16, bfloat16 or int32.");
+  }
+
+  void check_previous(const Store& store) const {
+    const Buffer& previous = kernel_.buffer(store.previous);
+    check(previous.space == Space::Local && previous.elements() == 1, "atomic_add: `",
+          previous.name, "` must be a local of one element, to take the earlier value");
   }
 
   void check_gemm(const Gemm& gemm) const {
@@ -158,6 +164,7 @@ class Verifier {
     std::visit(Cases{[&](const Store& store) {
                        check_access(store.buffer, store.indices);
                        if (store.atomic) check_atomic(store.buffer);
+                       if (!store.previous.empty()) check_previous(store);
                        check(store.value->type == kernel_.buffer(store.buffer).dtype(),
                              "a store to `", store.buffer, "` has the type ", store.value->type);
                      },

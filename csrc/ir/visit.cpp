@@ -166,7 +166,7 @@ Names names_in(const Stmt& stmt) {
     for (const Expr* expr : exprs_of(inner)) names.merge(names_in(*expr));
     for (const Region* region : regions_of(inner)) names.insert(region->buffer);
     std::visit(
-        Cases{[&](const Store& store) { names.insert(store.buffer); },
+        Cases{[&](const Store& store) { names.insert({store.buffer, store.previous}); },
               [&](const Copy& copy) { names.insert(copy.staging); },
               [&](const Reduce& reduce) { names.insert(reduce.scratch); },
               [&](const Handoff& handoff) { names.insert(handoff.buffer); }, [](const auto&) {}},

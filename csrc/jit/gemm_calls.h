@@ -20,21 +20,51 @@ constexpr int64_t size_from_end(const TensorArgument& tensor, int place) {
   return place <= tensor.rank ? tensor.sizes[tensor.rank - place] : 1;
 }
 
+/// In the order of kernels/epilogue.py.
+enum class Activation : uint8_t { Identity, Relu, Gelu, GeluTanh, Silu };
+
+/// out = activation(a @ b * scale_a * scale_b + bias) * (a @ up + up_bias) + residual.
+/// `out` is (..., M, N), contiguous and not empty. The other tensors broadcast against it.
+struct GemmOperands {
+  /// The program's order. `kProduct` and `kUpProduct` take the two sums with their biases.
+  enum Name : uint8_t {
+    kA,
+    kB,
+    kBias,
+    kOut,
+    kResidual,
+    kProduct,
+    kUp,
+    kUpBias,
+    kUpProduct,
+    kScaleA,
+    kScaleB,
+    kCount
+  };
+
+  /// Null for one that is absent.
+  std::array<const TensorArgument*, kCount> tensors{};
+  Activation activation = Activation::Identity;
+  bool fast_sums = false;  ///< float8 products may be summed in less than float32.
+};
+
 class GemmCalls {
  public:
-  /// `out` is (..., M, N), contiguous and not empty. The others broadcast against it.
+  explicit GemmCalls(const GemmOperands& operands);
   GemmCalls(const TensorArgument& a, const TensorArgument& b,
-            const std::optional<TensorArgument>& bias, const TensorArgument& out);
+            const std::optional<TensorArgument>& bias, const TensorArgument& out)
+      : GemmCalls({.tensors = {&a, &b, bias ? &*bias : nullptr, &out}}) {}
 
+  /// Throws a UserError if the device does not multiply the operands' kind of float8.
   void launch(Executor& executor) const;
 
  private:
-  enum Operand : uint8_t { kA, kB, kBias, kOut, kOperandCount };
+  using enum GemmOperands::Name;
 
   /// A batch dimension or M, with its stride in each operand.
   struct Dimension {
     int64_t size = 1;
-    std::array<int64_t, kOperandCount> strides{};
+    std::array<int64_t, kCount> strides{};
 
     /// Takes in the dimension just outside this one, if together they step evenly.
     bool absorb(const Dimension& outer);
@@ -42,9 +72,11 @@ class GemmCalls {
 
   void launch_one(int64_t index, Executor& executor) const;
 
-  bool has_bias_;
-  /// Of rank 3, at the first call's place.
-  std::array<TensorArgument, kOperandCount> operands_;
+  Activation activation_;
+  bool fast_sums_;
+  /// Of rank 3, at the first call's place. An absent one has rank 0.
+  std::array<TensorArgument, kCount> operands_;
+  int count_ = 0;  ///< Up to the last one that is present.
   /// The dimensions that calls step through. Unused ones have size 1.
   std::array<Dimension, kMaxRank> outer_;
 };

@@ -41,15 +41,20 @@ class Elements {
     const Expr value = lower(store.value);
     Exprs index;
     for (const Expr& each : store.indices) index.push_back(lower(each));
+    const auto access = [&](const std::string& space, Exprs arguments) -> Stmt {
+      const std::string wrapper = (store.atomic ? "atomic_add_" : "write_") + space;
+      if (store.previous.empty()) return evaluate(wrapper, std::move(arguments));
+      return {Store{store.previous,
+                    {0},
+                    cast(call(wrapper, std::move(arguments), {}, value->type),
+                         threads_.kernel.buffer(store.previous).dtype())}};
+    };
     if (buffer.space == Space::Global) {
-      return {evaluate(store.atomic ? "atomic_add_global" : "write_global",
-                       {address(buffer.name, tensor_offset(buffer, index)), value,
-                        both(may_store_, in_range(buffer, index))})};
+      return {access("global", {address(buffer.name, tensor_offset(buffer, index)), value,
+                                both(may_store_, in_range(buffer, index))})};
     }
-    if (buffer.space == Space::Shared) {
-      return when(may_store_, {evaluate(store.atomic ? "atomic_add_shared" : "write_shared",
-                                        {Threads::shared_address(buffer, index), value})});
-    }
+    if (buffer.space == Space::Shared)
+      return when(may_store_, {access("shared", {Threads::shared_address(buffer, index), value})});
     return {{Store{buffer.name, {register_of(buffer, index)}, value}}};
   }
 

@@ -52,7 +52,7 @@ Exprs SplitIndex::sum() const {
 SplitIndex SplitIndex::within(const Region& region) const {
   SplitIndex result;
   size_t next = 0;
-  for (const auto& [start, extent] : region.ranges) {
+  for (const auto& [start, extent, end] : region.ranges) {
     result.thread.push_back(extent ? thread[next] : 0);
     result.constant.push_back(extent ? constant[next++] : 0);
     Expr& part = (start.constant() ? result.constant : result.thread).back();

@@ -1,79 +1,118 @@
-// torch.ops.tilelang.gemm.
+// torch.ops.tilelang.gemm, its inner operator, and scaled_gemm.
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
 
-#include "jit/gemm_calls.h"
-#include "ops/destination.h"
-#include "ops/tensors.h"
+#include "ops/gemm_inputs.h"
 #include "support/error.h"
 
 namespace tlt::ops {
 namespace {
 
-using jit::size_from_end;
+using Optional = std::optional<Tensor>;
+using torch::headeronly::ScalarType;
+using enum jit::GemmOperands::Name;
 
-constexpr const char* kName = "gemm";
+/// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
+jit::Activation activation_named(std::optional<StringHandle> handle) {
+  if (!handle) return jit::Activation::Identity;
+  const char* text = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(*handle, &text));
+  const std::string name = text;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(*handle));
+  constexpr std::array<std::string_view, 4> kNames{"relu", "gelu", "gelu_tanh", "silu"};
+  const auto* const found = std::ranges::find(kNames, name);
+  require(found != kNames.end(), "gemm: activation is '", name, "'. Pass one of ", join(kNames),
+          ", or None.");
+  return static_cast<jit::Activation>(1 + (found - kNames.begin()));
+}
 
-/// The contiguous (..., M, N) that a and b give. Throws a UserError if they give none.
-TensorArgument product_layout(const Input& a, const Input& b) {
-  b.require_same_kind_as(a);
-  for (const Input* input : {&a, &b}) {
-    require(input->rank >= 2, kName, ": ", input->name, " has shape ", input->shape(),
-            ". Give it at least 2 dimensions; unsqueeze a vector.");
-  }
-  require(size_from_end(a, 1) == size_from_end(b, 2), kName, ": a has shape ", a.shape(),
-          " and b has shape ", b.shape(),
-          ". Give b as many rows as a has columns; pass a Linear's weight as weight.T.");
+void add_epilogue(GemmInputs& inputs, const Optional& bias, const Optional& residual,
+                  const Optional& up, const Optional& up_bias) {
+  require(up || !up_bias, "gemm: up_bias is given without up. Pass both, or neither.");
+  if (up) inputs.add_up(*up);
+  inputs.add(kBias, "bias", bias);
+  inputs.add(kUpBias, "up_bias", up_bias);
+  inputs.add(kResidual, "residual", residual);
+}
 
-  TensorArgument out{.dtype = a.dtype, .rank = std::max(a.rank, b.rank)};
-  out.sizes[out.rank - 1] = size_from_end(b, 1);
-  out.sizes[out.rank - 2] = size_from_end(a, 2);
-  for (int place = 3; place <= out.rank; ++place) {
-    const int64_t in_a = size_from_end(a, place);
-    const int64_t in_b = size_from_end(b, place);
-    require(in_a == in_b || in_a == 1 || in_b == 1, kName, ": a has shape ", a.shape(),
-            " and b has shape ", b.shape(), ". Give them batch dimensions that are equal or 1.");
-    out.sizes[out.rank - place] = in_a == 1 ? in_b : in_a;
-  }
-  set_contiguous_strides(out);
+constexpr auto kFloats = {DType::Float16, DType::BFloat16, DType::Float32};
+
+Tensor gemm(const Tensor& a, const Tensor& b, const Optional& bias,
+            std::optional<StringHandle> name, const Optional& residual, const Optional& up,
+            const Optional& up_bias) {
+  const jit::Activation activation = activation_named(name);
+  GemmInputs inputs("gemm", a, b, kFloats);
+  add_epilogue(inputs, bias, residual, up, up_bias);
+  Tensor out = inputs.add_result(kOut, inputs.a().dtype);
+  inputs.launch(activation);
   return out;
 }
 
-void check_bias(const Input& bias, const Input& a, const TensorArgument& out) {
-  bias.require_same_kind_as(a);
-  bool broadcasts = bias.rank <= out.rank;
-  for (int place = 1; place <= bias.rank; ++place) {
-    const int64_t size = size_from_end(bias, place);
-    broadcasts &= size == 1 || size == size_from_end(out, place);
-  }
-  require(broadcasts, kName, ": bias has shape ", bias.shape(), " and the product has shape ",
-          Shape{std::span(out.sizes).first(out.rank)},
-          ". Give bias a shape that broadcasts to the product's, such as (", size_from_end(out, 1),
-          ",).");
+std::tuple<Tensor, Tensor, Tensor> gemm_forward(const Tensor& a, const Tensor& b,
+                                                const Optional& bias,
+                                                std::optional<StringHandle> name,
+                                                const Optional& residual, const Optional& up,
+                                                const Optional& up_bias) {
+  const jit::Activation activation = activation_named(name);
+  GemmInputs inputs("gemm", a, b, kFloats);
+  add_epilogue(inputs, bias, residual, up, up_bias);
+  const DType dtype = inputs.a().dtype;
+  std::tuple results{inputs.add_result(kOut, dtype), inputs.add_result(kProduct, dtype),
+                     inputs.add_result(kUpProduct, dtype, up.has_value())};
+  inputs.launch(activation);
+  return results;
 }
 
-Tensor gemm(const Tensor& a_tensor, const Tensor& b_tensor,
-            const std::optional<Tensor>& bias_tensor) {
-  const Input a(kName, "a", a_tensor);
-  const Input b(kName, "b", b_tensor);
-  TensorArgument out = product_layout(a, b);
-  std::optional<Input> bias;
-  if (bias_tensor) check_bias(bias.emplace(kName, "bias", *bias_tensor), a, out);
-
-  Tensor result = allocate(out, a.place);
-  if (is_empty(out)) return result;
-  DeviceExecutor executor(a.place);
-  jit::GemmCalls(a, b, bias, out).launch(executor);
-  return result;
+DType result_dtype(ScalarType type) {
+  if (type == ScalarType::Float8_e4m3fn) return DType::Float8;
+  if (type == ScalarType::Float8_e4m3fnuz) return DType::Float8Z;
+  if (type == ScalarType::Half) return DType::Float16;
+  if (type == ScalarType::BFloat16) return DType::BFloat16;
+  require(type == ScalarType::Float, "scaled_gemm: out_dtype is ", toString(type),
+          ". Pass float32, bfloat16, float16 or the dtype of a.");
+  return DType::Float32;
 }
 
-// Exported programs hold this schema, so it only ever grows at its end.
+Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
+                   const Optional& bias, std::optional<ScalarType> out_dtype, bool use_fast_accum) {
+  GemmInputs inputs("scaled_gemm", a, b, {DType::Float8, DType::Float8Z});
+  // A vector would broadcast along the wrong dimension whenever M equals N.
+  require(scale_a.dim() == 0 || scale_a.size(scale_a.dim() - 1) == 1,
+          "scaled_gemm: scale_a has shape ", Shape{scale_a.sizes()},
+          ". Give it one element, or one for each row of a: (M, 1).");
+  require(scale_b.dim() < 2 || scale_b.size(scale_b.dim() - 2) == 1,
+          "scaled_gemm: scale_b has shape ", Shape{scale_b.sizes()},
+          ". Give it one element, or one for each column of b: (1, N).");
+  inputs.add(kScaleA, "scale_a", scale_a, {DType::Float32});
+  inputs.add(kScaleB, "scale_b", scale_b, {DType::Float32});
+  inputs.add(kBias, "bias", bias, kFloats);
+  Tensor out = inputs.add_result(kOut, out_dtype ? result_dtype(*out_dtype) : inputs.a().dtype);
+  inputs.launch(jit::Activation::Identity, use_fast_accum);
+  return out;
+}
+
+void add_kernels(auto& library) {
+  library.impl("gemm", TORCH_BOX(&gemm));
+  library.impl("gemm_forward", TORCH_BOX(&gemm_forward));
+  library.impl("scaled_gemm", TORCH_BOX(&scaled_gemm));
+}
+
+// Exported programs hold these schemas, so they only ever grow at their ends.
 STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def("gemm(Tensor a, Tensor b, Tensor? bias=None) -> Tensor");
+  library.def(
+      "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
+      "Tensor? up=None, Tensor? up_bias=None) -> Tensor");
+  library.def(
+      "gemm_forward(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, "
+      "Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None) "
+      "-> (Tensor out, Tensor product, Tensor up_product)");
+  library.def(
+      "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+      "ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor");
 }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { library.impl("gemm", TORCH_BOX(&gemm)); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { library.impl("gemm", TORCH_BOX(&gemm)); }
+STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
 
 }  // namespace
 }  // namespace tlt::ops

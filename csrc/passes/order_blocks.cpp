@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "ir/printer.h"
+#include "support/error.h"
 
 namespace tlt {
 namespace {
@@ -64,21 +66,24 @@ class Orderer {
   }
 
   void run() {
-    Expr blocks = tiles_;
+    require(tiles_.constant().value_or(0) <= kCount.max, kernel_.location, "the grid has ", tiles_,
+            " blocks; the limit is ", kCount.max, ". Give each block more work.");
+    Expr blocks = cast(tiles_, DType::Int32);  // A launch checks that they fit.
     const std::string name = kernel_.fresh_name("block");
     if (suits_persistence(kernel_)) {
       // A cluster's blocks take their turns together, so they count as one.
       const Expr places =
           call("processors", {}, {}, DType::Int32, kCount) * context_.options.occupancy;
-      const Expr clusters = minimum(tiles_, maximum(places / kernel_.cluster, 1));
-      blocks = clusters * kernel_.cluster;
+      const Expr most = maximum(places / kernel_.cluster, 1);
+      const Expr clusters = minimum(tiles_, most);
+      blocks = minimum(blocks, most) * kernel_.cluster;
       loop_over_tiles(variable(name, DType::Int32, kCount) / kernel_.cluster, clusters);
     } else {
       assign_indices(grouped_by_die(variable(name, DType::Int32, kCount)), {});
       append(lets_, std::move(kernel_.body));
     }
     kernel_.body = std::move(lets_);
-    kernel_.grid = {{name, cast(blocks, DType::Int32)}};
+    kernel_.grid = {{name, blocks}};
     kernel_.band.reset();
   }
 

@@ -119,6 +119,7 @@ class Regularizer {
         context_.note(stmt.location, "`", name,
                       "` is in shared memory: all threads use one element");
         kernel_.own_buffer(name).space = Space::Shared;
+        kernel_.own_buffer(name).layout.reset();
         moved = true;
       }
       for (const Block* inner : blocks_of(stmt)) moved |= share_scalar_fragments(*inner);

@@ -1,5 +1,7 @@
 #include "passes/settle_atomics.h"
 
+#include <utility>
+
 #include "ir/visit.h"
 #include "passes/tile_loops.h"
 
@@ -12,19 +14,28 @@ void settle_atomics(Kernel& kernel, Context& context) {
       const bool is_local = kernel.space(copy->target) == Space::Local;
       stmt.node = loop_of(kernel, *copy, is_local ? Spread::Serial : Spread::Parallel).node;
     }
-    auto* store = stmt.as<Store>();
+  });
+  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+    const auto* store = stmt.as<Store>();
     if (store == nullptr || !store->atomic || kernel.buffer(store->buffer).space == Space::Global)
-      return;
+      return {std::move(stmt)};
     Buffer& target = kernel.own_buffer(store->buffer);
     if (target.space == Space::Local || context.target.platform == Platform::Cpu) {
-      store->value =
-          cast(load(target.name, target.dtype(), store->indices) + store->value, target.dtype());
-      store->atomic = false;
-    } else if (target.space == Space::Fragment) {
+      const Expr before = load(target.name, target.dtype(), store->indices);
+      Block block;
+      if (!store->previous.empty())
+        block.push_back(
+            {Store{store->previous, {0}, cast(before, kernel.buffer(store->previous).dtype())}});
+      block.push_back(
+          {Store{target.name, store->indices, cast(before + store->value, target.dtype())}});
+      return block;
+    }
+    if (target.space == Space::Fragment) {
       context.note(stmt.location, "`", target.name, "` is in shared memory: threads add to it");
       target.space = Space::Shared;
       target.layout.reset();
     }
+    return {std::move(stmt)};
   });
 }
 

@@ -121,17 +121,25 @@ class Spreader {
     return turns;
   }
 
-  void index_arrays(Block& body, const Expr& thread) const {
+  void index_arrays(Block& body, const Expr& thread) {
     rewrite_exprs(body, [&](const Expr& expr) {
       if (expr->op != Op::Load || !is_array(expr->name)) return expr;
       Exprs indices = expr->operands;
       indices.insert(indices.begin(), thread);
       return load(expr->name, expr->type, std::move(indices));
     });
-    update(body, [&](Stmt& stmt) {
+    rewrite(body, [&](Stmt stmt) -> Block {
       auto* store = stmt.as<Store>();
       if (store != nullptr && is_array(store->buffer))
         store->indices.insert(store->indices.begin(), thread);
+      if (store == nullptr || store->previous.empty() || !is_array(store->previous))
+        return {std::move(stmt)};
+      const Buffer& found =
+          kernel_.add_buffer("found", Space::Local, kernel_.buffer(store->previous).dtype(), {1});
+      const Store keep{std::exchange(store->previous, found.name),
+                       {thread, 0},
+                       load(found.name, found.dtype(), {0})};
+      return {std::move(stmt), {keep}};
     });
   }
 

@@ -22,11 +22,12 @@ struct Task {
   }
 };
 
-constexpr std::array<std::pair<std::string_view, bool Problem::*>, 4> kTraits{
-    {{"aligned", &Problem::aligned},
-     {"b_transposed", &Problem::b_transposed},
-     {"causal", &Problem::causal},
-     {"mask_or_dropout", &Problem::elaborate}}};
+std::array<std::pair<std::string_view, bool Problem::*>, 4> traits_of(Operation operation) {
+  return {{{"aligned", &Problem::aligned},
+           {"b_transposed", &Problem::b_transposed},
+           {"causal", &Problem::causal},
+           {operation == Operation::Gemm ? "two_sums" : "mask_or_dropout", &Problem::elaborate}}};
+}
 
 /// An error starts with the name of the field at fault.
 Task make_task(const std::string& name, const std::string& target, int processors,
@@ -40,11 +41,12 @@ Task make_task(const std::string& name, const std::string& target, int processor
   const auto [batch, m, n, k] = shape;
   Problem problem{
       static_cast<Operation>(program - kProgramNames.begin()), *type, batch, m, n, k, false};
+  const auto known_traits = traits_of(problem.operation);
   for (const std::string& trait : traits) {
     const auto* const known =
-        std::ranges::find_if(kTraits, [&](const auto& each) { return each.first == trait; });
-    require(known != kTraits.end(), "traits has '", trait, "'. Choose among ",
-            join(kTraits, ", ", [](const auto& each) { return each.first; }), ".");
+        std::ranges::find_if(known_traits, [&](const auto& each) { return each.first == trait; });
+    require(known != known_traits.end(), "traits has '", trait, "'. Choose among ",
+            join(known_traits, ", ", [](const auto& each) { return each.first; }), ".");
     problem.*known->second = true;
   }
   return {problem, &target_named(target), processors};
@@ -53,7 +55,7 @@ Task make_task(const std::string& name, const std::string& target, int processor
 py::dict fields_of(const Task& task) {
   const Problem& problem = task.problem;
   std::vector<std::string_view> traits;
-  for (const auto& [name, field] : kTraits) {
+  for (const auto& [name, field] : traits_of(problem.operation)) {
     if (problem.*field) traits.push_back(name);
   }
   return py::dict("operator"_a = kProgramNames.at(static_cast<size_t>(problem.operation)),

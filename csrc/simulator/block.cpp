@@ -189,7 +189,7 @@ class Cluster final : public Services {
     std::memcpy(to, from, bytes);
   }
 
-  void atomic_add_global(void* to, const void* value, Element element, Site site) override {
+  void atomic_add_global(void* to, void* value, Element element, Site site) override {
     enter("atomic_add_global", site);
     launch_.global.check_store(to, bytes_of(element));
     add_atomically(element, to, value);
@@ -211,7 +211,7 @@ class Cluster final : public Services {
     store(enter("store_shared", site), address, from, bytes);
   }
 
-  void atomic_add_shared(uint32_t address, const void* value, Element element, Site site) override {
+  void atomic_add_shared(uint32_t address, void* value, Element element, Site site) override {
     const Thread& thread = enter("atomic_add_shared", site);
     block().shared.write(access_by(thread, Access::Kind::AtomicAdd, ordering_.now(thread.index)),
                          ordering_.past(thread.index), address, bytes_of(element));

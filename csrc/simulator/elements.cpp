@@ -33,7 +33,7 @@ float widen_byte(Element element, uint8_t bits) {
 }
 
 template <class Bits, class Add>
-void update(void* total, const void* addend, Add add) {
+void update(void* total, void* addend, Add add) {
   auto* place = static_cast<Bits*>(total);
   Bits other;
   std::memcpy(&other, addend, sizeof(other));
@@ -41,6 +41,7 @@ void update(void* total, const void* addend, Add add) {
   while (!__atomic_compare_exchange_n(place, &seen, add(seen, other), true, __ATOMIC_RELAXED,
                                       __ATOMIC_RELAXED)) {
   }
+  std::memcpy(addend, &seen, sizeof(seen));
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ uint16_t narrow(Element element, float value) {
   return shift_to_nearest(std::bit_cast<uint32_t>(value), 16);
 }
 
-void add_atomically(Element element, void* total, const void* addend) {
+void add_atomically(Element element, void* total, void* addend) {
   if (element == Element::Int32) {
     update<uint32_t>(total, addend, [](uint32_t a, uint32_t b) { return a + b; });
   } else if (element == Element::Float32) {

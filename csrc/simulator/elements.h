@@ -32,6 +32,7 @@ void widen(Element element, const void* from, float* to, int count);
 uint16_t narrow(Element element, float value);
 
 /// *total += *addend, atomically: other host threads may be simulating into the same tensor.
-void add_atomically(Element element, void* total, const void* addend);
+/// Then *addend is what *total was.
+void add_atomically(Element element, void* total, void* addend);
 
 }  // namespace tlt::simulator

@@ -102,7 +102,9 @@ void Tma::complete(const Store& store) {
       continue;
     }
     for (uint32_t byte = 0; byte < bytes; byte += bytes_of(*store.added)) {
-      add_atomically(*store.added, global + byte, shared_.at(address + byte));
+      uint32_t addend = 0;
+      std::memcpy(&addend, shared_.at(address + byte), bytes_of(*store.added));
+      add_atomically(*store.added, global + byte, &addend);
     }
   }
 }

@@ -22,6 +22,8 @@ int64_t leaf(const Formula::Step& step, const Arguments& arguments) {
       return element(arguments.tensors).strides.at(step.dimension);
     case Kind::Scalar:
       return element(arguments.scalars).integer;
+    case Kind::FirstBlock:
+      return arguments.first_block;
     case Kind::Processors:
       return arguments.processors;
     default:
@@ -36,11 +38,15 @@ int64_t combine(Kind kind, int64_t a, int64_t b) {
     case Kind::Subtract:
       return a - b;
     case Kind::Multiply:
-      return a * b;
+      require(!__builtin_mul_overflow(a, b, &a), "the kernel's grid is too large. Split the call.");
+      return a;
     case Kind::Min:
       return std::min(a, b);
     case Kind::Max:
       return std::max(a, b);
+    case Kind::Limit:
+      require(a <= b, "the kernel's grid counts to ", a, "; the limit is ", b, ". Split the call.");
+      return a;
     default:
       require(b != 0, "the kernel's grid divides by zero for these arguments; check their sizes");
       return kind == Kind::Divide ? floor_div(a, b) : floor_mod(a, b);

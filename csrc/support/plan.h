@@ -33,7 +33,8 @@ struct ScalarArgument {
 struct Arguments {
   std::span<const TensorArgument> tensors;
   std::span<const ScalarArgument> scalars;
-  int processors = 1;  ///< The device's SMs, compute units or threads.
+  int processors = 1;       ///< The device's SMs, compute units or threads.
+  int64_t first_block = 0;  ///< Of this launch, where a grid takes several.
 };
 
 /// An integer that depends on a call's arguments, in postfix form.
@@ -43,6 +44,7 @@ struct Formula {
     Size,        ///< Pushes size `dimension` of tensor `value`.
     Stride,      ///< Pushes stride `dimension` of tensor `value`.
     Scalar,      ///< Pushes integer scalar `value`.
+    FirstBlock,  ///< Pushes the launch's first block.
     Processors,  ///< Pushes the number of processors.
     Add,
     Subtract,
@@ -51,6 +53,7 @@ struct Formula {
     Modulo,
     Min,
     Max,
+    Limit,  ///< The first operand. It is the caller's error if that exceeds the second.
   };
   struct Step {
     Kind kind = Kind::Constant;

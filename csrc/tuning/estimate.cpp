@@ -53,7 +53,9 @@ class Estimator {
   [[nodiscard]] Estimate on_gpu(int processors) const {
     const int places = processors * chosen_.occupancy;
     const double sharing = std::min<double>(chosen_.occupancy, std::ceil(blocks() / processors));
-    const double products = is_half(problem_.dtype) ? rates_.products : rates_.float32_products;
+    const double products = is_narrow_float(problem_.dtype)
+                                ? rates_.products * 2 / size_in_bytes(problem_.dtype)
+                                : rates_.float32_products;
     const double fetched = work_.step.loaded_bytes - multicast_bytes();
     const double matrix = multiply_adds(work_.step) / products;
     const double vector = vector_cycles(work_.step);
@@ -159,8 +161,10 @@ class Estimator {
     const bool rings = target_.tensor_copies && problem_.aligned;
     const double held = chosen_.held_operands != 0 ? work_.resident_bytes : 0;
     // A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
-    const double growth =
-        1 + (problem_.operation == Operation::Attention ? 0.5 : 0) + (problem_.elaborate ? 0.6 : 0);
+    const double growth = problem_.operation == Operation::Gemm
+                              ? 1
+                              : 1 + (problem_.operation == Operation::Attention ? 0.5 : 0) +
+                                    (problem_.elaborate ? 0.6 : 0);
     const double in_registers = work_.carried_bytes + growth * work_.passing_bytes + held +
                                 (rings ? 0 : work_.streamed_bytes);
     const double in_shared = work_.streamed_bytes * (rings ? chosen_.stages : 1) +

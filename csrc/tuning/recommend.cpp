@@ -30,7 +30,13 @@ Workload workload_of(const Problem& problem, const Configuration& tile, const Ta
                                         {"is_split", tile.splits > 1},
                                         {"splits", tile.splits}};
   if (problem.operation == Operation::Gemm) {
-    values.insert({{"batch", problem.batch}, {"m", problem.m}, {"n", problem.n}, {"k", problem.k}});
+    values.insert({{"batch", problem.batch},
+                   {"m", problem.m},
+                   {"n", problem.n},
+                   {"k", problem.k},
+                   {"out_dtype", static_cast<int64_t>(is_float8(problem.dtype) ? DType::BFloat16
+                                                                               : problem.dtype)},
+                   {is_float8(problem.dtype) ? "promotes" : "is_gated", problem.elaborate}});
     return measure_workload(parsed<Operation::Gemm>(), values);
   }
   const bool on_gpu = target.platform != Platform::Cpu;

@@ -65,7 +65,7 @@ void add_hopper_knobs(std::vector<Knob>& knobs, const Problem& problem) {
                      return if_so(plain && so_far.threads == 128);
                    }});
   // A cluster's blocks run in step, so all must walk the same keys.
-  const bool in_step = plain && !problem.causal && !problem.elaborate;
+  const bool in_step = plain && !problem.causal && (is_gemm || !problem.elaborate);
   knobs.push_back({"cluster_x", &Configuration::cluster_x, 1, 2, [=](const Configuration& so_far) {
                      return if_so(in_step && (is_gemm ? problem.n > so_far.block_n
                                                       : problem.m > so_far.block_m));
@@ -82,7 +82,7 @@ void add_amd_knobs(std::vector<Knob>& knobs, const Problem& problem, const Targe
       {"waves_per_simd", &Configuration::waves_per_simd, 1, 8, [=](const Configuration& so_far) {
          return plain && so_far.threads == 256 ? Values{1, 2} : Values{1};
        }});
-  if (is_half(problem.dtype)) {
+  if (is_narrow_float(problem.dtype)) {
     knobs.push_back({"mfma_size", &Configuration::mfma_size, 0, 32,
                      [=](const Configuration& so_far) {
                        const bool both_fit =

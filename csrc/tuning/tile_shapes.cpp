@@ -105,8 +105,17 @@ Shapes register_backward(const Problem& problem, int columns, int lanes) {
 
 Shapes gemm_shapes(const Problem& problem, const Target& target) {
   if (target.platform == Platform::Cpu) return cpu_gemms();
-  if (!problem.is_plain()) return {gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)};
-  return target.warpgroup_gemm ? warpgroup_gemms(problem) : register_gemms();
+  Shapes shapes = !problem.is_plain()
+                      ? Shapes{gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)}
+                  : target.warpgroup_gemm ? warpgroup_gemms(problem)
+                                          : register_gemms();
+  for (Configuration& shape : shapes) {
+    if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
+    if (problem.elaborate && !is_float8(problem.dtype))
+      shape.block_n /= 2;  // For each of the pair.
+  }
+  std::erase_if(shapes, [](const Configuration& shape) { return shape.block_n % 16 != 0; });
+  return shapes;
 }
 
 /// `columns` is the wider of the head size and the value size.

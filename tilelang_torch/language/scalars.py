@@ -19,6 +19,7 @@ def _function(name: str) -> Callable[[Scalar], Expr]:
 
 abs = _function("abs")
 exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
+sigmoid, erf = map(_function, ("sigmoid", "erf"))
 sqrt, rsqrt, tanh, floor = map(_function, ("sqrt", "rsqrt", "tanh", "floor"))
 
 

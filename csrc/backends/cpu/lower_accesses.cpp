@@ -18,12 +18,18 @@ Expr is_inside(const Buffer& buffer, const Exprs& indices) {
   return buffer.space == Space::Global ? in_range(buffer, indices) : boolean(true);
 }
 
-Block lower_store(const Buffer& buffer, const Store& store) {
+Block lower_store(const Kernel& kernel, const Store& store) {
+  const Buffer& buffer = kernel.buffer(store.buffer);
   const Expr offset = offset_of(buffer, store.indices);
-  return when(
-      is_inside(buffer, store.indices),
-      {store.atomic ? evaluate("atomic_add_global", {address(buffer.name, offset), store.value})
-                    : Stmt{Store{buffer.name, {offset}, store.value}}});
+  const Expr inside = is_inside(buffer, store.indices);
+  if (!store.atomic) return when(inside, {{Store{buffer.name, {offset}, store.value}}});
+  const Expr found =
+      call("atomic_add_global", {address(buffer.name, offset), store.value}, {}, buffer.dtype());
+  if (store.previous.empty()) return when(inside, {{Evaluate{found}}});
+  return {{Store{
+      store.previous,
+      {0},
+      cast(select(inside, found, zero(found->type)), kernel.buffer(store.previous).dtype())}}};
 }
 
 void plan_workspace(Kernel& kernel) {
@@ -52,7 +58,7 @@ void lower_accesses(Kernel& kernel, Context& /*context*/) {
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
     if (stmt.as<Barrier>()) return {};
     const auto* store = stmt.as<Store>();
-    return store ? lower_store(kernel.buffer(store->buffer), *store) : Block{std::move(stmt)};
+    return store ? lower_store(kernel, *store) : Block{std::move(stmt)};
   });
   plan_workspace(kernel);
 }

@@ -21,7 +21,7 @@ struct Clip {
     if (buffer.space != Space::Global) return;
     size_t next = 0;
     for (int i = 0; i < buffer.rank(); ++i) {
-      const auto& [index, extent] = region.ranges[i];
+      const auto& [index, extent, until] = region.ranges[i];
       const Expr start = is_unsigned(index->type) ? cast(index, DType::Int64) : index;
       if (extent) {
         first[next] = maximum(first[next], 0 - start);

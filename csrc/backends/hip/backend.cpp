@@ -1,6 +1,7 @@
 #include "backends/hip/backend.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "analysis/effects.h"
 #include "backends/hip/interleave.h"
@@ -33,6 +34,15 @@ namespace {
 
 void schedule_loops(Kernel& kernel, Context& context) {
   pipeline_loops(kernel, context, {fetch_early, finish_late});
+}
+
+/// The hardware counts a grid in threads, in 32 bits, so a large one takes several launches.
+void offset_blocks(Kernel& kernel, Context& /*context*/) {
+  Index& block = kernel.grid.at(0);
+  const std::string whole = std::exchange(block.name, kernel.fresh_name("block_of_launch"));
+  const Expr first = call("first_block", {}, {}, DType::Int32);
+  const Let let{whole, block.variable() + call("on_host", {first}, {}, DType::Int32)};
+  kernel.body.insert(kernel.body.begin(), {let});
 }
 
 void lower(Kernel& kernel, Context& context) {
@@ -72,6 +82,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);
   pipeline.run("order_blocks", order_blocks);
+  pipeline.run("offset_blocks", offset_blocks);
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.lower("lower", lower);
   pipeline.run("remove_unused", remove_unused);

@@ -107,12 +107,15 @@ DEVICE void store_global(T* to, const T* from, bool in_range, SITE) {
   simulator::block().store_global(to, from, simulator::access_bytes<T, N>(), in_range, site);
 }
 template <class T>
-DEVICE void atomic_add_global(T* to, T value, bool in_range, SITE) {
-  if (in_range) simulator::block().atomic_add_global(to, &value, simulator::element_of(to), site);
+DEVICE T atomic_add_global(T* to, T value, bool in_range, SITE) {
+  if (!in_range) return {};
+  simulator::block().atomic_add_global(to, &value, simulator::element_of(to), site);
+  return value;
 }
 template <class T>
-DEVICE void atomic_add_shared(Shared<T> to, T value, SITE) {
+DEVICE T atomic_add_shared(Shared<T> to, T value, SITE) {
   simulator::block().atomic_add_shared(to.offset, &value, simulator::element_of(&value), site);
+  return value;
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from, SITE) {

@@ -84,13 +84,13 @@ class Services {
 
   virtual void load_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
   virtual void store_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
-  virtual void atomic_add_global(void* to, const void* value, Element element, Site site) = 0;
+  /// An atomic add leaves what it found in `value`.
+  virtual void atomic_add_global(void* to, void* value, Element element, Site site) = 0;
   virtual void load_buffer(void* to, const void* base, unsigned window, unsigned offset, int bytes,
                            Site site) = 0;
   virtual void load_shared(void* to, unsigned address, int bytes, Site site) = 0;
   virtual void store_shared(unsigned address, const void* from, int bytes, Site site) = 0;
-  virtual void atomic_add_shared(unsigned address, const void* value, Element element,
-                                 Site site) = 0;
+  virtual void atomic_add_shared(unsigned address, void* value, Element element, Site site) = 0;
   virtual void store_matrices(unsigned address, const void* from, Site site) = 0;
   virtual void load_matrices(void* to, unsigned address, int count, bool transposed, Site site) = 0;
 

@@ -89,18 +89,20 @@ DEVICE f32 log2_f32(f32 x) {
 
 // ---- Memory ----
 
-DEVICE void atomic_add_global(i32* to, i32 value) {
-  __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
+// These return what they found.
+DEVICE i32 atomic_add_global(i32* to, i32 value) {
+  return __atomic_fetch_add(to, value, __ATOMIC_RELAXED);
 }
 DEVICE f32 sum_f32(f32 a, f32 b) { return a + b; }
 DEVICE f16 sum_f32(f16 a, f16 b) { return to_f16(to_f32(a) + to_f32(b)); }
 DEVICE bf16 sum_f32(bf16 a, bf16 b) { return to_bf16(to_f32(a) + to_f32(b)); }
 template <class T>
-DEVICE void atomic_add_global(T* to, T value) {
+DEVICE T atomic_add_global(T* to, T value) {
   T seen;
   T sum;
   __atomic_load(to, &seen, __ATOMIC_RELAXED);
   do {
     sum = sum_f32(seen, value);
   } while (!__atomic_compare_exchange(to, &seen, &sum, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+  return seen;
 }

@@ -145,27 +145,28 @@ template <int N, class T>
 DEVICE void store_global(T* to, const T* from, bool in_range) {
   if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<const Bits<T, N>*>(from);
 }
+// An atomic add returns what it found.
 template <class T>
-DEVICE void atomic_add_anywhere(T* to, T value) {
+DEVICE T atomic_add_anywhere(T* to, T value) {
   if constexpr (sizeof(T) == 4) {
-    atomicAdd(to, value);
+    return atomicAdd(to, value);
   } else {
     for (T seen = *to;;) {
       alignas(4) T sums[2];
       convert_pair(sums, to_f32(seen) + to_f32(value), 0);
       const u16 found = atomicCAS(&to->bits, seen.bits, sums[0].bits);
-      if (found == seen.bits) return;
+      if (found == seen.bits) return seen;
       seen.bits = found;
     }
   }
 }
 template <class T>
-DEVICE void atomic_add_global(T* to, T value, bool in_range) {
-  if (in_range) atomic_add_anywhere(to, value);
+DEVICE T atomic_add_global(T* to, T value, bool in_range) {
+  return in_range ? atomic_add_anywhere(to, value) : T{};
 }
 template <class T>
-DEVICE void atomic_add_shared(Shared<T> to, T value) {
-  atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
+DEVICE T atomic_add_shared(Shared<T> to, T value) {
+  return atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from) {

@@ -155,10 +155,11 @@ template <int N, class T>
 DEVICE void store_global(T* to, const T* from, bool in_range) {
   if (in_range) *reinterpret_cast<Bits<T, N>*>(to) = gather<Bits<T, N>>(from);
 }
+// An atomic add returns what it found.
 template <class T>
-DEVICE void atomic_add_anywhere(T* to, T value) {
+DEVICE T atomic_add_anywhere(T* to, T value) {
   if constexpr (sizeof(T) == 4) {
-    __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    return __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
   } else {
     T seen = *to;
     T sums[2];
@@ -167,11 +168,12 @@ DEVICE void atomic_add_anywhere(T* to, T value) {
     } while (!__hip_atomic_compare_exchange_strong(&to->bits, &seen.bits, sums[0].bits,
                                                    __ATOMIC_RELAXED, __ATOMIC_RELAXED,
                                                    __HIP_MEMORY_SCOPE_AGENT));
+    return seen;
   }
 }
 template <class T>
-DEVICE void atomic_add_global(T* to, T value, bool in_range) {
-  if (in_range) atomic_add_anywhere(to, value);
+DEVICE T atomic_add_global(T* to, T value, bool in_range) {
+  return in_range ? atomic_add_anywhere(to, value) : T{};
 }
 
 // Loads from `offset + common` bytes into a window of `bytes` at `base`, with no branch. That must
@@ -206,8 +208,8 @@ DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 c
 }
 
 template <class T>
-DEVICE void atomic_add_shared(Shared<T> to, T value) {
-  atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
+DEVICE T atomic_add_shared(Shared<T> to, T value) {
+  return atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from) {
