@@ -158,3 +158,30 @@ def test_a_pipelined_loop_with_a_condition_and_an_offset_from_data(target):
     padded = torch.nn.functional.pad(x.float(), (0, 0, 64, 64))
     tiles = [padded[pick + 64 : pick + 128] for pick in picks if pick != 1]
     assert torch.equal(y, sum(tile @ tile.T for tile in tiles))
+
+
+@each("piece", [16, 64])
+def test_rows_that_are_gathered_and_end_early(target, piece):
+    Table, Rows = T.Tensor((3, 4), T.int32), T.Tensor((3, 64, 64), T.float16)
+
+    @T.prim_func
+    def gather(x: T.Tensor((256, 64), T.float16), table: Table, y: Rows, z: Rows):
+        with T.Kernel(3, threads=128) as block:
+            tile = T.alloc_shared((64, 64), T.float16)
+            product = T.alloc_fragment((64, 64), T.float32)
+            count = block * 45 - 8
+            for number in T.unroll(64 // piece):
+                row = number * piece
+                T.copy(x[table[block, number], 0], tile[row : row + piece, :], rows=count - row)
+            T.gemm(tile, tile, product, transpose_A=True, clear_accum=True)
+            T.copy(product, y[block, 0, 0])
+            T.copy(product, z[block, 0, 0], rows=count)
+
+    x = whole_numbers(256, 64, dtype=torch.float16)
+    table = torch.randint(192, (3, 4), dtype=torch.int32)
+    y, z = nans(2, 3, 64, 64).half()
+    run(gather, target, x, table, y, z)
+    for block, count in enumerate([0, 37, 64]):
+        rows = torch.cat([x[start : start + piece] for start in table[block]])[:count].float()
+        assert torch.equal(y[block].float(), rows.T @ rows)
+        assert torch.equal(z[block, :count], y[block, :count]) and z[block, count:].isnan().all()

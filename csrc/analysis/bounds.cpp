@@ -76,6 +76,15 @@ Expr in_range(const Buffer& buffer, const Exprs& indices) {
   return inside;
 }
 
+Buffer cut_at_ends(Buffer buffer, const Region& region) {
+  for (int i = 0; i < buffer.rank(); ++i) {
+    Expr& size = buffer.sizes[i];
+    if (const Expr& end = region.ranges[i].end)
+      size = cast(minimum(size, maximum(end, 0)), size->type);
+  }
+  return buffer;
+}
+
 Expr tensor_offset(const Buffer& tensor, const Exprs& indices) {
   Expr offset = zero(DType::Int64);
   for (size_t i = 0; i < indices.size(); ++i) {

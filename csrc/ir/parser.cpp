@@ -262,7 +262,8 @@ class Parser : ExprParser {
     if (flag("call")) return {Evaluate{expr()}};
     if (flag("fill")) return {Fill{region_before(","), expr()}};
     if (flag("await")) return {Await{count(0), list("[", "]", [&] { return buffer().name; })}};
-    if (const auto kind = keyword<Handoff::Kind>(kHandoffs)) return {Handoff{*kind, buffer().name}};
+    if (const auto kind = keyword<Handoff::Kind>(kHandoffs))
+      return {Handoff{*kind, buffer().name, flag("rows") ? range() : Range{}}};
     if (!buffers.contains(std::string(tokens.peek().text))) tokens.unexpected("a statement");
     Store store{buffer().name, exprs("[", "]"), {}};
     store.atomic = tokens.accept("+=");
@@ -286,14 +287,17 @@ class Parser : ExprParser {
     return result;
   }
 
+  Range range() {
+    Range result{expr()};
+    if (tokens.accept("+:")) result.extent = expr();
+    if (flag("until")) result.end = expr();
+    return result;
+  }
+
   Region region() {
     const Buffer& named = buffer();
     if (tokens.peek().text != "[") return named.whole();
-    return {named.name, list("[", "]", [&] {
-              Range range{expr()};
-              if (tokens.accept("+:")) range.extent = expr();
-              return range;
-            })};
+    return {named.name, list("[", "]", [&] { return range(); })};
   }
 
   Region region_before(std::string_view separator) {

@@ -82,6 +82,11 @@ std::string buffer_text(const Buffer& buffer) {
       flag(buffer.offset >= 0, cat("offset ", buffer.offset)), location_text(buffer.location));
 }
 
+std::string range_text(const Range& range) {
+  return cat(range.start, range.extent ? cat(" +: ", range.extent) : "",
+             range.end ? cat(" until ", range.end) : "");
+}
+
 /// A statement's text up to its block.
 struct Headline {
   const Kernel& kernel;
@@ -89,10 +94,7 @@ struct Headline {
   [[nodiscard]] std::string text(const Region& region) const {
     const Buffer* buffer = kernel.find_buffer(region.buffer);
     if (buffer != nullptr && buffer->whole() == region) return region.buffer;
-    const std::string ranges = join(region.ranges, ", ", [](const Range& range) {
-      return range.extent ? cat(range.start, " +: ", range.extent) : to_text(range.start);
-    });
-    return cat(region.buffer, "[", ranges, "]");
+    return cat(region.buffer, "[", join(region.ranges, ", ", range_text), "]");
   }
 
   std::string operator()(const Barrier& /*barrier*/) const { return "barrier"; }
@@ -138,7 +140,8 @@ struct Headline {
                flag(!reduce.scratch.empty(), "via " + reduce.scratch));
   }
   std::string operator()(const Handoff& handoff) const {
-    return cat(keyword(kHandoffs, handoff.kind), " ", handoff.buffer);
+    return cat(keyword(kHandoffs, handoff.kind), " ", handoff.buffer,
+               handoff.rows.start ? " rows " + range_text(handoff.rows) : "");
   }
   std::string operator()(const Await& await) const {
     return cat("await ", await.pending, " [", join(await.fragments), "]");

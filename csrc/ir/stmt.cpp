@@ -45,7 +45,7 @@ Exprs Region::indices(const Exprs& within) const {
 Region Region::slice(int dimension, const Expr& start, int64_t extent) const {
   Region part = *this;
   Range& range = part.ranges[dimensions().at(dimension)];
-  range = {range.start + start, extent};
+  range = {range.start + start, extent, range.end};
   return part;
 }
 

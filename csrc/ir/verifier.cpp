@@ -92,6 +92,7 @@ class Verifier {
     for (const Range& range : region.ranges) {
       starts.push_back(range.start);
       if (range.extent) extents.push_back(range.extent);
+      if (range.end) check_index(range.end);
     }
     check_access(region.buffer, starts);
     check_tile(extents, cat("the slice of `", region.buffer, "`"));
@@ -99,6 +100,8 @@ class Verifier {
     if (buffer.space == Space::Global) return;
     for (int i = 0; i < buffer.rank(); ++i) {
       const auto& [start, extent, end] = region.ranges[i];
+      check(!end, "`", buffer.name, "` is a ", buffer.space,
+            "; only a tensor's rows can end early");
       const int64_t room = buffer.sizes[i]->integer - (extent ? extent->integer : 1);
       check(room >= 0 && start->facts.max >= 0 && start->facts.min <= room, "the slice at `", start,
             "` leaves dimension ", i, " of `", buffer.name, "`, which has shape ",

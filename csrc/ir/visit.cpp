@@ -68,9 +68,11 @@ std::vector<Expr*> exprs_of(Stmt& stmt) {
             [&](Fill& fill) { exprs = {&fill.value}; },
             [&](Evaluate& evaluation) { exprs = {&evaluation.call}; }, [](auto&) {}},
       stmt.node);
-  for (Region* region : regions_of(stmt)) {
-    for (Range& range : region->ranges) exprs.insert(exprs.end(), {&range.start, &range.extent});
-  }
+  const auto add = [&](Range& range) {
+    exprs.insert(exprs.end(), {&range.start, &range.extent, &range.end});
+  };
+  for (Region* region : regions_of(stmt)) std::ranges::for_each(region->ranges, add);
+  if (auto* handoff = stmt.as<Handoff>()) add(handoff->rows);
   std::erase_if(exprs, [](const Expr* expr) { return !*expr; });
   return exprs;
 }

@@ -15,7 +15,7 @@ class CopyLowering {
         atomic_(copy.atomic),
         is_load_(threads.kernel.space(copy.target) == Space::Fragment),
         region_(is_load_ ? copy.source : copy.target),
-        memory_(threads.kernel.buffer(region_.buffer)),
+        memory_(cut_at_ends(threads.kernel.buffer(region_.buffer), region_)),
         fragment_(threads.kernel.buffer((is_load_ ? copy.target : copy.source).buffer)),
         run_(held_by_thread(allowed_run(), *fragment_.layout)),
         walked_(run_.width > 1 ? fragment_.layout->with_vector(run_.dimension, run_.width)
@@ -163,7 +163,7 @@ class CopyLowering {
   bool atomic_;
   bool is_load_;
   const Region& region_;
-  const Buffer& memory_;
+  Buffer memory_;
   const Buffer& fragment_;
   Run run_;
   Layout walked_;  ///< The fragment's layout, with each access's registers together.

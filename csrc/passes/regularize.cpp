@@ -31,6 +31,7 @@ class Regularizer {
   Regularizer(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
 
   void run() {
+    rewrite(kernel_.body, [&](Stmt stmt) { return write_out_pieces(std::move(stmt)); });
     do {
       rewrite(kernel_.body, [&](Stmt stmt) { return stage_operands(std::move(stmt)); });
       rewrite(kernel_.body, [&](Stmt stmt) -> Block { return {expand(std::move(stmt))}; });
@@ -42,6 +43,35 @@ class Regularizer {
   [[nodiscard]] bool is_whole_fragment(const Region& region) const {
     const Buffer& buffer = kernel_.buffer(region.buffer);
     return buffer.space == Space::Fragment && buffer.whole() == region;
+  }
+
+  /// The passes that move and pipeline a tile's loads look for them side by side.
+  Block write_out_pieces(Stmt stmt) {
+    const auto loads_piece = [&](const Stmt& inner) {
+      const auto* copy = inner.as<Copy>();
+      return copy != nullptr && kernel_.space(copy->source) == Space::Global &&
+             kernel_.space(copy->target) == Space::Shared;
+    };
+    const auto* loop = stmt.as<For>();
+    if (loop == nullptr || loop->kind != For::Kind::Unrolled || !loop->start.constant() ||
+        !loop->end.constant() || loop->body.empty() || !loads_piece(loop->body.back()) ||
+        !std::all_of(loop->body.begin(), loop->body.end() - 1,
+                     [](const Stmt& inner) { return inner.as<Let>() != nullptr; })) {
+      return {std::move(stmt)};
+    }
+    Block pieces;
+    for (int64_t index = loop->start->integer; index < loop->end->integer; ++index) {
+      Substitution values{{loop->name, index}};
+      for (const Stmt& inner : loop->body) {
+        Stmt instance = substitute({inner}, values)[0];
+        if (auto* let = instance.as<Let>()) {
+          const std::string name = std::exchange(let->name, kernel_.fresh_name(let->name));
+          values[name] = let->value.constant() ? let->value : let->variable();
+        }
+        pieces.push_back(std::move(instance));
+      }
+    }
+    return pieces;
   }
 
   /// Gives reductions and gemms the fragments that they need.

@@ -13,6 +13,7 @@ namespace tlt {
 /// - Matrix instructions can run each gemm that remains.
 /// - The threads are whole warps.
 /// - No tile operation touches a local buffer.
+/// - An unrolled loop that only loads a shared tile, a piece at a time, is written out.
 void regularize(Kernel& kernel, Context& context);
 
 }  // namespace tlt

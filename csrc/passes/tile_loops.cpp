@@ -12,6 +12,15 @@ Expr element(const Kernel& kernel, const Region& region, const Exprs& at) {
   return load(region.buffer, kernel.dtype(region), region.indices(at));
 }
 
+Expr is_before_ends(const Region& region, const Exprs& at) {
+  const Exprs indices = region.indices(at);
+  Expr holds = boolean(true);
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (const Expr& end = region.ranges[i].end) holds = both(holds, less(indices[i], end));
+  }
+  return holds;
+}
+
 }  // namespace
 
 Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
@@ -34,10 +43,12 @@ Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
 }
 
 Stmt loop_of(Kernel& kernel, const Copy& copy, Spread spread) {
-  return loop_over(kernel, copy.target.shape(), spread, [&](const Exprs& at) -> Block {
-    return {
-        {Store{copy.target.buffer, copy.target.indices(at),
-               cast(element(kernel, copy.source, at), kernel.dtype(copy.target)), copy.atomic}}};
+  return loop_over(kernel, copy.target.shape(), spread, [&](const Exprs& at) {
+    const Expr value = select(is_before_ends(copy.source, at), element(kernel, copy.source, at),
+                              zero(kernel.dtype(copy.source)));
+    return when(is_before_ends(copy.target, at),
+                {{Store{copy.target.buffer, copy.target.indices(at),
+                        cast(value, kernel.dtype(copy.target)), copy.atomic}}});
   });
 }
 

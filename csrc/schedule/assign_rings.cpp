@@ -26,6 +26,14 @@ std::optional<Layout> ring_layout(const Buffer& tile, int contiguous) {
   return std::nullopt;
 }
 
+/// Whether a region is that one of a tile's equal pieces, each whole spans of the swizzle.
+bool is_piece(const Region& region, const Buffer& tile, size_t piece, size_t pieces) {
+  if (pieces == 1) return region == tile.whole();
+  const int64_t rows = tile.shape()[0] / static_cast<int64_t>(pieces);
+  return rows % 8 == 0 && rows * static_cast<int64_t>(pieces) == tile.shape()[0] &&
+         region == tile.whole().slice(0, rows * static_cast<int64_t>(piece), rows);
+}
+
 class RingAssigner {
  public:
   RingAssigner(Kernel& kernel, Context& context)
@@ -50,12 +58,15 @@ class RingAssigner {
     for (size_t position = block.size(); position-- > 0;) {
       const auto* copy = block[position].as<Copy>();
       if (copy == nullptr || kernel_.space(copy->source) != Space::Global ||
-          kernel_.space(copy->target) != Space::Shared)
+          kernel_.space(copy->target) != Space::Shared ||
+          kernel_.buffer(copy->target.buffer).ring > 0)
         continue;
-      const std::string why_not =
-          predictable ? objection(block, position) : "it runs under a condition on computed data";
+      const std::vector<size_t> fills = fills_of(block, copy->target.buffer);
+      std::string why_not = predictable ? "" : "it runs under a condition on computed data";
+      for (size_t piece = 0; piece < fills.size() && why_not.empty(); ++piece)
+        why_not = objection(block, fills, piece);
       if (why_not.empty()) {
-        make_ring(block, position, depth);
+        make_ring(block, fills, depth);
       } else {
         context_.note(block[position].location, "declined TMA for `", copy->target.buffer,
                       "`: ", why_not);
@@ -64,7 +75,21 @@ class RingAssigner {
   }
 
  private:
-  [[nodiscard]] std::string objection(const Block& block, size_t position) const {
+  /// Where a block loads a tile.
+  [[nodiscard]] std::vector<size_t> fills_of(const Block& block, const std::string& tile) const {
+    std::vector<size_t> positions;
+    for (size_t position = 0; position < block.size(); ++position) {
+      const auto* copy = block[position].as<Copy>();
+      if (copy != nullptr && copy->target.buffer == tile &&
+          kernel_.space(copy->source) == Space::Global)
+        positions.push_back(position);
+    }
+    return positions;
+  }
+
+  [[nodiscard]] std::string objection(const Block& block, const std::vector<size_t>& fills,
+                                      size_t piece) const {
+    const size_t position = fills[piece];
     const Copy& copy = *block[position].as<Copy>();
     const Buffer& tensor = kernel_.buffer(copy.source.buffer);
     const Buffer& tile = kernel_.buffer(copy.target.buffer);
@@ -73,8 +98,17 @@ class RingAssigner {
       return "the threads are not whole warpgroups, with room for a producer";
     }
     if (std::string why = tensor_map_objection(tensor, copy.source); !why.empty()) return why;
-    if (tensor.dtype() != tile.dtype() || copy.target != tile.whole() || tile.layout) {
+    if (tensor.dtype() != tile.dtype() || !is_piece(copy.target, tile, piece, fills.size()) ||
+        tile.layout) {
       return "it converts, or fills part of a tile, or a tile with a given layout";
+    }
+    const std::vector<int> dimensions = copy.source.dimensions();
+    const auto has_end = [](const Range& range) { return static_cast<bool>(range.end); };
+    const auto ends = std::ranges::count_if(copy.source.ranges, has_end);
+    if ((ends > 0 || fills.size() > 1) &&
+        (contiguous_dimension(tensor, copy.source) != 1 ||
+         ends != (copy.source.ranges[dimensions[0]].end ? 1 : 0))) {
+      return "only whole contiguous rows can come in pieces, or end early";
     }
     if (!ring_layout(tile, contiguous_dimension(tensor, copy.source))) {
       return "the tile must have 8 to 256 rows in steps of 8, each a multiple of 32 bytes";
@@ -82,16 +116,17 @@ class RingAssigner {
     if (written_.contains(tensor.name)) return "the kernel also writes its source";
     if (!has_stable_operands(block[position], kernel_, unstable_))
       return "its position depends on computed data";
-    const Block after(block.begin() + static_cast<ptrdiff_t>(position), block.end());
+    const Block after(block.begin() + static_cast<ptrdiff_t>(fills.back()), block.end());
     const int readers = count_readers(after, tile.name);
-    if (count_writers(kernel_.body, tile.name) != 1 ||
+    if (count_writers(kernel_.body, tile.name) != std::ssize(fills) ||
         readers != count_readers(kernel_.body, tile.name) || readers == 0) {
       return "the tile is written elsewhere too, or not read just after the copy";
     }
     return "";
   }
 
-  void make_ring(Block& block, size_t position, int depth) {
+  void make_ring(Block& block, const std::vector<size_t>& fills, int depth) {
+    const size_t position = fills.front();
     const Copy copy = *block[position].as<Copy>();
     Buffer& tile = kernel_.own_buffer(copy.target.buffer);
     const int contiguous = contiguous_dimension(kernel_.buffer(copy.source.buffer), copy.source);
@@ -104,8 +139,11 @@ class RingAssigner {
     };
     block.insert(std::find_if(block.rbegin(), block.rend(), is_reader).base(),
                  {Handoff{Handoff::Kind::Release, tile.name}});
-    const auto at = block.begin() + static_cast<ptrdiff_t>(position);
-    std::rotate(at, at + 1, std::find_if(at, block.end(), is_reader));
+    const auto first = block.begin() + static_cast<ptrdiff_t>(position);
+    std::stable_partition(
+        first, std::find_if(first, block.end(), is_reader), [&](const Stmt& stmt) {
+          return stmt.as<Copy>() == nullptr || stmt.as<Copy>()->target.buffer != tile.name;
+        });
   }
 
   Kernel& kernel_;

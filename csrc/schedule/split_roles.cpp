@@ -18,7 +18,13 @@ void split_roles(Kernel& kernel, Context& context) {
   });
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
     if (!fills_ring(stmt)) return {std::move(stmt)};
-    return {{Handoff{Handoff::Kind::Acquire, stmt.as<Copy>()->target.buffer}}};
+    const Copy& copy = *stmt.as<Copy>();
+    const Range& from = copy.source.ranges[copy.source.dimensions()[0]];
+    const Range& to = copy.target.ranges[0];
+    if (!from.end && !to.start.is(0)) return {};
+    const Range rows =
+        from.end ? Range{to.start, to.extent, to.start + from.end - from.start} : Range{};
+    return {{Handoff{Handoff::Kind::Acquire, copy.target.buffer, rows}}};
   });
   remove_unused(kernel, context);
 }

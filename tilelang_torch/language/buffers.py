@@ -27,11 +27,13 @@ class Span(NamedTuple):
 
     start: Integer
     extent: "Integer | None" = None
+    end: "Integer | None" = None  # Where a copy takes the tensor to end.
 
     @property
     def text(self) -> Text:
         start = text_of(self.start)
-        return start if self.extent is None else (*start, " +: ", *text_of(self.extent))
+        text = start if self.extent is None else (*start, " +: ", *text_of(self.extent))
+        return text if self.end is None else (*text, " until ", *text_of(self.end))
 
 
 class Buffer:

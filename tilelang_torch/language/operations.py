@@ -10,7 +10,7 @@ from typing import TypeAlias
 from .buffers import Buffer, Element, Region, Span
 from .builder import current
 from .errors import TraceError, not_built
-from .expressions import Expr, Scalar, is_literal, text_of
+from .expressions import Expr, Integer, Scalar, as_integer, is_literal, text_of
 from .text import Text
 
 Tile: TypeAlias = Buffer | Region
@@ -50,14 +50,29 @@ def _region_from(user: str, start: Element, like: Region) -> Region:
     return Region(start.buffer, list(map(Span, start.indices, extents)))
 
 
-def _copy(user: str, source: object, target: object, suffix: str = "") -> None:
+def _first_rows(region: Region, rows: Integer) -> Region:
+    if region.buffer.scope != "tensor":
+        return region
+    spans = list(region.spans)
+    first = next(index for index, span in enumerate(spans) if span.extent is not None)
+    spans[first] = spans[first]._replace(end=spans[first].start + as_integer(rows, "`rows`"))
+    return Region(region.buffer, spans)
+
+
+def _copy(
+    user: str, source: object, target: object, suffix: str = "", rows: "Integer | None" = None
+) -> None:
     if isinstance(source, Element):
         target = _region(user, target)
         source = _region_from(user, source, target)
     elif isinstance(target, Element):
         target = _region_from(user, target, _region(user, source))
-    text = ("copy ", *_region(user, source).text, " -> ", *_region(user, target).text, suffix)
-    current().emit(user, text)
+    sides = [_region(user, source), _region(user, target)]
+    if rows is not None:
+        if all(side.buffer.scope != "tensor" for side in sides):
+            raise TraceError(f"{user} got `rows`, but neither side is a tensor. Leave it out.")
+        sides = [_first_rows(side, rows) for side in sides]
+    current().emit(user, ("copy ", *sides[0].text, " -> ", *sides[1].text, suffix))
 
 
 def _flag(user: str, argument: str, value: object, word: str) -> str:
@@ -70,6 +85,7 @@ def copy(
     src: Tile | Element,
     dst: Tile | Element,
     *,
+    rows: "Integer | None" = None,
     coalesced_width: object = None,
     disable_tma: bool = False,
     eviction_policy: object = None,
@@ -77,11 +93,15 @@ def copy(
     annotations: object = None,
     loop_layout: object = None,
 ) -> None:
-    """Copies and converts. A single element stands for a region of the other side's shape."""
-    if isinstance(src, Element) and isinstance(dst, Element):
+    """Copies and converts. A single element stands for a region of the other side's shape.
+
+    A tensor counts as ending after the tile's first `rows`, a run-time number: the rest are loaded
+    as zeros, or not stored.
+    """
+    if isinstance(src, Element) and isinstance(dst, Element) and rows is None:
         dst.store(src)
     else:
-        _copy("T.copy", src, dst)
+        _copy("T.copy", src, dst, rows=rows)
 
 
 def atomic_add(

@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "analysis/bounds.h"
 #include "backends/cpu/tiles.h"
 #include "ir/visit.h"
+#include "passes/tile_loops.h"
 
 namespace tlt::cpu {
 namespace {
@@ -17,13 +19,14 @@ struct Clip {
   explicit Clip(const std::vector<int64_t>& shape)
       : first(shape.size(), 0), end(shape.begin(), shape.end()) {}
 
-  void narrow_to(const Buffer& buffer, const Region& region) {
-    if (buffer.space != Space::Global) return;
+  void narrow_to(const Buffer& whole, const Region& region) {
+    if (whole.space != Space::Global) return;
+    const Buffer buffer = cut_at_ends(whole, region);
     size_t next = 0;
     for (int i = 0; i < buffer.rank(); ++i) {
-      const auto& [index, extent, until] = region.ranges[i];
+      const Expr& index = region.ranges[i].start;
       const Expr start = is_unsigned(index->type) ? cast(index, DType::Int64) : index;
-      if (extent) {
+      if (region.ranges[i].extent) {
         first[next] = maximum(first[next], 0 - start);
         end[next] = minimum(end[next], buffer.sizes[i] - start);
         ++next;
@@ -147,11 +150,7 @@ class CopyLowering {
 
 Block lower(Kernel& kernel, const Copy& copy) {
   if (!copy.atomic && !copy.target.shape().empty()) return CopyLowering(kernel, copy).run();
-  return {for_each_element(kernel, copy.target.shape(), [&](const Exprs& indices) {
-    Stmt store = store_to(kernel, copy.target, indices, element_of(kernel, copy.source, indices));
-    store.as<Store>()->atomic = copy.atomic;
-    return store;
-  })};
+  return {loop_of(kernel, copy, Spread::Parallel)};
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ Expr is_all_in_range(const Buffer& tensor, const Region& region) {
   Exprs last;
   for (const int64_t extent : region.shape()) last.emplace_back(extent - 1);
   return both(in_range(tensor, region.indices(Exprs(last.size(), 0))),
-              in_range(tensor, region.indices(last)));
+              in_range(cut_at_ends(tensor, region), region.indices(last)));
 }
 
 class GemmLowering {

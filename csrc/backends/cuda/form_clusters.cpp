@@ -33,7 +33,7 @@ Sharing find_sharing(const Kernel& kernel, const std::string& index, int size) {
       sharing.objection = "its blocks take different numbers of steps";
     if (differs || stmt.as<Copy>() == nullptr) return;
     const Buffer& tile = kernel.buffer(stmt.as<Copy>()->target.buffer);
-    if (tile.ring > 0 &&
+    if (tile.ring > 0 && stmt.as<Copy>()->target == tile.whole() &&
         tile.shape()[1 - panel_of(*tile.layout).dimension] % (int64_t{kSwizzleRows} * size) == 0)
       sharing.rings.insert(tile.name);
   });

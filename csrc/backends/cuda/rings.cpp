@@ -148,11 +148,13 @@ Block Rings::fill(const Copy& copy) {
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
   const int blocks = tile.multicast ? ring.sharers : 1;
-  const TensorView view(threads_.kernel, copy.source, tile, rows / blocks);
-  const Expr first_row = rank_in_cluster(blocks) * (rows / blocks);
+  const int64_t box_rows = copy.target.shape()[1 - panel.dimension] / blocks;
+  const Expr& piece = copy.target.ranges[1 - panel.dimension].start;
+  const TensorView view(threads_.kernel, copy.source, tile, box_rows);
+  const Expr first_row = rank_in_cluster(blocks) * box_rows;
 
   Block block;
-  if (tile.name == ring.leader) {
+  if (tile.name == ring.leader && piece.is(0)) {
     block = take_next(ring, false);
     block.push_back(evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes}));
   }
@@ -161,8 +163,8 @@ Block Rings::fill(const Copy& copy) {
     Exprs corner{first_row, first_row};
     corner[panel.dimension] = index * panel.width;
     Exprs arguments = view.coordinates(corner);
-    const Expr place =
-        address(tile.name, slot * tile.slot_elements() + (index * rows + first_row) * panel.width);
+    const Expr place = address(
+        tile.name, slot * tile.slot_elements() + (index * rows + piece + first_row) * panel.width);
     arguments.insert(arguments.begin(), {place, view.map(), full(ring, slot)});
     if (blocks > 1) return {evaluate("tma_multicast", std::move(arguments), {blocks})};
     return {evaluate("tma_load", std::move(arguments))};
@@ -180,10 +182,43 @@ Block Rings::drain() {
   return block;
 }
 
+Block Rings::clear_past_end(const Buffer& tile, const Range& rows) const {
+  // A swizzle moves a vector only within its row of a panel.
+  const int64_t width = panel_of(*tile.layout).width;
+  const int64_t vector = 16 / size_in_bytes(tile.dtype());
+  const int64_t in_row = tile.shape()[1] / vector;
+  const int64_t threads = int64_t{32} * threads_.warps;
+  const Buffer& zeros = threads_.add_registers("zeros", tile.dtype(), vector);
+  Block block = threads_.unrolled("r", vector, [&](const Expr& i) -> Block {
+    return {{Store{zeros.name, {i}, zero(tile.dtype())}}};
+  });
+
+  const Expr last = rows.start + rows.extent;
+  const Expr count = (last - maximum(rows.end, rows.start)) * in_row;
+  For loop{threads_.kernel.fresh_name("turn"), 0, (maximum(count, 0) + (threads - 1)) / threads};
+  const Expr index =
+      loop.variable() * threads + threads_.warp.variable() * 32 + threads_.lane.variable();
+  const Expr row = last - 1 - index / in_row;
+  const Expr column = index % in_row * vector;
+  const Expr place =
+      address(tile.name, (column / width * tile.shape()[0] + row) * width + column % width);
+  loop.body = when(less(index, count),
+                   {evaluate("store_shared", {place, address(zeros.name, 0)}, {vector})});
+  append(block, {{std::move(loop)}, evaluate("fence_async")});
+  append(block, threads_.barrier);
+  return when(less(rows.end, last), std::move(block));
+}
+
 Block Rings::hand_off(const Handoff& handoff) const {
   const Ring& ring = *ring_of_.at(handoff.buffer);
-  if (handoff.buffer != ring.leader) return {};
-  if (handoff.kind == Handoff::Kind::Acquire) return take_next(ring, true);
+  const bool leads = handoff.buffer == ring.leader;
+  if (handoff.kind == Handoff::Kind::Acquire) {
+    const Range& rows = handoff.rows;
+    Block block = leads && (!rows.end || rows.start.is(0)) ? take_next(ring, true) : Block{};
+    if (rows.end) append(block, clear_past_end(threads_.kernel.buffer(handoff.buffer), rows));
+    return block;
+  }
+  if (!leads) return {};
 
   Block block{advance(ring.released, ring.depth)};
   if (ring.leaving == Leaving::AfterSyncWarp) block.push_back(evaluate("sync_warp"));

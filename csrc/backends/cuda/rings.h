@@ -56,6 +56,8 @@ class Rings {
   Ring& add_ring(const Buffer& leader, Leaving leaving);
   [[nodiscard]] Expr full(const Ring& ring, const Expr& slot) const;
   [[nodiscard]] Expr free(const Ring& ring, const Expr& slot) const;
+  /// TMA knows only a tensor's own end, so the consumers clear what it brought from past a copy's.
+  [[nodiscard]] Block clear_past_end(const Buffer& tile, const Range& rows) const;
   /// Moves on to the next slot, and waits until it is full or free.
   [[nodiscard]] Block take_next(const Ring& ring, bool when_full) const;
 

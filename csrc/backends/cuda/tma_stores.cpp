@@ -30,6 +30,15 @@ std::string tma_objection(const Copy& copy, const Kernel& kernel) {
                                                           : "";
 }
 
+/// TMA knows only a tensor's own end, so it stores only a tile that lies before the copy's.
+Expr is_before_ends(const Region& region) {
+  Expr holds = boolean(true);
+  for (const auto& [start, extent, end] : region.ranges) {
+    if (end) holds = both(holds, at_most(start + (extent ? extent : 1), end));
+  }
+  return holds;
+}
+
 class StoreStager {
  public:
   StoreStager(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
@@ -61,6 +70,7 @@ class StoreStager {
         count_writers(kernel_.body, tensor.name) > 1 || (in_loop && !copy.atomic)) {
       return decline("the kernel may touch the same elements again");
     }
+    if (copy.atomic && !is_before_ends(copy.target).is(1)) return decline("its rows end early");
     const std::string objection = tma_objection(copy, kernel_);
     if (!objection.empty()) decline(objection);
     if (!objection.empty() && (copy.atomic || !is_half(tensor.dtype()))) return;
@@ -132,15 +142,16 @@ class StagedStore {
     });
   }
 
-  /// Neighbouring lanes store neighbouring elements, which fills the cache's sectors.
-  Block by_lanes() {
-    const Buffer& tensor = threads_.kernel.buffer(copy_.target.buffer);
+  /// Neighbouring lanes store neighbouring elements, which fills the cache's sectors. Unrolled, the
+  /// loop keeps many addresses in registers, which a store that seldom runs does not repay.
+  Block by_lanes(bool is_rare = false) {
+    const Buffer tensor = cut_at_ends(threads_.kernel.buffer(copy_.target.buffer), copy_.target);
     Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
     append(block, threads_.unrolled("panel", panels_, [&](const Expr& panel) {
       Block steps{evaluate("sync_warp")};
       append(steps, write(panel));
       steps.push_back(evaluate("sync_warp"));
-      append(steps, threads_.unrolled("v", kRows * columns_ / 32, [&](const Expr& v) -> Block {
+      const auto store = [&](const Expr& v) -> Block {
         const Expr element = v * 32 + lane_;
         const Exprs within = columns_ >= 32
                                  ? Exprs{v / (columns_ / 32), v % (columns_ / 32) * 32 + lane_}
@@ -149,7 +160,14 @@ class StagedStore {
         const Expr value = call("read_shared", {place(panel, within)}, {}, tensor.dtype());
         return {evaluate("write_global", {address(tensor.name, tensor_offset(tensor, index)), value,
                                           in_range(tensor, index)})};
-      }));
+      };
+      if (is_rare) {
+        For loop{threads_.kernel.fresh_name("v"), 0, kRows * columns_ / 32};
+        loop.body = store(loop.variable());
+        steps.push_back({std::move(loop)});
+      } else {
+        append(steps, threads_.unrolled("v", kRows * columns_ / 32, store));
+      }
       return steps;
     }));
     return block;
@@ -216,7 +234,10 @@ void stage_stores(Kernel& kernel, Context& context) {
 
 Block lower_staged_store(const Copy& copy, Threads& threads) {
   StagedStore store(copy, threads);
-  return tma_objection(copy, threads.kernel).empty() ? store.by_tma() : store.by_lanes();
+  if (!tma_objection(copy, threads.kernel).empty()) return store.by_lanes();
+  const Expr is_whole = is_before_ends(copy.target);
+  return is_whole.is(1) ? store.by_tma()
+                        : Block{{If{is_whole, store.by_tma(), store.by_lanes(true)}}};
 }
 
 }  // namespace tlt

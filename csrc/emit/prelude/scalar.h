@@ -30,7 +30,8 @@ DEVICE f32 tanh_f32(f32 x) {
   // Near zero the closed form cancels, so a series takes over.
   const f32 square = x * x;
   const f32 series = x + x * square * (-1.F / 3 + square * (2.F / 15 - square * (17.F / 315)));
-  return square < 0.03F ? series : 1 - 2 / (exp_f32(2 * x) + 1);
+  const f32 closed = 1 - 2 * reciprocal_f32(exp2_f32(x * 2.88539008F) + 1);  // Of e^2x.
+  return square < 0.03F ? series : closed;
 }
 
 DEVICE f32 sigmoid_f32(f32 x) { return reciprocal_f32(1 + exp_f32(-x)); }
