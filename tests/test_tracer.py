@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import tilelang_torch.language as T
+from tilelang_torch.layout import make_swizzled_layout
 
 ROOT = Path(__file__).parents[1]
 
@@ -255,6 +256,102 @@ def test_tile_statements():
         fill c[0, 2 +: 6], 0""")
 
 
+def test_a_break_becomes_a_flag_as_in_the_example_of_its_module():
+    def body(x, y, n):
+        for i in range(n):
+            if y[i] < 0:
+                break
+            y[i] = 1
+
+    assert trace(body) == lines("""
+        local running: bool[1]
+        running[0] = true
+        for i in 0 .. n while running[0] {
+        if y[i] < 0 {
+        running[0] = false
+        }
+        if running[0] {
+        y[i] = 1
+        }
+        }""")
+
+
+def test_python_runs_the_loops_and_jumps_that_depend_on_nothing_symbolic():
+    def body(x, y, n):
+        width = 16
+        while width > 1:
+            width //= 2
+            if width == 4:
+                continue
+            for offset in (0, 1, 2):
+                if offset == 1:
+                    break
+                y[width + offset] = 0
+
+    assert trace(body) == ["y[8] = 0", "y[2] = 0", "y[1] = 0"]
+
+
+def test_a_parallel_loop_joins_the_one_whose_whole_body_it_is():
+    def body(x, y, n):
+        for i in T.Parallel(4):
+            for j in T.Parallel(64):
+                y[j] = 0
+                for k in T.Parallel(32):
+                    x[i, j, k] = 0
+
+    assert trace(body)[:3] == ["parallel i < 4, j < 64 {", "y[j] = 0", "for k in 0 .. 32 {"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "digits"),
+    [
+        (
+            T.Layout((4, 8), lambda i, j: [j // 2, i, j % 2]),
+            "(offset 4 @2); (offset 2 @1) (offset 4 @8)",
+        ),
+        (T.Layout((4, 8), lambda i, j: i * 9 + j), "(offset 4 @9); (offset 8 @1)"),
+        (
+            T.Layout((4, 8), lambda i, j: [i, j ^ (i % 2 * 4)]),
+            "(offset 4 @8); (offset 8 @1) swizzle 4 8 2",
+        ),
+        (
+            T.Fragment((4, 8), forward_thread_fn=lambda i, j: i * 4 + j // 2),
+            "(lane 4 @4); (reg 2 @1) (lane 4 @1)",
+        ),
+        (
+            T.Fragment((4, 8), lambda i, j, copy: (j + 8 * copy, i), replicate=2),
+            "(reg 4 @1); (lane 8 @1)",
+        ),
+    ],
+)
+def test_a_layout_becomes_digits(layout, digits):
+    def body(x, y, n):
+        allocate = T.alloc_fragment if isinstance(layout, T.Fragment) else T.alloc_shared
+        tile = allocate((4, 8), "float32")
+        T.annotate_layout({tile: layout})
+
+    assert trace(body)[0].endswith(f"tile: float32[4, 8] layout {{{digits}}}")
+
+
+def test_a_layout_without_digits_is_declined_aloud():
+    def body(x, y, n):
+        tile = T.alloc_shared((5, 5), "float32")
+        T.annotate_layout({tile: T.Layout((5, 5), lambda i, j: [i, (i + j) % 5])})
+
+    with pytest.warns(UserWarning, match=r"test_tracer\.py:\d+: the layout of `tile`"):
+        assert trace(body) == ["shared tile: float32[5, 5]"]
+
+
+def test_hints_leave_no_trace():
+    def body(x, y, n):
+        tile = T.alloc_shared((4, 8), "float32")
+        T.annotate_layout({tile: make_swizzled_layout(tile)})
+        T.disable_warp_group_reg_alloc()
+        T.assume(n > 0)
+
+    assert trace(body) == ["shared tile: float32[4, 8]"]
+
+
 def escapes_a_branch(x, y, n):
     value = 0
     if n > 0:
@@ -276,14 +373,27 @@ def escapes_in_a_list(x, y, n):
     y[kept[0]] = 0  # here
 
 
-def loops_with_while(x, y, n):
-    while n > 0:  # here
-        pass
+def never_ends(x, y, n):
+    while True:  # here
+        y[0] = 1
 
 
-def breaks(x, y, n):
-    for _ in range(n):
-        break  # here
+def counts_in_a_python_variable(x, y, n):
+    i = n
+    while i < 9:
+        i = y[0]  # here
+
+
+def breaks_a_python_loop(x, y, n):
+    for limit in (1, 2):
+        if n > limit:
+            break  # here
+
+
+def breaks_a_parallel_loop(x, y, n):
+    for i in T.Parallel(64):
+        if i > n:
+            break  # here
 
 
 def returns_early(x, y, n):
@@ -307,12 +417,42 @@ def names_no_type(x, y, n):
     T.alloc_shared((4,), "float8")  # here
 
 
-def calls_cumsum(x, y, n):
-    T.cumsum(y)  # here
+def calls_an_intrinsic(x, y, n):
+    T.tma_copy(x, y)  # here
 
 
-def annotates_eagerly(x, y, n):
-    x: T.Tensor((4,))  # here
+def misspells(x, y, n):
+    T.reduce_summ(x, y)  # here
+
+
+def leaves_a_tile(x, y, n):
+    T.alloc_shared((4, 8), "float32")[1, 8] = 0  # here
+
+
+def adds_tiles(x, y, n):
+    y = y + 1  # here
+
+
+def reshapes_to_another_size(x, y, n):
+    T.reshape(y, (5, 13))  # here
+
+
+def narrows_a_store(x, y, n):
+    T.view(y, (256,), "uint8")[0] = 1  # here
+
+
+def folds_a_layout(x, y, n):
+    tile = T.alloc_shared((4, 8), "float32")
+    T.annotate_layout({tile: T.Layout((4, 8), lambda i, j: i + j)})  # here
+
+
+def lays_out_another_shape(x, y, n):
+    tile = T.alloc_fragment((4, 8), "float32")
+    T.annotate_layout({tile: T.Fragment((8, 4), forward_thread_fn=lambda i, j: i)})  # here
+
+
+def allocates_a_result(x, y, n):
+    T.empty((4,))  # here
 
 
 @pytest.mark.parametrize(
@@ -321,15 +461,24 @@ def annotates_eagerly(x, y, n):
         (escapes_a_branch, r"`value` was assigned inside .* T\.alloc_var"),
         (crosses_iterations, r"`total` carries a value .* T\.alloc_var"),
         (escapes_in_a_list, "`i` is used after the end"),
-        (loops_with_while, "`while` is not supported"),
-        (breaks, "`break` is not supported"),
+        (never_ends, "a `while` that never ends"),
+        (counts_in_a_python_variable, r"`i` carries a value .* T\.alloc_var"),
+        (breaks_a_python_loop, "`break` under a symbolic condition, in a loop that Python runs"),
+        (breaks_a_parallel_loop, r"`break` is in a T\.Parallel loop"),
         (returns_early, "`return` in a loop or a symbolic `if` is not supported"),
         (stores_in_a_condition, "a statement runs inside a symbolic `and`"),
         (uses_the_builtin_max, r"`n < 1`.*T\.max"),
         (drops_an_index, "`x` has 3 dimensions"),
         (names_no_type, "'float8' is not an element type"),
-        (calls_cumsum, r"T\.cumsum is not supported"),
-        (annotates_eagerly, "the eager style"),
+        (calls_an_intrinsic, r"T\.tma_copy is not supported\. Use T\.copy"),
+        (misspells, r"Did you mean T\.reduce_sum\?"),
+        (leaves_a_tile, r"the index 8 leaves .* \(4, 8\)\. Use 0 to 7"),
+        (adds_tiles, r"`y` is a whole buffer.*T\.Parallel"),
+        (reshapes_to_another_size, "Give it 64 elements"),
+        (narrows_a_store, "Allocate uint8, and view that as int32"),
+        (folds_a_layout, r"puts the elements \(0, 1\) and \(1, 0\) in one place"),
+        (lays_out_another_shape, r"shape \(8, 4\), but `tile` has \(4, 8\)"),
+        (allocates_a_result, "name it in out_idx"),
     ],
 )
 def test_errors_name_the_line_and_the_fault(body, message):

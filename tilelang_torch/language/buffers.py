@@ -1,25 +1,16 @@
-"""Tensors and on-chip buffers: their declarations, elements and regions."""
+"""Buffers: their elements, their regions, and the allocation of those on chip."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
+from .blocks import Line
 from .builder import current
 from .errors import TraceError, not_built
-from .expressions import (
-    ElementType,
-    Expr,
-    Integer,
-    Scalar,
-    as_integer,
-    as_type,
-    call,
-    is_literal,
-    text_of,
-)
-from .text import Name, Symbol, Text, commas, sketch
+from .expressions import Expr, Integer, Scalar, as_integer, as_type, is_literal, simplified, text_of
+from .text import Name, Text, commas, sketch
 
 Shape: TypeAlias = "Sequence[Integer] | Integer"
+Indices: TypeAlias = Sequence[Integer]
 
 
 class Span(NamedTuple):
@@ -36,17 +27,45 @@ class Span(NamedTuple):
         return text if self.end is None else (*text, " until ", *text_of(self.end))
 
 
+class Alias(Protocol):
+    """Where the elements of a buffer lie, if the IR does not declare it as Python sees it."""
+
+    def load(self, indices: Indices) -> Expr: ...
+    def store(self, indices: Indices, value: object, operator: str) -> None: ...
+
+
 class Buffer:
     def __init__(self, name: Name, scope: str, shape: Shape, dtype: object) -> None:
         self.name = name
         self.scope = scope
-        self.shape = _as_shape(shape)
+        self.shape = as_shape(shape)
         self.dtype = as_type(dtype)
+        self.alias: Alias | None = None
+        self.declared: Line | None = None  # Of one on chip.
+
+    @property
+    def is_global(self) -> bool:
+        return self.scope == "tensor"
 
     @property
     def declaration(self) -> Text:
         sizes = commas(map(text_of, self.shape))
         return (f"{self.scope} ", self.name, ": ", *text_of(self.dtype), "[", *sizes, "]")
+
+    def load(self, indices: Indices) -> Expr:
+        if self.alias:
+            return self.alias.load(indices)
+        return Expr((self.name, "[", *commas(map(text_of, indices)), "]"), dtype=self.dtype)
+
+    def store(self, indices: Indices, value: object, operator: str = "=") -> None:
+        if self.alias:
+            self.alias.store(indices, value, operator)
+        else:
+            text = (*self.load(indices).text, f" {operator} ", *text_of(value))
+            current().emit(f"a store to `{self}`", text)
+
+    def note_fill(self) -> None:
+        """Every element has just been set."""
 
     def __getitem__(self, key: object) -> Any:
         """An `Element`, or a `Region` if any index is a slice."""
@@ -70,23 +89,36 @@ class Buffer:
     def __iter__(self) -> Any:
         raise TraceError(f"Python cannot iterate over `{self}`. Loop over its indices.")
 
+    def _refuse_arithmetic(self, other: object) -> NoReturn:
+        raise TraceError(
+            f"`{self}` is a whole buffer, and is used as a number. Work on its elements in a "
+            "T.Parallel loop, or multiply tiles with T.gemm."
+        )
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_arithmetic
+
     def __repr__(self) -> str:
         return sketch((self.name,))
 
     def _span(self, index: object, size: Integer) -> Span:
         role = f"an index of `{self}`"
         if not isinstance(index, slice):
-            return Span(as_integer(index, role))
+            at = as_integer(index, role)
+            if not self.is_global and type(at) is type(size) is int and not 0 <= at < size:
+                raise TraceError(
+                    f"the index {at} leaves `{self}`, which has shape {self.shape}. "
+                    f"Use 0 to {size - 1} in that dimension."
+                )
+            return Span(at)
         if index.step is not None and not is_literal(index.step, 1):
             raise not_built(f"a slice of `{self}` with step {index.step}", "Use T.Parallel.")
         start = 0 if index.start is None else as_integer(index.start, role)
         stop = size if index.stop is None else as_integer(index.stop, role)
         extent = stop if is_literal(start, 0) else stop - start
-        if isinstance(extent, Expr):
-            return Span(start, extent.without_lets())
-        if extent <= 0:
+        if isinstance(length := simplified(extent), int) and length <= 0:
             raise TraceError(f"`{self}[{start}:{stop}]` is empty. Put its stop after its start.")
-        return Span(start, extent)
+        return Span(start, extent.without_lets() if isinstance(extent, Expr) else extent)
 
 
 class Region:
@@ -94,7 +126,11 @@ class Region:
 
     def __init__(self, buffer: Buffer, spans: Sequence[Span] | None = None) -> None:
         self.buffer = buffer
-        self.spans = [Span(0, size) for size in buffer.shape] if spans is None else list(spans)
+        self.spans = [
+            span if span.extent is None else span._replace(extent=simplified(span.extent))
+            for span in spans or [Span(0, size) for size in buffer.shape]
+        ]
+        self.is_whole = spans is None
         self.text: Text = (buffer.name,)
         if spans is not None:
             self.text += ("[", *commas(span.text for span in spans), "]")
@@ -103,111 +139,98 @@ class Region:
     def shape(self) -> tuple[Integer, ...]:
         return tuple(span.extent for span in self.spans if span.extent is not None)
 
+    def element(self, within: Indices) -> "Element":
+        """`within` has an index for each dimension of the region's shape."""
+        offsets = iter(within)
+        indices = (
+            span.start if span.extent is None else _plus(span.start, next(offsets))
+            for span in self.spans
+        )
+        return Element(self.buffer, list(indices))
+
     def __repr__(self) -> str:
         return sketch(self.text)
+
+
+def _plus(a: Integer, b: Integer) -> Integer:
+    return b if is_literal(a, 0) else a if is_literal(b, 0) else a + b
 
 
 class Element(Expr):
     """A load, which can also be a store's target or the first element of a region."""
 
-    def __init__(self, buffer: Buffer, indices: Sequence[Integer]) -> None:
-        super().__init__((buffer.name, "[", *commas(map(text_of, indices)), "]"))
+    def __init__(self, buffer: Buffer, indices: Indices) -> None:
+        value = buffer.load(indices)
+        super().__init__(value.text, value.precedence, buffer.dtype)
         self.buffer = buffer
         self.indices = indices
 
     def store(self, value: object, operator: str = "=") -> None:
-        current().emit(f"a store to `{self}`", (*self.text, f" {operator} ", *text_of(value)))
+        self.buffer.store(self.indices, value, operator)
 
 
 class Variable(Element):
     """A mutable scalar: assigning to the Python variable that holds it is a store."""
 
+    def __getitem__(self, key: object) -> Any:
+        return self.buffer[key]
 
-@dataclass
-class TensorType:
-    """A parameter's annotation. A stride of None is read from the argument."""
+    def __setitem__(self, key: object, value: Scalar) -> None:
+        self.buffer[key] = value
 
-    shape: tuple[Integer, ...]
-    strides: "Sequence[Integer | None]"
-    dtype: ElementType
-
-    def declare(self, parameter: str) -> tuple[Buffer, Text]:
-        buffer = Buffer(Name(parameter), "tensor", self.shape, self.dtype)
-        strides = commas(
-            (Symbol(f"{parameter}_stride_{dimension}", keyword="dynamic", dtype="int64"),)
-            if stride is None
-            else text_of(stride)
-            for dimension, stride in enumerate(self.strides)
-        )
-        return buffer, (*buffer.declaration, " strides [", *strides, "]")
+    __iter__ = None
 
 
-class Tensor(TensorType):
-    """A contiguous, row-major global tensor."""
-
-    def __init__(
-        self, shape: Shape, dtype: object = "float32", data: object = None, scope: object = None
-    ) -> None:
-        if data is not None or scope not in (None, "global"):
-            raise not_built("T.Tensor with `data` or `scope`", "Pass the tensor as a parameter.")
-        sizes = _as_shape(shape)
-        strides: list[Integer] = [1]
-        for size in reversed(sizes[1:]):
-            if isinstance(size, Expr) or isinstance(strides[0], Expr):
-                size = size if isinstance(strides[0], Expr) else call("cast", size, "int64")
-            strides.insert(0, size if is_literal(strides[0], 1) else strides[0] * size)
-        super().__init__(sizes, strides, as_type(dtype))
-
-    def __class_getitem__(cls, key: Any) -> "Tensor":
-        has_dtype = isinstance(key, tuple) and len(key) == 2 and not isinstance(key[1], int)
-        return cls(*key) if has_dtype else cls(key)
+Tile: TypeAlias = Buffer | Region
 
 
-class StridedTensor(TensorType):
-    """A global tensor with the given strides, in elements; with none given, any strides."""
-
-    def __init__(
-        self,
-        shape: Shape,
-        strides: "Sequence[Integer | None] | None" = None,
-        dtype: object = "float32",
-    ) -> None:
-        sizes = _as_shape(shape)
-        if strides is not None and len(strides) != len(sizes):
-            raise TraceError(f"shape {sizes} has strides {strides}. Give one for each dimension.")
-        super().__init__(sizes, strides or [None] * len(sizes), as_type(dtype))
+def as_region(user: str, tile: object) -> Region:
+    if isinstance(tile, Variable):
+        tile = tile.buffer
+    if isinstance(tile, Buffer):
+        return Region(tile)
+    if isinstance(tile, Region):
+        return tile
+    raise TraceError(f"{user} got `{tile!r}`. Pass a buffer or a slice of one.")
 
 
-def _as_shape(shape: Shape) -> tuple[Integer, ...]:
+def as_shape(shape: Shape) -> tuple[Integer, ...]:
     sizes = shape if isinstance(shape, Sequence) else (shape,)
     if not sizes:
         raise TraceError("the shape is (). Use (1,) for a single element.")
     return tuple(as_integer(size, f"a size in shape {shape}") for size in sizes)
 
 
-def _allocate(user: str, scope: str, shape: Shape, dtype: object) -> Buffer:
+def allocate(user: str, scope: str, shape: Shape, dtype: object, hint: str | None = None) -> Buffer:
+    sizes = [simplified(size) for size in as_shape(shape)]
+    sizes = [size.without_lets() if isinstance(size, Expr) else size for size in sizes]
+    buffer = Buffer(Name(hint), scope, sizes, dtype)
+    declare(user, buffer)
+    return buffer
+
+
+def declare(user: str, buffer: Buffer) -> None:
+    """Adds a buffer on chip to the kernel."""
     builder = current()
     kernel = builder.kernel(user)
-    sizes = [size.without_lets() if isinstance(size, Expr) else size for size in _as_shape(shape)]
-    buffer = Buffer(Name(), scope, sizes, dtype)
-    kernel.buffers.append(builder.line(2, buffer.declaration))
-    kernel.block.names.append(buffer.name)
-    return buffer
+    buffer.declared = builder.line(buffer.declaration)
+    kernel.buffers.add(buffer.declared)
+    kernel.names.append(buffer.name)
 
 
 def alloc_shared(shape: Shape, dtype: object, scope: str = "shared.dyn") -> Buffer:
     """A tile in the block's shared memory."""
-    return _allocate("T.alloc_shared", "shared", shape, dtype)
+    return allocate("T.alloc_shared", "shared", shape, dtype)
 
 
 def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -> Buffer:
     """A tile spread over the registers of the block's threads."""
-    return _allocate("T.alloc_fragment", "fragment", shape, dtype)
+    return allocate("T.alloc_fragment", "fragment", shape, dtype)
 
 
 def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Buffer:
     """An array private to each thread."""
-    return _allocate("T.alloc_local", "local", shape, dtype)
+    return allocate("T.alloc_local", "local", shape, dtype)
 
 
 def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
@@ -215,6 +238,6 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
     values = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
     if len(values) > 1:
         raise TraceError(f"T.alloc_var got the initial values {values}. Give at most one.")
-    variable = Variable(_allocate("T.alloc_var", "local", 1, dtype), [0])
+    variable = Variable(allocate("T.alloc_var", "local", 1, dtype), [0])
     variable.store(values[0] if values else 0)
     return variable

@@ -1,72 +1,47 @@
 """Collects the statements of the program that is being traced, and prints it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
 
-from .errors import Location, TraceError, caller
+from .blocks import Block, KernelBlock, Line, ParallelLoop
+from .errors import TraceError, caller
 from .expressions import Expr
 from .text import Name, Speller, Symbol, Text, identifier, names_in
 
+if TYPE_CHECKING:
+    from .parameters import Assertion, Parameter
 
-@dataclass(eq=False)
-class Block:
-    """The body of a kernel, a loop or a branch."""
-
-    keyword: str
-    names: list[Name] = field(default_factory=list)
-
-
-@dataclass
-class Line:
-    depth: int
-    text: Text
-    location: Location | None = None
-    opens_block: bool = False
-
-    def spell(self, speller: Speller) -> str:
-        words = [speller.spell(self.text)]
-        if self.location:
-            file = self.location.file.replace("\\", "\\\\").replace('"', '\\"')
-            words.append(f'@"{file}":{self.location.line}')
-        if self.opens_block:
-            words.append("{")
-        return "  " * self.depth + " ".join(words)
-
-
-@dataclass
-class KernelText:
-    block: Block
-    header: Line
-    buffers: list[Line] = field(default_factory=list)
-    body: list[Line] = field(default_factory=list)
-    band: Text = ()
-
-    def lines(self) -> list[Line]:
-        header = Line(1, self.header.text + self.band, self.header.location, opens_block=True)
-        return [header, *self.buffers, *self.body, Line(1, ("}",))]
+AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 class Builder:
     def __init__(self, name: str) -> None:
         self.name = identifier(name)
-        self.parameters: list[Line] = []
-        self.kernels: list[KernelText] = []
+        self.parameters: list[Parameter] = []
+        self.assertions: list[Assertion] = []  # Those outside the kernels.
+        self.failures: list[str] = []  # The message of each assertion inside them.
+        self.kernels: list[KernelBlock] = []
         self.blocks: list[Block] = []  # The open ones, outermost first.
         self.launch_conditions: list[Expr] = []  # Of the `if`s around the next kernel.
         self.lazy_operands = 0  # How many operands of `and`, `or` or `a if c else b` are open.
+        self.constants: Mapping[str, object] | None = None  # For T.const, in the eager style.
 
     @property
     def in_kernel(self) -> bool:
         return any(block.keyword == "kernel" for block in self.blocks)
 
-    def kernel(self, user: str) -> KernelText:
+    @property
+    def parallel_loops(self) -> list[ParallelLoop]:
+        return [block for block in self.blocks if isinstance(block, ParallelLoop)]
+
+    def kernel(self, user: str) -> KernelBlock:
         if not self.in_kernel:
             raise TraceError(f"{user} is outside any kernel. Put it under `with T.Kernel(...)`.")
         return self.kernels[-1]
 
-    def line(self, depth: int, text: Text) -> Line:
+    def line(self, text: Text) -> Line:
         for name in names_in(text):
             if not name.is_visible:
                 raise TraceError(
@@ -75,49 +50,56 @@ class Builder:
                 )
         if self.lazy_operands:
             raise TraceError(
-                "a statement runs inside a symbolic `and`, `or` or conditional expression. "
-                "Use an `if` statement."
+                "a statement runs inside a symbolic `and`, `or` or conditional expression, or in "
+                "the test of a `while`. Use an `if` statement."
             )
-        return Line(depth, text, caller())
+        return Line(text, caller())
 
-    def emit(self, user: str, text: Text, opens_block: bool = False) -> None:
+    def emit(self, user: str, text: Text) -> None:
         """Adds a statement on behalf of `user`, which errors name."""
-        kernel = self.kernel(user)
-        line = self.line(len(self.blocks) - self.blocks.index(kernel.block) + 1, text)
-        line.opens_block = opens_block
-        kernel.body.append(line)
+        self.kernel(user)
+        self.blocks[-1].add(self.line(text))
 
     def let(self, value: Expr, hint: str | None = None) -> Expr:
         name = Name(hint, definition=None if value.reads_memory else value.text)
         self.emit("an assignment", ("let ", name, " = ", *value.text))
         self.blocks[-1].names.append(name)
-        return Expr((name,))
+        return value.named(name)
 
     @contextmanager
-    def scope(self, block: Block) -> Iterator[None]:
+    def scope(self, block: AnyBlock) -> Iterator[AnyBlock]:
+        """Sends statements to `block`, wherever it lies."""
         self.blocks.append(block)
-        yield
+        yield block
         for name in self.blocks.pop().names:
             name.is_visible = False
 
     @contextmanager
-    def nested(self, user: str, block: Block, header: Text) -> Iterator[None]:
-        """A statement with a body. An `else` joins the line that closes its `if`."""
-        body = self.kernel(user).body
-        if block.keyword == "else":
-            body[-1] = Line(body[-1].depth, ("} else",), opens_block=True)
-        else:
-            self.emit(user, (f"{block.keyword} ", *header), opens_block=True)
-        depth = body[-1].depth
+    def nested(self, user: str, block: AnyBlock) -> Iterator[AnyBlock]:
+        """Adds a statement with a body."""
+        self.kernel(user)
+        block.location = self.line(block.header()).location
+        self.blocks[-1].add(block)
         with self.scope(block):
+            yield block
+
+    @contextmanager
+    def branch(self, condition: Expr | bool) -> Iterator[None]:
+        """Adds an `if`, unless the condition is `True`."""
+        if isinstance(condition, Expr):
+            with self.nested("`if`", Block("if", condition.text)):
+                yield
+        else:
             yield
-        body.append(Line(depth, ("}",)))
 
     def program_text(self) -> str:
-        kernels = [kernel.lines() for kernel in self.kernels]
+        parameters = [Line(parameter.declaration, depth=1) for parameter in self.parameters]
+        if self.constants is not None:  # There a tensor's shape may use a scalar.
+            parameters.sort(key=lambda line: line.text[0] != "scalar ")
+        kernels = [list(kernel.lines(1)) for kernel in self.kernels]
         outer = Speller()
-        lines = _declare_symbols([*self.parameters, *(x for k in kernels for x in k)], outer)
-        lines += [line.spell(outer) for line in self.parameters]
+        lines = _declare_symbols([*parameters, *(x for k in kernels for x in k)], outer)
+        lines += [line.spell(outer) for line in parameters]
         for kernel in kernels:
             inner = Speller(outer)
             lines += [line.spell(inner) for line in kernel]
@@ -139,13 +121,17 @@ def _declare_symbols(lines: list[Line], speller: Speller) -> list[str]:
     return [f"  {declaration}" for declaration in declarations.values()]
 
 
-_current: ContextVar[Builder] = ContextVar("builder")
+_current: ContextVar[Builder | None] = ContextVar("builder", default=None)
+
+
+def tracing() -> Builder | None:
+    return _current.get()
 
 
 def current() -> Builder:
-    builder = _current.get(None)
+    builder = tracing()
     if builder is None:
-        raise TraceError("no program is being traced. Mark the function with @T.prim_func.")
+        raise TraceError("no program is being traced. Mark the function with @T.prim_func or @jit.")
     return builder
 
 

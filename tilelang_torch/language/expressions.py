@@ -1,10 +1,12 @@
 """Symbolic scalars and their types. An operator only builds text: C++ infers types and folds."""
 
+import functools
 import numbers
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from .errors import TraceError, not_built
+from .errors import TraceError
 from .text import TYPES, Name, Symbol, Text, commas, names_in, sketch
 
 _LEVELS = ("||", "&&", "== != < <= > >=", "|", "^", "&", "<< >>", "+ -", "* / // %")
@@ -12,10 +14,15 @@ _PRECEDENCE = {operator: rank for rank, level in enumerate(_LEVELS) for operator
 _UNARY = len(_LEVELS)
 _ATOM = _UNARY + 1
 
-_TYPE_ALIASES = {"float": "float32", "half": "float16", "int": "int32", "long": "int64"}
+_TYPE_ALIASES = {
+    **{"float": "float32", "half": "float16", "int": "int32", "long": "int64", "short": "int16"},
+    **{"uint": "uint32", "tfloat32": "float32", "float8_e4m3": "float8_e4m3fn"},
+}
 
 Scalar: TypeAlias = "Expr | float"
 Integer: TypeAlias = "Expr | int"
+Terms: TypeAlias = dict[Text, int]
+"""A sum, as the factor of each term's text. The empty text stands for 1."""
 
 
 class DType(str):
@@ -29,7 +36,25 @@ class DType(str):
         return super().__new__(cls, text)
 
     def __call__(self, value: Scalar) -> "Expr":
-        return call("cast", value, self)
+        return call("cast", value, self, dtype=self)
+
+    @property
+    def bits(self) -> int:
+        width = re.search(r"\d+", self)
+        return int(width[0]) if width else 8
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self
+
+    def as_torch(self) -> Any:
+        import torch  # Tracing must work without it.
+
+        return getattr(torch, self)
 
 
 def _forward(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
@@ -43,9 +68,24 @@ def _reflected(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
 class Expr:
     """A scalar that Python does not know: it is fixed when the kernel is compiled, or runs."""
 
-    def __init__(self, text: Text, precedence: int = _ATOM) -> None:
+    def __init__(self, text: Text, precedence: int = _ATOM, dtype: object = None) -> None:
         self.text = text
         self.precedence = precedence
+        self.known_type = None if dtype is None else as_type(dtype)
+        self.terms: Terms = {text: 1}  # Only to find the extent of `x[i * 8 : (i + 1) * 8]`.
+
+    @property
+    def dtype(self) -> "ElementType":
+        if self.known_type is None:
+            raise TraceError(f"only the compiler knows the type of `{self}`. Use T.cast.")
+        return self.known_type
+
+    def named(self, name: Name) -> "Expr":
+        """The `let` that holds this value."""
+        held = Expr((name,), dtype=self.known_type)
+        if not self.reads_memory:
+            held.terms = self.terms
+        return held
 
     @property
     def name(self) -> Name | None:
@@ -66,10 +106,12 @@ class Expr:
         for piece in self.text:
             definition = piece.definition if isinstance(piece, Name) else None
             text += ("(", *Expr(definition).without_lets().text, ")") if definition else (piece,)
-        return Expr(tuple(text), self.precedence)
+        expanded = Expr(tuple(text), self.precedence)
+        expanded.terms = self.terms
+        return expanded
 
     def astype(self, dtype: object) -> "Expr":
-        return call("cast", self, as_type(dtype))
+        return as_type(dtype)(self)
 
     __add__, __radd__ = _forward("+"), _reflected("+")
     __sub__, __rsub__ = _forward("-"), _reflected("-")
@@ -105,8 +147,11 @@ class Expr:
 
     def __pow__(self, exponent: object) -> "Expr":
         if not isinstance(exponent, int) or not 1 <= exponent <= 8:
-            raise not_built(f"`{self} ** {exponent}`", "Use an exponent from 1 to 8, or T.exp2.")
+            return call("pow", self, exponent)
         return self if exponent == 1 else self ** (exponent - 1) * self
+
+    def __rpow__(self, base: object) -> "Expr":
+        return call("pow", base, self)
 
     def __bool__(self) -> bool:
         raise TraceError(
@@ -128,7 +173,7 @@ class TypeConstant(Expr):
     """A `const` that stands for an element type. Calling it casts."""
 
     def __call__(self, value: Scalar) -> Expr:
-        return call("cast", value, self)
+        return call("cast", value, self, dtype=self)
 
 
 ElementType: TypeAlias = DType | TypeConstant
@@ -149,7 +194,7 @@ def as_expr(value: object) -> Expr:
         return _integer_literal(int(value))
     if isinstance(value, numbers.Real):
         return _literal(repr(float(value)))
-    raise TraceError(f"{value!r} is not a scalar. Use a number, or one element of a buffer.")
+    raise TraceError(f"`{value!r}` is not a scalar. Use a number, or one element of a buffer.")
 
 
 def _literal(text: str) -> Expr:
@@ -177,11 +222,45 @@ def unary(operator: str, operand: object) -> Expr:
 def binary(left: object, operator: str, right: object) -> Expr:
     rank = _PRECEDENCE[operator]
     left_rank = rank + 1 if rank == _PRECEDENCE["=="] else rank  # Comparisons do not chain.
-    return Expr((*text_of(left, left_rank), f" {operator} ", *text_of(right, rank + 1)), rank)
+    result = Expr((*text_of(left, left_rank), f" {operator} ", *text_of(right, rank + 1)), rank)
+    result.terms = _combine(_terms(left), operator, _terms(right)) or result.terms
+    return result
 
 
-def call(function: str, *arguments: object) -> Expr:
-    return Expr((f"{function}(", *commas(map(text_of, arguments)), ")"))
+def _terms(value: object) -> Terms:
+    return {(): int(value)} if isinstance(value, numbers.Integral) else as_expr(value).terms
+
+
+def _combine(left: Terms, operator: str, right: Terms) -> Terms | None:
+    if operator in ("+", "-"):
+        sign = 1 if operator == "+" else -1
+        return {term: left.get(term, 0) + sign * right.get(term, 0) for term in left | right}
+    for factor, terms in ((left, right), (right, left)):
+        if operator == "*" and factor.keys() == {()}:
+            return {term: factor[()] * weight for term, weight in terms.items()}
+    return None
+
+
+def simplified(value: Integer) -> Integer:
+    """An integer as a plain number, if its terms cancel."""
+    if isinstance(value, Expr) and not any(weight for term, weight in value.terms.items() if term):
+        return value.terms.get((), 0)
+    return value
+
+
+def is_run_time(value: Integer) -> bool:
+    """Whether a size is surely unknown to the compiler. With a `const` in it, terms may cancel."""
+    names = list(names_in(value.without_lets().text)) if isinstance(value, Expr) else []
+    return bool(names) and not any(isinstance(n, Symbol) and n.keyword == "const" for n in names)
+
+
+def all_of(conditions: Sequence[Any]) -> Any:
+    """The conjunction of symbolic conditions, or `True` of none."""
+    return functools.reduce(lambda a, b: binary(a, "&&", b), conditions) if conditions else True
+
+
+def call(function: str, *arguments: object, dtype: object = None) -> Expr:
+    return Expr((f"{function}(", *commas(map(text_of, arguments)), ")"), dtype=dtype)
 
 
 def is_literal(value: object, number: int) -> bool:

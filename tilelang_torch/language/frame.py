@@ -3,15 +3,22 @@
 On plain Python values each does what Python does. On symbolic ones it adds to the program.
 """
 
+import builtins
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from .blocks import Block
 from .buffers import Buffer, Element, Variable
-from .builder import Block, current
-from .errors import TraceError, not_built
-from .expressions import DType, Expr, TypeConstant, binary, call, unary
-from .loops import serial
+from .builder import current
+from .debugging import device_assert
+from .errors import TraceError, caller, not_built
+from .expressions import DType, Expr, TypeConstant, all_of, binary, call, unary
+from .jumps import Loop
+from .loops import While, serial
+from .parameters import Assertion
+
+_MOST_UNROLLED = 10_000
 
 
 @dataclass
@@ -37,8 +44,6 @@ class Frame:
     Python runs a symbolic loop's body once and both sides of a symbolic `if`, so its own variables
     cannot carry a value out of either. The frame watches them, and raises where they would have to.
     """
-
-    range = staticmethod(serial)
 
     def __init__(self) -> None:
         self._builder = current()
@@ -123,25 +128,51 @@ class Frame:
     def annotated(self, annotation: object, value: Any) -> object:
         return annotation(value) if isinstance(annotation, DType | TypeConstant) else value
 
-    def iterate(self, values: Iterable[object]) -> Iterable[object]:
+    def declare(self, name: str, annotation: object, value: object) -> object:
+        """`name: annotation`, with no value. Only the eager style gives it a meaning."""
+        return value
+
+    def range(self, *arguments: Any) -> Iterable[object]:
+        """Outside the kernels Python runs the loop, and may launch a kernel each time."""
+        return serial(*arguments) if self._builder.in_kernel else builtins.range(*arguments)
+
+    def loop(self, values: Iterable[object]) -> Loop:
         if isinstance(values, Expr):
             raise TraceError(f"`{values}` is not a loop. Write `range({values})`.")
-        return values
+        return Loop(values)
+
+    def repeat(self, test: Callable[[], object], is_endless: bool) -> Iterator[None]:
+        """Yields for each time that Python must run the body of a `while`."""
+        for _ in builtins.range(_MOST_UNROLLED):
+            condition = self._lazily(test)
+            if isinstance(condition, Expr) or (is_endless and self._builder.in_kernel):
+                with While(condition):
+                    self._lazily(test)  # Its variables are read in every iteration.
+                    yield
+                return
+            if not condition:
+                return
+            yield
+        raise TraceError(
+            f"the test of this `while` is a Python value, and is still true after {_MOST_UNROLLED} "
+            "iterations. Keep what it depends on in a T.alloc_var."
+        )
 
     def branches(self, condition: object, has_else: bool) -> Iterator[bool]:
         """Yields the sides of an `if` that Python must run."""
+        builder = self._builder
         if not isinstance(condition, Expr):
             yield bool(condition)
-            return
-        builder = self._builder
-        for side in (True, False) if has_else else (True,):
-            block = Block("if" if side else "else")
-            if builder.in_kernel:
-                with builder.nested("`if`", block, condition.text):
-                    yield side
-            else:
+        elif builder.in_kernel:
+            with builder.nested("`if`", Block("if", condition.text)) as block:
+                yield True
+            if has_else:
+                with builder.scope(Block("else")) as block.otherwise:
+                    yield False
+        else:
+            for side in (True, False) if has_else else (True,):
                 builder.launch_conditions.append(condition if side else unary("!", condition))
-                with builder.scope(block):
+                with builder.scope(Block("if")):
                     yield side
                 builder.launch_conditions.pop()
 
@@ -178,10 +209,19 @@ class Frame:
         result = comparison(left, right)
         return self.both(result, lambda: self.compare(right, *rest)) if rest else result
 
-    def asserted(self, condition: object) -> object:
-        if isinstance(condition, Expr):
-            raise not_built(f"`assert` on the symbolic `{condition}`", "Check before the call.")
-        return condition
+    def asserted(self, condition: Callable[[], object], message: Callable[[], object]) -> None:
+        builder, holds = self._builder, condition()
+        if not isinstance(holds, Expr):
+            if not holds:
+                raise AssertionError(f"{caller()}: {message()}")
+        elif builder.in_kernel:
+            device_assert(holds, str(message()))
+        elif holds.is_constant:
+            raise not_built(f"`assert` on the constant `{holds}`", "Check before the call.")
+        else:
+            if builder.launch_conditions:
+                holds = binary(unary("!", all_of(builder.launch_conditions)), "||", holds)
+            builder.assertions.append(Assertion(holds, str(message()), caller()))
 
     def returned(self, value: object = None) -> object:
         if self._control_flow() != self._entry:

@@ -1,30 +1,39 @@
 """Kernels and loops: the statements that declare indices."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from .builder import Block, KernelText, current
+from .blocks import Index, KernelBlock, ParallelLoop, SerialLoop
+from .builder import current
 from .errors import TraceError, not_built
-from .expressions import Expr, Integer, as_integer, binary, is_literal, text_of
-from .scalars import ceildiv
-from .text import Name, Text, commas, identifier
+from .expressions import (
+    Expr,
+    Integer,
+    all_of,
+    as_expr,
+    as_integer,
+    is_literal,
+    is_run_time,
+    simplified,
+    text_of,
+)
+from .layouts import Fragment
+from .scalars import ceildiv, min
+from .text import Name, Text, identifier
+
+_MOST_ITERATIONS = 2**31 - 1
 
 
-def _domain(user: str, extents: Sequence[object]) -> tuple[list[Name], Text]:
-    """Fresh indices, and `i < m, j < n` over them."""
-    names = [Name() for _ in extents]
-    return names, commas(
-        (name, " < ", *text_of(as_integer(extent, f"an extent of {user}")))
-        for name, extent in zip(names, extents, strict=True)
-    )
+def _indices(user: str, extents: Sequence[object]) -> list[Index]:
+    return [Index(Name(), as_integer(extent, f"an extent of {user}")) for extent in extents]
 
 
-def _indices(names: Sequence[Name]) -> Any:
-    indices = tuple(Expr((name,)) for name in names)
-    return indices[0] if len(indices) == 1 else indices
+def _one_or_all(values: Sequence[Integer]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 @contextmanager
@@ -32,6 +41,7 @@ def Kernel(
     *blocks: Integer,
     threads: "Integer | Sequence[Integer] | None" = None,
     prelude: object = None,
+    is_cpu: bool = False,
     name: str | None = None,
 ) -> Iterator[Any]:
     """One launch, on a grid of `blocks`. Yields the block's indices.
@@ -45,21 +55,19 @@ def Kernel(
         raise TraceError("this T.Kernel is inside another. Put one after the other.")
     if not 1 <= len(blocks) <= 3:
         raise TraceError(f"T.Kernel got the grid {blocks}. Give one to three extents.")
-    if isinstance(threads, Sequence):
-        threads = functools.reduce(operator.mul, threads)
-    threads = as_integer(128 if threads is None else threads, "`threads`")
+    if not isinstance(threads, Sequence):
+        threads = [128 if threads is None else threads]
+    threads = [as_integer(count, "`threads`") for count in threads]
 
-    names, grid = _domain("T.Kernel", blocks)
     suffix = name or len(builder.kernels)
     full_name = identifier(f"{builder.name}_{suffix}") if suffix else builder.name
-    header = (f"kernel {full_name} grid [", *grid, "] threads ", *text_of(threads))
-    if builder.launch_conditions:
-        when = functools.reduce(lambda a, b: binary(a, "&&", b), builder.launch_conditions)
-        header += (" when ", *when.text)
-    block = Block("kernel", list(names))
-    builder.kernels.append(KernelText(block, builder.line(1, header)))
-    with builder.scope(block):
-        yield _indices(names)
+    grid = _indices("T.Kernel", blocks)
+    kernel = KernelBlock(full_name, grid, threads, functools.reduce(operator.mul, threads))
+    kernel.conditions += builder.launch_conditions
+    kernel.location = builder.line(kernel.header()).location
+    builder.kernels.append(kernel)
+    with builder.scope(kernel):
+        yield _one_or_all([index.value for index in grid])
 
 
 def use_swizzle(panel_size: Integer, order: str = "row", enable: bool = True) -> None:
@@ -69,7 +77,7 @@ def use_swizzle(panel_size: Integer, order: str = "row", enable: bool = True) ->
         raise TraceError(f'T.use_swizzle got order={order!r}. Use "row" or "column".')
     builder = current()
     kernel = builder.kernel("T.use_swizzle")
-    if builder.blocks[-1] is not kernel.block:
+    if builder.blocks[-1] is not kernel:
         raise TraceError("T.use_swizzle is under a symbolic `if` or a loop. Move it out.")
     if enable:
         kernel.band = (" band ", *text_of(as_integer(panel_size, "`panel_size`")), f" {direction}")
@@ -78,16 +86,52 @@ def use_swizzle(panel_size: Integer, order: str = "row", enable: bool = True) ->
 def Parallel(
     *extents: Integer,
     coalesced_width: object = None,
-    loop_layout: object = None,
+    loop_layout: Fragment | None = None,
     prefer_async: object = None,
     annotations: object = None,
 ) -> Iterator[Any]:
     """A nest of independent iterations, spread over the block's threads."""
     if not extents:
         raise TraceError("T.Parallel got no extents. Give one for each index.")
-    names, header = _domain("T.Parallel", extents)
-    with current().nested("T.Parallel", Block("parallel", list(names)), header):
-        yield _indices(names)
+    with parallel_nest(extents, loop_layout) as indices:
+        yield _one_or_all(indices)
+
+
+@contextmanager
+def parallel_nest(
+    extents: Sequence[Integer], layout: Fragment | None = None
+) -> Iterator[list[Expr]]:
+    """The IR's parallel loop has a fixed shape, so a run-time extent is covered in pieces."""
+    builder = current()
+    indices = [Index(name, simplified(extent)) for name, extent in _indices("T.Parallel", extents)]
+    values = [index.value for index in indices]
+    is_inner = bool(builder.parallel_loops)
+    inside = []
+    with ExitStack() as stack:
+        for place, (name, extent) in enumerate(indices):
+            if is_inner or not is_run_time(extent):
+                continue
+            extent = _bound("T.Parallel", extent)
+            piece = builder.kernel("T.Parallel").thread_count if place == len(indices) - 1 else 4
+            step = stack.enter_context(
+                serial_loop("T.Parallel", 0, ceildiv(extent, piece), "piece")
+            )
+            indices[place] = Index(name, piece)
+            values[place] += step * piece
+            inside.append(values[place] < extent)
+        text = layout.annotation([extent for _, extent in indices], "T.Parallel") if layout else ()
+        stack.enter_context(builder.nested("T.Parallel", ParallelLoop(indices, text, is_inner)))
+        stack.enter_context(builder.branch(all_of(inside)))
+        yield values
+
+
+@contextmanager
+def serial_loop(
+    user: str, start: Integer, end: Integer, hint: str | None = None, kind: Text = ()
+) -> Iterator[Expr]:
+    counter = Name(hint)
+    with current().nested(user, SerialLoop(counter, start, end, kind)):
+        yield Expr((counter,), dtype="int32")
 
 
 def _bound(user: str, value: object) -> Integer:
@@ -104,18 +148,16 @@ def _loop(user: str, start: object, stop: object, step: object, suffix: Text) ->
     stride = 1 if step is None else _bound(user, step)
     if is_literal(stride, 0):
         raise TraceError(f"{user} got step=0. Use a positive or a negative step.")
-    counter = Name()
-    index = Expr((counter,))
-    if not is_literal(stride, 1):
-        counter.hint = "iteration"
-        index = index * stride if is_literal(first, 0) else first + index * stride
-        if isinstance(stride, int) and stride > 0:
-            first, end = 0, ceildiv(end if is_literal(first, 0) else end - first, stride)
-        else:
-            first, end = 0, -((first - end) // stride)
-    header = (counter, " in ", *text_of(first), " .. ", *text_of(end), *suffix)
-    with current().nested(user, Block("for", [counter]), header):
-        yield index
+    if is_literal(stride, 1):
+        with serial_loop(user, first, end, kind=suffix) as index:
+            yield index
+        return
+    if isinstance(stride, int) and stride > 0:
+        count = ceildiv(end if is_literal(first, 0) else end - first, stride)
+    else:
+        count = -((first - end) // stride)
+    with serial_loop(user, 0, count, "iteration", suffix) as index:
+        yield index * stride if is_literal(first, 0) else first + index * stride
 
 
 def serial(
@@ -156,3 +198,55 @@ def Pipelined(
     stages = as_integer(num_stages, "`num_stages`")
     suffix = () if is_literal(stages, 0) else (" pipelined ", *text_of(stages))
     return _loop("T.Pipelined", start, stop, None, suffix)
+
+
+def vectorized(
+    start: Integer, stop: "Integer | None" = None, *, annotations: object = None
+) -> Iterator[Expr]:
+    """A short loop of independent iterations in one thread. It is unrolled."""
+    return _loop("T.vectorized", start, stop, None, (" unrolled",))
+
+
+def grid(*extents: Integer) -> Iterator[Any]:
+    """A nest of serial loops."""
+    with ExitStack() as stack:
+        loops = (serial_loop("T.grid", 0, _bound("T.grid", extent)) for extent in extents)
+        yield _one_or_all([stack.enter_context(loop) for loop in loops])
+
+
+def Persistent(
+    domain: Sequence[Integer], wave_size: Integer, index: Integer, group_size: "Integer | None" = 8
+) -> Iterator[Any]:
+    """The tiles of `domain` that fall to block `index` of `wave_size`.
+
+    Tiles are numbered in bands that are `group_size` wide in the last dimension, for the L2 cache.
+    """
+    *outer, columns = (_bound("T.Persistent", extent) for extent in domain)
+    rows: Any = math.prod(outer)  # type: ignore[type-var]
+    group = columns if group_size is None else group_size
+    waves = ceildiv(rows * columns - index, wave_size)
+    with serial_loop("T.Persistent", 0, waves, "wave") as wave:
+        tile = current().let(wave * wave_size + index, "tile")
+        first_column = current().let(tile // (rows * group) * group, "first_column")
+        width = min(group, columns - first_column)
+        within = tile % (rows * group)
+        yield _one_or_all([*unflatten(within // width, outer), first_column + within % width])
+
+
+def unflatten(flat: Integer, shape: Sequence[Integer]) -> list[Integer]:
+    """The row-major indices of element number `flat`. The first is not reduced to its range."""
+    indices: list[Integer] = []
+    for size in reversed(shape[1:]):
+        indices.insert(0, flat % size)
+        flat = flat // size
+    return [flat, *indices] if shape else []
+
+
+@contextmanager
+def While(condition: object) -> Iterator[None]:
+    """Repeats the body of a `with` statement for as long as the condition holds."""
+    loop = SerialLoop(Name("iteration"), 0, _MOST_ITERATIONS)
+    if condition is not True:
+        loop.conditions.append(as_expr(condition))
+    with current().nested("`while`", loop):
+        yield

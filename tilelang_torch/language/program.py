@@ -3,16 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, overload
 
-from .buffers import TensorType
-from .builder import Builder, Line, building
-from .errors import TraceError, not_built
-from .expressions import DType, Expr, TypeConstant, as_type, text_of
+from .builder import Builder, building, tracing
+from .errors import TraceError
+from .expressions import Expr, TypeConstant
 from .frame import Frame
+from .parameters import Assertion, Parameter, declare_parameter
 from .rewrite import rewrite
-from .text import KEYWORDS, MODIFIERS, Name, Symbol
+from .text import KEYWORDS, MODIFIERS, Symbol, identifier
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,15 @@ class PrimFunc:
 
     name: str
     ir: str
+    parameters: tuple[Parameter, ...] = field(default=(), compare=False, repr=False)
+    results: tuple[int, ...] = field(default=(), repr=False)
+    """The parameters that an eager function returns."""
+    assertions: tuple[Assertion, ...] = field(default=(), compare=False, repr=False)
+    failures: tuple[str, ...] = field(default=(), repr=False)
+    """The message for each parameter that is a status."""
+
+    def script(self) -> str:
+        return self.ir
 
     def __str__(self) -> str:
         return self.ir
@@ -33,26 +43,44 @@ class Ref:
 @overload
 def prim_func(func: Callable[..., object]) -> PrimFunc: ...
 @overload
-def prim_func(*, eager_jit: bool = False) -> Callable[[Callable[..., object]], PrimFunc]: ...
+def prim_func(*, eager_jit: bool = False) -> Callable[[Callable[..., object]], Any]: ...
 def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = False) -> Any:
-    """Traces a function whose parameters are annotated as tensors and scalars."""
-    if eager_jit:
-        raise not_built("the eager style", "Annotate the parameters of a @T.prim_func.")
+    """Traces a function whose parameters are annotated as tensors and scalars.
+
+    With `eager_jit` the function is in the eager style, and the result traces it when called.
+    """
     if func is None:
-        return prim_func
+        return functools.partial(prim_func, eager_jit=eager_jit)
+    if eager_jit:
+        from .eager import EagerFunc  # It is built on this module.
+
+        return EagerFunc(func)
     body = rewrite(func)
-    annotations = _annotations(func)
+    annotations = annotations_of(func)
     with building(func.__name__) as builder:
         frame = Frame()
         arguments = [
-            frame.bind(name, _declare_parameter(builder, name, annotations.get(name)))
+            frame.bind(name, declare_parameter(name, annotations.get(name)))
             for name in inspect.signature(func).parameters
         ]
         if body(frame, *arguments) is not None:
-            raise not_built(f"returning a value from `{builder.name}`", "Write to a parameter.")
-        if not builder.kernels:
-            raise TraceError(f"`{builder.name}` launches nothing. Add `with T.Kernel(...)`.")
-        return PrimFunc(builder.name, builder.program_text())
+            raise TraceError(
+                f"`{builder.name}` returns a value. Write to a parameter, and name it in out_idx."
+            )
+        return finish(builder)
+
+
+def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
+    if not builder.kernels:
+        raise TraceError(f"`{builder.name}` launches nothing. Add `with T.Kernel(...)`.")
+    return PrimFunc(
+        builder.name,
+        builder.program_text(),
+        tuple(builder.parameters),
+        results,
+        tuple(builder.assertions),
+        tuple(builder.failures),
+    )
 
 
 def macro(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,8 +112,16 @@ def macro(func: Callable[..., Any]) -> Callable[..., Any]:
 def const(name: str, dtype: object = "int32") -> Any:
     """Values fixed when the program is compiled, one for each word of `name`.
 
-    `dtype` is "int32", "bool", or "type" for a constant that stands for an element type.
+    `dtype` is "int32", "bool", or "type" for a constant that stands for an element type. In the
+    eager style each is a plain Python value, from the call's tensors or from its keywords.
     """
+    builder = tracing()
+    if builder is not None and builder.constants is not None:
+        values = tuple(builder.constants[word] for word in _words(name))
+        return values[0] if len(values) == 1 else values
+    for word in _words(name):
+        if word != identifier(word) or word in KEYWORDS | MODIFIERS:
+            raise TraceError(f"T.const got {word!r}, which the IR cannot use. Rename it.")
     return _symbols("const", name, dtype, ("int32", "bool", "type"))
 
 
@@ -94,42 +130,35 @@ def dynamic(name: str, dtype: object = "int32") -> Any:
     return _symbols("dynamic", name, dtype, ("int32", "int64"))
 
 
+def _words(names: str) -> list[str]:
+    words = names.replace(",", " ").split()
+    for word in words or [names]:
+        if not word.isidentifier():
+            raise TraceError(f'{word!r} is not a name. Give identifiers, such as "m, n".')
+    return words
+
+
 def _symbols(keyword: str, names: str, dtype: object, allowed: tuple[str, ...]) -> Any:
     if dtype not in allowed:
         raise TraceError(f"T.{keyword} got dtype={dtype!r}. Use one of {', '.join(allowed)}.")
-    words = names.replace(",", " ").split()
-    for word in words or [names]:
-        if not (word.isidentifier() and word.isascii()) or word in KEYWORDS | MODIFIERS:
-            raise TraceError(f"T.{keyword} got {word!r}, which the IR cannot use. Rename it.")
-    kind = TypeConstant if dtype == "type" else Expr
-    symbols = tuple(kind((Symbol(word, keyword=keyword, dtype=str(dtype)),)) for word in words)
-    return symbols[0] if len(symbols) == 1 else symbols
+    symbols = []
+    for word in _words(names):
+        spelling = identifier(word) + "_" * (word in KEYWORDS | MODIFIERS)
+        text = (Symbol(spelling, keyword=keyword, dtype=str(dtype)),)
+        symbols.append(TypeConstant(text) if dtype == "type" else Expr(text, dtype=dtype))
+    return symbols[0] if len(symbols) == 1 else tuple(symbols)
 
 
-def _annotations(function: Callable[..., object]) -> dict[str, object]:
+def annotations_of(function: Callable[..., object]) -> dict[str, object]:
     """Evaluates postponed annotations in the scope that holds the `def`."""
     frame = inspect.currentframe()
     while frame is not None and function.__code__ not in frame.f_code.co_consts:
         frame = frame.f_back
     scope = frame.f_locals if frame else {}
-    return {
-        name: eval(annotation, function.__globals__, scope)
-        if type(annotation) is str  # A DType is a string too.
-        else annotation
-        for name, annotation in function.__annotations__.items()
-    }
-
-
-def _declare_parameter(builder: Builder, parameter: str, annotation: object) -> object:
-    if isinstance(annotation, TensorType):
-        buffer, declaration = annotation.declare(parameter)
-        builder.parameters.append(Line(1, declaration))
-        return buffer
-    if isinstance(annotation, DType | TypeConstant) or annotation in (int, float, bool):
-        name = Name(parameter)
-        builder.parameters.append(Line(1, ("scalar ", name, ": ", *text_of(as_type(annotation)))))
-        return Expr((name,))
-    raise TraceError(
-        f"parameter `{parameter}` of `{builder.name}` has the annotation {annotation!r}. "
-        "Use T.Tensor(shape, dtype), T.StridedTensor or a scalar type such as T.float32."
-    )
+    annotations = dict(function.__annotations__)
+    for name, annotation in annotations.items():
+        if type(annotation) is str:  # A DType is a string too.
+            with suppress(NameError):  # It may be only for a type checker.
+                annotations[name] = eval(annotation, function.__globals__, scope)
+    annotations.pop("return", None)
+    return annotations

@@ -10,7 +10,7 @@ Line numbers are kept, so tracebacks and the IR's locations point into the autho
 import ast
 import inspect
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -24,10 +24,10 @@ def rewrite(function: Callable[..., Any]) -> Callable[..., Any]:
 
     The others are passed by position, each as one value: `*args` as a tuple, `**kwargs` as a dict.
     """
-    definition = _parse(function)
+    definition = parse(function)
     original = function.__code__
     parameters = list(inspect.signature(function).parameters)
-    rewriter = _Rewriter({*original.co_varnames, *original.co_cellvars})
+    rewriter = _Rewriter({*original.co_varnames, *original.co_cellvars}, parameters)
     body = rewriter.statements(definition.body)
 
     # The outer function makes the closure's variables free in the inner one.
@@ -50,8 +50,8 @@ def _inner_code(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
-def _parse(function: Callable[..., Any]) -> ast.FunctionDef:
-    problem = f"the source of {function!r} cannot be read. Define it with `def`, in a file."
+def parse(function: Callable[..., Any]) -> ast.FunctionDef:
+    problem = f"{function!r} has no source to read. Use `def`, in a file or a notebook."
     if not inspect.isfunction(function) or function.__name__ == "<lambda>":
         raise TraceError(problem)
     try:
@@ -62,6 +62,19 @@ def _parse(function: Callable[..., Any]) -> ast.FunctionDef:
     module = ast.parse(("if True:\n" if is_indented else "\n") + "".join(lines))
     ast.increment_lineno(module, first_line - 2)
     return next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef))
+
+
+def own_nodes(nodes: Iterable[ast.AST], *closed: type) -> Iterator[ast.AST]:
+    """These nodes and those below them, without entering a nested function or a `closed` node."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Lambda, *closed)):
+            yield from own_nodes(ast.iter_child_nodes(node), *closed)
+
+
+def _contains(body: Sequence[ast.stmt], *jumps: type) -> bool:
+    """Whether statements jump in the loop around them."""
+    return any(isinstance(node, jumps) for node in own_nodes(body, ast.For, ast.While))
 
 
 def _load(name: str) -> ast.Name:
@@ -89,17 +102,28 @@ def _refuse(feature: str, remedy: str) -> ast.stmt:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, variables: set[str]) -> None:
+    def __init__(self, variables: set[str], parameters: Sequence[str] = ()) -> None:
         self._variables = variables
+        self._parameters = parameters
         self._temporaries = (f"__temporary_{n}__" for n in itertools.count())
+        self._loops: list[str] = []  # The variables that hold the `Loop`s around this statement.
 
     def statements(self, body: Iterable[ast.stmt]) -> list[ast.stmt]:
         rewritten: list[ast.stmt] = []
+        tail = rewritten
+        may_have_jumped = False
         for statement in body:
+            if may_have_jumped:
+                guard = _at(statement, ast.If(self._of_loop("goes_on"), [ast.Pass()], []))
+                tail.append(guard)
+                tail = guard.body
+            may_have_jumped = _contains([statement], ast.Break, ast.Continue)
             result = self.visit(statement)
-            for node in result if isinstance(result, list) else [result]:
-                rewritten.append(_at(statement, node))
+            tail += (_at(statement, x) for x in (result if isinstance(result, list) else [result]))
         return rewritten
+
+    def _of_loop(self, attribute: str) -> ast.expr:
+        return ast.Attribute(_load(self._loops[-1]), attribute, ast.Load())
 
     def _assign(self, target: ast.expr, value: ast.expr) -> list[ast.stmt]:
         if isinstance(target, ast.Name):
@@ -143,8 +167,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
         if node.value is None:
-            feature = f"the eager style's `{ast.unparse(node)}`"
-            return _refuse(feature, "Annotate the parameters of a @T.prim_func.")
+            name = ast.unparse(node.target)
+            if name not in self._parameters:
+                return ast.Pass()
+            declared = _frame("declare", name, self.visit(node.annotation), _load(name))
+            return ast.Assign([_store(name)], declared)
         value = _frame("annotated", self.visit(node.annotation), self.visit(node.value))
         return self._assign(node.target, value)
 
@@ -154,15 +181,45 @@ class _Rewriter(ast.NodeTransformer):
         choice = ast.If(_load(side), self.statements(node.body), self.statements(node.orelse))
         return ast.For(_store(side), sides, [choice], [])
 
-    def visit_For(self, node: ast.For) -> ast.stmt:
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
         match node.iter:
             case ast.Call(func=ast.Name(id="range"), args=arguments):
                 values = _frame("range", *map(self.visit, arguments))
             case _:
-                values = _frame("iterate", self.visit(node.iter))
+                values = self.visit(node.iter)
         item = next(self._temporaries)
-        body = self._assign(node.target, _load(item)) + self.statements(node.body)
-        return ast.For(_store(item), values, body, self.statements(node.orelse))
+        return self._loop(node, values, item, self._assign(node.target, _load(item)))
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        is_endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
+        if is_endless and not any(
+            isinstance(x, ast.Break) or getattr(x, "attr", None) == "loop_break"
+            for x in own_nodes(node.body)
+        ):
+            return [_refuse("a `while` that never ends", "Give it a test or a `break`.")]
+        test = ast.Constant(True) if is_endless else self.visit(node.test)
+        values = _frame("repeat", _lambda(test), is_endless)
+        return self._loop(node, values, next(self._temporaries), [])
+
+    def _loop(
+        self, node: ast.For | ast.While, values: ast.expr, item: str, first: list[ast.stmt]
+    ) -> list[ast.stmt]:
+        if node.orelse and _contains(node.body, ast.Break):
+            return [_refuse("`else` after a loop with a `break`", "Set a T.alloc_var in the loop.")]
+        loop = next(self._temporaries)
+        self._loops.append(loop)
+        body = first + self.statements(node.body)
+        self._loops.pop()
+        return [
+            ast.Assign([_store(loop)], _frame("loop", values)),
+            ast.For(_store(item), _load(loop), body, []),
+            *self.statements(node.orelse),
+        ]
+
+    def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
+        return ast.Expr(ast.Call(self._of_loop("jump"), [ast.Constant(ast.unparse(node))], []))
+
+    visit_Continue = visit_Break
 
     def visit_With(self, node: ast.With) -> ast.stmt:
         body = self.statements(node.body)
@@ -174,19 +231,11 @@ class _Rewriter(ast.NodeTransformer):
         return body[0]
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        return ast.Assert(_frame("asserted", self.visit(node.test)), node.msg)
+        message = node.msg or ast.Constant(f"`{ast.unparse(node.test)}` is false")
+        return ast.Expr(_frame("asserted", _lambda(self.visit(node.test)), _lambda(message)))
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
         return ast.Return(_frame("returned", *([self.visit(node.value)] if node.value else [])))
-
-    def visit_While(self, node: ast.While) -> ast.stmt:
-        return _refuse("`while`", "Use a `for` over the most iterations, and an `if` inside it.")
-
-    def visit_Break(self, node: ast.Break) -> ast.stmt:
-        return _refuse("`break`", "Guard the loop's body with an `if`.")
-
-    def visit_Continue(self, node: ast.Continue) -> ast.stmt:
-        return _refuse("`continue`", "Guard the rest of the loop's body with an `if`.")
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.stmt:
         """A nested definition is plain Python, unless its own decorator says otherwise."""

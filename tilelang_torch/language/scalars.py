@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import not_built
-from .expressions import Expr, Scalar, as_type, call
+from .expressions import DType, Expr, Scalar, TypeConstant, as_type, call
 
 
 def _is_symbolic(*values: object) -> bool:
@@ -19,16 +19,35 @@ def _function(name: str) -> Callable[[Scalar], Expr]:
 
 abs = _function("abs")
 exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
-sigmoid, erf = map(_function, ("sigmoid", "erf"))
-sqrt, rsqrt, tanh, floor = map(_function, ("sqrt", "rsqrt", "tanh", "floor"))
+sqrt, rsqrt, tanh, sigmoid = map(_function, ("sqrt", "rsqrt", "tanh", "sigmoid"))
+erf, sin, cos = map(_function, ("erf", "sin", "cos"))
+floor, ceil, round, trunc = map(_function, ("floor", "ceil", "round", "trunc"))
 
 
-def min(a: Any, b: Any) -> Any:
-    return call("min", a, b) if _is_symbolic(a, b) else builtins.min(a, b)
+def pow(x: Scalar, y: Scalar) -> Any:
+    return x**y
 
 
-def max(a: Any, b: Any) -> Any:
-    return call("max", a, b) if _is_symbolic(a, b) else builtins.max(a, b)
+def isnan(x: Scalar) -> Any:
+    return x != x
+
+
+def isinf(x: Scalar) -> Any:
+    return abs(x) == math.inf
+
+
+def isfinite(x: Scalar) -> Any:
+    return abs(x) < math.inf
+
+
+def min(a: Any, b: Any, *others: Any) -> Any:
+    least = call("min", a, b) if _is_symbolic(a, b) else builtins.min(a, b)
+    return min(least, *others) if others else least
+
+
+def max(a: Any, b: Any, *others: Any) -> Any:
+    most = call("max", a, b) if _is_symbolic(a, b) else builtins.max(a, b)
+    return max(most, *others) if others else most
 
 
 def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
@@ -47,6 +66,14 @@ def floormod(a: Any, b: Any) -> Any:
     return a % b
 
 
+def shift_left(a: Any, b: Any) -> Any:
+    return a << b
+
+
+def shift_right(a: Any, b: Any) -> Any:
+    return a >> b
+
+
 def if_then_else(cond: object, a: Scalar, b: Scalar) -> Any:
     if isinstance(cond, Expr):
         return call("select", cond, a, b)
@@ -59,16 +86,22 @@ def cast(
     """Converts a value. A float rounds to the nearest float, and towards zero to an integer."""
     if round not in ("", "rn") or rbits is not None:
         raise not_built(f"T.cast with round={round!r}", "Leave `round` and `rbits` out.")
-    return call("cast", value, as_type(dtype))
+    return as_type(dtype)(value)
 
 
 def Cast(dtype: object, value: Scalar) -> Expr:
     return cast(value, dtype)
 
 
-def reinterpret(value: Scalar, dtype: object) -> Expr:
-    """The same bits as another type of the same size."""
-    return call("reinterpret", value, as_type(dtype))
+def reinterpret(value: Any, dtype: Any) -> Expr:
+    """The same bits as another type of the same size. The type may also come first."""
+    if isinstance(value, str | TypeConstant):
+        value, dtype = dtype, value
+    wanted = as_type(dtype)
+    is_computed = not isinstance(value, Expr) or value.known_type is None
+    if is_computed and isinstance(wanted, DType) and wanted.is_float and wanted.bits < 32:
+        value = cast(value, f"uint{wanted.bits}")  # Arithmetic has widened the bits to 32.
+    return call("reinterpret", value, wanted, dtype=wanted)
 
 
 def infinity(dtype: object) -> Expr:

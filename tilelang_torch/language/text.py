@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 TYPES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float16", "bfloat16", "float32"),
 )
 
 # Words that can start a declaration, a statement or an expression.
@@ -20,13 +20,14 @@ KEYWORDS = frozenset(TYPES) | {
     *("let", "if", "else", "for", "in", "parallel", "copy", "fill", "gemm", "reduce", "barrier"),
     *("call", "type", "inf", "nan", "true", "false", "min", "max", "abs", "ceildiv", "exp"),
     *("exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "floor", "select", "cast", "reinterpret"),
-    *("lowest", "highest"),
+    *("lowest", "highest", "sigmoid", "erf", "sin", "cos", "pow", "ceil", "round", "trunc"),
+    "print",
 }
 
 # Words that can end a declaration or a statement, where the next statement's buffer could stand.
 MODIFIERS = frozenset(
     {"atomic", "transpose_a", "transpose_b", "clear", "split", "accumulate"}
-    | {"layout", "ring", "offset", "multiple", "align"}
+    | {"layout", "ring", "offset", "multiple", "align", "returning", "until"}
 )
 
 
@@ -62,6 +63,10 @@ def commas(items: Iterable[Text]) -> Text:
 def sketch(text: Text) -> str:
     """The text for an error message, before names are made unique."""
     return "".join(piece if isinstance(piece, str) else piece.hint or "_" for piece in text)
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") + '"'
 
 
 def identifier(hint: str) -> str:

@@ -1,0 +1,247 @@
+"""Copies and atomic additions, and how their two sides are matched."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .buffers import Buffer, Element, Region, Span, Tile, allocate, as_region
+from .builder import current
+from .errors import TraceError, not_built
+from .expressions import (
+    Expr,
+    Integer,
+    Scalar,
+    all_of,
+    as_integer,
+    is_literal,
+    is_run_time,
+    simplified,
+    text_of,
+)
+from .loops import parallel_nest
+from .scalars import if_then_else
+
+
+def copy(
+    src: Tile | Element,
+    dst: Tile | Element,
+    *,
+    rows: "Integer | None" = None,
+    coalesced_width: object = None,
+    disable_tma: bool = False,
+    eviction_policy: object = None,
+    prefer_instruction: object = None,
+    annotations: object = None,
+    loop_layout: object = None,
+) -> None:
+    """Copies and converts. A single element stands for a region of the other side's shape.
+
+    A tensor counts as ending after the tile's first `rows`, a run-time number: the rest are loaded
+    as zeros, or not stored.
+    """
+    if isinstance(src, Element) and isinstance(dst, Element) and rows is None:
+        dst.store(src)
+    else:
+        _copy("T.copy", src, dst, rows=rows)
+
+
+def atomic_add(
+    dst: Tile | Element,
+    value: "Tile | Scalar",
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: object = None,
+) -> Any:
+    """Adds a scalar or a tile to global or shared memory. `return_prev` gives the old scalar."""
+    if memory_order not in (None, "relaxed"):
+        raise not_built(f"T.atomic_add with memory_order={memory_order!r}", 'Use "relaxed".')
+    if return_prev:
+        return _fetch_and_add(dst, value)
+    if isinstance(dst, Element) and not isinstance(value, Buffer | Region):
+        dst.store(value, "+=")
+    elif isinstance(value, Buffer | Region | Element):
+        _copy("T.atomic_add", value, dst, is_atomic=True)
+    else:
+        region = as_region("T.atomic_add", dst)
+        with parallel_nest(region.shape) as indices:
+            region.element(indices).store(value, "+=")
+    return None
+
+
+def _fetch_and_add(target: object, value: object) -> Expr:
+    if not isinstance(target, Element) or target.buffer.alias:
+        raise not_built(f"return_prev=True for `{target}`", "Add to one element of a buffer.")
+    previous = allocate("T.atomic_add", "local", 1, target.dtype, "previous")
+    text = (*target.text, " += ", *text_of(value), " returning ", previous.name)
+    current().emit("T.atomic_add", text)
+    return current().let(previous[0])
+
+
+def atomic_addx2(dst: Element, value: Element) -> None:
+    """Adds two elements that follow each other in the last dimension."""
+    _add_run(dst, value, 2)
+
+
+def atomic_addx4(dst: Element, value: Element) -> None:
+    """Adds four elements that follow each other in the last dimension."""
+    _add_run(dst, value, 4)
+
+
+def _add_run(target: Element, source: Element, length: int) -> None:
+    def after(start: Element, offset: int) -> Element:
+        return Element(start.buffer, [*start.indices[:-1], start.indices[-1] + offset])
+
+    for offset in range(length):
+        after(target, offset).store(after(source, offset), "+=")
+
+
+def needs_a_loop(region: Region) -> bool:
+    """Whether the IR's operations on whole tiles cannot take the region here."""
+    is_ragged = any(map(is_run_time, region.shape))
+    return is_ragged or region.buffer.alias is not None or bool(current().parallel_loops)
+
+
+@contextmanager
+def declared(user: str, tile: object, scope: str, is_written: bool = False) -> Iterator[Region]:
+    """The region itself, or for one of a view, a copy of it in a buffer that the IR knows."""
+    region = as_region(user, tile)
+    if region.buffer.alias is None:
+        yield region
+        return
+    held = allocate(user, scope, region.shape, region.buffer.dtype, f"{region.buffer}_held")
+    _copy(user, region, held)
+    yield Region(held)
+    if is_written:
+        _copy(user, held, region)
+
+
+def _copy(
+    user: str,
+    source: object,
+    target: object,
+    is_atomic: bool = False,
+    rows: "Integer | None" = None,
+) -> None:
+    if isinstance(source, Element):
+        source = _region_from(user, source, as_region(user, target))
+    elif isinstance(target, Element):
+        target = _region_from(user, target, as_region(user, source))
+    source, target = _matched(as_region(user, source), as_region(user, target))
+    if rows is not None:
+        if not (source.buffer.is_global or target.buffer.is_global):
+            raise TraceError(f"{user} got `rows`, but neither side is a tensor. Leave it out.")
+        source, target = _first_rows(source, rows), _first_rows(target, rows)
+    if needs_a_loop(source) or needs_a_loop(target):
+        _copy_elements(user, source, target, "+=" if is_atomic else "=")
+    else:
+        current().emit(user, ("copy ", *source.text, " -> ", *target.text, " atomic" * is_atomic))
+
+
+def _region_from(user: str, start: Element, like: Region) -> Region:
+    """The region that begins at `start` and has the shape of `like` in its last dimensions."""
+    rank = len(start.indices)
+    extents = [span.extent for span in like.spans]
+    if len(extents) > rank:
+        extents = [extent for extent in like.shape if not is_literal(extent, 1)]
+    if len(extents) > rank:
+        raise TraceError(
+            f"{user}: `{start}` has too few dimensions for `{like}`, of shape {like.shape}. "
+            "Slice both to one shape."
+        )
+    extents = [None] * (rank - len(extents)) + extents
+    return Region(start.buffer, list(map(Span, start.indices, extents)))
+
+
+def _wide_spans(region: Region) -> list[int]:
+    return [
+        place
+        for place, (_, extent, _) in enumerate(region.spans)
+        if extent is not None and not is_literal(extent, 1)
+    ]
+
+
+def _matched(source: Region, target: Region) -> tuple[Region, Region]:
+    """Settles slices of unequal extents, as docs/language.md describes.
+
+    What is still unequal afterwards is an error that the compiler reports, or a run-time extent.
+    """
+    from_places, to_places = _wide_spans(source), _wide_spans(target)
+    if (source.is_whole and target.is_whole) or len(from_places) != len(to_places):
+        return source, target
+    is_load = source.buffer.is_global and not target.buffer.is_global
+    for here, there in zip(from_places, to_places, strict=True):
+        given: Any = source.spans[here].extent
+        wanted: Any = target.spans[there].extent
+        if isinstance(given, int) and isinstance(wanted, int):
+            extent = max(given, wanted) if is_load else min(given, wanted)
+            source = _resized(source, here, extent)
+            target = target if is_load else _resized(target, there, extent)
+        elif source.buffer.is_global and is_run_time(given) and not is_run_time(wanted):
+            source = _cut_short(source, here, wanted)
+        elif target.buffer.is_global and is_run_time(wanted) and not is_run_time(given):
+            target = _cut_short(target, there, given)
+    return source, target
+
+
+def _changed(region: Region, place: int, span: Span) -> Region:
+    return Region(region.buffer, [*region.spans[:place], span, *region.spans[place + 1 :]])
+
+
+def _resized(region: Region, place: int, extent: int) -> Region:
+    span = region.spans[place]
+    return region if span.extent == extent else _changed(region, place, Span(span.start, extent))
+
+
+def _cut_short(region: Region, place: int, extent: Integer) -> Region:
+    """A tensor's slice with a run-time stop, as one of `extent` in a tensor that ends there."""
+    span: Any = region.spans[place]
+    stop = span.start + span.extent
+    ends_anyway = is_literal(simplified(region.buffer.shape[place] - stop), 0)
+    return _changed(region, place, Span(span.start, extent, None if ends_anyway else stop))
+
+
+def _first_rows(region: Region, rows: Integer) -> Region:
+    if not region.buffer.is_global:
+        return region
+    first = next(place for place, span in enumerate(region.spans) if span.extent is not None)
+    start, extent, _ = region.spans[first]
+    return _changed(region, first, Span(start, extent, start + as_integer(rows, "`rows`")))
+
+
+def _copy_elements(user: str, source: Region, target: Region, operator: str) -> None:
+    from_places, to_places = _wide_spans(source), _wide_spans(target)
+    pairs: list[tuple[Any, Any]] = [
+        (source.spans[here].extent, target.spans[there].extent)
+        for here, there in zip(from_places, to_places, strict=False)
+    ]
+    if len(from_places) != len(to_places) or any(
+        isinstance(given, int) and isinstance(wanted, int) and given != wanted
+        for given, wanted in pairs
+    ):
+        raise TraceError(
+            f"{user}: `{source}` has shape {source.shape}, but `{target}` has {target.shape}. "
+            "Make the two agree."
+        )
+    extents = [wanted if is_run_time(given) else given for given, wanted in pairs]
+    with parallel_nest(extents or [1]) as indices:
+        inside = [
+            index < limit
+            for index, extent, pair in zip(indices, extents, pairs, strict=False)
+            for limit in pair
+            if is_run_time(limit) and limit is not extent
+        ]
+        read, written = _element(source, indices), _element(target, indices)
+        with current().branch(all_of(inside + _before_ends(target, written))):
+            written.store(if_then_else(all_of(_before_ends(source, read)), read, 0), operator)
+
+
+def _element(region: Region, indices: list[Expr]) -> Element:
+    """`indices` leave out the extents of 1."""
+    wide = iter(indices)
+    return region.element([0 if is_literal(extent, 1) else next(wide) for extent in region.shape])
+
+
+def _before_ends(region: Region, element: Element) -> list[Any]:
+    pairs = zip(element.indices, region.spans, strict=True)
+    return [index < span.end for index, span in pairs if span.end is not None]

@@ -1,0 +1,171 @@
+"""What a program takes: tensors, scalars, and the tensors that each call allocates for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .buffers import Buffer, Shape, allocate, as_shape
+from .builder import current
+from .errors import Location, TraceError, not_built
+from .expressions import (
+    DType,
+    ElementType,
+    Expr,
+    Integer,
+    TypeConstant,
+    as_type,
+    call,
+    is_literal,
+    text_of,
+)
+from .text import Name, Symbol, Text, commas
+
+Role = Literal["argument", "result", "workspace", "status"]
+"""A status is a single integer that starts as 1, and that a failed assertion clears."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A tensor, or with no shape a scalar."""
+
+    handle: Name
+    dtype: ElementType
+    shape: tuple[Integer, ...] = ()
+    strides: tuple[Integer, ...] = ()
+    role: Role = "argument"
+
+    @property
+    def name(self) -> str:
+        return self.handle.hint or self.role
+
+    @property
+    def declaration(self) -> Text:
+        typed: Text = (self.handle, ": ", *text_of(self.dtype))
+        if not self.shape:
+            return ("scalar ", *typed)
+        sizes, strides = (commas(map(text_of, each)) for each in (self.shape, self.strides))
+        return ("tensor ", *typed, "[", *sizes, "] strides [", *strides, "]")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
+
+
+class Assertion(NamedTuple):
+    """A condition on sizes and scalars, which each call checks before it launches."""
+
+    condition: Expr
+    message: str
+    location: Location
+
+
+@dataclass
+class TensorType:
+    """A parameter's annotation. A stride of None is read from the argument."""
+
+    shape: tuple[Integer, ...]
+    strides: "Sequence[Integer | None]"
+    dtype: ElementType
+
+    def declare(self, name: str | None, role: Role = "argument") -> Buffer:
+        buffer = Buffer(Name(name), "tensor", self.shape, self.dtype)
+        strides = tuple(
+            Expr((Symbol(f"{name}_stride_{dimension}", keyword="dynamic", dtype="int64"),))
+            if stride is None
+            else stride
+            for dimension, stride in enumerate(self.strides)
+        )
+        current().parameters.append(Parameter(buffer.name, self.dtype, self.shape, strides, role))
+        return buffer
+
+
+class Tensor(TensorType):
+    """A contiguous, row-major global tensor."""
+
+    def __init__(
+        self, shape: Shape, dtype: object = "float32", data: object = None, scope: object = None
+    ) -> None:
+        if data is not None or scope not in (None, "global"):
+            raise not_built("T.Tensor with `data` or `scope`", "Pass the tensor as a parameter.")
+        sizes = as_shape(shape)
+        strides: list[Integer] = [1]
+        for size in reversed(sizes[1:]):
+            if isinstance(size, Expr) or isinstance(strides[0], Expr):
+                size = size if isinstance(strides[0], Expr) else call("cast", size, "int64")
+            strides.insert(0, size if is_literal(strides[0], 1) else strides[0] * size)
+        super().__init__(sizes, strides, as_type(dtype))
+
+    def __class_getitem__(cls, key: Any) -> "Tensor":
+        has_dtype = isinstance(key, tuple) and len(key) == 2 and _is_type(key[1])
+        return cls(*key) if has_dtype else cls(key)
+
+
+class StridedTensor(TensorType):
+    """A global tensor with the given strides, in elements; with none given, any strides."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        strides: "Sequence[Integer | None] | None" = None,
+        dtype: object = "float32",
+    ) -> None:
+        sizes = as_shape(shape)
+        if strides is not None and len(strides) != len(sizes):
+            raise TraceError(f"shape {sizes} has strides {strides}. Give one for each dimension.")
+        super().__init__(sizes, strides or [None] * len(sizes), as_type(dtype))
+
+
+def is_parameter_type(annotation: object) -> bool:
+    return isinstance(annotation, TensorType | DType | TypeConstant)
+
+
+def declare_parameter(name: str, annotation: Any) -> Buffer | Expr:
+    if isinstance(annotation, TensorType):
+        return annotation.declare(name)
+    if not is_parameter_type(annotation) and annotation not in (int, float, bool):
+        raise TraceError(
+            f"parameter `{name}` of `{current().name}` has the annotation {annotation!r}. "
+            "Use T.Tensor(shape, dtype), T.StridedTensor or a scalar type such as T.float32."
+        )
+    dtype = as_type(annotation)
+    is_float = isinstance(dtype, DType) and dtype.is_float
+    parameter = Parameter(Name(name), DType("float32") if is_float else dtype)
+    current().parameters.append(parameter)
+    return Expr((parameter.handle,), dtype=parameter.dtype)
+
+
+def empty(*shape: Any, dtype: object = "float32") -> Any:
+    """A tensor that each call of an eager function allocates and returns.
+
+    Give the sizes one by one, or as a sequence that the type may follow.
+    """
+    if len(shape) == 2 and _is_type(shape[1]):
+        shape, dtype = shape[:1], shape[1]
+    if current().constants is None:
+        raise TraceError("T.empty is in a @T.prim_func. Use a parameter, and name it in out_idx.")
+    return _allocated(shape[0] if len(shape) == 1 else shape, dtype, "result")
+
+
+def alloc_global(shape: Shape, dtype: object, scope: str = "global") -> Buffer:
+    """A workspace in global memory, which lasts for one call and starts uninitialised."""
+    return _allocated(shape, dtype, "workspace")
+
+
+def alloc_buffer(shape: Shape, dtype: object = "float32", scope: str = "global") -> Buffer:
+    """A buffer in the memory that `scope` names."""
+    if scope == "global":
+        return alloc_global(shape, dtype)
+    spaces = {"shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment"}
+    if scope != "local" and scope not in spaces:
+        raise TraceError(
+            f"T.alloc_buffer got scope={scope!r}. Use global, {', '.join(spaces)} or local."
+        )
+    return allocate("T.alloc_buffer", spaces.get(scope, scope), shape, dtype)
+
+
+def _allocated(shape: Shape, dtype: object, role: Role) -> Buffer:
+    sizes = [size.without_lets() if isinstance(size, Expr) else size for size in as_shape(shape)]
+    return Tensor(sizes, dtype).declare(None, role)
+
+
+def _is_type(value: object) -> bool:
+    return isinstance(value, TypeConstant) or not hasattr(value, "__index__")
