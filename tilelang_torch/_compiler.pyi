@@ -101,6 +101,19 @@ def exchange_offload(offload: Offload | None) -> Offload | None: ...
 def take_offloaded_seconds() -> float:
     """How long this thread's offloaded kernels took since it last asked, without the copies."""
 
+class Warming:
+    """The keys of one thread's calls, for a bundle."""
+
+    def __init__(self, folder: bytes, target: str, processors: int) -> None: ...
+    def __len__(self) -> int: ...
+    def store(self, index: int) -> str:
+        """Builds one key into the bundle, and gives its entry's name."""
+
+def exchange_warming(warming: Warming | None) -> Warming | None: ...
+def cpu_target() -> str: ...
+def flagship_gpus() -> dict[str, tuple[str, int]]:
+    """For each GPU target, its flagship card and that card's processors."""
+
 # simulations.cpp
 
 class EditableKernel:
@@ -113,6 +126,17 @@ class EditableKernel:
 
 # state.cpp
 
+class Entry:
+    name: str
+    bytes: int
+    time: float  # Of its last use.
+
+def source_digest() -> str: ...
+def cache_folder() -> bytes: ...
+def cache_limit() -> int: ...
+def clear_cache() -> None: ...
+def list_cache() -> list[Entry]: ...
+def list_bundle(folder: bytes) -> list[Entry]: ...
 def counters() -> dict[str, int]: ...
 def exchange_simulated_target(target: str | None) -> str | None: ...
 def take_simulator_statistics() -> dict[str, int]:
@@ -159,3 +183,35 @@ class Trial:
     def __init__(self, task: Task, configuration: dict[str, int], until: Until = ...) -> None: ...
 
 def exchange_trial(trial: Trial | None) -> Trial | None: ...
+
+# user_programs.cpp
+
+class Translation:
+    report: str
+    sources: list[tuple[str, str]]  # Each kernel's name and source.
+    passes: list[tuple[str, str, str]]  # As in a Build.
+
+class Placement:
+    shape: list[int]
+    layout: str
+    is_shared: bool
+    element_bytes: int
+    places: list[list[int]]  # Each element's warp, lane, register and offset, in row-major order.
+
+def register_program(digest: int, ir: str) -> list[bool]:
+    """Lets `_launch` find the program. Returns whether it writes each of its tensors."""
+
+def user_specialization(
+    digest: int, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
+) -> Specialization: ...
+def translate(ir: str, specialization: Specialization, target: str) -> Translation:
+    """Runs our compiler, and not the vendor's."""
+
+def placement(ir: str, buffer: str) -> Placement | None:
+    """`ir` is what a pass left. None unless it gives that buffer a layout."""
+
+def tile_graph(ir: str) -> str: ...
+def host_target() -> tuple[str, bool]:
+    """The target that this thread's CPU tensors run on, and whether it is a GPU's."""
+
+def gpu_target(runtime: str, device: int) -> str: ...

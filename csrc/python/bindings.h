@@ -19,16 +19,19 @@ void bind_builds(py::module_& module);
 /// What the operators would compile for given tensors.
 void bind_calls(py::module_& module);
 
-/// The switch for offloading, and what a runtime says of its GPU.
+/// The switches for offloading and for warming a bundle, and what a runtime says of its GPU.
 void bind_offloads(py::module_& module);
 
 /// Simulating a kernel whose source was edited, which tests the simulator.
 void bind_simulations(py::module_& module);
 
-/// The counters, and the switch for the simulator.
+/// The counters, the disk cache, bundles, and the switch for the simulator.
 void bind_state(py::module_& module);
 
 /// Rankings, trials of one configuration, and the table of tuned ones.
 void bind_tuning(py::module_& module);
+
+/// Registering users' programs, and showing what the compiler makes of them.
+void bind_user_programs(py::module_& module);
 
 }  // namespace tlt::python

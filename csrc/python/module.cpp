@@ -8,4 +8,5 @@ PYBIND11_MODULE(_compiler, module) {
   tlt::python::bind_simulations(module);
   tlt::python::bind_state(module);
   tlt::python::bind_tuning(module);
+  tlt::python::bind_user_programs(module);
 }

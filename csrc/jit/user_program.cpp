@@ -1,0 +1,198 @@
+#include "jit/user_program.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/effects.h"
+#include "emit/parameters.h"
+#include "ir/parser.h"
+#include "ir/printer.h"
+#include "ir/verifier.h"
+#include "jit/once_map.h"
+#include "jit/tensor_class.h"
+#include "passes/bind.h"
+#include "support/error.h"
+
+namespace tlt::jit {
+namespace {
+
+/// Prints as Python does, such as "(8,)".
+template <class Items>
+std::string tuple_text(const Items& items) {
+  return cat("(", join(items), std::size(items) == 1 ? ",)" : ")");
+}
+
+std::string sizes_text(const TensorArgument& tensor) {
+  return tuple_text(std::span(tensor.sizes).first(tensor.rank));
+}
+
+std::string strides_text(const TensorArgument& tensor) {
+  return tuple_text(std::span(tensor.strides).first(tensor.rank));
+}
+
+int64_t count_mentions(const Signature& signature, const std::string& symbol) {
+  const auto mentions = [&](const Expr& expr) { return names_in(expr).contains(symbol); };
+  int64_t count = 0;
+  for (const Buffer& tensor : signature.tensors) {
+    count += std::ranges::count_if(tensor.sizes, mentions) +
+             std::ranges::count_if(tensor.strides, mentions);
+  }
+  return count;
+}
+
+/// A symbol that is both a size and a stride is read from the size, since PyTorch leaves any
+/// stride on a dimension of size 1.
+Signature preferring_sizes(Signature signature) {
+  Exprs sizes;
+  for (const Buffer& tensor : signature.tensors)
+    sizes.insert(sizes.end(), tensor.sizes.begin(), tensor.sizes.end());
+  for (Buffer& tensor : signature.tensors) {
+    for (Expr& stride : tensor.strides) {
+      if (std::ranges::count(sizes, stride) > 0) stride = 0;
+    }
+  }
+  return signature;
+}
+
+UserProgram::Tensor describe(const Buffer& tensor, const Signature& signature, bool written) {
+  require(tensor.rank() <= kMaxRank, signature.name, ": ", tensor.name, " has ", tensor.rank(),
+          " dimensions; the limit is ", kMaxRank, ". Merge some of them.");
+  const Signature sources = preferring_sizes(signature);
+  UserProgram::Tensor declared{.name = tensor.name,
+                               .dtype = tensor.dtype(),
+                               .written = written,
+                               .shape_text = tuple_text(tensor.sizes)};
+  for (int i = 0; i < tensor.rank(); ++i) {
+    const Expr& stride = tensor.strides[i];
+    const bool is_named = stride->op == Op::Variable;
+    declared.dimensions.push_back({formula_of(tensor.sizes[i], sources),
+                                   formula_of(stride, sources), is_named,
+                                   is_named && count_mentions(signature, stride->name) == 1});
+  }
+  return declared;
+}
+
+/// `classify` may change the stride of a dimension of size 1. That must not reach a symbol which
+/// other dimensions share.
+TensorClass classify_as(const UserProgram::Tensor& declared, TensorArgument& tensor) {
+  TensorArgument rewritten = tensor;
+  const TensorClass found = classify(rewritten);
+  for (int i = 0; i < tensor.rank; ++i) {
+    const auto& dimension = declared.dimensions[i];
+    const bool is_shared = dimension.has_named_stride && !dimension.has_own_stride;
+    if (is_shared && rewritten.strides[i] != tensor.strides[i]) return {};
+  }
+  tensor = rewritten;
+  return found;
+}
+
+bool fits(int64_t value, DType type) {
+  const int bits = 8 * size_in_bytes(type);
+  if (bits == 64) return true;
+  const int64_t lowest = is_unsigned(type) ? 0 : -(int64_t{1} << (bits - 1));
+  return value >= lowest && value < lowest + (int64_t{1} << bits);
+}
+
+OnceMap<int64_t, std::unique_ptr<UserProgram>>& registry() {
+  static auto& programs = *new OnceMap<int64_t, std::unique_ptr<UserProgram>>;
+  return programs;
+}
+
+}  // namespace
+
+UserProgram::UserProgram(std::string ir) : ir_(std::move(ir)) {
+  const tlt::Program bound = bind(parse_program(ir_), {});
+  const Signature& signature = *bound.signature;
+  name_ = signature.name;
+  program_ = {name_, ir_};
+  Names written;
+  for (const Kernel& kernel : bound.kernels) {
+    verify(kernel, Level::Tile);
+    written.merge(effects_of(kernel.body).writes);
+  }
+  for (const Buffer& tensor : signature.tensors)
+    tensors_.push_back(describe(tensor, signature, written.contains(tensor.name)));
+  for (const Symbol& symbol : signature.symbols) {
+    if (symbol.kind == Symbol::Kind::Scalar) scalars_.push_back({symbol.name, symbol.type});
+  }
+  require(tensors_.size() <= kMaxTensors && scalars_.size() <= kMaxScalars, name_, " has ",
+          tensors_.size(), " tensors and ", scalars_.size(), " scalars; the limits are ",
+          kMaxTensors, " and ", kMaxScalars, ". Pack some into one tensor.");
+}
+
+Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_t> integers,
+                       std::span<const double> reals) const {
+  invariant(tensors.size() == tensors_.size(), name_, " got ", tensors.size(), " tensors");
+  Call call(program_);
+  add_scalars(call, integers, reals);
+  const Arguments arguments{tensors, call.arguments(1).scalars};
+  for (size_t i = 0; i < tensors.size(); ++i) check_shape(tensors_[i], tensors[i], arguments);
+  for (size_t i = 0; i < tensors.size(); ++i) settle_strides(tensors_[i], tensors[i], arguments);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const TensorClass found = classify_as(tensors_[i], tensors[i]);
+    call.add_tensor(tensors[i], found);
+  }
+  return call;
+}
+
+void UserProgram::add_scalars(Call& call, std::span<const int64_t> integers,
+                              std::span<const double> reals) const {
+  const auto take = [&](auto& values) {
+    require(!values.empty(), name_, " got too few scalars");
+    const auto value = values.front();
+    values = values.subspan(1);
+    return value;
+  };
+  for (const auto& [name, dtype] : scalars_) {
+    if (is_float(dtype)) {
+      call.add_scalar({.real = take(reals)});
+      continue;
+    }
+    const int64_t value = take(integers);
+    require(fits(value, dtype), name_, ": ", name, " is ", value, ", which is no ", dtype,
+            ". Annotate it with a wider type.");
+    call.add_scalar({.integer = value});
+  }
+}
+
+void UserProgram::check_shape(const Tensor& declared, const TensorArgument& tensor,
+                              const Arguments& arguments) const {
+  if (std::cmp_not_equal(tensor.rank, declared.dimensions.size())) {
+    fail(name_, ": ", declared.name, " has shape ", sizes_text(tensor), ", but is declared as ",
+         declared.shape_text, ". Give it ", declared.dimensions.size(), " dimensions.");
+  }
+  for (int i = 0; i < tensor.rank; ++i) {
+    const int64_t size = declared.dimensions[i].size.evaluate(arguments);
+    if (size == tensor.sizes[i]) continue;
+    fail(name_, ": ", declared.name, " has shape ", sizes_text(tensor), ", but is declared as ",
+         declared.shape_text, ". Give dimension ", i, " the size ", size, ".");
+  }
+}
+
+/// A stride that nothing steps over takes its declared value, and any other must have it.
+void UserProgram::settle_strides(const Tensor& declared, TensorArgument& tensor,
+                                 const Arguments& arguments) const {
+  const bool is_empty = std::ranges::count(std::span(tensor.sizes).first(tensor.rank), 0) > 0;
+  for (int i = 0; i < tensor.rank; ++i) {
+    const int64_t stride = declared.dimensions[i].stride.evaluate(arguments);
+    if (stride != tensor.strides[i] && tensor.sizes[i] > 1 && !is_empty) {
+      fail(name_, ": ", declared.name, " has strides ", strides_text(tensor), ", but dimension ", i,
+           " is declared with the stride ", stride, ". Pass ", declared.name,
+           ".contiguous() for a T.Tensor, or declare its strides with T.StridedTensor.");
+    }
+    tensor.strides[i] = stride;
+  }
+}
+
+const UserProgram& register_program(int64_t digest, const std::string& ir) {
+  return *registry().get(digest, [&] { return std::make_unique<UserProgram>(ir); });
+}
+
+const UserProgram& registered_program(int64_t digest) {
+  return *registry().get(digest, [&]() -> std::unique_ptr<UserProgram> {
+    fail("this graph launches a tile program (", digest, ") that this process has not traced. ",
+         "Define and compile the same kernel before you run the graph.");
+  });
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,74 @@
+// A tile program that a user traced in this process.
+//
+// A shipped program's operator knows what its tensors must be. For a user's, the declarations in
+// the IR are all there is, so each call is checked against them:
+//
+//     tensor a: float16[m, 64] strides [64, 1]     a is (100, 64), so m is 100
+//     tensor b: float16[m + 1] strides [1]         and b must be (101,)
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "jit/call.h"
+
+namespace tlt::jit {
+
+class UserProgram {
+ public:
+  /// A tensor's declaration.
+  struct Tensor {
+    struct Dimension {
+      Formula size;
+      Formula stride;
+      bool has_named_stride = false;  ///< The stride is a `dynamic`,
+      bool has_own_stride = false;    ///< and no other declaration mentions it.
+    };
+
+    std::string name;
+    DType dtype = DType::Float32;
+    bool written = false;
+    std::vector<Dimension> dimensions{};
+    std::string shape_text{};
+  };
+
+  /// Throws a UserError for whatever is wrong with the program on every target.
+  explicit UserProgram(std::string ir);
+  UserProgram(const UserProgram&) = delete;
+  UserProgram& operator=(const UserProgram&) = delete;
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
+
+  /// Throws a UserError unless the arguments fit. The caller has checked the tensors' dtypes.
+  /// `integers` and `reals` are the scalars of those kinds, each in the program's order.
+  [[nodiscard]] Call call(std::span<TensorArgument> tensors, std::span<const int64_t> integers,
+                          std::span<const double> reals) const;
+
+ private:
+  struct Scalar {
+    std::string name;
+    DType dtype;
+  };
+
+  void add_scalars(Call& call, std::span<const int64_t> integers,
+                   std::span<const double> reals) const;
+  void check_shape(const Tensor& declared, const TensorArgument& tensor,
+                   const Arguments& arguments) const;
+  void settle_strides(const Tensor& declared, TensorArgument& tensor,
+                      const Arguments& arguments) const;
+
+  std::string ir_;
+  std::string name_;
+  Program program_;
+  std::vector<Tensor> tensors_;
+  std::vector<Scalar> scalars_;
+};
+
+/// Keeps a program for as long as the process lasts. `digest` is a hash of `ir`, so that it means
+/// the same in every process: PyTorch's caches of compiled graphs hold it.
+const UserProgram& register_program(int64_t digest, const std::string& ir);
+const UserProgram& registered_program(int64_t digest);
+
+}  // namespace tlt::jit

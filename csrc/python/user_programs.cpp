@@ -1,0 +1,104 @@
+#include "analysis/tile_graph.h"
+#include "backends/compile.h"
+#include "ir/parser.h"
+#include "jit/device.h"
+#include "jit/user_program.h"
+#include "python/bindings.h"
+
+namespace tlt::python {
+namespace {
+
+using Pass = std::tuple<std::string, std::string, std::string>;
+
+/// What our compiler alone makes of a program.
+struct Translation {
+  std::string report;
+  std::vector<std::pair<std::string, std::string>> sources;
+  std::vector<Pass> passes;
+};
+
+/// A buffer's layout, with the place of each element in row-major order.
+struct Placement {
+  std::vector<int64_t> shape;
+  std::string layout;
+  bool is_shared = false;
+  int element_bytes = 0;
+  std::vector<std::array<int64_t, 4>> places{};
+};
+
+std::vector<bool> written_tensors(int64_t digest, const std::string& ir) {
+  std::vector<bool> written;
+  for (const auto& tensor : jit::register_program(digest, ir).tensors())
+    written.push_back(tensor.written);
+  return written;
+}
+
+Specialization specialization_for(int64_t digest, const std::vector<py::object>& tensors,
+                                  const std::vector<int64_t>& integers,
+                                  const std::vector<double>& reals) {
+  std::vector<TensorArgument> arguments(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) arguments[i] = describe(tensors[i]);
+  return jit::registered_program(digest).call(arguments, integers, reals).key().specialization();
+}
+
+Translation translate(const std::string& ir, const Specialization& specialization,
+                      const std::string& target) {
+  Translation translation;
+  const auto keep_pass = [&](const auto&... pass) { translation.passes.emplace_back(pass...); };
+  const ProgramPlan plan = compile_program(ir, specialization, target_named(target), keep_pass);
+  translation.report = plan.report;
+  for (const KernelPlan& kernel : plan.kernels)
+    translation.sources.emplace_back(kernel.name, kernel.source.text());
+  return translation;
+}
+
+std::optional<Placement> placement_of(const std::string& ir, const std::string& name) {
+  const Program program = parse_program(ir);
+  const Buffer* buffer = program.kernels.at(0).find_buffer(name);
+  if (buffer == nullptr || !buffer->layout || buffer->layout->rank() != buffer->rank())
+    return std::nullopt;
+  Placement placement{buffer->shape(), to_text(*buffer->layout), buffer->space == Space::Shared,
+                      size_in_bytes(buffer->dtype())};
+  std::vector<int64_t> index(placement.shape.size());
+  for (int64_t element = 0; element < buffer->elements(); ++element) {
+    int64_t rest = element;
+    for (size_t i = index.size(); i-- > 0; rest /= placement.shape[i])
+      index[i] = rest % placement.shape[i];
+    const Place place = buffer->layout->place_of(index);
+    placement.places.push_back(
+        {place[Axis::Warp], place[Axis::Lane], place[Axis::Register], place[Axis::Offset]});
+  }
+  return placement;
+}
+
+std::string gpu_target(const std::string& runtime, int index) {
+  return jit::gpu_device(runtime == "hip" ? Platform::Hip : Platform::Cuda, index).target->name;
+}
+
+}  // namespace
+
+void bind_user_programs(py::module_& module) {
+  py::class_<Translation>(module, "Translation")
+      .def_readonly("report", &Translation::report)
+      .def_readonly("sources", &Translation::sources)
+      .def_readonly("passes", &Translation::passes);
+  py::class_<Placement>(module, "Placement")
+      .def_readonly("shape", &Placement::shape)
+      .def_readonly("layout", &Placement::layout)
+      .def_readonly("is_shared", &Placement::is_shared)
+      .def_readonly("element_bytes", &Placement::element_bytes)
+      .def_readonly("places", &Placement::places);
+  module.def("register_program", written_tensors);
+  module.def("user_specialization", specialization_for);
+  module.def("translate", translate, py::call_guard<py::gil_scoped_release>());
+  module.def("placement", placement_of);
+  module.def("tile_graph",
+             [](const std::string& ir) { return tile_graph(parse_program(ir).kernels.at(0)); });
+  module.def("host_target", [] {
+    const Target& target = *jit::host_device(1).target;
+    return std::pair(target.name, target.platform != Platform::Cpu);
+  });
+  module.def("gpu_target", gpu_target);
+}
+
+}  // namespace tlt::python

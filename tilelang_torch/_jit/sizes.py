@@ -1,0 +1,91 @@
+"""Evaluates a program's sizes in Python, where PyTorch's tracing can follow the arithmetic."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..language.expressions import Expr, Integer, text_of
+from ..language.parameters import Parameter
+from ..language.text import TYPES, Name, Symbol, names_in
+
+Sizes = Mapping[str, Any]
+"""The values of a program's dynamic sizes and scalars."""
+
+_OPERATORS = {" && ": " and ", " || ": " or ", "!": "not ", "true": "True", "false": "False"}
+_FUNCTIONS = {
+    "ceildiv": lambda a, b: (a + b - 1) // b,
+    "select": lambda condition, a, b: a if condition else b,
+    "cast": lambda value, _: value,
+    **dict.fromkeys(TYPES),
+}
+
+
+def key_of(name: Name) -> str:
+    return str(name.hint) if isinstance(name, Symbol) else f"scalar {name.hint}"
+
+
+def keys_in(values: Sequence[Integer]) -> set[str]:
+    return {key_of(name) for value in values for name in names_in(text_of(value))}
+
+
+def evaluator(values: Sequence[Integer]) -> Callable[[Sizes], tuple[Any, ...]]:
+    """The IR's integer expressions are Python's, but for a few words."""
+    pieces = (piece for value in values for piece in (*text_of(value), ", "))
+    source = "".join(
+        _OPERATORS.get(piece, piece) if isinstance(piece, str) else f"sizes[{key_of(piece)!r}]"
+        for piece in pieces
+    )
+    function: Callable[[Sizes], tuple[Any, ...]] = eval(f"lambda sizes: ({source})", _FUNCTIONS)
+    return function
+
+
+class Reading(NamedTuple):
+    """Where a call's arguments hold one value."""
+
+    key: str
+    position: int
+    dimension: int = -1  # None of a scalar's.
+    is_stride: bool = False
+
+    def read(self, arguments: Sequence[Any]) -> Any:
+        argument = arguments[self.position]
+        if self.dimension < 0:
+            return argument
+        return (argument.stride() if self.is_stride else argument.shape)[self.dimension]
+
+
+def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
+    found = {
+        key_of(each.handle): Reading(key_of(each.handle), position)
+        for position, each in enumerate(inputs)
+        if not each.shape
+    }
+    for is_stride in (False, True):
+        for position, tensor in enumerate(inputs):
+            for dimension, value in enumerate(tensor.strides if is_stride else tensor.shape):
+                if isinstance(value, Expr) and value.name is not None:
+                    key = key_of(value.name)
+                    found.setdefault(key, Reading(key, position, dimension, is_stride))
+    return found
+
+
+class Allocation:
+    """Makes a tensor as a parameter declares it. Strides that are not `known` are packed."""
+
+    def __init__(self, parameter: Parameter, known: set[str]) -> None:
+        self.dtype: torch.dtype = getattr(torch, str(parameter.dtype))
+        strides = parameter.strides if keys_in(parameter.strides) <= known else ()
+        self.keys = keys_in([*parameter.shape, *strides])
+        self._rank = len(parameter.shape)
+        self._geometry = evaluator([*parameter.shape, *strides])
+        self._is_strided = bool(strides)
+
+    def __call__(self, sizes: Sizes, device: torch.device) -> Tensor:
+        numbers, rank = self._geometry(sizes), self._rank
+        if self._is_strided:
+            return torch.empty_strided(
+                numbers[:rank], numbers[rank:], dtype=self.dtype, device=device
+            )
+        return torch.empty(numbers, dtype=self.dtype, device=device)

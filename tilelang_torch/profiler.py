@@ -1,0 +1,222 @@
+"""Timing and checking a kernel, with TileLang's names. Times are in milliseconds."""
+
+import enum
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._jit.sizes import Allocation, key_of
+from ._jit.targets import default_device
+from .language.expressions import DType
+from .testing import torch_assert_close
+
+if TYPE_CHECKING:
+    from ._jit.kernel import JITKernel
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
+
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "min": min,
+    "max": max,
+    "mean": statistics.fmean,
+    "median": statistics.median,
+}
+_MOST_REPEATS = 10_000
+
+
+def do_bench(
+    fn: Callable[[], object],
+    warmup: float = 25,
+    rep: float = 100,
+    _n_warmup: int = 0,
+    _n_repeat: int = 0,
+    quantiles: Sequence[float] | None = None,
+    fast_flush: bool = True,
+    backend: str = "event",
+    return_mode: str = "mean",
+    device: torch.device | str | int | None = None,
+    cache_size: int = 256,
+    early_stop_baseline: float | None = None,
+) -> Any:
+    """Calls `fn` for about `warmup` ms, and then times calls for about `rep` ms.
+
+    On a GPU each call is timed by events, after `cache_size` MiB of writes have emptied the L2
+    cache. A first estimate above `early_stop_baseline` is returned at once.
+    """
+    if return_mode not in _SUMMARIES:
+        raise ValueError(f"return_mode is {return_mode!r}. Use one of {', '.join(_SUMMARIES)}.")
+    place = default_device() if device is None else torch.device(device)
+
+    def run(count: int) -> list[float]:
+        if place.type == "cuda":
+            return _time_on_gpu(fn, count, place, cache_size)
+        return [_time_on_host(fn) for _ in range(count)]
+
+    def count_for(milliseconds: float) -> int:
+        return min(int(milliseconds / max(estimate, 1e-6)), _MOST_REPEATS)
+
+    fn()  # Compiles.
+    estimate = min(run(3 if place.type == "cuda" else 1))
+    times = [estimate]
+    if early_stop_baseline is None or estimate <= early_stop_baseline:
+        for _ in range(_n_warmup or count_for(warmup)):
+            fn()
+        times = run(_n_repeat or max(count_for(rep), 1))
+    if quantiles is None:
+        return _SUMMARIES[return_mode](times)
+    found = torch.tensor(times).quantile(torch.tensor(quantiles, dtype=torch.float32)).tolist()
+    return found[0] if len(found) == 1 else found
+
+
+def _time_on_host(fn: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    fn()
+    return (time.perf_counter() - start) * 1000
+
+
+def _time_on_gpu(
+    fn: Callable[[], object], count: int, device: torch.device, cache_size: int
+) -> list[float]:
+    with torch.cuda.device(device):
+        filler = torch.empty(cache_size << 18, dtype=torch.int32, device=device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        for start, end in events:
+            filler.zero_()
+            start.record()
+            fn()
+            end.record()
+        torch.cuda.synchronize()
+    return [start.elapsed_time(end) for start, end in events]
+
+
+class TensorSupplyType(enum.Enum):
+    """How made-up inputs are drawn. `Auto` is `Uniform`, and integer tensors get small integers."""
+
+    Integer = 1
+    Uniform = 2
+    Normal = 3
+    Randn = 4
+    Zero = 5
+    One = 6
+    Auto = 7
+
+
+def _draw(kind: TensorSupplyType, like: Tensor) -> Tensor:
+    values = torch.empty_like(like, dtype=torch.float32)
+    if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
+        return values.fill_(kind is TensorSupplyType.One)
+    if kind is TensorSupplyType.Integer or not like.is_floating_point():
+        is_signed = like.dtype != torch.bool and like.dtype.is_signed
+        return values.random_(-2, 3) if is_signed else values.random_(0, 2)
+    is_normal = kind in (TensorSupplyType.Normal, TensorSupplyType.Randn)
+    return values.normal_() if is_normal else values.uniform_(-1, 1)
+
+
+class Profiler:
+    """What `kernel.get_profiler()` returns. Each method makes up inputs unless it is given some."""
+
+    def __init__(self, kernel: "JITKernel", supply_type: TensorSupplyType) -> None:
+        self.func = kernel
+        self.supply_type = supply_type
+
+    def _get_inputs(
+        self, dynamic_symbolic_constraints: Mapping[str, int] | None = None
+    ) -> list[Any]:
+        sizes = dict(dynamic_symbolic_constraints or {})
+        scalars = {each: sizes.get(each.name, 1) for each in self.func.inputs if not each.shape}
+        sizes |= {key_of(each.handle): value for each, value in scalars.items()}
+        inputs: list[Any] = []
+        for parameter in self.func.inputs:
+            if not parameter.shape:
+                inputs.append(
+                    (float if DType(parameter.dtype).is_float else int)(scalars[parameter])
+                )
+                continue
+            allocation = Allocation(parameter, set(sizes))
+            if unknown := allocation.keys - sizes.keys():
+                raise ValueError(
+                    f"`{parameter}` has the dynamic size `{min(unknown)}`, so no input can be made "
+                    "up for it. Give input tensors, or sizes as dynamic_symbolic_constraints."
+                )
+            tensor = allocation(sizes, default_device())
+            inputs.append(tensor.copy_(_draw(self.supply_type, tensor)))
+        return inputs
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.func)(*self._get_inputs())
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Times the kernel, or `func` on the kernel's inputs. `options` go to `do_bench`."""
+        inputs = input_tensors or self._get_inputs(dynamic_symbolic_constraints)
+        devices = [each.device for each in inputs if isinstance(each, Tensor)]
+        options.setdefault("device", devices[0] if devices else None)
+        timed = func or self.func
+        return do_bench(lambda: timed(*inputs), warmup, rep, n_warmup, n_repeat, **options)
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """A result that the reference gives as None is not compared."""
+        found, wanted = self._beside(reference_program, input_tensors)
+        if len(found) != len(wanted):
+            raise AssertionError(
+                f"the kernel has {len(found)} results, but the reference has {len(wanted)}"
+            )
+        for number, (ours, theirs) in enumerate(zip(found, wanted, strict=True)):
+            if theirs is not None:
+                name = f"result {number}"
+                torch_assert_close(ours, theirs, rtol, atol, max_mismatched_ratio, base_name=name)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        manual_check_prog: Callable[..., object] | None = None,
+    ) -> None:
+        """`manual_check_prog` gets a list of the kernel's results, and one of the reference's."""
+        if manual_check_prog is None:
+            raise TypeError("manual_assert_close lacks manual_check_prog. Or use assert_allclose.")
+        manual_check_prog(*self._beside(reference_program, input_tensors))
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Looks for a race: every run on the same inputs must give the same results."""
+        inputs = self._get_inputs()
+        first = self._results(self.func, inputs)
+        for _ in range(repeat):
+            torch.testing.assert_close(self._results(self.func, inputs), first, equal_nan=True)
+
+    def _beside(
+        self, reference: Callable[..., Any], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], list[Any]]:
+        inputs = inputs or self._get_inputs()
+        return self._results(self.func, inputs), self._results(reference, inputs)
+
+    def _results(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """What a function returns, or failing that, its copies of what the kernel writes to."""
+        pairs = zip(self.func.inputs, inputs, strict=True)
+        copies = {
+            name: value.clone() if name in self.func.mutated else value for name, value in pairs
+        }
+        returned = function(*copies.values())
+        if returned is None:
+            return [copies[each] for each in self.func.mutated]
+        return list(returned) if isinstance(returned, tuple | list) else [returned]

@@ -1,0 +1,5 @@
+"""TileLang's other home for T.GemmWarpPolicy."""
+
+from ..language import GemmWarpPolicy
+
+__all__ = ["GemmWarpPolicy"]

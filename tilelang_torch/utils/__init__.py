@@ -1,0 +1,1 @@
+"""A path by which TileLang programs import names."""
