@@ -1,5 +1,6 @@
 """FlashAttention-2 forward: out = softmax(scale * q @ k.T + mask) @ v."""
 
+from dataclasses import replace
 from typing import Any
 
 from scores import (
@@ -11,28 +12,46 @@ from scores import (
     RowValues,
     Rules,
     Seed,
+    Slopes,
     Tile,
     Values,
     apply_rules,
-    batch,
     block_k,
     block_m,
     block_n,
     block_v,
-    count_key_steps,
     dtype,
     fuses_shift,
     has_dropout,
-    heads,
+    has_window,
     in_base_two,
     is_kept,
-    kv_heads,
-    q_length,
+    key_steps,
+    late_scale,
     route_type,
+    rows_are_heads,
+    scale_and_cap,
+    sink_dtype,
     stages,
     threads,
     value_size,
     visit,
+)
+from sequences import (
+    Cache,
+    Pages,
+    batch,
+    find_keys,
+    find_tile,
+    grid_of,
+    heads,
+    kv_heads,
+    load,
+    load_keys,
+    one_each,
+    plan_type,
+    q_length,
+    store,
 )
 
 import tilelang_torch.language as T
@@ -40,14 +59,28 @@ import tilelang_torch.language as T
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
-is_split = T.const("is_split", "bool")
+is_split, has_sinks = T.const("is_split, has_sinks", "bool")
 planes, splits = T.dynamic("planes, splits")
 
 
-def share_of(steps: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
+def share_of(first: Any, end: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
     """The range of steps that one of `pieces` blocks takes."""
-    most = T.ceildiv(steps, pieces)
-    return split * most, T.min(steps, (split + 1) * most)
+    most = T.ceildiv(end - first, pieces)
+    return first + split * most, T.min(end, first + (split + 1) * most)
+
+
+@T.macro
+def add_sinks(
+    row_max: Any, row_sum: Any, factor: Any, sinks: Any, head: Any, first_row: Any, rules: Rules
+) -> None:
+    """A sink is one more score, with no value. What was summed before it needs `factor`."""
+    for i in T.Parallel(*row_max.shape):
+        sink = T.float32(sinks[0, head, first_row + i if rows_are_heads else 0])
+        score = sink / rules.scale if late_scale else sink
+        shift = T.max(row_max[i], score)
+        factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
+        row_sum[i] = row_sum[i] * factor[i] + T.exp2(in_base_two(score - shift, rules))
+        row_max[i] = shift
 
 
 def gain_of(row_sum: Any, kept_gain: Any) -> Any:
@@ -112,18 +145,32 @@ def flash_attn(
     split_totals: T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32),
     split_maxima: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
     split_sums: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
+    alibi_slopes: Slopes,
+    sinks: T.StridedTensor((1, heads, q_length), dtype=sink_dtype),
+    plan: plan_type("plan"),
+    pages: Pages,
+    lengths: one_each("lengths"),
+    items: one_each("items"),
+    pads: one_each("pads"),
     scale: T.float32,
     diagonal: T.int32,
     drop_below: T.int32,
     kept_gain: T.float32,
     slack: T.float32,
+    window_left: T.int32,
+    window_right: T.int32,
+    softcap: T.float32,
+    appended: T.int32,
 ) -> None:
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
-    rules = Rules(mask, seed, scale, diagonal, drop_below, kept_gain)
+    rules = Rules(
+        mask, seed, scale, drop_below, kept_gain, window_left, window_right, softcap, alibi_slopes
+    )
+    cache = Cache(lengths, items, pages)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
     pieces = splits if is_split else 1
-    grid = T.ceildiv(q_length, block_m), heads * parts, batch * pieces
-    with T.Kernel(*grid, threads=threads) as (block, head_part, item_split):
+    *tiles, _ = grid_of(q_length, block_m, heads * parts, plan)
+    with T.Kernel(*tiles, batch * pieces, threads=threads) as (x, y, item_split):
         q_tile = T.alloc_shared((block_m, block_k), dtype)
         k_tile = T.alloc_shared((block_n, block_k), dtype)
         v_tile = T.alloc_shared((block_n, block_v), dtype)
@@ -136,24 +183,30 @@ def flash_attn(
         row_sum = T.alloc_fragment((block_m,), T.float32)
         factor = T.alloc_fragment((block_m,), T.float32)
 
-        head, first_column = head_part // parts, head_part % parts * block_v
         item, split = item_split // pieces, item_split % pieces
+        sequence, head_part, block = find_tile((x, y, item), heads * parts, plan, diagonal)
+        queries = sequence.queries
+        tokens = 1 if rows_are_heads else queries.length
+        reach = window_left if has_window else cache.capacity
+        sequence = find_keys(sequence, cache, appended, pads, tokens, reach)
+        head, first_column = head_part // parts, head_part % parts * block_v
         kv_head = head // (heads // kv_heads)
         first_row = block * block_m
-        steps = count_key_steps(route, item, head, block, (block_m, block_n), rules)
+        steps = key_steps(route, sequence, head, block, (block_m, block_n), rules)
         key = seed[0]
 
-        T.copy(q[item, head, first_row, 0], q_tile)
+        load(q, queries, head, first_row, q_tile)
         T.clear(total)
         T.clear(row_sum)
         T.clear(fused)
         T.fill(row_max, T.min_value(T.float32))
         T.fill(limit, -T.infinity(T.float32))
-        for step in T.Pipelined(*share_of(steps, split, pieces), num_stages=stages):
+        for step in T.Pipelined(*share_of(*steps, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
-            tile = Tile(item, head, first_row, number * block_n, (block_m, block_n))
-            T.copy(k[item, kv_head, tile.first_key, 0], k_tile)
+            tile = Tile(sequence, head, first_row, number * block_n, (block_m, block_n))
+            load_keys(k, sequence, pages, kv_head, tile.first_key, k_tile)
             T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
+            scale_and_cap(scores, rules)
             apply_rules(scores, tile, is_masked, rules)
 
             exponentiate(scores, row_max, limit, fused, factor, slack, rules)
@@ -167,24 +220,26 @@ def flash_attn(
             T.copy(scores, weights)
             for i, j in T.Parallel(block_m, block_v):
                 total[i, j] *= factor[i]
-            T.copy(v[item, kv_head, tile.first_key, first_column], v_tile)
+            load_keys(v, sequence, pages, kv_head, tile.first_key, v_tile, first_column)
             T.gemm(weights, v_tile, total)
 
         if is_split:
-            plane = item * heads + head
-            T.copy(total, split_totals[plane, split, first_row, first_column])
+            plane = replace(queries, item=item * heads + head)
+            store(total, split_totals, plane, split, first_row, first_column)
             if first_column == 0:
-                T.copy(row_max, split_maxima[plane, split, first_row])
-                T.copy(row_sum, split_sums[plane, split, first_row])
+                store(row_max, split_maxima, plane, split, first_row)
+                store(row_sum, split_sums, plane, split, first_row)
         else:
+            if has_sinks:
+                add_sinks(row_max, row_sum, factor, sinks, head, first_row, rules)
             for i in T.Parallel(block_m):
-                factor[i] = gain_of(row_sum[i], kept_gain)
+                factor[i] = gain_of(row_sum[i], kept_gain * factor[i] if has_sinks else kept_gain)
             for i, j in T.Parallel(block_m, block_v):
                 total[i, j] *= factor[i]
-            T.copy(total, out[item, head, first_row, first_column])
+            store(total, out, queries, head, first_row, first_column)
             if first_column == 0:
-                T.copy(row_max, maxima[item, head, first_row])
-                T.copy(row_sum, sums[item, head, first_row])
+                store(row_max, maxima, queries, head, first_row)
+                store(row_sum, sums, queries, head, first_row)
 
     # A block brings one query's splits to their largest shift, and adds them up.
     if is_split:
@@ -195,6 +250,7 @@ def flash_attn(
             shares = T.alloc_fragment((MOST_SPLITS,), T.float32)
             top = T.alloc_fragment((1,), T.float32)
             row_sum = T.alloc_fragment((1,), T.float32)
+            factor = T.alloc_fragment((1,), T.float32)
             item, head, first_column = plane // heads, plane % heads, part * block_v
 
             columns = slice(first_column, first_column + block_v)
@@ -210,8 +266,11 @@ def flash_attn(
             for i, j in T.Parallel(MOST_SPLITS, block_v):
                 totals[i, j] *= shifts[i]
             T.reduce_sum(totals, total, dim=0)
+            if has_sinks:
+                add_sinks(top, row_sum, factor, sinks, head, row, rules)
             for j in T.Parallel(block_v):
-                out[item, head, row, first_column + j] = total[j] * gain_of(row_sum[0], kept_gain)
+                gain = gain_of(row_sum[0], kept_gain * factor[0] if has_sinks else kept_gain)
+                out[item, head, row, first_column + j] = total[j] * gain
             if part == 0:
                 for i in T.Parallel(1):
                     maxima[item, head, row], sums[item, head, row] = top[i], row_sum[i]

@@ -24,38 +24,53 @@ from scores import (
     RowValues,
     Rules,
     Seed,
+    Slopes,
     Tile,
     Values,
     apply_rules,
-    batch,
     block_k,
     block_m,
     block_n,
     block_v,
-    causal,
-    count_key_steps,
     dtype,
     fuses_shift,
     has_dropout,
-    has_mask,
+    has_softcap,
     head_size,
-    heads,
     in_base_two,
     is_kept,
-    kv_heads,
-    kv_length,
+    key_steps,
     mask_dtype,
-    q_length,
+    query_steps,
     route_type,
+    scale_and_cap,
     stages,
     threads,
     visit,
 )
+from sequences import (
+    Sequence,
+    batch,
+    dense_sequence,
+    find_tile,
+    grid_of,
+    heads,
+    is_packed,
+    kv_heads,
+    kv_length,
+    load,
+    plan_type,
+    q_length,
+    store,
+    value_of,
+)
 
 import tilelang_torch.language as T
 
-sums_dq, mask_grad, one_mask_row = T.const("sums_dq, mask_grad, one_mask_row", "bool")
-has_d_sums = T.const("has_d_sums", "bool")
+sums_dq, mask_grad, one_mask_row, has_d_sums = T.const(
+    "sums_dq, mask_grad, one_mask_row, has_d_sums", "bool"
+)
+workspace_length = T.if_then_else(is_packed, T.dynamic("padded_length"), q_length)
 mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
 )
@@ -75,36 +90,72 @@ Statistic = Callable[[int, Any], Any]
 
 
 @T.macro
+def workspace_start(sequence: Sequence, overhang: Any) -> Any:
+    """Where a sequence's rows start in the workspaces.
+
+    Packed ones stand apart there, on whole vectors, so that tiles need no ends of their own: each
+    has at least `overhang` blank rows after it.
+    """
+    spread = sequence.queries.start + (sequence.number + 1) * (overhang + 2 * ROWS)
+    return T.max(spread, 0) // ROWS * ROWS if is_packed else 0
+
+
+@T.macro
 def differentiate(
-    scores: Any, slopes: Any, tile: Tile, is_masked: Any, statistic: Statistic, rules: Rules
+    scores: Any,
+    slopes: Any,
+    tile: Tile,
+    is_masked: Any,
+    statistic: Statistic,
+    rules: Rules,
+    through_cap: Any = has_softcap,
 ) -> None:
-    """Turns products into the weights that met V, and `slopes` from dP into dS."""
+    """Turns products into the weights that met V, and `slopes` from dP into dS.
+
+    A mask is added after the cap, so its gradient does not go `through_cap`.
+    """
     queries, _ = tile.query_and_key(*tile.shape)
     flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
     is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
     # Read while the gemms still run.
     has_shifts = not (fuses_shift and is_covered) or sum(flags) != 0
+    key = rules.seed[0]
+
+    def dropout_gain(i: Any, j: Any) -> Any:
+        return T.if_then_else(is_kept(tile, i, j, key, rules), rules.kept_gain, 0.0)
+
+    scale_and_cap(scores, rules)
+    if through_cap:  # Now, since the capped scores are not kept.
+        inverse = 1 / rules.softcap
+        for i, j in T.Parallel(*tile.shape):
+            query, _ = tile.query_and_key(i, j)
+            if has_dropout:
+                slopes[i, j] *= dropout_gain(i, j)
+            tanh = scores[i, j] * inverse
+            slopes[i, j] = (slopes[i, j] - statistic(DELTA, query)) * (1 - tanh * tanh)
     apply_rules(scores, tile, is_masked, rules)
     if has_shifts:
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
             scores[i, j] -= statistic(SHIFT, query)
-    key = rules.seed[0]
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
         scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
         if has_dropout:
-            gain = rules.kept_gain if is_kept(tile, i, j, key, rules) else 0.0
-            slope = scores[i, j] * (slopes[i, j] * gain - statistic(DELTA, query))
-            slopes[i, j] = 0.0 if dtype != T.float32 and scores[i, j] > SOLE_WEIGHT else slope
+            gain = dropout_gain(i, j)
+            excess = slopes[i, j] if through_cap else slopes[i, j] * gain - statistic(DELTA, query)
+            is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
+            slopes[i, j] = 0.0 if is_sole else scores[i, j] * excess
             scores[i, j] *= gain
         else:
-            slopes[i, j] = scores[i, j] * (slopes[i, j] - statistic(DELTA, query))
+            excess = slopes[i, j] if through_cap else slopes[i, j] - statistic(DELTA, query)
+            slopes[i, j] = scores[i, j] * excess
 
 
 def reader(statistics: Any, tile: Tile) -> Statistic:
     """Reads a tile's statistics straight from global memory."""
-    return lambda which, query: statistics[tile.item, tile.head, which, tile.first_query + query]
+    item = tile.sequence.number
+    return lambda which, query: statistics[item, tile.head, which, tile.first_query + query]
 
 
 @T.macro
@@ -128,55 +179,68 @@ def flash_attn_backward(
     dk: Keys,
     dv: Values,
     d_mask: T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype),
-    statistics: T.StridedTensor((batch, heads, STATISTICS, q_length), dtype=T.float32),
-    dq_sum: T.StridedTensor((batch, heads, q_length, head_size), dtype=T.float32),
+    statistics: T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32),
+    dq_sum: T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32),
     query_route: route_type("query_route"),
     key_route: route_type("key_route"),
     d_sums: RowValues,
+    alibi_slopes: Slopes,
+    row_plan: plan_type("row_plan"),
+    key_plan: plan_type("key_plan"),
+    query_plan: plan_type("query_plan"),
     scale: T.float32,
     diagonal: T.int32,
     drop_below: T.int32,
     kept_gain: T.float32,
+    window_left: T.int32,
+    window_right: T.int32,
+    softcap: T.float32,
+    overhang: T.int32,
 ) -> None:
-    rules = Rules(mask, seed, scale, diagonal, drop_below, kept_gain)
-    rows_grid = T.ceildiv(q_length, ROWS), heads, batch
+    rules = Rules(
+        mask, seed, scale, drop_below, kept_gain, window_left, window_right, softcap, alibi_slopes
+    )
+    rows_grid = grid_of(q_length, ROWS, heads, row_plan)
 
     # Each query's statistics.
-    with T.Kernel(*rows_grid, threads=128, name="statistics") as (block, head, item):
+    with T.Kernel(*rows_grid, threads=128, name="statistics") as (x, y, item):
         outputs = T.alloc_fragment((ROWS, block_v), T.float32)
         products = T.alloc_fragment((ROWS, block_v), T.float32)
         delta = T.alloc_fragment((ROWS,), T.float32)
         large_shifts = T.alloc_fragment((ROWS,), T.float32)
         largest = T.alloc_fragment((1,), T.float32)
-        first_row = block * ROWS
-        T.copy(out[item, head, first_row, 0], outputs)
-        T.copy(d_out[item, head, first_row, 0], products)
+        sequence, head, block = find_tile((x, y, item), heads, row_plan, diagonal)
+        queries, first_row = sequence.queries, block * ROWS
+        kept_row = workspace_start(sequence, overhang) + first_row
+        load(out, queries, head, first_row, outputs)
+        load(d_out, queries, head, first_row, products)
         for i, j in T.Parallel(ROWS, block_v):
             products[i, j] *= outputs[i, j]
         T.reduce_sum(products, delta, dim=1)
         for i in T.Parallel(ROWS):
             row = first_row + i
-            row_sum = sums[item, head, row]
+            row_sum = value_of(sums, queries, head, row)
             log_sum = T.infinity(T.float32) if row_sum == 0 else T.log2(row_sum)
-            shift = maxima[item, head, row]
+            shift = value_of(maxima, queries, head, row)
             joins = fuses_shift and T.abs(in_base_two(shift, rules)) < SMALL_SHIFT
             large_shifts[i] = 0.0 if joins else shift
             joined = in_base_two(shift, rules) if joins else 0.0
-            statistics[item, head, SHIFT, row] = large_shifts[i]
-            statistics[item, head, LOG_SUM, row] = log_sum + joined
-            d_log_sum = d_sums[item, head, row] * row_sum if has_d_sums and row_sum != 0 else 0.0
-            statistics[item, head, DELTA, row] = delta[i] - d_log_sum if has_d_sums else delta[i]
+            if has_d_sums and row_sum != 0:
+                delta[i] -= value_of(d_sums, queries, head, row) * row_sum
+            statistics[item, head, SHIFT, kept_row + i] = large_shifts[i]
+            statistics[item, head, LOG_SUM, kept_row + i] = log_sum + joined
+            statistics[item, head, DELTA, kept_row + i] = delta[i]
         T.reduce_absmax(large_shifts, largest, dim=0)
         for i in T.Parallel(ROWS):
-            statistics[item, head, ANY_SHIFT, first_row + i] = largest[0]
+            statistics[item, head, ANY_SHIFT, kept_row + i] = largest[0]
         if sums_dq:
             zeros = T.alloc_fragment((ROWS, block_k), T.float32)
             T.clear(zeros)
-            T.copy(zeros, dq_sum[item, head, first_row, 0])
+            T.copy(zeros, dq_sum[item, head, kept_row, 0])
 
     # dK and dV. Scores are transposed, so that P and dS are left operands as they stand.
-    grid = T.ceildiv(kv_length, block_n), kv_heads, batch
-    with T.Kernel(*grid, threads=threads, name="keys") as (block, kv_head, item):
+    grid = grid_of(kv_length, block_n, kv_heads, key_plan)
+    with T.Kernel(*grid, threads=threads, name="keys") as (x, y, item):
         k_tile = T.alloc_shared((block_n, block_k), dtype)
         v_tile = T.alloc_shared((block_n, block_v), dtype)
         q_tile = T.alloc_shared((block_m, block_k), dtype)
@@ -191,24 +255,24 @@ def flash_attn_backward(
         dk_total = T.alloc_fragment((block_n, block_k), T.float32)
         dv_total = T.alloc_fragment((block_n, block_v), T.float32)
 
-        first_key = block * block_n
-        tiles = T.ceildiv(q_length, block_m)
-        hidden = T.max(first_key - diagonal, 0) // block_m if causal else 0
+        sequence, kv_head, block = find_tile((x, y, item), kv_heads, key_plan, diagonal)
+        first_key, kept_start = block * block_n, workspace_start(sequence, overhang)
         group = heads // kv_heads
-        T.copy(k[item, kv_head, first_key, 0], k_tile)
-        T.copy(v[item, kv_head, first_key, 0], v_tile)
+        load(k, sequence.keys, kv_head, first_key, k_tile)
+        load(v, sequence.keys, kv_head, first_key, v_tile)
         T.clear(dk_total)
         T.clear(dv_total)
         for head in T.serial(kv_head * group, (kv_head + 1) * group):
-            end = query_route[item, head, block, 0] if has_mask else tiles
-            first = T.max(hidden - (tiles - end), 0) if has_mask else hidden
-            for step in T.Pipelined(first, end, num_stages=stages):
+            steps = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
+            for step in T.Pipelined(*steps, num_stages=stages):
                 number, is_masked = visit(query_route, item, head, block, step)
                 first_row = number * block_m
-                tile = Tile(item, head, first_row, first_key, (block_n, block_m), transposed=True)
-                T.copy(q[item, head, first_row, 0], q_tile)
-                T.copy(d_out[item, head, first_row, 0], d_out_tile)
-                T.copy(statistics[item, head, 0, first_row], row_tile)
+                tile = Tile(
+                    sequence, head, first_row, first_key, (block_n, block_m), transposed=True
+                )
+                load(q, sequence.queries, head, first_row, q_tile)
+                load(d_out, sequence.queries, head, first_row, d_out_tile)
+                T.copy(statistics[item, head, 0, kept_start + first_row], row_tile)
                 T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(v_tile, d_out_tile, slopes, transpose_B=True, clear_accum=True)
                 differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
@@ -222,23 +286,24 @@ def flash_attn_backward(
                     T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True, clear_accum=True)
                 T.gemm(d_scores, q_tile, dk_total)
                 if sums_dq:
-                    T.atomic_add(dq_sum[item, head, first_row, 0], dq_share)
+                    T.atomic_add(dq_sum[item, head, kept_start + first_row, 0], dq_share)
         multiply(dk_total, scale)
-        T.copy(dk_total, dk[item, kv_head, first_key, 0])
-        T.copy(dv_total, dv[item, kv_head, first_key, 0])
+        store(dk_total, dk, sequence.keys, kv_head, first_key, 0)
+        store(dv_total, dv, sequence.keys, kv_head, first_key, 0)
 
     # dQ, from its sum.
     if sums_dq:
-        with T.Kernel(*rows_grid, threads=128, name="round_dq") as (block, head, item):
+        with T.Kernel(*rows_grid, threads=128, name="round_dq") as (x, y, item):
             total = T.alloc_fragment((ROWS, block_k), T.float32)
-            T.copy(dq_sum[item, head, block * ROWS, 0], total)
+            sequence, head, block = find_tile((x, y, item), heads, row_plan, diagonal)
+            T.copy(dq_sum[item, head, workspace_start(sequence, overhang) + block * ROWS, 0], total)
             multiply(total, scale)
-            T.copy(total, dq[item, head, block * ROWS, 0])
+            store(total, dq, sequence.queries, head, block * ROWS, 0)
 
     # Or dQ by itself. A block owns `block_n` queries and walks the keys.
     if not sums_dq:
-        grid = T.ceildiv(q_length, block_n), heads, batch
-        with T.Kernel(*grid, threads=threads, name="queries") as (block, head, item):
+        grid = grid_of(q_length, block_n, heads, query_plan)
+        with T.Kernel(*grid, threads=threads, name="queries") as (x, y, item):
             q_tile = T.alloc_shared((block_n, block_k), dtype)
             d_out_tile = T.alloc_shared((block_n, block_v), dtype)
             row_tile = T.alloc_shared((STATISTICS, block_n), T.float32)
@@ -249,25 +314,26 @@ def flash_attn_backward(
             d_scores = T.alloc_fragment((block_n, block_m), dtype)
             total = T.alloc_fragment((block_n, block_k), T.float32)
 
-            first_row = block * block_n
+            sequence, head, block = find_tile((x, y, item), heads, query_plan, diagonal)
+            first_row, kept_start = block * block_n, workspace_start(sequence, overhang)
             kv_head = head // (heads // kv_heads)
-            steps = count_key_steps(key_route, item, head, block, (block_n, block_m), rules)
-            T.copy(q[item, head, first_row, 0], q_tile)
-            T.copy(d_out[item, head, first_row, 0], d_out_tile)
-            T.copy(statistics[item, head, 0, first_row], row_tile)
+            steps = key_steps(key_route, sequence, head, block, (block_n, block_m), rules)
+            load(q, sequence.queries, head, first_row, q_tile)
+            load(d_out, sequence.queries, head, first_row, d_out_tile)
+            T.copy(statistics[item, head, 0, kept_start + first_row], row_tile)
             T.clear(total)
-            for step in T.Pipelined(steps, num_stages=stages):
+            for step in T.Pipelined(*steps, num_stages=stages):
                 number, is_masked = visit(key_route, item, head, block, step)
-                tile = Tile(item, head, first_row, number * block_m, (block_n, block_m))
-                T.copy(k[item, kv_head, tile.first_key, 0], k_tile)
-                T.copy(v[item, kv_head, tile.first_key, 0], v_tile)
+                tile = Tile(sequence, head, first_row, number * block_m, (block_n, block_m))
+                load(k, sequence.keys, kv_head, tile.first_key, k_tile)
+                load(v, sequence.keys, kv_head, tile.first_key, v_tile)
                 T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
                 differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
                 T.copy(slopes, d_scores)
                 T.gemm(d_scores, k_tile, total)
             multiply(total, scale)
-            T.copy(total, dq[item, head, first_row, 0])
+            store(total, dq, sequence.queries, head, first_row, 0)
 
     # dMask. A block owns a tile of it, and sums dS over everything that the mask is broadcast to.
     if mask_grad:
@@ -292,16 +358,18 @@ def flash_attn_backward(
             for use in T.serial(uses):
                 item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
                 kv_head = head // (heads // kv_heads)
+                sequence = dense_sequence(item, diagonal)
                 for step in T.serial(row_tiles):
                     first_row = (row + step) * block_m
-                    tile = Tile(item, head, first_row, first_key, (block_m, block_m))
+                    tile = Tile(sequence, head, first_row, first_key, (block_m, block_m))
                     T.copy(q[item, head, first_row, 0], q_tile)
                     T.copy(k[item, kv_head, first_key, 0], k_tile)
                     T.copy(v[item, kv_head, first_key, 0], v_tile)
                     T.copy(d_out[item, head, first_row, 0], d_out_tile)
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
-                    differentiate(scores, slopes, tile, True, reader(statistics, tile), rules)
+                    statistic = reader(statistics, tile)
+                    differentiate(scores, slopes, tile, True, statistic, rules, through_cap=False)
                     for i, j in T.Parallel(block_m, block_m):
                         total[i, j] += slopes[i, j]
 

@@ -29,8 +29,8 @@ def in_float64(place, attention):
     return with_gradients(lambda *x: attention(*x, causal_lower_right(5, 7)), (q, k, k), q)
 
 
-def nested(layout, place, attention):
-    parts = [place.randn(length, 2, 8, dtype=torch.float16) for length in (3, 5)]
+def nested(layout, dtype, place, attention):
+    parts = [place.randn(length, 2, 8, dtype=dtype) for length in (3, 5)]
     q = torch.nested.nested_tensor(parts, layout=layout).transpose(1, 2)
     q = q.contiguous() if layout == torch.strided else q
     return attention(q, q, q).unbind()
@@ -53,8 +53,8 @@ def in_forward_mode(place, attention):
 
 CALLS = {
     "float64": (in_float64, "the dtype is float64"),
-    "jagged": (partial(nested, torch.jagged), "nested tensor"),
-    "strided_nested": (partial(nested, torch.strided), "nested tensor"),
+    "jagged": (partial(nested, torch.jagged, torch.float64), "nested tensor"),
+    "strided_nested": (partial(nested, torch.strided, torch.float16), "nested tensor"),
     "wide_gradient": (with_wide_gradient, "head size above 256"),
     "wide_heads": (with_wide_heads, "head size is above 512"),
     "forward_mode": (in_forward_mode, "forward-mode derivative"),

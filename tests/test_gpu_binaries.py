@@ -91,6 +91,28 @@ def test_attention_with_masks_and_dropout(compiler, size, rules, dtype):
     compiler(_inspect.build_flash_attn, q, q, q, **options)
 
 
+@pytest.mark.sweep(keep=1, per=["compiler"])
+@each("size", [64, 128])
+@each("backward", [False, True])
+@each("options", ["packed", "window", "packed window sinks", "softcap", "alibi"])
+def test_attention_for_language_models(compiler, options, backward, size):
+    q = meta(1, 16, 16384, size)
+    flags = dict.fromkeys(options.split(), True)
+    compiler(_inspect.build_flash_attn, q, q, q, causal=True, backward=backward, **flags)
+
+
+@pytest.mark.sweep(keep=1, per=["compiler"])
+@each("size", [64, 128, 256])
+@each("slots", [16, 64, 256, 8192])
+def test_decoding_from_a_cache(compiler, slots, size):
+    def build(target, *tensors):
+        build = _inspect.build_flash_attn(target, *tensors, cached=True, paged=slots < 8192)
+        assert ("fills `v_tile` by TMA" in build.report) == (target == "sm_90a")
+        return build
+
+    compiler(build, meta(8, 32, 1, size), *[meta(8, 8, slots, size)] * 2)
+
+
 @pytest.mark.sweep(keep=1, per=["compiler", "shape"])
 @each("dtype", DTYPES)
 @each("transposed", ["", "a", "b", "ab"])

@@ -1,6 +1,7 @@
 """Hugging Face's models with `attn_implementation="tilelang"`, and under `enable()`."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import tilelang_torch as tlt
 from helpers import each, on, our_kernels, output_of, start_python
 from tilelang_torch import _accuracy
+from tilelang_torch._transformers_masks import DeferredMask
 
 PUBLISHED = {
     "gpt2": "openai-community/gpt2",
@@ -144,11 +146,114 @@ def test_gradients_of_a_left_padded_batch(place, transformers):
     )
 
 
-@each("option", ["softcap", "s_aux"])
-def test_a_feature_that_we_lack_is_never_ignored(transformers, option):
-    q = torch.zeros(1, 2, 9, 64)
-    with pytest.raises(ValueError, match=f"{option}.*eager"):
-        transformers.AttentionInterface()["tilelang"](None, q, q, q, None, **{option: 1.0})
+DECODERS = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+def decoders(transformers, name, place):
+    """One model with our attention, with eager attention, and with that in float64."""
+    sizes = {**WIDTHS, **TEXT, "intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 64}
+    config = transformers.AutoConfig.for_model(
+        name, **sizes, **DECODERS[name], initializer_range=0.1
+    )
+    experts = {"experts_implementation": "eager"} if name == "gpt_oss" else {}
+    model = transformers.AutoModelForCausalLM.from_config(config, **experts).to(place.device)
+    models = [copy.deepcopy(model).to(dtype) for dtype in (torch.float32,) * 2 + (torch.float64,)]
+    for each_model, attention in zip(models, ("tilelang", "eager", "eager"), strict=True):
+        each_model.set_attn_implementation(attention)
+    return models
+
+
+def check_steps(ours, plain, exact):
+    """Each is a step's logits, and then its gradients."""
+    _accuracy.check_result(ours[0], plain[0], exact[0])
+    _accuracy.check_gradients(ours[1:], plain[1:], exact[1:])
+
+
+def training_step(model, tokens, **inputs):
+    logits = model.train()(tokens, use_cache=False, **inputs).logits
+    if "attention_mask" in inputs:
+        logits = logits[inputs["attention_mask"].bool()]
+    gradients = torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
+    return logits.detach(), *gradients
+
+
+@each("padded", [False, True])
+@each("name", list(DECODERS))
+@on("cpu", "gpu")
+def test_decoders_generate_and_train(place, transformers, name, padded):
+    def generated(model):
+        options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+        result = model.eval().generate(
+            tokens, attention_mask=real, **options, output_logits=True, return_dict_in_generate=True
+        )
+        return result.sequences, torch.stack(result.logits)
+
+    models = decoders(transformers, name, place)
+    tokens = torch.randint(3, 512, (2, 20)).to(place.device)
+    real = torch.ones_like(tokens)
+    real[1, 1:7] = not padded  # In float64, eager attention gives NaN to a row that sees no key.
+    with our_kernels():
+        sequences, logits = zip(*map(generated, models), strict=True)
+        check_steps(*(training_step(model, tokens, attention_mask=real) for model in models))
+    assert torch.equal(sequences[0], sequences[1])
+    _accuracy.check_result(*logits)
+
+
+@each("name", list(DECODERS))
+@on("cpu", "gpu")
+def test_decoders_train_on_packed_batches_with_no_mask(place, transformers, name, monkeypatch):
+    ours, *eager = decoders(transformers, name, place)
+    tokens = torch.randint(3, 512, (1, 37)).to(place.device)
+    offsets = torch.tensor([0, 20, 25, 37], dtype=torch.int32, device=place.device)
+    packing = {
+        "position_ids": torch.cat([torch.arange(n) for n in (20, 5, 12)])[None].to(place.device),
+        **{f"cu_seq_lens_{side}": offsets for side in "qk"},
+        **{f"max_length_{side}": 20 for side in "qk"},
+    }
+
+    def one_by_one(model):
+        parts = (training_step(model, part) for part in tokens.split([20, 5, 12], 1))
+        logits, *gradients = zip(*parts, strict=True)
+        return torch.cat(logits, 1), *map(sum, gradients)
+
+    expected = list(map(one_by_one, eager))
+    if name != "gpt_oss":  # Without the offsets, these models' masks keep the sequences apart.
+        check_steps(training_step(ours, tokens, position_ids=packing["position_ids"]), *expected)
+    monkeypatch.setattr(DeferredMask, "built", property(lambda _: pytest.fail("a mask is built")))
+    checkpoint = getattr(
+        ours, "activation_checkpointing_enable", ours.gradient_checkpointing_enable
+    )
+    checkpoint()
+    with our_kernels():
+        check_steps(training_step(ours, tokens, **packing), *expected)
+    training_step(ours, tokens)  # A window alone needs none either.
+
+
+def test_a_mask_that_the_options_do_not_describe_is_obeyed(transformers):
+    """A model may ask for a window's mask, and not say so to its attention."""
+    recipe = {"batch_size": 1, "q_length": 9, "kv_length": 9, "q_offset": 0, "kv_offset": 0}
+    window = transformers.masking_utils.sliding_window_causal_mask_function(3)
+    mask = transformers.AttentionMaskInterface()["tilelang"](
+        **recipe, mask_function=window, local_size=3, use_vmap=False, device="cpu"
+    )
+    assert isinstance(mask, DeferredMask) and mask.sum() == 24
+    attention, q = transformers.AttentionInterface()["tilelang"], torch.randn(1, 2, 9, 64)
+    for options in ({}, {"sliding_window": 3}, {"sliding_window": 4}):
+        out = attention(None, q, q, q, mask, **options)[0].transpose(1, 2)
+        _accuracy.check(out, _accuracy.plain_attention, q, q, q, window_size=(2, 0))
+
+
+def test_float64_with_a_cap_and_sinks_is_handed_to_the_formula(transformers):
+    q, sinks, before = torch.randn(1, 2, 9, 64), torch.randn(2), tlt.stats().fallbacks
+    attention = partial(transformers.AttentionInterface()["tilelang"], softcap=2.0, s_aux=sinks)
+    narrow, wide = (attention(None, x, x, x, None, sliding_window=4)[0] for x in (q, q.double()))
+    torch.testing.assert_close(narrow, wide.float())
+    assert tlt.stats().fallbacks == before + 1
 
 
 def test_transformers_may_be_imported_first(transformers):

@@ -9,6 +9,7 @@ from . import _transformers as _transformers
 from . import _tuning_file
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
+from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from ._offload import offload
 from ._operators import registrations as _registrations  # noqa: F401
 from ._state import Stats, simulate, stats
@@ -21,6 +22,9 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "flash_attn_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
     "offload",
     "scaled_dot_product_attention",
     "simulate",

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _fallbacks, _shapes
+from . import _fallbacks, _jagged, _shapes
 from ._extension import TORCH_RELEASE
 from ._formulas import causal_mask, plain_attention, widened
 from ._operators import autocast
@@ -83,6 +83,11 @@ def attend(
         q, k, v, mask = map(autocast.cast, (q, k, v, mask))
     reason = _fallbacks.reason_for(q, k, v, mask)
     if reason is not None:
+        if reason == _fallbacks.NESTED and _jagged.suit_our_kernels(q, k, v, mask):
+            if q._ragged_idx == q.dim() - 2:  # type: ignore[attr-defined]
+                return _jagged.attend(q, k, v, dropout_p, is_causal, scale, enable_gqa)
+            values = q.values(), k.values(), v.values()  # Only the batch is ragged.
+            return _jagged.like(q, attend(*values, None, dropout_p, is_causal, scale, enable_gqa))
         if is_causal and (lower_right or mask is not None) and reason != _fallbacks.NESTED:
             mask, is_causal = _with_causal(mask, q, k, lower_right), False
         return _hand_over(reason, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
@@ -108,6 +113,46 @@ def attend(
     finally:
         if token is not None:
             within_drop_in.reset(token)
+
+
+def attend_with_rules(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    lower_right: bool,
+    rules: dict[str, Any],
+) -> Tensor:
+    """With a window, a cap or sinks, in four dimensions. PyTorch has only the formula for these."""
+    reason = _fallbacks.reason_for(q, k, v, mask)
+    if reason is None:
+        recording = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
+        token = within_drop_in.set(True) if recording else None
+        try:
+            out: Tensor = flash_attn(
+                q, k, v, mask, dropout_p, is_causal, scale=scale, lower_right=lower_right, **rules
+            )
+            return out
+        finally:
+            if token is not None:
+                within_drop_in.reset(token)
+    keep = None
+    if 0 < dropout_p < 1:
+        keep = torch.rand(*q.shape[:3], k.shape[2], device=q.device) >= dropout_p
+    with torch.autocast(q.device.type, enabled=False):
+        out = plain_attention(
+            *(widened(q), widened(k), widened(v), mask),
+            keep=keep,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            diagonal=k.shape[2] - q.shape[2] if lower_right else 0,
+            scale=scale,
+            **rules,
+        )
+    return _fallbacks.recorded(out.to(q.dtype), reason)
 
 
 def _hand_over(

@@ -75,6 +75,7 @@ def attention_specialization(
     dropout: float = 0.0,
     gradients: Sequence[Tensor | None] | None = None,
     deterministic: bool = False,
+    **options: bool,
 ) -> Specialization:
     """`tensors` are the forward operator's three inputs and three results. `mask` has rank 4.
 

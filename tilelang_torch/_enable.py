@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _fallbacks, _verify
+from . import _fallbacks, _jagged, _verify
 from ._attention import aten_attention, scaled_dot_product_attention
 from ._fallbacks import Options
 
@@ -91,10 +91,15 @@ def _route_eager_code(undo: ExitStack) -> None:
     _replace(undo, CausalBias, "_dispatch", staticmethod(scaled_dot_product_attention))
     jagged_attention = vars(jagged_operators)["jagged_scaled_dot_product_attention"]
 
-    def recorded_jagged_attention(*arguments: Any, **options: Any) -> Tensor:
+    def routed_jagged_attention(*arguments: Any, **options: Any) -> Tensor:
+        call = dict(zip(("query", "key", "value", "attn_mask"), arguments, strict=False)) | options
+        if _jagged.suit_our_kernels(
+            call["query"], call["key"], call["value"], call.get("attn_mask")
+        ):
+            return scaled_dot_product_attention(*arguments, **options)
         return _fallbacks.recorded(jagged_attention(*arguments, **options), _fallbacks.NESTED)
 
-    _replace(undo, jagged_operators, jagged_attention.__name__, recorded_jagged_attention)
+    _replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)
 
 
 def _route_compiled_code(undo: ExitStack) -> None:

@@ -4,6 +4,7 @@ They are what results are checked against, and what a second derivative differen
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,13 +25,14 @@ def plain_attention(
     *,
     keep: Tensor | None = None,
     dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
     """KV heads may be grouped. Dropout keeps the weights where `keep` is true.
 
-    The other options are those of `_weights`.
+    The other options are those of `plain_scores`.
     """
-    weights = _weights(q, _ungrouped(k, q), attn_mask, **options)
+    weights = _weights(plain_scores(q, k, attn_mask, **options), sinks).to(q.dtype)
     return plain_gemm(_dropped(weights, keep, dropout_p), _ungrouped(v, q))
 
 
@@ -43,14 +45,29 @@ def plain_attention_gradients(
     *,
     keep: Tensor | None = None,
     dropout_p: float = 0.0,
+    share: Tensor | None = None,
+    out: Tensor | None = None,
+    grad_lse: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and the scores, for tensors of four dimensions."""
+    """The gradients of q, k, v and the scores, for tensors of four dimensions.
+
+    Beside sinks or other keys, these keys have only a `share` of each row's weight, and of `out`.
+    """
     keys, values = _ungrouped(k, q), _ungrouped(v, q)
-    weights = _weights(q, keys, attn_mask, **options)
+    weights = _weights(plain_scores(q, keys, attn_mask, **options))
+    weights = (weights if share is None else weights * share[..., None]).to(q.dtype)
     grad_weights = _dropped(plain_gemm(grad_out, values.mT), keep, dropout_p)
-    grad_scores = weights * (grad_weights - (grad_weights * weights).sum(-1, keepdim=True))
-    grad_products = grad_scores * _scale(q, options.get("scale"))
+    delta = (grad_weights * weights).sum(-1)
+    if share is not None and out is not None:
+        delta = delta.where(share == 1, (grad_out * out).sum(-1))
+    if grad_lse is not None:
+        delta = (delta - grad_lse).to(q.dtype)
+    grad_scores = weights * (grad_weights - delta[..., None])
+    scale = _scale(q, options.get("scale"))
+    grad_products = grad_scores * scale
+    if softcap := options.get("softcap"):
+        grad_products = grad_products * (1 - (plain_gemm(q, keys.mT) * scale / softcap).tanh() ** 2)
     groups = k.shape[1], q.shape[1] // max(k.shape[1], 1)
     return (
         plain_gemm(grad_products, keys),
@@ -58,6 +75,35 @@ def plain_attention_gradients(
         plain_gemm(_dropped(weights, keep, dropout_p).mT, grad_out).unflatten(1, groups).sum(2),
         grad_scores,
     )
+
+
+def plain_scores(
+    q: Tensor,
+    k: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    diagonal: int = 0,
+    scale: float | None = None,
+    window_size: Sequence[int] | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """Query i stands at key i + `diagonal`. A hidden score is -inf."""
+    scores = plain_gemm(q, _ungrouped(k, q).mT) * _scale(q, scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if alibi_slopes is not None:
+        places, keys = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
+        scores = scores - alibi_slopes[..., None, None] * (places[:, None] + diagonal - keys).abs()
+    if attn_mask is not None:
+        hides = attn_mask.dtype == torch.bool
+        scores = scores.where(attn_mask, -math.inf) if hides else scores + attn_mask
+    left, right = window_size or (-1, -1)
+    if is_causal or right >= 0:
+        scores = scores.where(causal_mask(q, k, diagonal + (0 if is_causal else right)), -math.inf)
+    if left >= 0:
+        scores = scores.masked_fill(causal_mask(q, k, diagonal - left - 1), -math.inf)
+    return scores
 
 
 def causal_mask(q: Tensor, k: Tensor, diagonal: int) -> Tensor:
@@ -69,21 +115,12 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _weights(
-    q: Tensor,
-    k: Tensor,
-    attn_mask: Tensor | None,
-    is_causal: bool = False,
-    diagonal: int = 0,
-    scale: float | None = None,
-) -> Tensor:
-    scores = plain_gemm(q, k.mT) * _scale(q, scale)
-    if attn_mask is not None:
-        hides = attn_mask.dtype == torch.bool
-        scores = scores.where(attn_mask, -math.inf) if hides else scores + attn_mask
-    if is_causal:
-        scores = scores.where(causal_mask(q, k, diagonal), -math.inf)
-    return torch._safe_softmax(scores, -1).to(q.dtype)  # A row that sees no key gets zeros.
+def _weights(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """A row that sees no key gets zeros."""
+    if sinks is None:
+        return torch._safe_softmax(scores, -1)
+    column = sinks[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch._safe_softmax(torch.cat([scores, column], -1), -1)[..., :-1]
 
 
 def _scale(q: Tensor, scale: float | None) -> float:

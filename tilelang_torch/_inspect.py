@@ -25,15 +25,27 @@ def build_flash_attn(
     dropout: float = 0.0,
     backward: bool = False,
     deterministic: bool = False,
+    **options: bool,
 ) -> _compiler.Build:
-    """The tensors are on the meta device. Only the signs of `scale` and `dropout` matter."""
+    """The tensors are on the meta device. Only the signs of `scale` and `dropout` matter.
+
+    The options are `window`, `softcap`, `alibi`, `sinks`, `packed`, `cached` and `paged`.
+    """
     out, maxima, sums = flash_attn_forward(q, k, v, None, 0.0, None, causal, scale)
     gradients = None
     if backward:
         mask_gradient = mask if mask is not None and mask.requires_grad else None
         gradients = out, *(each.new_empty(each.shape) for each in (q, k, v)), mask_gradient
     specialization = _compiler.attention_specialization(
-        (q, k, v, out, maxima, sums), scale, causal, target, mask, dropout, gradients, deterministic
+        (q, k, v, out, maxima, sums),
+        scale,
+        causal,
+        target,
+        mask,
+        dropout,
+        gradients,
+        deterministic,
+        **options,
     )
     program = _compiler.shipped_program("flash_attn_backward" if backward else "flash_attn")
     return _compiler.build(program, specialization, target)

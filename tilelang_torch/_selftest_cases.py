@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, bfloat16, float16, float32
 
-from . import _accuracy
+from . import _accuracy, _references
 from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask
 from ._operators.gemm import gemm
 
@@ -170,7 +171,71 @@ class Attention:
             raise AssertionError(f"{dropped:.3f} of the weights are dropped, not {self.dropout}")
 
 
-Case = Gemm | Attention
+@dataclass(frozen=True)
+class Packed:
+    """A causal packed batch with a window, a cap, ALiBi and sinks. Pages have no backward."""
+
+    lengths: tuple[int, ...]
+    page_size: int | None = None
+
+    def __str__(self) -> str:
+        flags = {f"pages of {self.page_size}": bool(self.page_size), "backward": not self.page_size}
+        return _describe("packed attention", self.lengths, bfloat16, flags)
+
+    @property
+    def flop(self) -> float:
+        return (2 if self.page_size else 7) * 4 * 128 * sum(length**2 for length in self.lengths)
+
+    def inputs(self, device: torch.device) -> Inputs:
+        """q, k, v, the slopes, the offsets, the pages' numbers, the sinks and the gradient."""
+        randn, tokens, count = (
+            _random_tensors(bfloat16, device),
+            sum(self.lengths),
+            len(self.lengths),
+        )
+        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
+        shape, pages = (1, 2, tokens, 128), None
+        if self.page_size:
+            shape = count * math.ceil(max(self.lengths) / self.page_size), 2, self.page_size, 128
+            pages = torch.arange(shape[0], device=device).flip(0).view(count, -1).int()
+        q, grad_out = randn(2, 1, 4, tokens, 128)
+        slopes = randn(4).float().abs() / 64
+        return q, randn(*shape), randn(*shape), slopes, offsets, pages, randn(4), grad_out
+
+    def run(self, inputs: Inputs) -> Sequence[Tensor]:
+        saved = flash_attn_forward(*self._forward(inputs))
+        if self.page_size:
+            return [*saved]
+        return [*saved, *flash_attn_backward(*self._backward(inputs, saved))[:3]]
+
+    def run_pytorch(self, inputs: Inputs) -> object:
+        call = _references.named(flash_attn_forward, self._forward(inputs))
+        return _references.FORMULAS[flash_attn_forward]({**call, "keep": None}, lambda x: x)
+
+    def judge(self, inputs: Inputs) -> Judge:
+        def check(results: Sequence[Tensor]) -> list[_accuracy.Accuracy]:
+            saved, gradients = results[:3], results[3:]
+            accuracies = _references.judge_of(flash_attn_forward, self._forward(inputs))(saved)
+            if gradients:
+                arguments = self._backward(inputs, saved)
+                accuracies += _references.judge_of(flash_attn_backward, arguments)(gradients)
+            return accuracies
+
+        return check
+
+    def _rules(self, inputs: Inputs) -> list[Any]:
+        slopes, offsets = inputs[3:5]
+        return [[300, 0], 20.0, slopes, offsets, offsets, max(self.lengths)]
+
+    def _forward(self, inputs: Inputs) -> list[Any]:
+        return [*inputs[:3], None, 0.0, None, True, None, True, *self._rules(inputs), *inputs[5:7]]
+
+    def _backward(self, inputs: Inputs, saved: Sequence[Tensor]) -> list[Any]:
+        options = None, 0.0, None, True, None, True, False, False, None
+        return [inputs[7], *inputs[:3], *saved, *options, *self._rules(inputs)]
+
+
+Case = Gemm | Attention | Packed
 
 
 def _describe(name: str, shape: Sequence[int], dtype: torch.dtype, flags: dict[str, bool]) -> str:
@@ -211,6 +276,8 @@ FULL: list[Case] = [
     Attention((2, 2, 500, 256), causal=True, backward="atomic"),
     Attention((2, 8, 1, 128), keys=3000, group=4),
     Attention((2, 2, 500, 64), float32, causal=True, backward="atomic"),
+    Packed((700, 0, 33, 1100)),
+    Packed((500, 1, 130), page_size=16),
 ]
 
 TIMED: list[Case] = [

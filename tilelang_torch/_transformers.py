@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import attend
+from . import _fallbacks
+from ._attention import attend, attend_with_rules
+from ._flash_attn import flash_attn_varlen_func
 from ._imports import after_import
+from ._operators import autocast
+from ._transformers_masks import DeferredMask, deferring, sequence_numbers
 
 NAME = "tilelang"
 
@@ -29,36 +33,82 @@ def attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, head size), and gives (batch, length, heads, head size)."""
-    for name, feature in (("softcap", "capped scores"), ("s_aux", "attention sinks")):
-        if options.get(name) is not None:
-            raise ValueError(
-                f'attn_implementation="{NAME}" has no {feature}, which this model uses ({name}). '
-                'Use attn_implementation="eager".'
-            )
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    # A mask holds causality, padding and windows. Without one, a lone query sees every key.
-    causal = False
-    if is_causal and attention_mask is None and query.shape[2] > 1:
-        causal = True
+    window, offsets = options.get("sliding_window"), options.get("cu_seq_lens_q")
+    rules: dict[str, Any] = {
+        "softcap": options.get("softcap") or 0.0,
+        "sinks": options.get("s_aux"),
+    }
+    queries, keys = query.shape[2], key.shape[2]
 
-    mask = attention_mask
+    # A mask holds causality, padding and windows. Without one, a lone query stands at the last key.
+    mask, lower_right = attention_mask, queries == 1
+    if isinstance(mask, DeferredMask):
+        is_described = is_causal and mask.is_causal_within(window, offsets)
+        mask, lower_right = None if is_described else mask.built, True
+    causal = bool(is_causal) and mask is None and queries > 1
+    if mask is None and window is not None and keys > window:
+        rules["window_size"] = window - 1, 0 if causal else window - 1
     if position_bias is not None:
-        if mask is None:
-            mask = position_bias
-        elif mask.dtype == torch.bool:
-            mask = position_bias.where(mask, -torch.inf)
-        else:
-            mask = position_bias + mask
-    out = attend(query, key, value, mask, dropout, causal, scaling, enable_gqa=True)
+        mask = _joined(position_bias, mask)
+
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = map(autocast.cast, (query, key, value))
+    if offsets is not None:
+        key_offsets = options.get("cu_seq_lens_k", offsets)
+        if mask is None and _fallbacks.reason_for(query, key, value, None) is None:
+            tokens = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+            longest = options.get("max_length_q", queries), options.get("max_length_k", keys)
+            out = flash_attn_varlen_func(
+                *tokens,
+                offsets.int(),
+                key_offsets.int(),
+                *longest,
+                dropout,
+                scaling,
+                causal,
+                **rules,
+            )
+            return out.unflatten(0, (-1, queries)), None
+        rows = sequence_numbers(offsets, query.shape[0], queries)[:, None, :, None]
+        mask = _joined(
+            mask, rows == sequence_numbers(key_offsets, key.shape[0], keys)[:, None, None]
+        )
+
+    if rules["softcap"] or rules["sinks"] is not None or "window_size" in rules:
+        out = attend_with_rules(
+            query, key, value, mask, dropout, causal, scaling, lower_right, rules
+        )
+    else:
+        out = attend(
+            query,
+            key,
+            value,
+            mask,
+            dropout,
+            causal,
+            scaling,
+            True,
+            causal and lower_right and queries != keys,
+        )
     return out.transpose(1, 2).contiguous(), None
+
+
+def _joined(mask: Tensor | None, other: Tensor | None) -> Tensor | None:
+    """`mask` is a float one if either is."""
+    if mask is None or other is None:
+        return other if mask is None else mask
+    if other.dtype != torch.bool:
+        return mask + other
+    return mask & other if mask.dtype == torch.bool else mask.where(other, -torch.inf)
 
 
 def _register(models: ModuleType) -> None:
     masks = sys.modules.get("transformers.masking_utils")
     # Without a mask function a model would ignore padding, so an old release gets neither.
     if masks is not None and hasattr(masks, "AttentionMaskInterface"):
-        masks.AttentionMaskInterface.register(NAME, masks.sdpa_mask)
+        masks.AttentionMaskInterface.register(NAME, deferring(masks.sdpa_mask))
         models.AttentionInterface.register(NAME, attention)
 
 

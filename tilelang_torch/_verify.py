@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _references
-from ._operators.attention import composite_flash_attn, flash_attn
+from ._operators.attention import composite_flash_attn, flash_attn, named
 from ._state import stats
 
 # Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.
@@ -42,7 +43,8 @@ def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
         return results
 
     # A kind of call stays under suspicion from the loading of a kernel until a check has passed.
-    kind = operator, *map(_kind, arguments)
+    call = named(operator, arguments)
+    kind = operator, *(_kind(argument) for name, argument in call.items() if name != "max_seqlen_q")
     if after.compiles + after.disk_hits > before.compiles + before.disk_hits:
         passed.discard(kind)
     if kind in passed or (arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -61,11 +63,13 @@ def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
 def _kind(argument: object) -> object:
     if isinstance(argument, Tensor):
         return argument.device, argument.dtype
+    if isinstance(argument, list):
+        return tuple(argument)
     return argument > 0 if isinstance(argument, float) else argument
 
 
 def _check(operator: Any, arguments: Sequence[Any], results: Any) -> None:
-    call = _references.named(operator, arguments)
+    call = dict(islice(named(operator, arguments).items(), len(arguments)))
     text = ", ".join(f"{name}={_describe(argument)}" for name, argument in call.items())
     try:
         _references.judge_of(operator, arguments)(results)

@@ -4,8 +4,26 @@
 #include <optional>
 
 #include "jit/executor.h"
+#include "jit/packed_batch.h"
 
 namespace tlt::jit {
+
+/// With a window, a packed batch or a cache, a kernel adds up to three lengths in 32 bits.
+inline constexpr int64_t kLongestSequence = int64_t{1} << 29;
+
+/// The keys that a query sees before its own place, and, if the call is causal, after it.
+struct Window {
+  int64_t left = kLongestSequence;
+  int64_t right = 0;
+};
+
+/// What says which of a cache's slots are in use. Each tensor has an int32 for each sequence.
+struct CacheUse {
+  std::optional<TensorArgument> lengths;  ///< Before the call. Without them, zero.
+  std::optional<TensorArgument> items;
+  std::optional<TensorArgument> pads;
+  int64_t appended = 0;  ///< Adds to each length.
+};
 
 /// The shapes are those that the programs declare. The last dimension of each result is packed.
 struct AttentionOperands {
@@ -23,6 +41,17 @@ struct AttentionOperands {
   double scale = 1;
   bool causal = false;
   bool lower_right = false;
+  std::optional<Window> window{};
+  double softcap = 0;
+  /// (sequences, heads, queries) and (1, heads, queries), with strides of zero.
+  std::optional<TensorArgument> alibi_slopes{};
+  std::optional<TensorArgument> sinks{};
+  std::optional<PackedBatch> packed{};
+  // The rest is only for the forward.
+  std::optional<CacheUse> cache{};
+  /// int32, (sequences, pages). The items of k and v are then pages.
+  std::optional<TensorArgument> pages{};
+  int64_t splits = 0;  ///< If positive, the blocks that share a tile's keys where several would.
 };
 
 struct AttentionGradients {
@@ -40,5 +69,10 @@ struct AttentionGradients {
 void attention_forward(const AttentionOperands& operands, Executor& executor);
 void attention_backward(const AttentionOperands& operands, AttentionGradients gradients,
                         Executor& executor);
+
+/// A tensor's stand-in where it is absent. It is empty, so every load from it gives zero.
+inline TensorArgument or_empty(const std::optional<TensorArgument>& tensor) {
+  return tensor.value_or(TensorArgument{.dtype = DType::Int32, .rank = 1});
+}
 
 }  // namespace tlt::jit

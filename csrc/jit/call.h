@@ -11,8 +11,8 @@
 
 namespace tlt::jit {
 
-inline constexpr int kMaxConstants = 24;
-inline constexpr int kMaxTensors = 20;
+inline constexpr int kMaxConstants = 32;
+inline constexpr int kMaxTensors = 24;
 inline constexpr int kMaxScalars = 16;
 
 /// Of one dimension. A kernel counts in 32 bits, and rounds sizes up to whole tiles.

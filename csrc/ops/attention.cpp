@@ -10,18 +10,13 @@
 namespace tlt::ops {
 namespace {
 
-constexpr int64_t kLargestHead = 512;
 constexpr int64_t kLargestHeadBackward = 256;
 
 using Results = std::tuple<Tensor, Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
-                           const std::optional<Tensor>& mask, double dropout_p,
-                           const std::optional<Tensor>& seed, bool is_causal,
-                           std::optional<double> scale, bool lower_right) {
-  AttentionInputs inputs(
-      "flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right}, kLargestHead);
+Results attend(const AttentionArguments& arguments) {
+  AttentionInputs inputs("flash_attn", arguments, kLargestHead);
   jit::AttentionOperands& operands = inputs.operands;
   const Place& place = inputs.q.place;
   Results results{allocate(operands.out, place), allocate(operands.maxima, place),
@@ -31,6 +26,21 @@ Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
     jit::attention_forward(operands, executor);
   }
   return results;
+}
+
+/// `deterministic` is for the backward, to which autograd hands it.
+Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
+                           const OptionalTensor& mask, double dropout_p, const OptionalTensor& seed,
+                           bool is_causal, std::optional<double> scale, bool lower_right,
+                           const WindowSize& window_size, double softcap,
+                           const OptionalTensor& alibi_slopes, const OptionalTensor& cu_seqlens_q,
+                           const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q,
+                           const OptionalTensor& block_table, const OptionalTensor& sinks,
+                           bool /*deterministic*/) {
+  const AttentionOptions options{
+      given(window_size),  softcap,      given(alibi_slopes), given(sinks), given(cu_seqlens_q),
+      given(cu_seqlens_k), max_seqlen_q, given(block_table)};
+  return attend({q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options});
 }
 
 /// A tensor that the forward gave, or its gradient, which must be like `expected`.
@@ -47,14 +57,18 @@ TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
   return input;
 }
 
-Gradients flash_attn_backward(const Tensor& grad_out, const Tensor& q, const Tensor& k,
-                              const Tensor& v, const Tensor& out, const Tensor& maxima,
-                              const Tensor& sums, const std::optional<Tensor>& mask,
-                              double dropout_p, const std::optional<Tensor>& seed, bool is_causal,
-                              std::optional<double> scale, bool lower_right, bool mask_grad,
-                              bool deterministic, const std::optional<Tensor>& grad_sums) {
+Gradients flash_attn_backward(
+    const Tensor& grad_out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+    const Tensor& maxima, const Tensor& sums, const OptionalTensor& mask, double dropout_p,
+    const OptionalTensor& seed, bool is_causal, std::optional<double> scale, bool lower_right,
+    bool mask_grad, bool deterministic, const OptionalTensor& grad_sums,
+    const WindowSize& window_size, double softcap, const OptionalTensor& alibi_slopes,
+    const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q) {
+  const AttentionOptions options{
+      given(window_size),  softcap,     given(alibi_slopes), nullptr, given(cu_seqlens_q),
+      given(cu_seqlens_k), max_seqlen_q};
   AttentionInputs inputs("flash_attn_backward",
-                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right},
+                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
                          kLargestHeadBackward);
   jit::AttentionOperands& operands = inputs.operands;
   operands.out = saved(inputs.q, "out", out, operands.out);
@@ -91,7 +105,7 @@ Gradients flash_attn_backward(const Tensor& grad_out, const Tensor& q, const Ten
   return results;
 }
 
-/// As `torch.randint(2**62, (1,))` draws it.
+/// As `torch.randint(2**62, ())` draws it.
 Tensor draw_seed(const Place& place) {
   using torch::stable::detail::from;
   TensorArgument layout{.dtype = DType::Int64, .rank = 1, .sizes = {1}, .strides = {1}};
@@ -103,13 +117,15 @@ Tensor draw_seed(const Place& place) {
 
 // To autograd and to tracers this is a composite over the inner operator, in Python.
 // Every other call comes straight here, which saves a second dispatch and needs no Python.
-Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v,
-                  const std::optional<Tensor>& mask, double dropout_p, bool is_causal,
-                  std::optional<double> scale, bool lower_right) {
-  std::optional<Tensor> seed;
+Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
+                  double dropout_p, bool is_causal, std::optional<double> scale, bool lower_right,
+                  const WindowSize& window_size, double softcap, const OptionalTensor& alibi_slopes,
+                  const OptionalTensor& sinks) {
+  OptionalTensor seed;
   if (needs_seed(dropout_p)) seed = draw_seed(Input("flash_attn", "q", q).place);
+  const AttentionOptions options{given(window_size), softcap, given(alibi_slopes), given(sinks)};
   return std::get<0>(
-      flash_attn_forward(q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right));
+      attend({q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options}));
 }
 
 void add_kernels(auto& library) {
@@ -122,16 +138,22 @@ void add_kernels(auto& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
   library.def(
       "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, float dropout_p=0.0, "
-      "bool is_causal=False, *, float? scale=None, bool lower_right=False) -> Tensor");
+      "bool is_causal=False, *, float? scale=None, bool lower_right=False, int[]? "
+      "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) -> "
+      "Tensor");
   library.def(
       "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
-      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False) "
+      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, int[]? "
+      "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
+      "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
+      "sinks=None, bool deterministic=False) "
       "-> (Tensor out, Tensor maxima, Tensor sums)");
   library.def(
       "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
       "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
       "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
-      "grad_sums=None) "
+      "grad_sums=None, int[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
+      "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0) "
       "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
 }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }

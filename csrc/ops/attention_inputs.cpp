@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/attention_options.h"
 #include "support/error.h"
 
 namespace tlt::ops {
@@ -10,30 +11,36 @@ namespace {
 
 enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize, kRank };
 
-void require_equal(Dimension dimension, const Input& input, const Input& other) {
-  constexpr std::array<const char*, kRank> kNames{"batch size", "number of heads", "length",
-                                                  "head size"};
-  require(input.sizes[dimension] == other.sizes[dimension], input.operator_name, ": ", input.name,
-          " has shape ", input.shape(), " and ", other.name, " has shape ", other.shape(),
-          ". Give them the same ", kNames[dimension], " (dimension ", static_cast<int>(dimension),
-          ").");
-}
-
-void check_inputs(const Input& q, const Input& k, const Input& v, int64_t largest_head) {
+void check_inputs(const Input& q, const Input& k, const Input& v, const AttentionOptions& options,
+                  int64_t largest_head) {
+  const int heads_at = options.is_cached ? kLength : kHeads;
+  const int length_at = options.is_cached ? kHeads : kLength;
+  const auto require_equal = [&](int dimension, const Input& input, const Input& other) {
+    require(input.sizes[dimension] == other.sizes[dimension], input.operator_name, ": ", input.name,
+            " has shape ", input.shape(), " and ", other.name, " has shape ", other.shape(),
+            ". Give them the same ",
+            dimension == kBatch      ? "batch size"
+            : dimension == heads_at  ? "number of heads"
+            : dimension == length_at ? "length"
+                                     : "head size",
+            " (dimension ", dimension, ").");
+  };
   for (const Input* input : {&q, &k, &v}) {
     input->require_same_kind_as(q);
     require(input->rank == kRank, q.operator_name, ": ", input->name, " has shape ", input->shape(),
-            ". Give it 4 dimensions: (batch, heads, length, head size).");
+            ". Give it 4 dimensions: (batch, ",
+            options.is_cached ? "length, heads" : "heads, length", ", head size).");
   }
-  for (const Dimension dimension : {kBatch, kHeadSize}) require_equal(dimension, k, q);
-  for (const Dimension dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
+  if (!options.is_cached && options.block_table == nullptr) require_equal(kBatch, k, q);
+  require_equal(kHeadSize, k, q);
+  for (const int dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
   for (const Input* input : {&q, &v}) {
     require(input->sizes[kHeadSize] <= largest_head, q.operator_name, ": ", input->name,
             " has head size ", input->sizes[kHeadSize], "; the limit is ", largest_head,
             ". Use PyTorch's attention for this call.");
   }
-  const int64_t heads = q.sizes[kHeads];
-  const int64_t kv_heads = k.sizes[kHeads];
+  const int64_t heads = q.sizes[heads_at];
+  const int64_t kv_heads = k.sizes[heads_at];
   require(heads == 0 || (kv_heads > 0 && heads % kv_heads == 0), q.operator_name, ": k has ",
           kv_heads, " heads and q has ", heads,
           ". Give k and v a number of heads that divides q's.");
@@ -76,9 +83,12 @@ TensorArgument one_float_a_row(const Input& q) {
 AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
                                  int64_t largest_head)
     : q(operator_name, "q", arguments.q),
-      k(operator_name, "k", arguments.k),
-      v(operator_name, "v", arguments.v) {
-  check_inputs(q, k, v, largest_head);
+      k(operator_name, arguments.options.is_cached ? "k_cache" : "k", arguments.k),
+      v(operator_name, arguments.options.is_cached ? "v_cache" : "v", arguments.v) {
+  check_inputs(q, k, v, arguments.options, largest_head);
+  if (arguments.options.is_cached) {
+    for (TensorArgument* input : {&q, &k, &v}) *input = with_heads_and_length_swapped(*input);
+  }
   const double dropout = arguments.dropout_p;
   if (!(dropout >= 0 && dropout <= 1)) {
     fail(operator_name, ": dropout_p is ", std::to_string(dropout),
@@ -98,6 +108,27 @@ AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArgum
               .lower_right = arguments.lower_right};
   if (arguments.mask) operands.mask = checked_mask(*arguments.mask, q, k);
   if (needs_seed(dropout)) operands.seed = checked_seed(arguments.seed, q);
+  add_options(arguments.options, q, operands);
+}
+
+TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {
+  std::swap(tensor.sizes[kHeads], tensor.sizes[kLength]);
+  std::swap(tensor.strides[kHeads], tensor.strides[kLength]);
+  return tensor;
+}
+
+Input checked_input(const Input& q, const char* name, const Tensor& tensor,
+                    std::initializer_list<DType> dtypes, std::initializer_list<int64_t> shape,
+                    const char* dimensions) {
+  const Input input(q.operator_name, name, tensor, dtypes);
+  input.require_same_place_as(q);
+  const auto suits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
+  if (!std::ranges::equal(input.shape().sizes, shape, suits)) {
+    const auto text = [](int64_t wanted) { return wanted < 0 ? "any" : cat(wanted); };
+    fail(q.operator_name, ": ", name, " has shape ", input.shape(), ". Give it ", dimensions,
+         ", which is (", join(std::span(shape), ", ", text), ") here.");
+  }
+  return input;
 }
 
 TensorArgument layout_like(const TensorArgument& model, int64_t columns) {

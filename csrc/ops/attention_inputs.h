@@ -2,11 +2,37 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "jit/attention_call.h"
 #include "ops/tensors.h"
 
 namespace tlt::ops {
+
+inline constexpr int64_t kLargestHead = 512;
+
+using OptionalTensor = std::optional<Tensor>;
+using WindowSize = std::optional<std::vector<int64_t>>;
+
+/// Null, or what an optional argument holds.
+template <class T>
+const T* given(const std::optional<T>& argument) {
+  return argument ? &*argument : nullptr;
+}
+
+/// What a language model may add to plain attention.
+struct AttentionOptions {
+  const std::vector<int64_t>* window_size = nullptr;
+  double softcap = 0;
+  const Tensor* alibi_slopes = nullptr;
+  const Tensor* sinks = nullptr;
+  const Tensor* cu_seqlens_q = nullptr;
+  const Tensor* cu_seqlens_k = nullptr;
+  int64_t max_seqlen_q = 0;
+  const Tensor* block_table = nullptr;
+  /// The tensors are (batch, length, heads, head size), and k and v are caches of any batch size.
+  bool is_cached = false;
+};
 
 struct AttentionArguments {
   const Tensor& q;
@@ -18,6 +44,7 @@ struct AttentionArguments {
   bool is_causal;
   std::optional<double> scale;
   bool lower_right;
+  AttentionOptions options{};
 };
 
 struct AttentionInputs {
@@ -31,6 +58,14 @@ struct AttentionInputs {
   /// With the layouts of the forward's results, but not their data.
   jit::AttentionOperands operands;
 };
+
+/// From (batch, length, heads, head size) to the programs' order, or back.
+TensorArgument with_heads_and_length_swapped(TensorArgument tensor);
+
+/// An input that must be on `q`'s device and have one of `dtypes`, and `shape`: -1 is any size.
+Input checked_input(const Input& q, const char* name, const Tensor& tensor,
+                    std::initializer_list<DType> dtypes, std::initializer_list<int64_t> shape,
+                    const char* dimensions);
 
 /// Dense, with `columns` innermost and the other dimensions in `model`'s order, so that a caller
 /// who transposed an input can transpose the result back and view it. The fake kernels do the same.

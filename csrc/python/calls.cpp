@@ -41,22 +41,48 @@ struct Recorder final : jit::Executor {
   Specialization last;
 };
 
+/// Only whether each is there reaches a kernel's key, so one tensor of integers stands for all.
+void add_options(const py::kwargs& options, jit::AttentionOperands& operands) {
+  const TensorArgument integers{.dtype = DType::Int32, .rank = 1, .sizes = {9}};
+  const TensorArgument floats{.rank = 3, .sizes = operands.q.sizes};
+  for (const auto& [key, value] : options) {
+    const auto name = key.cast<std::string>();
+    if (!value.cast<bool>()) continue;
+    operands.lower_right = true;
+    if (name == "window") {
+      operands.window = jit::Window{};
+    } else if (name == "softcap") {
+      operands.softcap = 1;
+    } else if (name == "alibi" || name == "sinks") {
+      (name == "alibi" ? operands.alibi_slopes : operands.sinks) = floats;
+    } else if (name == "packed") {
+      operands.packed = {integers, integers, operands.q.sizes[2]};
+    } else if (name == "cached") {
+      operands.cache = jit::CacheUse{};
+    } else {
+      require(name == "paged", "attention has no option named ", name);
+      operands.pages = integers;
+    }
+  }
+}
+
 Specialization attention_specialization(const std::array<py::object, 6>& tensors, double scale,
                                         bool causal, const std::string& target,
                                         const py::object& mask, double dropout,
                                         const std::optional<std::array<py::object, 5>>& gradients,
-                                        bool deterministic) {
+                                        bool deterministic, const py::kwargs& options) {
   const auto& [q, k, v, out, maxima, sums] = tensors;
-  const jit::AttentionOperands operands{.q = describe(q),
-                                        .k = describe(k),
-                                        .v = describe(v),
-                                        .out = describe(out),
-                                        .maxima = describe(maxima),
-                                        .sums = describe(sums),
-                                        .mask = describe_optional(mask),
-                                        .dropout = dropout,
-                                        .scale = scale,
-                                        .causal = causal};
+  jit::AttentionOperands operands{.q = describe(q),
+                                  .k = describe(k),
+                                  .v = describe(v),
+                                  .out = describe(out),
+                                  .maxima = describe(maxima),
+                                  .sums = describe(sums),
+                                  .mask = describe_optional(mask),
+                                  .dropout = dropout,
+                                  .scale = scale,
+                                  .causal = causal};
+  add_options(options, operands);
   Recorder recorder(target);
   if (gradients) {
     const auto& [d_out, dq, dk, dv, d_mask] = *gradients;

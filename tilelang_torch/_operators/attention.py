@@ -1,5 +1,9 @@
 """Attention's operators, their fake kernels for tracing, and the composite `flash_attn`."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +13,7 @@ from .library import library, require_one_device
 flash_attn = torch.ops.tilelang.flash_attn.default
 flash_attn_forward = torch.ops.tilelang.flash_attn_forward.default
 flash_attn_backward = torch.ops.tilelang.flash_attn_backward.default
+flash_attn_sinks_backward = torch.ops.tilelang.flash_attn_sinks_backward.default
 
 LARGEST_HEAD_SIZE = 512
 LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
@@ -16,7 +21,37 @@ LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
 
 def draw_seed(q: Tensor, dropout_p: float) -> Tensor | None:
     """From PyTorch's generator, so that `manual_seed`, checkpointing and graphs govern dropout."""
-    return torch.randint(2**62, (1,), device=q.device) if 0 < dropout_p < 1 else None
+    return torch.randint(2**62, (), device=q.device) if 0 < dropout_p < 1 else None
+
+
+def named(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """A call's arguments, with the defaults that the dispatcher leaves out."""
+    parameters = operator._schema.arguments
+    defaults = (each.default_value for each in parameters[len(arguments) :])
+    return dict(zip((each.name for each in parameters), (*arguments, *defaults), strict=True))
+
+
+def unit_of_maxima(
+    q: Tensor,
+    attn_mask: Tensor | None,
+    scale: float | None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> float:
+    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py."""
+    if (
+        softcap
+        or alibi_slopes is not None
+        or (attn_mask is not None and attn_mask.dtype != torch.bool)
+    ):
+        return 1.0
+    if scale is None:
+        return 1 / math.sqrt(max(q.shape[-1], 1))
+    return scale if scale > 0 else 1.0
+
+
+def log_sum_exp(maxima: Tensor, sums: Tensor, unit: float) -> Tensor:
+    return sums.log() + maxima * unit
 
 
 def composite_flash_attn(
@@ -29,10 +64,12 @@ def composite_flash_attn(
     *,
     scale: float | None = None,
     lower_right: bool = False,
+    **options: Any,
 ) -> Tensor:
     seed = draw_seed(q, dropout_p)
-    results = flash_attn_forward(q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right)
-    out: Tensor = results[0]
+    out: Tensor = flash_attn_forward(
+        q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
+    )[0]
     return out
 
 
@@ -68,10 +105,13 @@ def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
     return model.new_empty_strided((*model.shape[:3], head_size), (*strides, 1))
 
 
-def _fake_flash_attn_forward(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None, *options: object
-) -> tuple[Tensor, Tensor, Tensor]:
-    require_one_device("flash_attn", q=q, k=k, v=v, attn_mask=attn_mask)
+def tensors_of(operator: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
+    return {name: x for name, x in named(operator, arguments).items() if isinstance(x, Tensor)}
+
+
+def _fake_flash_attn_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    require_one_device("flash_attn", **tensors_of(flash_attn_forward, arguments))
+    q, k, v = arguments[:3]
     for name, tensor in {"q": q, "k": k, "v": v}.items():
         if tensor.dim() != 4:
             raise RuntimeError(
@@ -82,32 +122,22 @@ def _fake_flash_attn_forward(
     return _empty_in_order_of(q, v.shape[3]), maxima, torch.empty_like(maxima)
 
 
-def _fake_flash_attn_backward(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    maxima: Tensor,
-    sums: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    seed: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    lower_right: bool,
-    mask_grad: bool,
-    *options: object,
-) -> tuple[Tensor, ...]:
-    require_one_device(
-        "flash_attn_backward", grad_out=grad_out, q=q, k=k, v=v, out=out, attn_mask=attn_mask
-    )
-    dmask = q.new_empty(0)
-    if mask_grad and attn_mask is not None:
-        dmask = attn_mask.new_empty(attn_mask.shape)
-    return *(_empty_in_order_of(tensor, tensor.shape[3]) for tensor in (q, k, v)), dmask
+def _fake_flash_attn_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    require_one_device("flash_attn_backward", **tensors_of(flash_attn_backward, arguments))
+    call = named(flash_attn_backward, arguments)
+    mask, dmask = call["attn_mask"], call["q"].new_empty(0)
+    if call["mask_grad"] and mask is not None:
+        dmask = mask.new_empty(mask.shape)
+    return *(_empty_in_order_of(call[name], call[name].shape[3]) for name in "qkv"), dmask
 
 
+def _fake_sinks_backward(*arguments: Any) -> Tensor:
+    tensors = tensors_of(flash_attn_sinks_backward, arguments)
+    require_one_device("flash_attn_sinks_backward", **tensors)
+    return tensors["sinks"].new_empty(tensors["sinks"].shape)
+
+
+torch.library.register_fake(flash_attn_sinks_backward, _fake_sinks_backward, lib=library)
 torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=library)
 torch.library.register_fake(flash_attn_backward, _fake_flash_attn_backward, lib=library)
 library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")

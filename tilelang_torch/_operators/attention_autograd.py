@@ -14,56 +14,81 @@ from .attention import (
     flash_attn,
     flash_attn_backward,
     flash_attn_forward,
+    flash_attn_sinks_backward,
     keep_mask,
+    unit_of_maxima,
 )
 from .autograd import below_autograd, recorder, register, with_packed_rows
 
 within_drop_in = ContextVar("within_drop_in", default=False)
 """Whether the call being recorded may hand its second derivative to PyTorch, or must raise."""
 
+_NAMES = {
+    operator: [argument.name for argument in operator._schema.arguments]
+    for operator in (flash_attn_forward, flash_attn_backward)
+}
+
 
 def _refuse(derivative: str) -> NoReturn:
     raise NotImplementedError(
         f"flash_attn has no {derivative}. "
-        "Call tilelang_torch.scaled_dot_product_attention, which hands that to PyTorch."
+        "For plain attention, tilelang_torch.scaled_dot_product_attention hands that to PyTorch."
     )
+
+
+def _gradients_by_name(operator: Any, **gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(map(gradients.get, _NAMES[operator]))
 
 
 class FlashAttention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        q, k, v, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments
+        q, k, v, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:9]
+        ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q = arguments[9:15]
+        block_table, sinks, ctx.deterministic = arguments[15:]
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
-        ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, seed)
+        ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, seed, sinks, slopes, *offsets)
         ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
         ctx.within_drop_in = within_drop_in.get()
+        ctx.is_paged = block_table is not None
         return out, maxima, sums
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         grad_out, _, grad_sums = gradients
         if grad_out is None and grad_sums is None:
-            return (None,) * 9
-        *tensors, seed = ctx.saved_tensors
-        if grad_out is None:
-            grad_out = torch.zeros_like(tensors[3])
-        mask_grad = tensors[-1] is not None and ctx.needs_input_grad[3]
-        token = within_drop_in.set(ctx.within_drop_in)
+            return _gradients_by_name(flash_attn_forward)
+        q, k, v, out, maxima, sums, attn_mask, seed, sinks, slopes, *offsets = ctx.saved_tensors
+        needs = dict(zip(_NAMES[flash_attn_forward], ctx.needs_input_grad, strict=True))
+        if ctx.is_paged:
+            raise NotImplementedError(
+                "flash_attn has no gradient with a block_table. Call it under torch.no_grad()."
+            )
+        if needs["alibi_slopes"]:
+            raise NotImplementedError("flash_attn has no gradient for alibi_slopes. Detach them.")
+        grad_out = torch.zeros_like(out) if grad_out is None else with_packed_rows(grad_out)
+        grad_sums = None if grad_sums is None else with_packed_rows(grad_sums)
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+
+        # A second derivative by the formula would miss the sinks, which this call is not given.
+        token = within_drop_in.set(ctx.within_drop_in and sinks is None)
         try:
             dq, dk, dv, dmask = flash_attn_backward(
-                with_packed_rows(grad_out),
-                *tensors,
-                ctx.dropout_p,
-                seed,
-                *ctx.options,
-                mask_grad,
-                torch.are_deterministic_algorithms_enabled(),
-                None if grad_sums is None else with_packed_rows(grad_sums),
+                *(grad_out, q, k, v, out, maxima, sums, attn_mask, ctx.dropout_p, seed),
+                *(*ctx.options, needs["attn_mask"], deterministic, grad_sums),
+                *(ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q),
             )
         finally:
             within_drop_in.reset(token)
-        return dq, dk, dv, dmask if mask_grad else None, *(None,) * 5
+        dsinks = None
+        if needs["sinks"]:
+            unit = unit_of_maxima(q, attn_mask, ctx.options[1], ctx.softcap, slopes)
+            dsinks = flash_attn_sinks_backward(grad_out, out, maxima, sums, grad_sums, sinks, unit)
+        dmask = dmask if needs["attn_mask"] else None
+        return _gradients_by_name(
+            flash_attn_forward, q=dq, k=dk, v=dv, attn_mask=dmask, sinks=dsinks
+        )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -78,9 +103,10 @@ class FlashAttentionGradient(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options, _ = arguments
+        grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:15]
+        _, ctx.window_size, ctx.softcap, _, query_offsets, *_ = arguments[15:]
         ctx.save_for_backward(grad_out, q, k, v, attn_mask, seed)
-        ctx.within_drop_in = within_drop_in.get()
+        ctx.within_drop_in = within_drop_in.get() and query_offsets is None
         return below_autograd(flash_attn_backward, *arguments)
 
     @staticmethod
@@ -101,6 +127,8 @@ class FlashAttentionGradient(_SingleLevelFunction):
                 is_causal=is_causal,
                 diagonal=k.shape[2] - q.shape[2] if lower_right else 0,
                 scale=scale,
+                window_size=ctx.window_size,
+                softcap=ctx.softcap,
             )
             return *results, *([grad_scores.sum_to_size(attn_mask.shape)] if mask_grad else [])
 
@@ -109,13 +137,25 @@ class FlashAttentionGradient(_SingleLevelFunction):
             results, pull_back, *_ = torch.func.vjp(first_derivative, *inputs)
             second = pull_back(tuple(map(widened, gradients[: len(results)])))
         # The formula recomputes out, maxima and sums, so their share is already in the others'.
-        return *second[:4], None, None, None, second[4] if additive else None, *(None,) * 8
+        names = "grad_out", "q", "k", "v", "attn_mask"
+        return _gradients_by_name(flash_attn_backward, **dict(zip(names, second, strict=False)))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         _refuse("forward-mode derivative")
 
 
+class SinksGradient(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        return below_autograd(flash_attn_sinks_backward, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        _refuse("second derivative")
+
+
+register(flash_attn_sinks_backward, recorder(SinksGradient, flash_attn_sinks_backward))
 register(flash_attn, composite_flash_attn)
 register(flash_attn_forward, recorder(FlashAttention, flash_attn_forward))
 register(flash_attn_backward, recorder(FlashAttentionGradient, flash_attn_backward))

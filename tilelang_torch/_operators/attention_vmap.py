@@ -6,18 +6,28 @@ import torch
 from torch import Tensor
 
 from .._shapes import folded_mask
-from .attention import composite_flash_attn, flash_attn, flash_attn_backward, flash_attn_forward
+from .attention import (
+    composite_flash_attn,
+    flash_attn,
+    flash_attn_backward,
+    flash_attn_forward,
+    flash_attn_sinks_backward,
+)
 from .library import library
 from .vmap import Dimensions, mapped_first
 
 
 def _one_by_one(operator: Any, count: int, dimensions: Dimensions, arguments: Any) -> list[Tensor]:
-    columns = [
-        [argument] * count if dimension is None else argument.unbind(dimension)
-        for argument, dimension in zip(arguments, dimensions, strict=True)
-    ]
+    def calls_of(argument: Any, dimension: int | None) -> Any:
+        if not isinstance(dimension, int):
+            return [argument] * max(count, 1)
+        return argument.unbind(dimension) or [argument.sum(dimension, dtype=argument.dtype)]
+
+    # With no calls to make, one on zeros gives the shapes.
+    columns = map(calls_of, arguments, dimensions)
     results = [operator(*call) for call in zip(*columns, strict=True)]
-    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+    tuples = [result if isinstance(result, tuple) else (result,) for result in results]
+    return [torch.stack(parts)[:count] for parts in zip(*tuples, strict=True)]
 
 
 def _attention(
@@ -28,7 +38,8 @@ def _attention(
     mask, dropout_p, seed, *options = arguments[place:]
     if count == 0:
         dropout_p, seed = 0.0, None
-    if seed is not None:  # The weights that a seed keeps depend on the index in the batch.
+    # What a seed keeps depends on the index in the batch, and an option's tensor may too.
+    if seed is not None or any(isinstance(option, Tensor) for option in options):
         return _one_by_one(operator, count, dimensions, arguments)
 
     tensors = [
@@ -65,7 +76,12 @@ def _backward(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
     return (*gradients, dmask.reshape(count, *shape)), (0, 0, 0, 0)
 
 
+def _sinks_backward(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    return _one_by_one(flash_attn_sinks_backward, info.batch_size, dimensions, arguments)[0], 0
+
+
 # On this key the seed is drawn under vmap's `randomness`, even if no input is mapped.
 library.impl(flash_attn, composite_flash_attn, "FuncTorchVmapMode")
 torch.library.register_vmap(flash_attn_forward, _forward, lib=library)
 torch.library.register_vmap(flash_attn_backward, _backward, lib=library)
+torch.library.register_vmap(flash_attn_sinks_backward, _sinks_backward, lib=library)

@@ -55,7 +55,7 @@ def register(operator: Any, recorded: Callable[..., Any]) -> None:
     remaining_keys: dict[int, Any] = {}  # Making a key set costs more than finding one.
 
     def kernel(keys: Any, *arguments: object, **options: object) -> Any:
-        backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        backward = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments, **options)
         if backward or forward_ad._current_level >= 0:
             return recorded(*arguments, **options)
         bits = keys.raw_repr()

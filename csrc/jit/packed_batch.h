@@ -1,0 +1,36 @@
+// Sequences that follow one another in one tensor, and the plans by which blocks find their tiles.
+#pragma once
+
+#include "jit/executor.h"
+
+namespace tlt::jit {
+
+struct PackedBatch {
+  /// int32, with one more entry than there are sequences. They may hold anything.
+  TensorArgument query_offsets;
+  TensorArgument key_offsets;
+  int64_t longest_query = 0;  ///< Only guides the choice of tiles.
+
+  [[nodiscard]] int64_t sequences() const { return query_offsets.sizes[0] - 1; }
+  /// With the two that stand for the tensors' unused ends.
+  [[nodiscard]] int64_t planned_sequences() const { return sequences() + 2; }
+};
+
+/// Launches kernels/bound_sequences.py once, and kernels/plan_tiles.py for each plan.
+class TilePlanner {
+ public:
+  enum class Side : uint8_t { Queries, Keys };
+
+  TilePlanner(const PackedBatch& batch, int64_t query_rows, int64_t key_rows, Executor& executor);
+
+  /// For blocks that own `tile_rows` rows. Their tiles also cover `overhang` after each sequence.
+  TensorArgument plan(Side side, int64_t tile_rows, int64_t overhang = 0);
+
+ private:
+  int64_t sequences_;
+  std::array<int64_t, 2> rows_;
+  Executor& executor_;
+  TensorArgument bounds_;
+};
+
+}  // namespace tlt::jit

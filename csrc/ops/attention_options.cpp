@@ -1,0 +1,108 @@
+#include "ops/attention_options.h"
+
+#include <algorithm>
+#include <cfloat>
+
+#include "support/error.h"
+
+namespace tlt::ops {
+namespace {
+
+enum Dimension : uint8_t { kBatch, kHeads, kLength };
+
+constexpr int64_t kSmallestPage = 16;
+
+/// A bound on the right makes the call causal, with its diagonal moved by that much.
+void add_window(const std::vector<int64_t>& size, const Input& q,
+                jit::AttentionOperands& operands) {
+  require(size.size() == 2, q.operator_name, ": window_size is ", Shape{size},
+          ". Give (left, right), with -1 for no bound.");
+  const int64_t left = size[0];
+  const int64_t right = operands.causal ? 0 : size[1];
+  operands.causal = right >= 0;
+  if (left < 0 && right <= 0) return;
+  operands.window = {left < 0 ? jit::kLongestSequence : std::min(left, jit::kLongestSequence),
+                     std::clamp<int64_t>(right, 0, jit::kLongestSequence)};
+}
+
+jit::PackedBatch checked_batch(const AttentionOptions& options, const Input& q) {
+  require(options.cu_seqlens_q != nullptr && options.cu_seqlens_k != nullptr, q.operator_name,
+          ": only one of cu_seqlens_q and cu_seqlens_k is given. Pass both.");
+  require(q.sizes[kBatch] == 1, q.operator_name, ": q has shape ", q.shape(),
+          ". Give packed sequences a batch size of 1.");
+  const Input queries = checked_input(q, "cu_seqlens_q", *options.cu_seqlens_q, {DType::Int32},
+                                      {-1}, "(sequences + 1)");
+  require(queries.sizes[0] > 0, q.operator_name, ": cu_seqlens_q is empty. Start it with a zero.");
+  return {queries,
+          checked_input(q, "cu_seqlens_k", *options.cu_seqlens_k, {DType::Int32},
+                        {queries.sizes[0]}, "(sequences + 1)"),
+          options.max_seqlen_q};
+}
+
+/// As (sequences, heads, queries), from a tensor that has at least the heads.
+TensorArgument for_each_query(const Input& values, int64_t sequences, const Input& q) {
+  return {
+      .data = values.data,
+      .dtype = values.dtype,
+      .rank = 3,
+      .sizes = {sequences, q.sizes[kHeads], q.sizes[kLength]},
+      .strides = {values.rank == 2 ? values.strides[0] : 0, values.strides[values.rank - 1], 0}};
+}
+
+Input checked_slopes(const Tensor& slopes, int64_t sequences, const Input& q) {
+  const int64_t heads = q.sizes[kHeads];
+  return slopes.dim() == 2
+             ? checked_input(q, "alibi_slopes", slopes, {DType::Float32}, {sequences, heads},
+                             "(batch, heads)")
+             : checked_input(q, "alibi_slopes", slopes, {DType::Float32}, {heads}, "(heads)");
+}
+
+}  // namespace
+
+void add_options(const AttentionOptions& options, const Input& q,
+                 jit::AttentionOperands& operands) {
+  if (options.softcap != 0) {
+    if (!(options.softcap >= FLT_MIN && options.softcap <= FLT_MAX)) {
+      fail(q.operator_name, ": softcap is ", std::to_string(options.softcap),
+           ". Pass a positive float32, or 0 for no cap.");
+    }
+    operands.softcap = options.softcap;
+  }
+  if (options.window_size != nullptr) add_window(*options.window_size, q, operands);
+  if (options.cu_seqlens_q != nullptr || options.cu_seqlens_k != nullptr) {
+    require(!operands.mask, q.operator_name,
+            ": attn_mask is given with packed sequences. Leave it out.");
+    operands.packed = checked_batch(options, q);
+  }
+
+  const int64_t sequences = operands.packed ? operands.packed->sequences() : q.sizes[kBatch];
+  if (options.alibi_slopes != nullptr)
+    operands.alibi_slopes =
+        for_each_query(checked_slopes(*options.alibi_slopes, sequences, q), sequences, q);
+  if (options.sinks != nullptr) {
+    operands.sinks = for_each_query(
+        checked_input(q, "sinks", *options.sinks, {DType::Float16, DType::BFloat16, DType::Float32},
+                      {q.sizes[kHeads]}, "(heads)"),
+        1, q);
+  }
+  if (options.block_table != nullptr) {
+    require(options.is_cached || (operands.packed && operands.lower_right), q.operator_name,
+            ": block_table is given without lengths. Pass cu_seqlens_k, and lower_right=True.");
+    operands.pages = checked_input(q, "block_table", *options.block_table, {DType::Int32},
+                                   {sequences, -1}, "(batch, pages)");
+    const int64_t page_size = operands.k.sizes[kLength];
+    require(page_size > 0 && page_size % kSmallestPage == 0, q.operator_name, ": a page has ",
+            page_size, " slots. Give it a multiple of ", kSmallestPage, ".");
+  }
+  if (operands.window || operands.packed || options.is_cached) {
+    const int64_t longest = std::max(q.sizes[kLength], capacity_of(operands));
+    require(longest <= jit::kLongestSequence, q.operator_name, ": a length is ", longest,
+            "; with these options the limit is ", jit::kLongestSequence, ". Split the call.");
+  }
+}
+
+int64_t capacity_of(const jit::AttentionOperands& operands) {
+  return operands.k.sizes[kLength] * (operands.pages ? operands.pages->sizes[1] : 1);
+}
+
+}  // namespace tlt::ops
