@@ -10,7 +10,7 @@ import torch
 
 import stand_ins
 import tilelang_torch as tlt
-from helpers import amid_nan, check_gemm, each, gemm, on, output_of, start_python
+from helpers import amid_nan, check_gemm, each, gemm, on, output_of, start_python, start_script
 from oracle import check_training
 from stand_ins import in_process
 from tilelang_torch import _accuracy, _compiler, _selftest, _selftest_cases
@@ -33,10 +33,7 @@ def shared_process():
 
 @pytest.fixture
 def process(request, lacking):
-    try:
-        _compiler.toolchain(getattr(request, "param", "gfx942"))
-    except RuntimeError as error:
-        lacking(str(error))
+    stand_ins.require_compiler(getattr(request, "param", "gfx942"), lacking)
     return request.getfixturevalue("shared_process")
 
 
@@ -185,7 +182,7 @@ def test_a_call_leaves_the_current_device_as_it_was(process):
 
 
 @in_process
-def test_a_first_launch_during_a_capture_joins_another_devices_stream(process):
+def test_a_first_launch_is_captured_on_another_devices_stream_and_replayed(process):
     library, size = hip(), ctypes.c_size_t(8192)
     tensors = [randn(64, 64) for _ in range(3)]
     stream, *copies = (ctypes.c_void_p() for _ in range(4))
@@ -207,18 +204,70 @@ def test_a_first_launch_during_a_capture_joins_another_devices_stream(process):
     assert re.fullmatch(r"launch gemm on device 1 with \d+ blocks in a stream", launch)
     assert current_device() == 0
 
-    # Too many threads for 32 bits: we say so before the runtime does.
-    assert re.search(rb"a launch can have \d+. Split", library.launch_gemm(1, None, *copies, 2**25))
-
-    assert library.hipSetDevice(1) == library.hipStreamSynchronize(stream) == 0
-    assert library.hipMemcpy(hosts[2], copies[2], size, 2) == 0
+    # The launch still waits in its stream, so it sees whatever input precedes each run.
+    assert library.hipSetDevice(1) == 0
+    for run in (library.stand_in_replay, library.hipStreamSynchronize):
+        tensors[0].copy_(randn(64, 64))
+        assert library.hipMemcpy(copies[0], hosts[0], size, 1) == run(stream) == 0
+        assert library.hipMemcpy(hosts[2], copies[2], size, 2) == 0
+        _accuracy.check(tensors[2], _accuracy.plain_gemm, *tensors[:2])
     assert [library.hipFree(copy) for copy in copies] == [0] * 3
 
     # The stand-in does notice a tensor that is not on the device.
     assert library.launch_gemm(1, None, *hosts, 1) == b""
     assert library.hipStreamSynchronize(None) == library.hipGetLastError() == 719
     assert library.hipSetDevice(0) == 0
-    _accuracy.check(tensors[2], _accuracy.plain_gemm, *tensors[:2])
+
+
+@in_process
+def test_a_grid_of_more_threads_than_32_bits_count_takes_several_launches(process):
+    # Nothing waits for this stream, so nothing runs.
+    stream, matrices = ctypes.c_void_p(), [ctypes.c_void_p(4096)] * 3
+    assert hip().hipStreamCreate(ctypes.byref(stream)) == 0
+    journal()
+    assert hip().launch_gemm(0, stream, *matrices, 2**26 + 1) == b""
+    blocks = [int(re.search(r"(\d+) blocks", line)[1]) for line in journal("launch")]
+    assert len(blocks) > 1
+    assert sum(blocks) % (2**26 + 1) == 0
+
+
+@pytest.fixture
+def small_grids(process):
+    settings = {
+        "TILELANG_TORCH_HIP_RUNTIME": stand_ins.hip_runtime(),
+        "STAND_IN_HIP_MOST_BLOCKS": 5,
+    }
+    with stand_ins.Process(**settings) as other:
+        yield other
+
+
+def test_grids_past_a_lowered_limit_give_the_same_results(small_grids):
+    small_grids.run(run_on_small_grids)
+
+
+@in_process
+def run_on_small_grids():
+    q, (k, v) = randn(2, 6, 70, 64), randn(2, 2, 3, 150, 64)
+    with tlt.offload("hip"):
+        check_gemm(randn(11, 64, 64), randn(11, 64, 64).mT, randn(64))
+        assert len(journal("launch gemm")) > 2
+        check_training(q, k, v, is_causal=True, enable_gqa=True)
+    assert len(journal("launch flash_attn ")) > 2
+
+
+def test_importing_loads_no_runtime_so_a_forked_child_can(process):
+    script = """
+        import os
+        assert os.environ["TILELANG_TORCH_HIP_RUNTIME"] not in open("/proc/self/maps").read()
+        if os.fork() == 0:
+            x = torch.ones(64, 64).bfloat16()
+            with tlt.offload("hip"):
+                print(torch.ops.tilelang.gemm(x, x.T, x[0]).unique().tolist(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    settings = {"TILELANG_TORCH_HIP_RUNTIME": stand_ins.hip_runtime(), **process.cache}
+    assert output_of(start_script(script, **settings)) == "[65.0]\n"
 
 
 @each("function", ["hipMalloc", "hipMemcpy", "hipModuleLaunchKernel", "hipStreamSynchronize"])
@@ -226,7 +275,9 @@ def test_a_first_launch_during_a_capture_joins_another_devices_stream(process):
 def test_a_failure_is_named_and_leaves_nothing_behind(process, function):
     hip().stand_in_fail_once(function.encode(), 2)
     with tlt.offload("hip"):
-        with pytest.raises(RuntimeError, match=f"{function} failed with HIP error 2: the test"):
+        with pytest.raises(
+            RuntimeError, match=f"{function} failed with HIP error 2: .*out of memory"
+        ):
             gemm(*operands())
         assert (hip().hipGetLastError(), hip().stand_in_allocations()) == (0, 0)
         check_gemm(*operands())

@@ -81,6 +81,7 @@ def test_our_hip_declarations(headers, lacking):
         (pytest.skip if older else lacking)(f"there are no HIP headers {headers}")
     claims = [
         "kNoDevice == hipErrorNoDevice",
+        "tlt::runtime::kOutOfMemory == hipErrorOutOfMemory",
         "kHostToDevice == hipMemcpyHostToDevice",
         "kDeviceToHost == hipMemcpyDeviceToHost",
         "tlt::runtime::kRelaxedCaptureMode == hipStreamCaptureModeRelaxed",
@@ -88,6 +89,7 @@ def test_our_hip_declarations(headers, lacking):
     ]
     absent = ["hipGetDevicePropertiesR0600"] if older else []
     fields = {"name": "name", "compute_units": "multiProcessorCount", "architecture": "gcnArchName"}
+    fields["largest_grid"] = "maxGridSize"
     for ours, theirs in () if older else fields.items():
         claims += [
             f"offsetof(DeviceProperties, {ours}) == offsetof(hipDeviceProp_tR0600, {theirs})",
@@ -103,6 +105,7 @@ def test_our_cuda_declarations(lacking):
         lacking("there is no cuda.h")
     claims = [
         "tlt::runtime::kRelaxedCaptureMode == CU_STREAM_CAPTURE_MODE_RELAXED",
+        "tlt::runtime::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY",
         "kMayStartEarly.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
         "sizeof(LaunchAttribute) == sizeof(CUlaunchAttribute)",
         "offsetof(LaunchAttribute, value) == offsetof(CUlaunchAttribute, value)",

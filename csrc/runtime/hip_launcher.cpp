@@ -1,4 +1,6 @@
 // Prototypes are those of hip_runtime_api.h in ROCm 6 and 7. Handles are void*, enums are int.
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <limits>
 
@@ -18,12 +20,15 @@ constexpr int kDeviceToHost = 2;
 /// The fields that we read of hipDeviceProp_tR0600, whose layout its name fixes.
 struct alignas(8) DeviceProperties {
   std::array<char, 256> name;
-  std::array<std::byte, 132> before_compute_units;
+  std::array<std::byte, 80> before_largest_grid;
+  std::array<unsigned, 3> largest_grid;
+  std::array<std::byte, 40> before_compute_units;
   int compute_units;
   std::array<std::byte, 768> before_architecture;
   std::array<char, 256> architecture;  ///< With features, as in "gfx942:sramecc+:xnack-".
   std::array<std::byte, 56> rest;
 };
+static_assert(offsetof(DeviceProperties, largest_grid) == 336);
 static_assert(offsetof(DeviceProperties, compute_units) == 388);
 static_assert(offsetof(DeviceProperties, architecture) == 1160);
 static_assert(sizeof(DeviceProperties) == 1472);
@@ -69,11 +74,12 @@ struct Hip {
     return *found;
   }
 
-  /// ROCm 7 renumbered the errors of a launch, so none is interpreted.
+  /// ROCm 7 renumbered the errors of a launch, so none of those is interpreted.
   [[noreturn]] static void failed(const char* function, int status) {
     get().clear_error.unchecked();  // Or PyTorch's next launch would report it again.
     const char* text = get().library.function<const char*(int)>("hipGetErrorString")(status);
-    fail(function, " failed with HIP error ", status, ": ", text == nullptr ? "unknown" : text);
+    fail(function, " failed with HIP error ", status, ": ", text == nullptr ? "unknown" : text,
+         remedy_for(status));
   }
 };
 
@@ -134,6 +140,19 @@ void require_a_device() {
        "that neither HIP_VISIBLE_DEVICES nor ROCR_VISIBLE_DEVICES hides it.");
 }
 
+DeviceProperties properties_of(int device) {
+  DeviceProperties properties{};
+  Hip::get().get_properties(&properties, device);
+  return properties;
+}
+
+/// The hardware counts a grid in threads, in 32 bits. With a power of two, each launch deals its
+/// blocks to the dies as a single one would.
+int64_t most_blocks_a_launch(int device, int threads) {
+  return std::bit_floor(std::clamp(properties_of(device).largest_grid[0], 1U,
+                                   std::numeric_limits<unsigned>::max() / threads));
+}
+
 std::string describe_runtime() {
   int version = 0;
   Hip::get().get_version(&version);
@@ -147,8 +166,7 @@ std::unique_ptr<GpuMemory> hip_memory(int device) { return std::make_unique<HipM
 
 Gpu describe_hip_gpu(int device) {
   require_a_device();
-  DeviceProperties properties{};
-  Hip::get().get_properties(&properties, device);
+  const DeviceProperties properties = properties_of(device);
   const std::string architecture = properties.architecture.data();
   return {properties.name.data(), architecture.substr(0, architecture.find(':')),
           properties.compute_units, describe_runtime()};
@@ -161,19 +179,18 @@ Launcher load_hip_kernel(const KernelPlan& kernel, const std::string& code, int 
   void* function = nullptr;
   Hip::get().load_module(&module, code.data());
   Hip::get().get_function(&function, module, kernel.name.c_str());
+  const int64_t most = most_blocks_a_launch(device, kernel.threads);
 
-  return
-      [&kernel, device, function](int64_t blocks, const Arguments& arguments, const Queue& queue) {
-        // The hardware counts a grid in threads, in 32 bits.
-        const int64_t max_blocks = std::numeric_limits<uint32_t>::max() / kernel.threads;
-        require(blocks <= max_blocks, kernel.name, " needs ", blocks, " blocks; a launch can have ",
-                max_blocks, ". Split the call.");
-        constexpr unsigned kDynamicSharedBytes = 0;  // The source declares all that it uses.
-        const DeviceScope launching(device);
-        Parameters parameters(kernel, arguments);
-        Hip::get().launch(function, blocks, 1, 1, kernel.threads, 1, 1, kDynamicSharedBytes,
-                          queue.stream, parameters.addresses(), nullptr);
-      };
+  return [&kernel, device, function, most](int64_t blocks, const Arguments& arguments,
+                                           const Queue& queue) {
+    constexpr unsigned kDynamicSharedBytes = 0;  // The source declares all that it uses.
+    const DeviceScope launching(device);
+    for (Arguments part = arguments; part.first_block < blocks; part.first_block += most) {
+      Parameters parameters(kernel, part);
+      Hip::get().launch(function, std::min(most, blocks - part.first_block), 1, 1, kernel.threads,
+                        1, 1, kDynamicSharedBytes, queue.stream, parameters.addresses(), nullptr);
+    }
+  };
 }
 
 }  // namespace tlt::runtime
