@@ -141,7 +141,7 @@ def test_a_block_that_fails_or_calls_nothing_stores_nothing_and_ends_the_warming
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("gemm --shape 8,8,8 --card A100", "card is 'A100'. Give one of .*H100"),
+        ("gemm --shape 8,8,8 --card V100", "card is 'V100'. Give one of .*H100"),
         ("gemm --shape 1-8,8", "Give M,N,K"),
         ("gemm --shape 1-4096,1-4096,8", "covers 16777216 shapes"),
         ("gemm --shape 8,8,8 --kv-heads 2", "--kv-heads is an option of flash_attn"),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "jit/gpu_target.h"
 #include "jit/offload.h"
 #include "jit/once_map.h"
 #include "jit/warming.h"
@@ -26,13 +27,13 @@ std::string gpu_target_names() {
 Device find_gpu(Platform platform, int index) {
   const runtime::Gpu gpu = platform == Platform::Cuda ? runtime::describe_cuda_gpu(index)
                                                       : runtime::describe_hip_gpu(index);
-  const auto target = std::ranges::find(all_targets(), gpu.architecture, &Target::name);
-  if (target == all_targets().end()) {
+  const Target* target = target_for_gpu(gpu.architecture);
+  if (target == nullptr) {
     fail("device cuda:", index, " is ", gpu.name, " (", gpu.architecture,
          "), which tilelang_torch does not support. Use one of ", gpu_target_names(),
          ", or move the tensors to the CPU.");
   }
-  return {.target = &*target, .index = index, .processors = gpu.processors};
+  return {.target = target, .index = index, .processors = gpu.processors};
 }
 
 const Target& find_cpu_target() {

@@ -1,3 +1,4 @@
+#include "jit/gpu_target.h"
 #include "jit/offload.h"
 #include "jit/warming.h"
 #include "python/bindings.h"
@@ -17,9 +18,12 @@ jit::Offload make_offload(const std::string& runtime, int device) {
   return {jit::gpu_device(platform_named(runtime), device)};
 }
 
+/// Its architecture is given as the target that we compile for, where there is one.
 runtime::Gpu describe_gpu(const std::string& runtime, int device) {
-  return platform_named(runtime) == Platform::Hip ? runtime::describe_hip_gpu(device)
-                                                  : runtime::describe_cuda_gpu(device);
+  runtime::Gpu gpu = platform_named(runtime) == Platform::Hip ? runtime::describe_hip_gpu(device)
+                                                              : runtime::describe_cuda_gpu(device);
+  if (const Target* target = jit::target_for_gpu(gpu.architecture)) gpu.architecture = target->name;
+  return gpu;
 }
 
 /// Like offloading, it sends a thread's calls on CPU tensors to another device.

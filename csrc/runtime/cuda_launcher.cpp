@@ -30,6 +30,7 @@ struct LaunchConfig {
 /// The kernel may start before the one ahead of it has ended, and itself waits for that end.
 constexpr LaunchAttribute kMayStartEarly{6, {1}};
 constexpr int kFirstToCaptureEarlyStarts = 12030;  // Of the driver's versions.
+constexpr int kFirstToStartEarly = 9;              // Of the major numbers of compute capability.
 
 struct Cuda {
   template <class... Parameters>
@@ -108,6 +109,16 @@ int device_handle(int device) {
   Cuda::get().initialize(0);
   Cuda::get().get_device(&handle, device);
   return handle;
+}
+
+constexpr int kProcessorCount = 16;
+constexpr int kCapabilityMajor = 75;
+constexpr int kCapabilityMinor = 76;
+
+int attribute_of(int device, int which) {
+  int value = 0;
+  Cuda::get().get_attribute(&value, which, device_handle(device));
+  return value;
 }
 
 /// The one that PyTorch uses too. It is never released, so loaded kernels stay.
@@ -225,21 +236,13 @@ void encode_tensor_map(TensorMap& map, const ParameterPlan& parameter, const Arg
 std::unique_ptr<GpuMemory> cuda_memory(int device) { return std::make_unique<CudaMemory>(device); }
 
 Gpu describe_cuda_gpu(int device) {
-  constexpr int kProcessorCount = 16;
-  constexpr int kCapabilityMajor = 75;
-  constexpr int kCapabilityMinor = 76;
-  const int handle = device_handle(device);
-  const auto attribute = [&](int which) {
-    int value = 0;
-    Cuda::get().get_attribute(&value, which, handle);
-    return value;
-  };
   std::array<char, 256> name{};
-  Cuda::get().get_name(name.data(), name.size() - 1, handle);
-  const int major = attribute(kCapabilityMajor);
+  Cuda::get().get_name(name.data(), name.size() - 1, device_handle(device));
+  const int major = attribute_of(device, kCapabilityMajor);
   // From Hopper on, the suffix unlocks the instructions that only this architecture has.
-  return {name.data(), cat("sm_", major, attribute(kCapabilityMinor), major >= 9 ? "a" : ""),
-          attribute(kProcessorCount), describe_driver()};
+  return {name.data(),
+          cat("sm_", major, attribute_of(device, kCapabilityMinor), major >= 9 ? "a" : ""),
+          attribute_of(device, kProcessorCount), describe_driver()};
 }
 
 Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int device) {
@@ -257,7 +260,9 @@ Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int
 
   int version = 0;
   cuda.get_version(&version);
-  const unsigned attributes = version >= kFirstToCaptureEarlyStarts ? 1 : 0;
+  const bool starts_early = version >= kFirstToCaptureEarlyStarts &&
+                            attribute_of(device, kCapabilityMajor) >= kFirstToStartEarly;
+  const unsigned attributes = starts_early ? 1 : 0;
 
   return [&kernel, context, function, attributes](int64_t blocks, const Arguments& arguments,
                                                   const Queue& queue) {

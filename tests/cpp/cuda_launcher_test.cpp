@@ -3,6 +3,7 @@
 
 #include "check.h"
 #include "jit/device.h"
+#include "jit/gpu_target.h"
 #include "runtime/launcher.h"
 #include "runtime/library.h"
 #include "runtime/system.h"
@@ -42,14 +43,14 @@ KernelPlan kernel_with_a_tensor_map(int64_t row_bytes) {
       .shared_bytes = 200000};
 }
 
-std::string launch_on_rows(int64_t rows, int64_t row_bytes = 128) {
+std::string launch_on_rows(int64_t rows, int64_t row_bytes = 128, int device = 0) {
   take_journal();
   const KernelPlan kernel = kernel_with_a_tensor_map(row_bytes);
   alignas(16) char memory = 0;
   const TensorArgument matrix{
       .data = rows == 0 ? nullptr : &memory, .rank = 2, .sizes = {rows, 64}};
   std::string stream = "side stream";
-  load_cuda_kernel(kernel, "", 0)(7, {.tensors = {&matrix, 1}}, {.stream = stream.data()});
+  load_cuda_kernel(kernel, "", device)(7, {.tensors = {&matrix, 1}}, {.stream = stream.data()});
   return take_journal();
 }
 
@@ -62,8 +63,36 @@ TEST(a_gpu_gets_its_target_and_its_own_processor_count) {
 
 TEST(an_unsupported_gpu_is_named_with_the_remedy) {
   take_journal();
-  CHECK_THROWS(jit::gpu_device(Platform::Cuda, 1), "device cuda:1 is NVIDIA A100 (sm_80)");
+  CHECK_THROWS(jit::gpu_device(Platform::Cuda, 1), "device cuda:1 is NVIDIA V100 (sm_70)");
   CHECK_THROWS(jit::gpu_device(Platform::Cuda, 1), "move the tensors to the CPU");
+}
+
+std::string target_of(const std::string& architecture) {
+  std::vector<Target> targets;
+  for (const char* name : {"gfx942", "sm_86", "sm_80", "sm_90a", "sm_90", "sm_100", "sm_120"})
+    targets.emplace_back().name = name;
+  const Target* target = jit::target_for_gpu(architecture, targets);
+  return target == nullptr ? "none" : target->name;
+}
+
+TEST(a_card_gets_the_latest_target_that_it_runs) {
+  const std::initializer_list<std::pair<std::string, std::string>> cases{
+      {"sm_75", "none"},    {"sm_80", "sm_80"},    {"sm_89", "sm_86"},  {"sm_90a", "sm_90a"},
+      {"sm_91a", "sm_90"},  {"sm_103a", "sm_100"}, {"sm_110a", "none"}, {"sm_121a", "sm_120"},
+      {"gfx942", "gfx942"}, {"gfx1100", "none"}};
+  for (const auto& [architecture, target] : cases) CHECK_EQUAL(target_of(architecture), target);
+}
+
+TEST(a_setting_chooses_among_the_targets_that_a_card_runs) {
+  setenv("TILELANG_TORCH_CUDA_TARGET", "sm_90", 1);
+  CHECK_EQUAL(target_of("sm_90a"), "sm_90");
+  CHECK_EQUAL(target_of("gfx942"), "gfx942");
+  CHECK_THROWS(target_of("sm_89"), "sm_89 card cannot run. Choose one of sm_86, sm_80,");
+  unsetenv("TILELANG_TORCH_CUDA_TARGET");
+}
+
+TEST(a_card_before_hopper_is_not_asked_to_start_early) {
+  CHECK_CONTAINS(launch_on_rows(300, 128, 1), "launch 7");
 }
 
 TEST(a_thread_without_a_context_loads_and_launches_during_a_capture) {

@@ -1,5 +1,5 @@
 // A libcuda that runs nothing. It refuses what the real one refuses about contexts and captures,
-// and describes what it was asked. Device 0 is an H100 and device 1 an A100.
+// and describes what it was asked. Device 0 is an H100 and device 1 a V100.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -81,12 +81,12 @@ int cuDeviceGet(int* device, int ordinal) {
   return ordinal < 2 ? kSuccess : kInvalidValue;
 }
 int cuDeviceGetName(char* name, int length, int device) {
-  std::snprintf(name, length, "NVIDIA %s", device == 0 ? "H100" : "A100");
+  std::snprintf(name, length, "NVIDIA %s", device == 0 ? "H100" : "V100");
   return kSuccess;
 }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  if (attribute == 16) *value = device == 0 ? 114 : 108;
-  if (attribute == 75) *value = device == 0 ? 9 : 8;
+  if (attribute == 16) *value = device == 0 ? 114 : 80;
+  if (attribute == 75) *value = device == 0 ? 9 : 7;
   if (attribute == 76) *value = 0;
   return kSuccess;
 }
@@ -186,6 +186,8 @@ int cuTensorMapEncodeTiled(void* map, int type, uint32_t rank, void* address, co
 struct LaunchConfig {
   unsigned shape[7];  // The grid, the block and the bytes of shared memory.
   const char* stream;
+  const void* attributes;
+  unsigned attribute_count;  // The only one asks for an early start, which came with Hopper.
 };
 int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters,
                      void** extra) {
@@ -193,6 +195,8 @@ int cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** para
   if (extra != nullptr || static_cast<int>(config->shape[6]) > function->max_shared_bytes) {
     return kInvalidValue;
   }
+  if (config->attribute_count != (function->context == primary_contexts ? 1 : 0))
+    return kInvalidValue;
   note("launch", config->shape, 7);
   if (config->stream != nullptr) note(config->stream, static_cast<int*>(parameters[1]), 1);
   return kSuccess;
