@@ -16,6 +16,7 @@ from tilelang_torch import _compiler, _tuning_file
 
 def pytest_addoption(parser):
     parser.addoption("--whole-sweeps", action="store_true", help="run every case, not a sample")
+    parser.addoption("--nvidia", default="sm_90a", help="the target to simulate in place of sm_90a")
     parser.addoption("--sweep-seed", default="0", help="draws another sample")
     parser.addoption(
         "--require-tools", action="store_true", help="fail a test that lacks a compiler or a model"
@@ -66,7 +67,9 @@ def lacking(request):
 @pytest.fixture(params=PLACES)
 def place(request):
     """The CPU, each simulated GPU and a real GPU. Parametrise it with `on(...)` for fewer."""
-    place = Place(request.param)
+    place = Place(
+        request.config.getoption("nvidia") if request.param == "sm_90a" else request.param
+    )
     if place.name == "gpu" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     with tlt.simulate(place.name) if place.simulated else contextlib.nullcontext():

@@ -32,4 +32,16 @@ Run held_by_thread(Run run, const Layout& fragment) {
   return run;
 }
 
+int matrix_dimension(const Layout& fragment, DType dtype) {
+  const int64_t in_word = 4 / size_in_bytes(dtype);
+  for (int along = 0; along < 2 && fragment.rank() == 2 && in_word > 1; ++along) {
+    const Digits& row = fragment.digits(along);
+    const Digits& rows = fragment.digits(1 - along);
+    if (row.size() > 1 && row[0] == Digit{Axis::Register, in_word, 1} &&
+        row[1] == Digit{Axis::Lane, 4, 1} && !rows.empty() && rows[0] == Digit{Axis::Lane, 8, 4})
+      return along;
+  }
+  return -1;
+}
+
 }  // namespace tlt

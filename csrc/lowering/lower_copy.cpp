@@ -13,17 +13,20 @@ class CopyLowering {
   CopyLowering(const Copy& copy, Threads& threads)
       : threads_(threads),
         atomic_(copy.atomic),
-        is_load_(threads.kernel.space(copy.target) == Space::Fragment),
+        tile_(copy.staging.empty() ? nullptr : &threads.kernel.buffer(copy.target.buffer)),
+        is_load_(tile_ != nullptr || threads.kernel.space(copy.target) == Space::Fragment),
         region_(is_load_ ? copy.source : copy.target),
         memory_(cut_at_ends(threads.kernel.buffer(region_.buffer), region_)),
-        fragment_(threads.kernel.buffer((is_load_ ? copy.target : copy.source).buffer)),
+        fragment_(threads.kernel.buffer(
+            tile_ != nullptr ? copy.staging : (is_load_ ? copy.target : copy.source).buffer)),
         run_(held_by_thread(allowed_run(), *fragment_.layout)),
         walked_(run_.width > 1 ? fragment_.layout->with_vector(run_.dimension, run_.width)
                                : *fragment_.layout) {}
 
   Block run() {
     // Elements that need converting or gathering pass through a vector of their own.
-    const bool direct = walked_ == fragment_.layout && fragment_.dtype() == memory_.dtype();
+    const bool direct =
+        tile_ != nullptr || (walked_ == fragment_.layout && fragment_.dtype() == memory_.dtype());
     const Buffer* vector =
         direct ? nullptr : &threads_.add_registers("vector", memory_.dtype(), run_.width);
     Block loop =
@@ -38,7 +41,8 @@ class CopyLowering {
           if (vector != nullptr && is_load_) append(block, scatter(*vector, first));
           return when(Threads::is_inside(index.sum(), fragment_.shape()), std::move(block));
         });
-    return is_load_ ? loop : when(threads_.is_first_replica(walked_), std::move(loop));
+    return is_load_ && tile_ == nullptr ? loop
+                                        : when(threads_.is_first_replica(walked_), std::move(loop));
   }
 
  private:
@@ -78,6 +82,12 @@ class CopyLowering {
     const Expr corner = tensor_offset(memory_, region_.indices(Exprs(index.thread.size(), 0)));
     const Expr place = address(memory_.name, corner + offset_in_tile(index.thread, DType::Int64) +
                                                  offset_in_tile(index.constant, DType::Int64));
+    if (tile_ != nullptr) {
+      return evaluate(
+          "copy_async",
+          {Threads::shared_address(*tile_, tile_->whole(), walked_, index), place, in_bounds},
+          {run_.width});
+    }
     if (atomic_) {
       const Expr value = load(registers->name, memory_.dtype(), registers->operands);
       if (memory_.dtype() == DType::Float32 && has_window())
@@ -161,6 +171,8 @@ class CopyLowering {
 
   Threads& threads_;
   bool atomic_;
+  const Buffer*
+      tile_;  ///< Of an asynchronous copy, whose fragment only says which thread moves what.
   bool is_load_;
   const Region& region_;
   Buffer memory_;

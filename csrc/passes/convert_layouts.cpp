@@ -8,16 +8,40 @@
 #include "passes/gemm_plans.h"
 #include "passes/infer_layouts.h"
 #include "passes/tile_loops.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
-Block conversion(Kernel& kernel, const Buffer& from, const Buffer& to) {
+/// Passes a fragment through shared memory, `rows` of its first dimension at a time.
+Block exchange_in_pieces(Kernel& kernel, const Buffer& from, const Buffer& to, int64_t rows) {
+  std::vector<int64_t> shape = from.shape();
+  For pieces{kernel.fresh_name("piece"), 0, ceil_div(std::exchange(shape[0], rows), rows)};
+  const std::string shared =
+      kernel.add_buffer(from.name + "_exchange", Space::Shared, from.dtype(), shape).name;
+  for (const Buffer* side : {&from, &to}) {
+    Stmt loop = loop_over(kernel, from.shape(), Spread::Parallel, [&](const Exprs& at) {
+      Exprs within = at;
+      within[0] = at[0] % rows;
+      const Store store = side == &from ? Store{shared, within, load(from.name, from.dtype(), at)}
+                                        : Store{to.name, at, load(shared, from.dtype(), within)};
+      return when(equal(at[0] / rows, pieces.variable()), {{store}});
+    });
+    loop.as<Parallel>()->layout = side->layout;
+    pieces.body.push_back(std::move(loop));
+  }
+  return {{std::move(pieces)}};
+}
+
+Block conversion(Kernel& kernel, const Buffer& from, const Buffer& to, const Target& target) {
   if (from.layout->same_threads(*to.layout)) {
     Stmt renumber = loop_of(kernel, Copy{from.whole(), to.whole()}, Spread::Parallel);
     renumber.as<Parallel>()->layout = to.layout;
     return {std::move(renumber)};
   }
+  const int64_t most_bytes = target.shared_bytes / 4;
+  const int64_t pieces = ceil_div(from.elements() * size_in_bytes(from.dtype()), most_bytes);
+  if (pieces > 1) return exchange_in_pieces(kernel, from, to, ceil_div(from.shape()[0], pieces));
   const Region shared =
       kernel.add_buffer(from.name + "_exchange", Space::Shared, from.dtype(), from.shape()).whole();
   return {{Copy{from.whole(), shared}}, {Copy{shared, to.whole()}}};
@@ -49,8 +73,8 @@ Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
     context.note(stmt.location, "converted `", name, "` from ", *original.layout, " to ", layout);
     const Buffer& copy = kernel.add_buffer(name + "_converted", Space::Fragment, original.dtype(),
                                            original.shape(), layout);
-    if (read) append(before, conversion(kernel, original, copy));
-    if (written) append(after, conversion(kernel, copy, original));
+    if (read) append(before, conversion(kernel, original, copy, context.target));
+    if (written) append(after, conversion(kernel, copy, original, context.target));
     return copy.name;
   };
 

@@ -209,6 +209,8 @@ class Inference {
 
   /// The dimension along which matrix instructions will want to load a shared tile, or -1.
   [[nodiscard]] int loaded_along(const Region& shared) const {
+    if (context_.target.matrix_loads && is_half(kernel_.dtype(shared)))
+      return -1;  // They transpose.
     for (const PlacedGemm& placed : gemms_) {
       const Gemm& gemm = *placed.stmt->as<Gemm>();
       if (gemm.plan->asynchronous || shared.shape().size() != 2) continue;

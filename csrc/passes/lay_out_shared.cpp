@@ -168,9 +168,11 @@ void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, Context&
                " bank conflicts");
 }
 
-/// The panels for a tile that asynchronous gemms read, along the dimension that its writer prefers.
+/// The panels for a tile that asynchronous gemms or matrix loads read, along the dimension that its
+/// writer prefers.
 std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>& traffic,
-                                 const Kernel& kernel) {
+                                 const Kernel& kernel, const Target& target) {
+  if (tile.rank() != 2) return std::nullopt;
   int contiguous = 1;
   for (const Traffic& each : traffic) {
     const Layout& writer = *each.fragment->layout;
@@ -190,8 +192,15 @@ std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>&
           columns, contiguous == gemm->k_of_b() ? gemm->k() : gemm->n() / gemm->plan->warps_n);
     }
   });
-  if (columns == 0) return std::nullopt;
   const int element = size_in_bytes(tile.dtype());
+  const auto loads_matrices = [&](const Traffic& each) {
+    const int along = matrix_dimension(*each.fragment->layout, tile.dtype());
+    return target.matrix_loads && each.is_read && (element == 2 ? along >= 0 : along == contiguous);
+  };
+  if (columns == 0 && tile.shape()[1 - contiguous] % 8 == 0 &&
+      std::ranges::any_of(traffic, loads_matrices))
+    columns = tile.shape()[contiguous];
+  if (columns == 0 || widest_panel(columns * element) == 0) return std::nullopt;
   return panel_layout(tile.shape(), contiguous, widest_panel(columns * element), element);
 }
 
@@ -222,9 +231,10 @@ void lay_out_shared(Kernel& kernel, Context& context) {
     if (tile.space != Space::Shared || tile.layout) continue;
     std::vector<Traffic> traffic;
     collect(kernel.body, kernel, tile, 1, traffic);
-    tile.layout = panels_for(tile, traffic, kernel);
+    tile.layout = panels_for(tile, traffic, kernel, context.target);
     if (tile.layout) {
-      context.note(tile.location, "`", tile.name, "` is ", *tile.layout, ": wgmma reads it");
+      context.note(tile.location, "`", tile.name, "` is ", *tile.layout,
+                   ": matrix instructions read it");
     } else {
       lay_out_by_cost(tile, traffic, context);
     }

@@ -4,7 +4,7 @@
 #include <limits>
 #include <map>
 
-#include "ir/visit.h"
+#include "analysis/dataflow.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 
@@ -14,7 +14,7 @@ namespace {
 /// A full and a free barrier for each slot of a ring.
 constexpr int64_t kBarrierBytes = 16;
 
-/// The positions, among the kernel's outermost statements, of a tile's first and last use.
+/// The positions, among the kernel's statements in order, of a tile's first and last use.
 struct Life {
   size_t first = 0;
   size_t last = std::numeric_limits<size_t>::max();
@@ -24,18 +24,55 @@ struct Life {
   }
 };
 
-std::map<std::string, Life> lives_of(const Kernel& kernel) {
-  std::map<std::string, Life> lives;
-  for (size_t position = 0; position < kernel.body.size(); ++position) {
-    for (const std::string& name : names_in(kernel.body[position])) {
-      lives.try_emplace(name, Life{position}).first->second.last = position;
+using Lives = std::map<std::string, Life>;
+
+/// Whether a tile's first use is a statement of `block` that sets all of it, and no use is outside.
+bool is_temporary_of(const Block& block, const std::string& tile, const Kernel& kernel) {
+  const auto first =
+      std::ranges::find_if(block, [&](const Stmt& stmt) { return names_in(stmt).contains(tile); });
+  if (first == block.end()) return false;
+  const auto* copy = first->as<Copy>();
+  const bool sets = (copy != nullptr && copy->target == kernel.buffer(tile).whole() &&
+                     !own_effects(*first).reads.contains(tile)) ||
+                    (first->as<Reduce>() != nullptr && first->as<Reduce>()->scratch == tile);
+  return sets && count_readers(block, tile) == count_readers(kernel.body, tile) &&
+         count_writers(block, tile) == count_writers(kernel.body, tile);
+}
+
+/// A tile lives through each outermost statement that uses it. With `tightly`, one that an inner
+/// block sets afresh lives only there.
+void add_lives(const Block& block, const Kernel& kernel, bool tightly, size_t& position,
+               Lives& lives) {
+  const bool is_outermost = &block == &kernel.body;
+  Names own;
+  for (const std::string& name : names_in(block)) {
+    const Buffer* tile = kernel.find_buffer(name);
+    if (tile != nullptr && tile->space == Space::Shared &&
+        (is_outermost || is_temporary_of(block, name, kernel)))
+      own.insert(name);
+  }
+  Lives here;
+  for (const Stmt& stmt : block) {
+    const size_t first = ++position;
+    for (const Block* inner : blocks_of(stmt)) {
+      if (tightly) add_lives(*inner, kernel, tightly, position, lives);
+    }
+    for (const std::string& name : names_in(stmt)) {
+      if (own.contains(name)) here.try_emplace(name, Life{first}).first->second.last = position;
     }
   }
+  lives.merge(here);  // An inner block's come first, and stay.
+}
+
+Lives lives_of(const Kernel& kernel, bool tightly) {
+  Lives lives;
+  size_t position = 0;
+  add_lives(kernel.body, kernel, tightly, position, lives);
   walk(kernel.body, [&](const Stmt& stmt) {
     if (const auto* copy = stmt.as<Copy>()) lives[copy->staging] = {};
   });
   for (const Buffer& tile : kernel.buffers) {
-    if (tile.ring > 0 || tile.alternates) lives[tile.name] = {};
+    if (tile.ring > 0 || tile.ahead > 0 || tile.alternates) lives[tile.name] = {};
   }
   return lives;
 }
@@ -53,16 +90,7 @@ int64_t usable_bytes(const Kernel& kernel, const Context& context) {
   return bytes;
 }
 
-}  // namespace
-
-void plan_shared(Kernel& kernel, Context& context) {
-  std::map<std::string, Life> lives = lives_of(kernel);
-  std::vector<Buffer*> tiles;
-  for (Buffer& buffer : kernel.buffers) {
-    if (buffer.space == Space::Shared) tiles.push_back(&buffer);
-  }
-  std::ranges::stable_sort(tiles, std::greater(), &Buffer::bytes);
-
+void place(const std::vector<Buffer*>& tiles, Lives lives, const Target& target) {
   std::vector<const Buffer*> placed;  // In order of offset.
   for (Buffer* tile : tiles) {
     tile->offset = 0;
@@ -70,13 +98,26 @@ void plan_shared(Kernel& kernel, Context& context) {
       if (!lives[tile->name].overlaps(lives[other->name]) ||
           tile->offset + tile->bytes() <= other->offset)
         continue;
-      tile->offset = std::max(tile->offset, round_up(other->offset + other->bytes(),
-                                                     alignment_of(*tile, context.target)));
+      tile->offset = std::max(
+          tile->offset, round_up(other->offset + other->bytes(), alignment_of(*tile, target)));
     }
     placed.insert(std::ranges::upper_bound(placed, tile->offset, {}, &Buffer::offset), tile);
   }
+}
+
+}  // namespace
+
+void plan_shared(Kernel& kernel, Context& context) {
+  std::vector<Buffer*> tiles;
+  for (Buffer& buffer : kernel.buffers) {
+    if (buffer.space == Space::Shared) tiles.push_back(&buffer);
+  }
+  std::ranges::stable_sort(tiles, std::greater(), &Buffer::bytes);
 
   const int64_t usable = usable_bytes(kernel, context);
+  place(tiles, lives_of(kernel, false), context.target);
+  // Tiles that share bytes inside a loop cost barriers in every step, so that is the last resort.
+  if (planned_shared_bytes(kernel) > usable) place(tiles, lives_of(kernel, true), context.target);
   if (planned_shared_bytes(kernel) > usable) {
     fail(kernel.location, "the kernel needs ", planned_shared_bytes(kernel),
          " bytes of shared memory (",

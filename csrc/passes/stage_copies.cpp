@@ -12,7 +12,7 @@ namespace {
 /// What one copy may hold in each thread.
 constexpr int64_t kMostRegisters = 32;
 
-Block stage(Kernel& kernel, Copy copy) {
+Block stage(Kernel& kernel, Copy copy, const Target& target) {
   const Buffer& source = kernel.buffer(copy.source.buffer);
   const std::vector<int64_t> shape = copy.source.shape();
   const int element = size_in_bytes(source.dtype());
@@ -24,7 +24,11 @@ Block stage(Kernel& kernel, Copy copy) {
   int64_t bytes = std::max<int64_t>(element, 4 / run.width);
   for (const int64_t extent : shape) bytes *= extent;
   const int cut = shape.size() > 1 && run.dimension == 0 ? 1 : 0;
-  const int64_t budget = 4 * kMostRegisters * kernel.thread_count();
+  // Where cp.async is the only engine, a load in one piece will most likely take no register at
+  // all.
+  const bool streams = target.async_copies && !target.tensor_copies &&
+                       source.space == Space::Global && run.width * element == 16;
+  const int64_t budget = (streams ? 16 : 4) * kMostRegisters * kernel.thread_count();
   int64_t pieces = 1;
   while (pieces < shape[cut] && (bytes > pieces * budget || shape[cut] % pieces != 0)) ++pieces;
 
@@ -44,7 +48,7 @@ Block stage(Kernel& kernel, Copy copy) {
 
 }  // namespace
 
-void stage_copies(Kernel& kernel, Context& /*context*/) {
+void stage_copies(Kernel& kernel, Context& context) {
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr || kernel.space(copy->source) == Space::Fragment ||
@@ -52,7 +56,7 @@ void stage_copies(Kernel& kernel, Context& /*context*/) {
         kernel.buffer(copy->target.buffer).ring > 0) {
       return {std::move(stmt)};
     }
-    return stage(kernel, *copy);
+    return stage(kernel, *copy, context.target);
   });
 }
 

@@ -11,7 +11,7 @@ class BarrierPlacer {
  public:
   explicit BarrierPlacer(const Kernel& kernel) {
     for (const Buffer& tile : kernel.buffers) {
-      if (tile.space != Space::Shared || tile.ring > 0) continue;
+      if (tile.space != Space::Shared || tile.ring > 0 || tile.ahead > 0) continue;
       if (tile.alternates) alternating_.insert(tile.name);
       for (const Buffer& other : kernel.buffers) {
         if (other.offset >= 0 && other.offset < tile.offset + tile.bytes() &&

@@ -45,6 +45,19 @@ void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
   }
 }
 
+void copy_ahead(Schedule& schedule, const Block& body, const Kernel& kernel) {
+  size_t last_acquire = 0;
+  for (size_t i = 0; i < body.size(); ++i) {
+    const auto* handoff = body[i].as<Handoff>();
+    if (handoff != nullptr && handoff->kind == Handoff::Kind::Acquire) last_acquire = i;
+  }
+  for (size_t i = last_acquire; i-- > 0;) {
+    const auto* copy = body[i].as<Copy>();
+    const int ahead = copy != nullptr ? kernel.buffer(copy->target.buffer).ahead : 0;
+    if (ahead > 0) place_after(schedule, last_acquire, {i, -ahead});
+  }
+}
+
 void finish_late(Schedule& schedule, const Block& body, const Kernel& /*kernel*/) {
   const auto only_accumulates = [](const Stmt& stmt) {
     return stmt.as<Copy>() != nullptr || (stmt.as<Gemm>() != nullptr && !stmt.as<Gemm>()->clear);

@@ -10,6 +10,10 @@ namespace tlt {
 /// same tile finds it in the cache, so it leaves its registers free until that tile's gemm.
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel);
 
+/// A tile that is `ahead` is copied that many steps early, once the step's barrier has freed a
+/// slot.
+void copy_ahead(Schedule& schedule, const Block& body, const Kernel& kernel);
+
 /// In a loop that only accumulates, the last gemm slice runs a step late, at the start. Its
 /// operands are in registers by then, so it hides the refill of shared memory and both barriers.
 void finish_late(Schedule& schedule, const Block& body, const Kernel& kernel);

@@ -41,17 +41,21 @@ class Expander {
     for (const Row& row : schedule_) {
       if (row.lag == 0) continue;
       const Stmt& stmt = body_[row.statement];
-      if (stmt.as<Handoff>() != nullptr) continue;
+      if (stmt.as<Handoff>() != nullptr || row.lag < -1) continue;
       context_.note(stmt.location, "runs one step ", row.lag > 0 ? "late" : "early");
     }
     const bool has_late = std::ranges::count(schedule_, 1, &Row::lag) > 0;
     const Expr runs = has_late || follows_data() ? less(loop_.start, loop_.end) : boolean(true);
-    Block block = step(loop_.start - 1, -1, -1, "_first");
+    int earliest = -1;
+    for (const Row& row : schedule_) earliest = std::min(earliest, row.lag);
+    Block block;
+    for (int lag = earliest; lag < 0; ++lag)
+      append(block, step(loop_.start + lag, earliest, lag, "_first"));
     if (has_late) {
-      append(block, step(loop_.start, -1, 0, "_first"));
+      append(block, step(loop_.start, earliest, 0, "_first"));
       loop_.start = loop_.start + 1;
     }
-    loop_.body = step(loop_.variable(), -1, 1, "");
+    loop_.body = step(loop_.variable(), earliest, 1, "");
     block.push_back({loop_, location_});
     append(block, step(loop_.end, 1, 1, "_last"));
     return when(runs, std::move(block));
@@ -69,7 +73,9 @@ class Expander {
       }
     }
     for (const auto& [from, to, buffer, carried] : dataflow_graph(body_)) {
-      if (time[from] < std::pair(time[to].first + (carried ? 1 : 0), time[to].second)) continue;
+      // A copy into a tile with more slots meets the readers of an earlier step.
+      const int slots = 1 + (time[to].first < 0 ? kernel_.buffer(buffer).ahead : 0);
+      if (time[from] < std::pair(time[to].first + (carried ? slots : 0), time[to].second)) continue;
       return cat("`", headline(kernel_, body_[to]), "` must follow `",
                  headline(kernel_, body_[from]), "`, because of `", buffer, "`");
     }
@@ -98,7 +104,7 @@ class Expander {
       if (lag < least || lag > most) continue;
       if (!values.contains(lag)) {
         const Expr own =
-            lag < 0 && follows_data() ? minimum(index + 1, loop_.end - 1) : index - lag;
+            lag < 0 && follows_data() ? minimum(index - lag, loop_.end - 1) : index - lag;
         const char* const relation = lag > 0 ? "_before" : lag < 0 ? "_next" : "";
         values[lag] = define_lets(own, suffix.empty() ? relation : suffix, block);
       }

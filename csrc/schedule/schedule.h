@@ -21,7 +21,7 @@ namespace tlt {
 
 struct Row {
   size_t statement = 0;
-  /// A row with lag -1 also runs once too often, so it may only fetch.
+  /// A row with lag -n also runs n times too often, so it may only fetch.
   int lag = 0;
 };
 

@@ -230,6 +230,20 @@ Target sm_90a() {
   return target;
 }
 
+/// Any NVIDIA card from the A100 on, by mma.sync and cp.async. The H100's rates stand in for those
+/// that only rank configurations.
+Target general_nvidia(std::string name, std::string card, int processors, int64_t kilobytes) {
+  Target target = sm_90a();
+  target.name = std::move(name);
+  target.card = std::move(card);
+  target.processors = processors;
+  target.shared_bytes = kilobytes * 1024;
+  target.rates.products = 1024;
+  target.matrix_instructions.pop_back();  // Not all of them have float8.
+  target.warpgroup_gemm = target.tensor_copies = target.integer_max3 = false;
+  return target;
+}
+
 }  // namespace
 
 int64_t Target::shared_bytes_for(int blocks) const {
@@ -238,7 +252,8 @@ int64_t Target::shared_bytes_for(int blocks) const {
 }
 
 int Target::registers_for(int threads, int blocks) const {
-  if (!warpgroup_gemm) return std::min(512, registers / blocks / threads);
+  if (!warpgroup_gemm)
+    return std::min(platform == Platform::Cuda ? 255 : 512, registers / blocks / threads);
   constexpr int kProducer = 128 * 24;
   const int at_launch = registers / blocks / (threads + 128) / 8 * 8;
   return std::min(255, (at_launch * (threads + 128) - kProducer) / threads / 8 * 8);
@@ -267,6 +282,11 @@ const std::vector<Target>& all_targets() {
       gfx90a(),
       gfx950(),
       sm_90a(),
+      general_nvidia("sm_80", "A100", 108, 163),
+      general_nvidia("sm_86", "RTX 3090", 82, 99),
+      general_nvidia("sm_90", "H100 without wgmma and TMA", 132, 227),
+      general_nvidia("sm_100", "B200", 148, 227),
+      general_nvidia("sm_120", "RTX 5090", 170, 99),
       cpu("avx2", 32, 16, {"-mavx2", "-mfma", "-mf16c"}),
       cpu("avx512", 64, 32,
           {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c",

@@ -113,7 +113,9 @@ class Estimator {
 
   /// A product keeps two slots busy, since each step's gemm overlaps the next.
   [[nodiscard]] int steps_ahead() const {
-    return std::max(chosen_.stages - (problem_.operation == Operation::Gemm ? 2 : 1), 1);
+    return std::max(
+        chosen_.stages - (problem_.operation == Operation::Gemm && target_.warpgroup_gemm ? 2 : 1),
+        1);
   }
 
   /// Tensors that fit the last cache are most likely still there.
@@ -154,22 +156,28 @@ class Estimator {
            });
   }
 
-  /// Tiles wait in rings where an engine copies them, and otherwise in registers.
+  [[nodiscard]] bool is_mma() const {
+    return target_.platform == Platform::Cuda && !target_.warpgroup_gemm;
+  }
+
+  /// Tiles wait in slots where they are copied asynchronously, and otherwise in registers.
   [[nodiscard]] Estimate footprint() const {
     constexpr int kForAddresses = 24;
     constexpr int kForStores = 64;  // Bytes a thread, through which results leave.
-    const bool rings = target_.tensor_copies && problem_.aligned;
+    const bool rings = target_.async_copies && problem_.aligned;
     const double held = chosen_.held_operands != 0 ? work_.resident_bytes : 0;
     // A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
-    const double growth = problem_.operation == Operation::Gemm
-                              ? 1
-                              : 1 + (problem_.operation == Operation::Attention ? 0.5 : 0) +
-                                    (problem_.elaborate ? 0.6 : 0);
+    const double growth =
+        problem_.operation == Operation::Gemm
+            ? 1
+            : 1 + (problem_.operation == Operation::Attention && !is_mma() ? 0.5 : 0) +
+                  (problem_.elaborate ? 0.6 : 0);
     const double in_registers = work_.carried_bytes + growth * work_.passing_bytes + held +
                                 (rings ? 0 : work_.streamed_bytes);
     const double in_shared = work_.streamed_bytes * (rings ? chosen_.stages : 1) +
                              work_.resident_bytes - (target_.tensor_copies ? 0 : held) +
-                             work_.exchanged_bytes + (rings ? kForStores * chosen_.threads : 0);
+                             work_.exchanged_bytes +
+                             (rings && target_.tensor_copies ? kForStores * chosen_.threads : 0);
     Estimate result{
         .registers = static_cast<int>(in_registers / 4 / chosen_.threads) + kForAddresses,
         .shared_bytes = static_cast<int64_t>(in_shared)};

@@ -76,6 +76,16 @@ void add_hopper_knobs(std::vector<Knob>& knobs, const Problem& problem) {
                    }});
 }
 
+void add_mma_knobs(std::vector<Knob>& knobs, const Problem& problem) {
+  const bool is_deep = problem.operation == Operation::Gemm && problem.is_plain();
+  knobs.push_back({"stages", &Configuration::stages, 1, 8,
+                   [=](const Configuration&) { return is_deep ? Values{4, 3, 2} : Values{2, 1}; }});
+  // Two small blocks fill each other's gaps at the barriers.
+  knobs.push_back({"occupancy", &Configuration::occupancy, 1, 2, [](const Configuration& so_far) {
+                     return so_far.threads == 128 && so_far.stages > 1 ? Values{2, 1} : Values{1};
+                   }});
+}
+
 void add_amd_knobs(std::vector<Knob>& knobs, const Problem& problem, const Target& target) {
   const bool plain = problem.is_plain();
   knobs.push_back(
@@ -117,6 +127,8 @@ std::vector<Knob> knobs_of(const Problem& problem, const Target& target, int pro
   }
   if (target.tensor_copies) {
     add_hopper_knobs(knobs, problem);
+  } else if (target.platform == Platform::Cuda) {
+    add_mma_knobs(knobs, problem);
   } else {
     add_amd_knobs(knobs, problem, target);
   }

@@ -76,7 +76,34 @@ Shapes warpgroup_backward(const Problem& problem, int columns) {
   return {attention(128, 128, 256), attention(64, 128, 256)};
 }
 
-// ---- GPUs whose warps multiply from registers. None of these needs scratch. ----
+// ---- NVIDIA's warps, which multiply from at most 255 registers a thread ----
+
+/// With 64 x 64 results, a warp's loads from shared memory take half as long as its products.
+Shapes mma_gemms() {
+  return {gemm(128, 256, 64, 256), gemm(256, 128, 64, 256), gemm(128, 128, 64, 128),
+          gemm(128, 128, 32, 128), gemm(128, 64, 64, 128),  gemm(64, 64, 64, 128),
+          gemm(16, 64, 128, 128)};
+}
+
+/// Each warp reads all of the keys and the values, so it takes 32 queries where its registers
+/// allow.
+Shapes mma_forward(const Problem& problem, int columns) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (row_bytes > 1024) return {attention(16, 16, 64)};
+  if (row_bytes > 256 || !problem.is_plain())
+    return {attention(64, row_bytes <= 512 ? 32 : 16, 128)};
+  const Configuration small = attention(64, 64, 128);
+  return problem.elaborate && columns > 64 ? Shapes{small} : Shapes{attention(128, 64, 128), small};
+}
+
+Shapes mma_backward(const Problem& problem, int columns) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (row_bytes > 512) return {attention(16, 16, 128)};
+  if (row_bytes > 256 || !is_half(problem.dtype)) return {attention(16, 64, 256)};
+  return {attention(columns <= 64 ? 64 : 32, 128, 256)};
+}
+
+// ---- AMD's waves, which multiply from registers. None of these needs scratch. ----
 
 /// Four warps have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles take more of
 /// k in a step, to keep as many bytes in flight.
@@ -107,8 +134,9 @@ Shapes gemm_shapes(const Problem& problem, const Target& target) {
   if (target.platform == Platform::Cpu) return cpu_gemms();
   Shapes shapes = !problem.is_plain()
                       ? Shapes{gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)}
-                  : target.warpgroup_gemm ? warpgroup_gemms(problem)
-                                          : register_gemms();
+                  : target.warpgroup_gemm             ? warpgroup_gemms(problem)
+                  : target.platform == Platform::Cuda ? mma_gemms()
+                                                      : register_gemms();
   for (Configuration& shape : shapes) {
     if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
     if (problem.elaborate && !is_float8(problem.dtype))
@@ -124,6 +152,8 @@ Shapes attention_shapes(const Problem& problem, const Target& target, int column
   const bool backward = problem.operation == Operation::AttentionBackward;
   if (target.warpgroup_gemm)
     return backward ? warpgroup_backward(problem, columns) : warpgroup_forward(problem, columns);
+  if (target.platform == Platform::Cuda)
+    return (backward ? mma_backward : mma_forward)(problem, columns);
   return (backward ? register_backward : register_forward)(problem, columns, target.lanes);
 }
 

@@ -27,13 +27,14 @@
 #include "schedule/insert_barriers.h"
 #include "schedule/policies.h"
 #include "schedule/split_roles.h"
+#include "schedule/stream_tiles.h"
 #include "support/embedded.h"
 
 namespace tlt {
 namespace {
 
 void schedule_loops(Kernel& kernel, Context& context) {
-  pipeline_loops(kernel, context, {fetch_early, accumulate_late});
+  pipeline_loops(kernel, context, {copy_ahead, fetch_early, accumulate_late});
 }
 
 }  // namespace
@@ -41,9 +42,10 @@ void schedule_loops(Kernel& kernel, Context& context) {
 KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
   const Options& options = pipeline.context.options;
+  const bool has_tma = pipeline.context.target.tensor_copies;
   pipeline.run("regularize", regularize);
   if (options.holds_operands) pipeline.run("hold_operands", hold_operands);
-  pipeline.run("assign_rings", assign_rings);
+  if (has_tma) pipeline.run("assign_rings", assign_rings);
   pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.
   pipeline.run("infer_layouts", infer_layouts);
   pipeline.run("convert_layouts", convert_layouts);
@@ -52,9 +54,10 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("guard_maxima", guard_maxima);
   pipeline.run("skip_identities", skip_identities);
   pipeline.run("slice_gemms", slice_gemms);
-  pipeline.run("lay_out_shared", lay_out_shared);    // Now that every access is a copy.
-  pipeline.run("alternate_tiles", alternate_tiles);  // These three spend the spare shared memory.
-  pipeline.run("stage_stores", stage_stores);
+  pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
+  pipeline.run("stream_tiles", stream_tiles);      // These four spend the spare shared memory.
+  pipeline.run("alternate_tiles", alternate_tiles);
+  if (has_tma) pipeline.run("stage_stores", stage_stores);
   pipeline.run("deepen_rings", deepen_rings);
   pipeline.run("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);

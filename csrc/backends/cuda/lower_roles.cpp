@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cuda/matrix_loads.h"
 #include "backends/cuda/matrix_stores.h"
 #include "backends/cuda/rings.h"
+#include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
 #include "ir/visit.h"
@@ -36,60 +38,26 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 
-/// A tile that alternates has a counter, which its write advances.
-class Alternation {
- public:
-  explicit Alternation(Threads& threads) : threads_(threads) {
-    for (size_t i = 0, count = threads.kernel.buffers.size(); i < count; ++i) {
-      const Buffer& tile = threads.kernel.buffers[i];
-      if (tile.alternates)
-        slots_[tile.name] = threads.add_registers(tile.name + "_slot", DType::Int32, 1).name;
-    }
-  }
-
-  /// For the tile level.
-  void count_writes(Block& block) const {
-    rewrite(block, [&](Stmt stmt) -> Block {
-      const auto* copy = stmt.as<Copy>();
-      if (copy == nullptr || !slots_.contains(copy->target.buffer)) return {std::move(stmt)};
-      const std::string& slot = slots_.at(copy->target.buffer);
-      return {{Store{slot, {0}, load(slot, DType::Int32, {0}) ^ 1}}, std::move(stmt)};
-    });
-    for (const auto& [tile, slot] : slots_) block.insert(block.begin(), {Store{slot, {0}, 0}});
-  }
-
-  /// For the thread level.
-  void select_slots(Block& block) const {
-    rewrite_exprs(block, [&](const Expr& expr) {
-      if (expr->op != Op::Address || !slots_.contains(expr->name)) return expr;
-      const Expr slot = load(slots_.at(expr->name), DType::Int32, {0});
-      return address(expr->name,
-                     slot * threads_.kernel.buffer(expr->name).slot_elements() + expr.operand(0));
-    });
-  }
-
- private:
-  Threads& threads_;
-  std::map<std::string, std::string> slots_;
-};
-
 Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
-  const Alternation alternation(threads);
-  alternation.count_writes(kernel.body);
+  const Slots slots(threads);
+  slots.count_writes(kernel.body);
   bool stores_in_flight = false;
   Block block = lower_block(kernel.body, threads, [&](const Stmt& stmt) -> std::optional<Block> {
+    if (auto lowered = slots.lower(stmt)) return lowered;
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
     if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->plan->asynchronous)
       return lower_wgmma(*gemm, threads);
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
-    if (copy->staging.empty()) return lower_matrix_store(*copy, threads);
+    if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);
+    if (copy->staging.empty())
+      return threads.target.warpgroup_gemm ? lower_matrix_store(*copy, threads) : std::nullopt;
     stores_in_flight = true;
     return lower_staged_store(*copy, threads);
   });
   rings.select_slots(block);
-  alternation.select_slots(block);
+  slots.select(block);
   // Shared memory must outlive the reads of TMA.
   if (stores_in_flight)
     append(block, when(equal(threads.lane.variable(), 0), {evaluate("tma_wait_read", {}, {0})}));

@@ -79,6 +79,7 @@ Rings::Rings(Threads& threads) : threads_(threads) {
   std::map<std::tuple<std::vector<const Stmt*>, int, Leaving>, Ring*> alike;
   for (const std::string& name : usage.order) {
     const Buffer& tile = kernel.buffer(name);
+    if (tile.ring == 0) continue;
     const Leaving leaving = plainly_read.contains(name)      ? Leaving::AfterSyncWarp
                             : usage.skippable.contains(name) ? Leaving::LaneByLane
                                                              : Leaving::AfterWgmma;

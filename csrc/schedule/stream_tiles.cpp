@@ -1,0 +1,141 @@
+#include "schedule/stream_tiles.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/bounds.h"
+#include "analysis/dataflow.h"
+#include "analysis/vectors.h"
+#include "passes/plan_shared.h"
+
+namespace tlt {
+namespace {
+
+constexpr int kLeastBytes = 4;  // Of one copy.
+
+class Streamer {
+ public:
+  Streamer(Kernel& kernel, Context& context)
+      : kernel_(kernel), context_(context), unstable_(unstable_variables(kernel)) {}
+
+  Block stream(Stmt stmt) {
+    auto* loop = stmt.as<For>();
+    if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->stages.constant() < 2)
+      return {std::move(stmt)};
+    const std::vector<size_t> fetches = fetches_in(stmt);
+    int64_t slot_bytes = 0;
+    for (const size_t fetch : fetches) slot_bytes += tile_of(loop->body, fetch).bytes();
+    if (fetches.empty()) return {std::move(stmt)};
+    const int64_t ahead =
+        std::min(loop->stages->integer - 1, spare_shared_bytes(kernel_, context_) / slot_bytes);
+    if (ahead < 1) {
+      context_.note(stmt.location,
+                    "declined cp.async: shared memory has no room for a second step");
+      return {std::move(stmt)};
+    }
+
+    Block copies;
+    Block waits{evaluate("copy_async_wait", {}, {(ahead - 1) * std::ssize(fetches)}), {Barrier{}}};
+    Block after{evaluate("copy_async_wait", {}, {0}), {Barrier{}}};
+    for (auto fetch = fetches.rbegin(); fetch != fetches.rend(); ++fetch) {
+      Buffer& tile = tile_of(loop->body, *fetch);
+      tile.ahead = static_cast<int>(ahead);
+      const auto at = loop->body.begin() + static_cast<ptrdiff_t>(*fetch);
+      Copy& copy = *copies.insert(copies.begin(), *at)->as<Copy>();
+      copy.staging = std::exchange(copy.target, tile.whole()).buffer;
+      context_.note(at->location, "cp.async fills `", tile.name, "`, which has ", ahead + 1,
+                    " slots");
+      loop->body.erase(at, at + 2);
+      waits.push_back({Handoff{Handoff::Kind::Acquire, tile.name}});
+      after.push_back({Handoff{Handoff::Kind::Release, tile.name}});
+    }
+    append(copies, std::move(waits));
+    // The copies' positions may use the loop's stable lets, which go first.
+    const auto rest =
+        std::stable_partition(loop->body.begin(), loop->body.end(), [&](const Stmt& inner) {
+          return inner.as<Let>() != nullptr && !unstable_.contains(inner.as<Let>()->name);
+        });
+    loop->body.insert(rest, copies.begin(), copies.end());
+    after.insert(after.begin(), std::move(stmt));
+    return after;
+  }
+
+ private:
+  Buffer& tile_of(const Block& body, size_t fetch) {
+    return kernel_.own_buffer(body[fetch + 1].as<Copy>()->target.buffer);
+  }
+
+  /// The copies to registers that the next statement takes on to shared memory, and that can skip
+  /// them.
+  std::vector<size_t> fetches_in(const Stmt& loop) {
+    const Block& body = loop.as<For>()->body;
+    std::vector<size_t> fetches;
+    for (size_t i = 0; i + 1 < body.size(); ++i) {
+      const auto* fetch = body[i].as<Copy>();
+      const auto* commit = body[i + 1].as<Copy>();
+      if (fetch == nullptr || commit == nullptr || kernel_.space(fetch->source) != Space::Global ||
+          kernel_.space(fetch->target) != Space::Fragment || commit->source != fetch->target ||
+          kernel_.space(commit->target) != Space::Shared ||
+          count_readers(kernel_.body, fetch->target.buffer) != 1)
+        continue;
+      const bool is_stable = has_stable_operands(loop, kernel_, unstable_) &&
+                             has_stable_operands(body[i], kernel_, unstable_);
+      const std::string why_not =
+          is_stable ? objection(body, i) : "its position depends on computed data";
+      if (why_not.empty()) {
+        fetches.push_back(i);
+      } else {
+        context_.note(body[i].location, "declined cp.async for `", commit->target.buffer,
+                      "`: ", why_not);
+      }
+    }
+    return fetches;
+  }
+
+  std::string objection(const Block& body, size_t fetch) {
+    const Copy& copy = *body[fetch].as<Copy>();
+    const Buffer tensor = cut_at_ends(kernel_.buffer(copy.source.buffer), copy.source);
+    const Buffer& staged = kernel_.buffer(copy.target.buffer);
+    const Buffer& tile = tile_of(body, fetch);
+    if (tensor.dtype() != tile.dtype() || staged.dtype() != tile.dtype() ||
+        body[fetch + 1].as<Copy>()->target != tile.whole())
+      return "it converts, or fills part of a tile";
+    if (count_writers(kernel_.body, tensor.name) > 0) return "the kernel also writes its source";
+    const Block after(body.begin() + static_cast<ptrdiff_t>(fetch), body.end());
+    if (count_writers(kernel_.body, tile.name) != 1 ||
+        count_readers(after, tile.name) != count_readers(kernel_.body, tile.name))
+      return "the tile is written elsewhere too, or not read just after the copy";
+    bool is_asynchronous = false;
+    walk(after, [&](const Stmt& stmt) {
+      const auto* gemm = stmt.as<Gemm>();
+      is_asynchronous |= gemm != nullptr && gemm->plan->asynchronous &&
+                         own_effects(stmt).reads.contains(tile.name);
+    });
+    if (is_asynchronous) return "wgmma reads it";
+
+    const Run from = held_by_thread(global_run(tensor, copy.source), *staged.layout);
+    const Run to = shared_run(*tile.layout, tile.dtype(), tile.whole());
+    const bool fits =
+        from.width == 1 ||
+        (to.dimension == from.dimension && to.width % from.width == 0 &&
+         tensor.sizes[copy.source.dimensions()[from.dimension]].is_multiple_of(from.width));
+    return fits && from.width * size_in_bytes(tile.dtype()) >= kLeastBytes
+               ? ""
+               : "its rows are not whole, aligned vectors";
+  }
+
+  Kernel& kernel_;
+  Context& context_;
+  Names unstable_;
+};
+
+}  // namespace
+
+void stream_tiles(Kernel& kernel, Context& context) {
+  Streamer streamer(kernel, context);
+  Block body = kernel.body;  // Stability is a fact about the whole kernel.
+  rewrite(body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
+  kernel.body = std::move(body);
+}
+
+}  // namespace tlt
