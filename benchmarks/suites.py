@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilelang_torch as tlt
 from tilelang_torch import _accuracy
+from tilelang_torch._gemm_formulas import plain_fused_gemm
 from tilelang_torch._timing import Call
 
 Shape = tuple[int, ...]
@@ -214,6 +215,39 @@ def gemm(shape: Shape, setting: Setting) -> Iterator[Case]:
     yield Case(str(shape), 2 * m * n * k, calls)
 
 
+def linear_silu(shape: Shape, setting: Setting) -> Iterator[Case]:
+    m, n, k = shape
+    x, w, bias = setting.randn(m, k), setting.randn(n, k) / k**0.5, setting.randn(n)
+    ours = partial(torch.ops.tilelang.gemm, x, w.T, bias, "silu")
+    _accuracy.check(ours(), plain_fused_gemm, x, w.T, bias, activation="silu")
+    yield Case(
+        str(shape), 2 * m * n * k, {"ours": ours, "eager": lambda: F.silu(F.linear(x, w, bias))}
+    )
+
+
+def swiglu(shape: Shape, setting: Setting) -> Iterator[Case]:
+    m, n, k = shape
+    x, (gate, up) = setting.randn(m, k), setting.randn(2, n, k) / k**0.5
+    ours = partial(torch.ops.tilelang.gemm, x, gate.T, None, "silu", None, up.T)
+    _accuracy.check(ours(), plain_fused_gemm, x, gate.T, None, None, up.T, activation="silu")
+    calls: dict[str, Call] = {"ours": ours, "eager": lambda: F.silu(x @ gate.T) * (x @ up.T)}
+    yield Case(str(shape), 4 * m * n * k, calls)
+
+
+def float8(shape: Shape, setting: Setting) -> Iterator[Case]:
+    m, n, k = shape
+    x, w = setting.randn(m, k), setting.randn(n, k)
+    is_fnuz = on_rocm(x) and "gfx942" in torch.cuda.get_device_properties(x.device).gcnArchName
+    x, w = (each.to(torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn) for each in (x, w))
+    one = torch.ones((), device=x.device)
+    for fast in (False, True):
+        options: Any = {"out_dtype": torch.bfloat16, "use_fast_accum": fast}
+        ours = partial(torch.ops.tilelang.scaled_gemm, x, w.T, one, one, **options)
+        theirs = partial(torch._scaled_mm, x, w.T, one, one, **options)
+        _accuracy.check_result(ours()[-256:], theirs()[-256:], x[-256:].double() @ w.double().T)
+        yield Case(f"{shape}{' fast' * fast}", 2 * m * n * k, {"ours": ours, "_scaled_mm": theirs})
+
+
 def of_16384_tokens(*head_sizes: int) -> list[Shape]:
     lengths = 1024, 4096, 16384
     return [(16384 // each, 2048 // size, each, size) for size in head_sizes for each in lengths]
@@ -250,4 +284,7 @@ SUITES = {
         [(1024, 1024, 1024), (128, 3072, 768), (1, 3072, 768)],
     ),
     "logits": Suite(gemm, [(4096, 50257, 768)], [(16, 50257, 768)]),
+    "silu": Suite(linear_silu, [(4096, 14336, 4096)], [(1024, 3072, 768)]),
+    "swiglu": Suite(swiglu, [(4096, 14336, 4096), (16, 14336, 4096)], [(1024, 3072, 768)]),
+    "float8": Suite(float8, [CUBES[-1], CUBES[-2], (16, 14336, 4096)], [(256, 256, 256)]),
 }

@@ -15,6 +15,7 @@ THREADS = [1, 32, 64, 96, 128, 128, 128, 192, 256, 256, 384, 512, 1024]
 OPERAND_TYPES = ["float16", "float16", "bfloat16", "bfloat16", "float32", "int8"]
 LARGEST_TILE = 8192  # Elements.
 SHARED_BYTES = 24 * 1024  # Declared. What the compiler adds must fit the smallest target too.
+MOST_TENSORS = 14  # Before the last statement.
 BLOCKS, STEPS = 3, 4
 
 
@@ -36,7 +37,6 @@ class Tensor:
     name: str
     value: torch.Tensor
     declaration: str
-    is_output: bool
 
 
 @dataclass
@@ -151,7 +151,7 @@ class RandomProgram:
             sizes[order[0]] = f"{name}_size"
             self.symbols.append(f"dynamic {name}_size: int32")
         declaration = f"tensor {name}: {dtype}[{', '.join(sizes)}] strides {list(value.stride())}"
-        self.tensors.append(Tensor(name, value, declaration, fill is not None))
+        self.tensors.append(Tensor(name, value, declaration))
         return name
 
     def ragged(self, size):
@@ -160,6 +160,8 @@ class RandomProgram:
     # ---- Statements ----
 
     def statement(self, depth):
+        if len(self.tensors) > MOST_TENSORS:
+            return
         kinds = [self.gemm] * 4 + [self.elementwise, self.reduce] * 2
         kinds += [self.copy, self.reload, self.per_thread, lambda: self.store(self.any_tile())]
         if depth < 2:
@@ -205,7 +207,7 @@ class RandomProgram:
         self.add(f"copy {tile.name} -> {name}[{plane}, {ranges}]{' atomic' * atomic}", action)
 
     def term(self, tile, shape):
-        """An element of `tile` for iteration (i, j): its text, and a function that gives them all."""
+        """The element of `tile` in iteration (i, j): its text, and a function for all of them."""
         rows, columns = tile.shape[0], tile.shape[-1]
         forms = [(f"(i + j) % {rows}", f"j // 2 % {columns}")]
         forms += [("i", "j")] * 9 * (tile.shape == shape) + [("j", "i")] * 3 * (
@@ -336,10 +338,8 @@ class RandomProgram:
             folded = fold(dimension).reshape(shape)
             values[result.name] = merge(values[result.name], folded) if old else folded
 
-        self.add(
-            f"reduce {kind} {source.name} -> {result.name} along {dimension}{' accumulate' * bool(old)}",
-            action,
-        )
+        text = f"reduce {kind} {source.name} -> {result.name} along {dimension}"
+        self.add(text + " accumulate" * bool(old), action)
 
     def per_thread(self):
         tile, place = self.any_tile(), self.name("place")

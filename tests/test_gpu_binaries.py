@@ -1,8 +1,11 @@
 """The GPU kernels under their real compilers. Nothing here needs a GPU."""
 
+import re
+
 import pytest
 import torch
 
+import tilelang_torch as tlt
 from helpers import DTYPES, HALF_DTYPES, each
 from tilelang_torch import _compiler, _hot_loop, _inspect
 
@@ -131,6 +134,66 @@ def test_gemm_with_bias(compiler, shape, transposed, dtype):
     a = meta(k, m, dtype=dtype).T if "a" in transposed else meta(m, k, dtype=dtype)
     b = meta(n, k, dtype=dtype).T if "b" in transposed else meta(k, n, dtype=dtype)
     compiler(_inspect.build_gemm, a, b, meta(n, dtype=dtype))
+
+
+@pytest.fixture
+def scratch_of(tmp_path, monkeypatch, lacking):
+    """Gives the most scratch of any kernel that a call needs on a target."""
+
+    def build(target, call):
+        target, _, hip_compiler = target.partition("/")
+        monkeypatch.setenv("TILELANG_TORCH_HIP_COMPILER", hip_compiler)
+        try:
+            _compiler.toolchain(target)
+        except RuntimeError as error:
+            lacking(str(error))
+        with tlt.warm(tmp_path, target):
+            call()
+        reports = "".join(path.read_text() for path in tmp_path.glob("kernels/*/report"))
+        assert "warning" not in reports  # Such as ptxas serialising wgmma.
+        return max(map(int, re.findall(r"(\d+) bytes of scratch", reports)))
+
+    return build
+
+
+@pytest.mark.sweep(keep=1, per=["target"])
+@each("saves", [False, True])
+@each("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@each("names", ["bias", "bias residual", "bias up up_bias residual"])
+@each("target", ["gfx942/hiprtc", "gfx942/clang", "sm_90a"])
+def test_epilogues(scratch_of, target, names, activation, saves):
+    x = torch.empty(8192, 8192, dtype=torch.bfloat16)
+    tensors = {"bias": x[0], "residual": x, "up": x.T, "up_bias": x[0]}
+    options = {name: tensors[name] for name in names.split()}
+    operator = torch.ops.tilelang.gemm_forward if saves else torch.ops.tilelang.gemm
+    assert scratch_of(target, lambda: operator(x, x.T, activation=activation, **options)) == 0
+
+
+@pytest.mark.sweep(keep=1, per=["target"])
+@each("fast", [False, True])
+@each("rows", [16, 1024, 8192])
+@each("target", ["gfx942/hiprtc", "gfx942/clang", "gfx950/clang", "sm_90a"])
+def test_scaled_gemm(scratch_of, target, rows, fast):
+    dtype = torch.float8_e4m3fnuz if "gfx942" in target else torch.float8_e4m3fn
+    x, scale = torch.empty(8192, 8192, dtype=dtype), torch.empty(8192, 1)
+    inputs = x[:rows], x.T, scale[:rows], scale.T, scale[:, 0].bfloat16(), torch.bfloat16, fast
+    assert scratch_of(target, lambda: torch.ops.tilelang.scaled_gemm(*inputs)) == 0
+
+
+@pytest.mark.sweep(keep=2, per=[])
+@each("dtype", DTYPES[1:])
+@each("size", [64, 128, 256, 512])
+@each("target", ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
+def test_both_operators_fit_other_nvidia_cards(scratch_of, target, size, dtype):
+    q = torch.empty(4, 16, 2048, size, dtype=dtype, requires_grad=size <= 256)
+
+    def calls():
+        out = torch.ops.tilelang.flash_attn(q, q, q, is_causal=True)
+        torch.ops.tilelang.gemm(q.detach().view(-1, 4096), q.detach().view(-1, 4096).T)
+        if q.requires_grad:
+            out.backward(q)
+
+    assert scratch_of(target, calls) <= 512
 
 
 def test_clang_makes_code_objects_that_every_rocm_6_loads(monkeypatch, lacking):

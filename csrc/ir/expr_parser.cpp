@@ -15,6 +15,15 @@ const Operator* find_operator(std::string_view spelling, bool (*fits)(const Oper
   return row == rows.end() ? nullptr : &*row;
 }
 
+/// Stops early, since a part that is used twice at each level makes the count exponential.
+int nodes_up_to(const Expr& expr, int limit) {
+  int count = 1;
+  for (const Expr& operand : expr->operands) {
+    if (count < limit) count += nodes_up_to(operand, limit - count);
+  }
+  return count;
+}
+
 bool is_infix(const Operator& row) { return row.precedence < Precedence::Prefix; }
 bool is_prefix(const Operator& row) { return row.precedence == Precedence::Prefix; }
 bool is_function(const Operator& row) { return row.precedence == Precedence::Atom; }
@@ -126,7 +135,10 @@ Expr ExprParser::wrapper_call() {
 
 Expr ExprParser::build(Op op, Exprs operands) const {
   try {
-    return apply(op, std::move(operands));
+    Expr built = apply(op, std::move(operands));
+    require(nodes_up_to(built, kMaxNodes + 1) <= kMaxNodes, "an expression has more than ",
+            kMaxNodes, " parts. Give some of them a name.");
+    return built;
   } catch (const UserError& error) {
     // The statement's own location comes after it.
     size_t ahead = 0;

@@ -13,6 +13,8 @@ namespace tlt {
 
 /// Blocks and expressions may nest this deep.
 inline constexpr int kMaxNesting = 200;
+/// An expression may have this many nodes, written out.
+inline constexpr int kMaxNodes = 2048;
 
 class ExprParser {
  public:

@@ -12,6 +12,10 @@ namespace {
 
 /// No count in a declaration or a layout is larger.
 constexpr int64_t kLargestCount = int64_t{1} << 30;
+constexpr size_t kLongestText = size_t{1} << 22;
+constexpr size_t kMostKernels = 64;
+/// Of buffers, and of the variables that are in scope together.
+constexpr size_t kMostNames = 2048;
 
 class Parser : ExprParser {
  public:
@@ -29,6 +33,8 @@ class Parser : ExprParser {
       } else if (tokens.accept("tensor")) {
         signature->tensors.push_back(declare_buffer(Space::Global));
       } else if (tokens.accept("kernel")) {
+        if (result.kernels.size() == kMostKernels)
+          tokens.unexpected(cat("at most ", kMostKernels, " kernels"));
         result.kernels.emplace_back(kernel(signature)).reserve_names();
       } else {
         tokens.unexpected("a declaration");
@@ -71,6 +77,8 @@ class Parser : ExprParser {
   std::string new_name() {
     const std::string name(tokens.peek().text);
     if (variables.contains(name) || buffers.contains(name)) tokens.unexpected("an unused name");
+    if (std::max(variables.size(), buffers.size()) >= kMostNames)
+      tokens.unexpected(cat("at most ", kMostNames, " names in scope"));
     return tokens.word();
   }
 
@@ -341,6 +349,11 @@ class Parser : ExprParser {
 
 }  // namespace
 
-Program parse_program(std::string_view text) { return Parser(text).program(); }
+Program parse_program(std::string_view text) {
+  require(text.size() <= kLongestText, "the program has ", text.size(),
+          " bytes of IR; the limit is ", kLongestText,
+          ". Use loops in place of repeated statements.");
+  return Parser(text).program();
+}
 
 }  // namespace tlt

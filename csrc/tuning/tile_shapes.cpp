@@ -93,7 +93,9 @@ Shapes mma_forward(const Problem& problem, int columns) {
   if (row_bytes > 256 || !problem.is_plain())
     return {attention(64, row_bytes <= 512 ? 32 : 16, 128)};
   const Configuration small = attention(64, 64, 128);
-  return problem.elaborate && columns > 64 ? Shapes{small} : Shapes{attention(128, 64, 128), small};
+  return problem.elaborate && columns > 64
+             ? Shapes{small}
+             : Shapes{attention(128, 64, 128), attention(256, 64, 256), small};
 }
 
 Shapes mma_backward(const Problem& problem, int columns) {

@@ -121,7 +121,17 @@ TEST(traced_programs_read_back_as_they_print) {
 
 TEST(what_each_pass_leaves_reads_back) {
   const Specialization gemm{{{"dtype", static_cast<int>(DType::BFloat16)},
-                             {"has_bias", 1},
+                             {"bias_dtype", static_cast<int>(DType::BFloat16)},
+                             {"out_dtype", static_cast<int>(DType::BFloat16)},
+                             {"bias_form", 2},
+                             {"up_bias_form", 0},
+                             {"residual_form", 0},
+                             {"scale_a_form", 0},
+                             {"scale_b_form", 0},
+                             {"activation", 4},
+                             {"is_gated", 0},
+                             {"saves_products", 0},
+                             {"promotes", 0},
                              {"is_split", 0},
                              {"block_m", 128},
                              {"block_n", 128},
@@ -129,7 +139,7 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"threads", 256},
                              {"stages", 2}},
                             std::vector(4, TensorClass{2, true, true})};
-  for (const char* target : {"gfx942", "sm_90a"}) {
+  for (const char* target : {"gfx942", "sm_90a", "sm_80"}) {
     int passes = 0;
     compile_program(embedded_program("gemm.tile"), gemm, target_named(target),
                     [&](auto&, auto&, const std::string& ir) {
@@ -163,7 +173,28 @@ TEST(errors_name_the_line_the_value_and_the_remedy) {
   CHECK_THROWS(compile_body("shared big: float16[256, 256] copy x -> big copy big -> x", "gfx942"),
                "(`big` 131072); gfx942 has 65536");
   CHECK_THROWS(compile_body("x[0, y] = 1"), "IR line 3: expected a declared name, but found `y`");
+}
+
+std::string repeated(int count, const std::function<std::string(int)>& piece) {
+  std::string text;
+  for (int i = 0; i < count; ++i) text += piece(i);
+  return text;
+}
+
+TEST(what_is_past_a_limit_is_refused) {
   CHECK_THROWS(compile_body("x[0, 0] = " + std::string(5000, '(')), "nesting is deeper than 200");
+  CHECK_THROWS(compile_body(repeated(300, [](int) { return "if b < 1 {"; })), "nesting is deeper");
+  // Each ceildiv uses its divisor twice.
+  CHECK_THROWS(
+      compile_body("let n = cast(x[0, 0], int32) let y = " +
+                   repeated(60, [](int) { return "ceildiv(n, "; }) + "n" + std::string(60, ')')),
+      "more than 2048 parts");
+  CHECK_THROWS(compile_body(repeated(3000, [](int i) { return cat("let v", i, " = b\n"); })),
+               "at most 2048 names");
+  CHECK_THROWS(parse_program("program p {" +
+                             repeated(65, [](int) { return "kernel k grid [] threads 1 {}"; })),
+               "at most 64 kernels");
+  CHECK_THROWS(parse_program(std::string(5 << 20, ' ')), "the limit is 4194304");
 }
 
 }  // namespace
