@@ -16,8 +16,9 @@ from tilelang_torch import _accuracy, _timing
 
 HEAD_SIZE = 128
 Random = Callable[..., Tensor]
-Case = tuple[str, dict[str, tuple[_timing.Call, float]]]
-"""A label; and our call and its rival, each with its floating-point operations."""
+Rivals = dict[str, tuple[_timing.Call, float]]
+"""Our call and another, each with its floating-point operations."""
+Case = tuple[str, Rivals]
 
 
 def check(out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
@@ -47,7 +48,7 @@ def packed(randn: Random, shrink: int) -> Iterator[Case]:
 
     for causal in (False, True):
 
-        def ours(q: Tensor, k: Tensor, v: Tensor, causal: bool = causal) -> Any:
+        def ours(q: Tensor, k: Tensor, v: Tensor, *, causal: bool = causal) -> Any:
             layout = offsets, offsets, longest, longest
             return tlt.flash_attn_varlen_func(q, k, v, *layout, causal=causal)
 
@@ -90,7 +91,7 @@ def paged(randn: Random, shrink: int) -> Iterator[Case]:
             ours = partial(step, *pools, block_table=order.argsort().view(batch, -1).int())
             check(ours()[-1], q[-1], k[-1], v[-1])
             work = 4 * q.numel() * keys
-            rivals = {"ours": (ours, work), "contiguous": (partial(step, k, v), work)}
+            rivals: Rivals = {"ours": (ours, work), "contiguous": (partial(step, k, v), work)}
             yield f"paged {batch} x {keys}, pages of {page_size}", rivals
 
 
@@ -105,7 +106,7 @@ def window(randn: Random, shrink: int) -> Iterator[Case]:
     def sees(item: Any, head: Any, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query - key < width)
 
-    by_head = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+    by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if q.is_cuda:
         from torch.nn.attention import flex_attention as flex
 

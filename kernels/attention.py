@@ -192,7 +192,7 @@ def flash_attn(
         head, first_column = head_part // parts, head_part % parts * block_v
         kv_head = head // (heads // kv_heads)
         first_row = block * block_m
-        steps = key_steps(route, sequence, head, block, (block_m, block_n), rules)
+        first, end = key_steps(route, sequence, head, block, (block_m, block_n), rules)
         key = seed[0]
 
         load(q, queries, head, first_row, q_tile)
@@ -201,7 +201,7 @@ def flash_attn(
         T.clear(fused)
         T.fill(row_max, T.min_value(T.float32))
         T.fill(limit, -T.infinity(T.float32))
-        for step in T.Pipelined(*share_of(*steps, split, pieces), num_stages=stages):
+        for step in T.Pipelined(*share_of(first, end, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
             tile = Tile(sequence, head, first_row, number * block_n, (block_m, block_n))
             load_keys(k, sequence, pages, kv_head, tile.first_key, k_tile)

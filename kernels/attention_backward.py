@@ -263,8 +263,8 @@ def flash_attn_backward(
         T.clear(dk_total)
         T.clear(dv_total)
         for head in T.serial(kv_head * group, (kv_head + 1) * group):
-            steps = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
-            for step in T.Pipelined(*steps, num_stages=stages):
+            first, end = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
+            for step in T.Pipelined(first, end, num_stages=stages):
                 number, is_masked = visit(query_route, item, head, block, step)
                 first_row = number * block_m
                 tile = Tile(
@@ -317,12 +317,12 @@ def flash_attn_backward(
             sequence, head, block = find_tile((x, y, item), heads, query_plan, diagonal)
             first_row, kept_start = block * block_n, workspace_start(sequence, overhang)
             kv_head = head // (heads // kv_heads)
-            steps = key_steps(key_route, sequence, head, block, (block_n, block_m), rules)
+            first, end = key_steps(key_route, sequence, head, block, (block_n, block_m), rules)
             load(q, sequence.queries, head, first_row, q_tile)
             load(d_out, sequence.queries, head, first_row, d_out_tile)
             T.copy(statistics[item, head, 0, kept_start + first_row], row_tile)
             T.clear(total)
-            for step in T.Pipelined(*steps, num_stages=stages):
+            for step in T.Pipelined(first, end, num_stages=stages):
                 number, is_masked = visit(key_route, item, head, block, step)
                 tile = Tile(sequence, head, first_row, number * block_m, (block_n, block_m))
                 load(k, sequence.keys, kv_head, tile.first_key, k_tile)

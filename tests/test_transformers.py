@@ -234,6 +234,20 @@ def test_decoders_train_on_packed_batches_with_no_mask(place, transformers, name
     training_step(ours, tokens)  # A window alone needs none either.
 
 
+@each("whole", [False, True])
+@on("cpu", "gpu")
+def test_a_compiled_model_or_layer_with_a_window(place, transformers, whole):
+    model = decoders(transformers, "mistral", place)[0].eval()
+    tokens = torch.randint(3, 512, (2, 20)).to(place.device)
+    with torch.no_grad():
+        expected = model(tokens, use_cache=False).logits
+        (model if whole else model.model.layers[0]).compile(backend="aot_eager", fullgraph=True)
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                result = model(tokens, use_cache=False).logits
+            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_mask_that_the_options_do_not_describe_is_obeyed(transformers):
     """A model may ask for a window's mask, and not say so to its attention."""
     recipe = {"batch_size": 1, "q_length": 9, "kv_length": 9, "q_offset": 0, "kv_offset": 0}

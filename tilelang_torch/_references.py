@@ -144,7 +144,8 @@ def _share_of_weight(call: Call, rows: slice, inputs: list[Any], options: Call) 
     rules = {name: rule for name, rule in options.items() if name not in ("keep", "dropout_p")}
     own = plain_scores(q, k, mask, **rules).logsumexp(-1)
     unit = unit_of_maxima(q, mask, call["scale"], call["softcap"], call["alibi_slopes"])
-    given = log_sum_exp(*(call[name][:, :, rows].double() for name in ("maxima", "sums")), unit)
+    maxima, sums = (call[name][:, :, rows].double() for name in ("maxima", "sums"))
+    given = log_sum_exp(maxima, sums, unit)
     return (own - given).exp().where(given - own > ROUNDING_OF_SUMS * (1 + given.abs()), 1)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 from . import _accuracy, _references
-from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask
+from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask, named
 from ._operators.gemm import gemm
 
 Inputs = Sequence[Any]
@@ -209,7 +209,7 @@ class Packed:
         return [*saved, *flash_attn_backward(*self._backward(inputs, saved))[:3]]
 
     def run_pytorch(self, inputs: Inputs) -> object:
-        call = _references.named(flash_attn_forward, self._forward(inputs))
+        call = named(flash_attn_forward, self._forward(inputs))
         return _references.FORMULAS[flash_attn_forward]({**call, "keep": None}, lambda x: x)
 
     def judge(self, inputs: Inputs) -> Judge:

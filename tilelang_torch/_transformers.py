@@ -43,11 +43,14 @@ def attention(
     queries, keys = query.shape[2], key.shape[2]
 
     # A mask holds causality, padding and windows. Without one, a lone query stands at the last key.
-    mask, lower_right = attention_mask, queries == 1
+    mask, causal, lower_right = attention_mask, False, False
     if isinstance(mask, DeferredMask):
-        is_described = is_causal and mask.is_causal_within(window, offsets)
-        mask, lower_right = None if is_described else mask.built, True
-    causal = bool(is_causal) and mask is None and queries > 1
+        may_ask = is_causal and not torch.compiler.is_compiling()
+        mask = None if may_ask and mask.is_causal_within(window, offsets) else mask.built
+    if is_causal and mask is None and queries > 1:
+        causal = True
+    if mask is None and (queries == 1 or attention_mask is not None):
+        lower_right = True
     if mask is None and window is not None and keys > window:
         rules["window_size"] = window - 1, 0 if causal else window - 1
     if position_bias is not None:
@@ -56,42 +59,22 @@ def attention(
     if torch._C._is_any_autocast_enabled():
         query, key, value = map(autocast.cast, (query, key, value))
     if offsets is not None:
-        key_offsets = options.get("cu_seq_lens_k", offsets)
+        key_offsets = offsets if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
         if mask is None and _fallbacks.reason_for(query, key, value, None) is None:
-            tokens = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-            longest = options.get("max_length_q", queries), options.get("max_length_k", keys)
-            out = flash_attn_varlen_func(
-                *tokens,
-                offsets.int(),
-                key_offsets.int(),
-                *longest,
-                dropout,
-                scaling,
-                causal,
-                **rules,
-            )
+            q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+            layout = offsets.int(), key_offsets.int(), options.get("max_length_q") or queries, keys
+            out = flash_attn_varlen_func(q, k, v, *layout, dropout, scaling, causal, **rules)
             return out.unflatten(0, (-1, queries)), None
         rows = sequence_numbers(offsets, query.shape[0], queries)[:, None, :, None]
         mask = _joined(
             mask, rows == sequence_numbers(key_offsets, key.shape[0], keys)[:, None, None]
         )
 
+    arguments = query, key, value, mask, dropout, causal, scaling
     if rules["softcap"] or rules["sinks"] is not None or "window_size" in rules:
-        out = attend_with_rules(
-            query, key, value, mask, dropout, causal, scaling, lower_right, rules
-        )
+        out = attend_with_rules(*arguments, lower_right, rules)
     else:
-        out = attend(
-            query,
-            key,
-            value,
-            mask,
-            dropout,
-            causal,
-            scaling,
-            True,
-            causal and lower_right and queries != keys,
-        )
+        out = attend(*arguments, enable_gqa=True, lower_right=causal and lower_right)
     return out.transpose(1, 2).contiguous(), None
 
 

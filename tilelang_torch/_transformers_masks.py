@@ -5,49 +5,66 @@ need two numbers or the sequences' offsets. Only the attention call knows those,
 its recipe until then, and says whether they describe it.
 """
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+Rule = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Whether, in an item of the batch, the query at one key sees another."""
+
 
 class DeferredMask(Tensor):
     """Each of its rows shows one run of keys. Its last query stands at its last key."""
 
-    _build: Callable[..., Tensor]
-    _recipe: dict[str, Any]
+    _build: Callable[[], Tensor]
+    _shows: Rule | None
     _answers: dict[int | None, tuple[Tensor | None, bool]]
 
-    def __new__(cls, build: Callable[..., Tensor], recipe: dict[str, Any]) -> "DeferredMask":
-        shape = recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"]
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=recipe["device"])
-        mask._build, mask._recipe, mask._answers = build, recipe, {}
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        device: Any,
+        build: Callable[[], Tensor],
+        shows: Rule | None = None,
+    ) -> "DeferredMask":
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        mask._build, mask._shows, mask._answers = build, shows, {}
         return mask
+
+    @cached_property
+    def built(self) -> Tensor:
+        return self._build()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any, options: Any = None) -> Any:  # type: ignore[override]
-        if operator is torch.ops.aten.detach.default:  # As checkpointing does.
-            return cls(arguments[0]._build, arguments[0]._recipe)
+    def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any, options: Any = None) -> Any:
+        if operator is torch.ops.aten.detach.default and (mask := arguments[0])._shows:
+            return cls(mask.shape, mask.device, mask._build, mask._shows)  # As checkpointing needs.
         arguments, options = tree_map_only(cls, lambda mask: mask.built, (arguments, options or {}))
         return operator(*arguments, **options)
 
-    @cached_property
-    def built(self) -> Tensor:
-        skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return self._build(**{**self._recipe, **skips})
+    # A layer that is compiled by itself gets the built mask, through these two.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["built"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, __: Any) -> Tensor:
+        return DeferredMask(shape, inner["built"].device, lambda: inner["built"])
 
     def is_causal_within(self, window: int | None, offsets: Tensor | None) -> bool:
         """Whether a query sees just the latest `window` keys of its own packed sequence."""
+        if self._shows is None:
+            return False
         if window not in self._answers or self._answers[window][0] is not offsets:
-            self._answers[window] = offsets, self._has_edges(window, offsets)
+            self._answers[window] = offsets, self._has_edges(self._shows, window, offsets)
         return self._answers[window][1]
 
-    def _has_edges(self, window: int | None, offsets: Tensor | None) -> bool:
+    def _has_edges(self, rule: Rule, window: int | None, offsets: Tensor | None) -> bool:
         batch, _, queries, keys = self.shape
         items = torch.arange(batch, device=self.device)[:, None]
         last = torch.arange(keys - queries, keys, device=self.device).expand(batch, -1)
@@ -57,9 +74,8 @@ class DeferredMask(Tensor):
             first = first.maximum(starts - items * queries)
 
         def shows(key: Tensor) -> Tensor:
-            offset, inside = self._recipe["kv_offset"], key.clamp(0, keys - 1)
-            shown: Tensor = self._recipe["mask_function"](items, 0, last + offset, inside + offset)
-            return shown & (key == inside)
+            inside = key.clamp(0, keys - 1)
+            return rule(items, last, inside) & (key == inside)
 
         return bool((shows(first) & shows(last) & ~shows(first - 1) & ~shows(last + 1)).all())
 
@@ -76,7 +92,14 @@ def deferring(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def mask_function(*arguments: Any, **recipe: Any) -> Tensor:
         if arguments or torch.compiler.is_compiling() or not _may_defer(recipe):
             return build(*arguments, **recipe)
-        return DeferredMask(build, recipe)
+
+        def shows(item: Tensor, place: Tensor, key: Tensor) -> Any:
+            first = recipe["kv_offset"]
+            return recipe["mask_function"](item, 0, first + place, first + key)
+
+        shape = recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"]
+        whole = recipe | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return DeferredMask(shape, recipe["device"], partial(build, **whole), shows)
 
     return mask_function
 
