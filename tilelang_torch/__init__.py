@@ -6,10 +6,11 @@ It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
 from . import _transformers as _transformers
-from . import _tuning_file, autotuner, language, layout, math, profiler, testing, transform
+from . import _tuning_file, autotuner, distributed, language, layout, math, profiler, testing, transform
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ._inductor.backend import inductor_options
 from ._jit.custom_op import custom_op
 from ._jit.function import compile, jit
 from ._jit.kernel import JITKernel
@@ -35,11 +36,13 @@ __all__ = [
     "compile",
     "custom_op",
     "disable",
+    "distributed",
     "enable",
     "enabled",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "inductor_options",
     "jit",
     "language",
     "layout",

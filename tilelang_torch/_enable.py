@@ -101,6 +101,12 @@ def _route_eager_code(undo: ExitStack) -> None:
 
     _replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)
 
+    # In inference mode, so does DTensor.
+    if torch.distributed.is_available():
+        from .distributed._sharding import decompose_on_dtensors
+
+        undo.callback(decompose_on_dtensors(aten_attention))
+
 
 def _route_compiled_code(undo: ExitStack) -> None:
     """A compiler traces through the operator, so what it has cached holds the earlier choice."""
@@ -125,12 +131,12 @@ def _route_compiled_code(undo: ExitStack) -> None:
         undo,
         config._config["cache_key_tag"],
         "env_value_force",
-        config.cache_key_tag + _cache_tag(),
+        config.cache_key_tag + cache_tag(),
     )
 
 
 @cache
-def _cache_tag() -> str:
+def cache_tag() -> str:
     """Keeps the disk caches' graphs apart from PyTorch's own, and from other versions' of ours."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     return f"+tilelang_torch-{hashlib.sha256(sources).hexdigest()[:16]}"

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,21 +44,39 @@ def reason_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | No
         return FORWARD_MODE
     if q.dtype is torch.float64:
         return "the dtype is float64"
-    if q.is_cuda:
-        architecture = _architecture(q.get_device())
-        if architecture not in ARCHITECTURES:
-            return f"the GPU is {architecture}, and none of {', '.join(ARCHITECTURES)}"
-    elif not (q.is_cpu or q.is_meta):
-        return f"the device is {q.device.type}"
-    if type(q) is not Tensor and hasattr(q, "__tensor_flatten__"):
-        return f"the query is a {type(q).__name__}"
+    if (reason := reason_for_device(q)) is not None:
+        return reason
+    if type(q) is not Tensor and (reason := _reason_for_subclass(q)) is not None:
+        return reason
 
     q_shape, v_shape, limit = q.shape, v.shape, LARGEST_HEAD_SIZE_WITH_GRADIENT
     if not q_shape or not v_shape or (q_shape[-1] <= limit and v_shape[-1] <= limit):
         return None
     if q_shape[-1] > LARGEST_HEAD_SIZE or v_shape[-1] > LARGEST_HEAD_SIZE:
         return f"the head size is above {LARGEST_HEAD_SIZE}"
-    return WIDE_GRADIENT if _may_need_gradient(q, k, v, mask) else None
+    return WIDE_GRADIENT if may_need_gradient(q, k, v, mask) else None
+
+
+def reason_for_device(tensor: Tensor) -> str | None:
+    if tensor.is_cuda:
+        name = _architecture(tensor.get_device())
+        if name not in ARCHITECTURES:
+            return f"the GPU is {name}, and none of {', '.join(ARCHITECTURES)}"
+    elif not (tensor.is_cpu or tensor.is_meta):
+        return f"the device is {tensor.device.type}"
+    return None
+
+
+def _reason_for_subclass(q: Any) -> str | None:
+    name = type(q).__name__  # Their modules are slow to import.
+    if name == "AsyncCollectiveTensor" or not hasattr(q, "__tensor_flatten__"):
+        return None
+    if name != "DTensor":
+        return f"the query is a {name}"
+    # PyTorch's context parallelism passes these, in an order of tokens that only it knows.
+    if any(placement.is_shard(q.dim() - 2) for placement in q.placements):
+        return "the query is a DTensor that is sharded along its length"
+    return None
 
 
 def record(reason: str) -> None:
@@ -97,7 +116,7 @@ def count() -> int:
         return _counts.total()
 
 
-def _may_need_gradient(*tensors: Tensor | None) -> bool:
+def may_need_gradient(*tensors: Tensor | None) -> bool:
     # Under a transform, `requires_grad` says nothing of the levels further out.
     return torch.is_grad_enabled() and (
         any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,138 @@
+"""The ways in which DTensor may divide our operators' work. It picks the one that moves least.
+
+A split gives the placement, on one dimension of the mesh, of each tensor by its name in the schema.
+A lone result has the empty name. A call with a tensor that a split does not name never uses that split.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
+from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+Split = dict[str, Placement]
+Arguments = dict[str, Any]
+"""A call's arguments by name, with an OpStrategy, which has a shape, for each tensor."""
+
+_BATCH, _HEADS = 0, 1
+_LIKE_QUERIES = "q", "out", "maxima", "sums", "grad_out", "grad_sums", "dq"
+_ONE_FOR_EACH_HEAD = "alibi_slopes", "sinks"
+
+
+def _register() -> None:
+    operators = torch.ops.tilelang
+    rules = {
+        operators.flash_attn_forward.default: _attention_splits,
+        operators.flash_attn_backward.default: _attention_splits,
+        operators.flash_attn_sinks_backward.default: _sinks_splits,
+        operators.gemm.default: _product_splits,
+        operators.gemm_forward.default: _product_splits,
+        operators.scaled_gemm.default: _product_splits,
+    }
+    for operator, splits in rules.items():
+        # Every argument joins the key of DTensor's cache, since flags and absent tensors matter.
+        DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
+            operator, partial(_strategy, splits), RuntimeSchemaInfo(static_argnum=0)
+        )
+    for name in ("flash_attn", "flash_attn_with_lse", "flash_attn_backward_from_lse"):
+        decompose_on_dtensors(getattr(operators, name).default)
+
+
+def decompose_on_dtensors(composite: Any) -> Callable[[], object]:
+    """Gives a function that undoes this.
+
+    Without autograd a composite reaches DTensor whole, which would guess rules for it from its
+    parts. That can take minutes, and the guesses cut groups of heads.
+    """
+    dispatcher = DTensor._op_dispatcher
+    dispatcher._custom_op_handlers[composite] = _decomposed
+    return lambda: dispatcher._custom_op_handlers.pop(composite, None)
+
+
+def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:
+    return operator.decompose(*arguments, **options)
+
+
+def _attention_splits(call: Arguments) -> Iterator[Split]:
+    for dimension in (_BATCH, _HEADS):
+        split: Split = dict.fromkeys(_LIKE_QUERIES, Shard(dimension))
+        split["seed"] = Replicate()
+        split |= {name: _lined_up(call.get(name), dimension - 2) for name in _ONE_FOR_EACH_HEAD}
+        # Every shard of the queries reads what is broadcast, and adds a part to its gradient.
+        for name, gradient in {"k": "dk", "v": "dv", "attn_mask": "dmask"}.items():
+            split[name] = _lined_up(call.get(name), dimension - 4)
+            split[gradient] = split[name] if split[name].is_shard() else Partial()
+        if not call.get("mask_grad"):
+            split["dmask"] = Replicate()
+        if call["q"].shape[dimension] != 1:
+            yield split
+
+
+def _sinks_splits(call: Arguments) -> Iterator[Split]:
+    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(_BATCH)), "sinks": Replicate(), "": Partial()}
+    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(_HEADS)), "sinks": Shard(0), "": Shard(0)}
+
+
+def _keeps_groups_whole(call: Arguments, placements: dict[str, Any], mesh: Any) -> bool:
+    """A shard's query heads must find their KV heads in the same shard."""
+    if "q" not in call or call["k"].shape[_HEADS] in (1, call["q"].shape[_HEADS]):
+        return True
+    shards = [mesh.size(i) for i, each in enumerate(placements["q"]) if each.is_shard(_HEADS)]
+    return bool(call["k"].shape[_HEADS] % math.prod(shards) == 0)
+
+
+def _product_splits(call: Arguments) -> Iterator[Split]:
+    a, b = call["a"], call["b"]
+    rank = max(a.ndim, b.ndim)
+    addends, scales = ("bias", "up_bias", "residual"), ("scale_a", "scale_b")
+
+    def with_results(split: Split, placement: Placement) -> Split:
+        results = ["", "out", "product", *(["up_product"] if call.get("up") is not None else [])]
+        return {**split, "up": split["b"], **dict.fromkeys(results, placement)}
+
+    for place in range(-rank, 0):
+        split = {name: _lined_up(call.get(name), place) for name in ("a", "b", *addends, *scales)}
+        if place >= -2:  # The rows are a's alone, and the columns are b's.
+            split["b" if place == -2 else "a"] = Replicate()
+        if split["a"].is_shard() or split["b"].is_shard():
+            yield with_results(split, Shard(rank + place))
+    # Shards of K give partial sums, which can be neither activated nor rounded to 8 bits.
+    is_coarse = "scale_a" in call and getattr(call.get("out_dtype"), "itemsize", 1) == 1
+    if call.get("activation") is None and call.get("up") is None and not is_coarse:
+        split = {
+            "a": Shard(a.ndim - 1),
+            "b": Shard(b.ndim - 2),
+            **dict.fromkeys(scales, Replicate()),
+        }
+        yield with_results({**split, **dict.fromkeys(addends, Partial())}, Partial())
+
+
+def _lined_up(tensor: OpStrategy | None, place: int) -> Placement:
+    """For a shard of dimension `place`, counted from the end, of what `tensor` broadcasts to."""
+    if tensor is None or tensor.ndim < -place or tensor.shape[place] == 1:
+        return Replicate()
+    return Shard(tensor.ndim + place)
+
+
+def _strategy(splits: Callable[[Arguments], Iterator[Split]], traced: OpSchema) -> OpStrategy:
+    schema, mesh = traced.op._schema, traced.get_mesh_from_args()
+    call = dict(zip((each.name for each in schema.arguments), traced.args_schema, strict=False))
+    inputs = [name for name, argument in call.items() if isinstance(argument, OpStrategy)]
+    names = [*(result.name for result in schema.returns), *inputs]
+    usable = [split for split in splits(call) if split.keys() >= set(inputs)]
+    rows: Any = [[split.get(name, Replicate()) for name in names] for split in ({}, *usable)]
+
+    def is_valid(specs: Any, _: object) -> bool:
+        placements = {name: spec.placements for name, spec in zip(inputs, specs, strict=True)}
+        return _keeps_groups_whole(call, placements, mesh)
+
+    return expand_to_full_mesh_op_strategy(
+        mesh, traced, rows, input_index=len(schema.returns), is_valid_strategy_cb=is_valid
+    )
+
+
+_register()
