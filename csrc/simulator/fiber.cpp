@@ -76,12 +76,23 @@ class Stack {
   }
   Stack(const Stack&) = delete;
   Stack& operator=(const Stack&) = delete;
-  ~Stack() { munmap(base_, kBytes); }
+  ~Stack() {
+    abandon();
+    munmap(base_, kBytes);
+  }
+
+  /// The address sanitizer would go on guarding the variables of calls that never returned.
+  void abandon() {
+#ifdef __SANITIZE_ADDRESS__
+    __asan_unpoison_memory_region(base_, kBytes);
+#endif
+  }
 
   [[nodiscard]] char* top() const { return static_cast<char*>(base_) + kBytes; }
 
- private:
   static constexpr size_t kBytes = size_t{512} << 10;
+
+ private:
   static constexpr size_t kGuardBytes = size_t{64} << 10;  // Whole pages, of any size.
   static constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK;
   void* base_;
@@ -92,6 +103,9 @@ class Stack {
 void Fiber::start(size_t stack, void (*entry)(void*), void* argument) {
   thread_local std::deque<Stack> stacks;
   while (stacks.size() <= stack) stacks.emplace_back();
+  stacks[stack].abandon();
+  bytes_ = Stack::kBytes;
+  bottom_ = stacks[stack].top() - bytes_;
 
   // Lanes use the same depths of their stacks. Staggering keeps those apart in the host's cache.
   char* top = stacks[stack].top() - stack % 64 * 1088;
