@@ -85,7 +85,7 @@ def test_a_call_that_we_do_not_run(place, name, caplog, monkeypatch):
 
 @on("gpu")
 def test_an_unsupported_gpu(place, monkeypatch):
-    monkeypatch.setattr(_fallbacks, "_architectures", {0: "sm_80"})
+    monkeypatch.setattr(_fallbacks, "_architectures", {0: "sm_75"})
     q = place.randn(1, 2, 9, 64)
     expected, launches = F.scaled_dot_product_attention(q, q, q), tlt.stats().launches
     with tlt.enabled(), fallbacks(1):
@@ -108,12 +108,22 @@ def test_which_amd_gpus_are_supported(monkeypatch, name, supported):
 def test_the_supported_gpus_are_the_compilers_targets():
     with pytest.raises(RuntimeError, match="no GPU") as error, tlt.simulate("avx2"):
         pass
-    assert set(re.findall(r"gfx\w+|sm_\d+", str(error.value))) == set(_fallbacks.ARCHITECTURES)
+    families = re.sub(r"(sm_\d+)\da?", r"\1x", str(error.value))
+    assert set(re.findall(r"gfx\w+|sm_\w+", families)) == set(_fallbacks.ARCHITECTURES)
+
+
+@pytest.mark.parametrize(
+    ("name", "supported"), [("sm_75", False), ("sm_89", True), ("sm_110", False), ("sm_121", True)]
+)
+def test_which_nvidia_gpus_are_supported(monkeypatch, name, supported):
+    monkeypatch.setattr(_fallbacks, "_architectures", {0: name})
+    q = Mock(spec=torch.Tensor, is_cuda=True, get_device=lambda: 0)
+    assert (_fallbacks.reason_for_device(q) is None) == supported
 
 
 def test_a_compiler_takes_the_architecture_for_a_constant(monkeypatch):
     def negate_if_supported(x):
-        return -x if _fallbacks._architecture(0) in _fallbacks.ARCHITECTURES else x
+        return -x if _fallbacks._architecture(0) == "sm_90" else x
 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(return_value=(9, 0)))

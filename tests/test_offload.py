@@ -13,9 +13,10 @@ import tilelang_torch as tlt
 from helpers import amid_nan, check_gemm, each, gemm, on, output_of, start_python, start_script
 from oracle import check_training
 from stand_ins import in_process
-from tilelang_torch import _accuracy, _compiler, _selftest, _selftest_cases
+from tilelang_torch import _accuracy, _compiler
 from tilelang_torch.__main__ import main
 from tilelang_torch._offload import offloading
+from tilelang_torch._selftest import cases, runner
 
 # An MI300X, a smaller card of the same architecture, and one that we do not support.
 DEVICES = "gfx942:sramecc+:xnack- 304  gfx942:sramecc+:xnack+ 2  gfx1100 48"
@@ -292,7 +293,7 @@ def test_the_quick_selftest(process, tmp_path):
     main(["selftest", "--quick", "--out", str(tmp_path / "report")])
     report = (tmp_path / "report").read_text()
     assert "gfx942, 304 processors" in report
-    assert report.count(": passed, ") == len(_selftest_cases.QUICK)
+    assert report.count(": passed, ") == len(cases.QUICK) + 1  # And one in FP8.
     assert "TFLOP/s" not in report
     launched = {line.split()[1] for line in journal("launch")}
     backward = {f"flash_attn_backward_{part}" for part in ("keys", "queries", "mask")}
@@ -302,14 +303,15 @@ def test_the_quick_selftest(process, tmp_path):
 
 @in_process
 def test_the_selftest_reports_wrong_results_and_errors_and_goes_on(process, tmp_path):
-    class Wrong(_selftest_cases.Gemm):
+    class Wrong(cases.Gemm):
         def run(self, inputs):
             return [super().run(inputs)[0].roll(1, 0)]
 
-    right = _selftest_cases.QUICK[0]
+    right = cases.QUICK[0]
     hip().stand_in_fail_once(b"hipModuleLaunchKernel", 719)
     with (
-        mock.patch.multiple(_selftest, FULL=[right, Wrong(**vars(right)), right], TIMED=[right]),
+        mock.patch.multiple(runner, FULL=[right, Wrong(**vars(right)), right], TIMED=[right]),
+        mock.patch.object(runner, "float8_cases", return_value=[]),
         pytest.raises(SystemExit, match="2 of 4 cases failed"),
     ):
         main(["selftest", "--out", str(tmp_path / "report")])
@@ -334,4 +336,4 @@ def test_the_selftest_explains_a_missing_gpu(tmp_path):
 @on("gpu")
 def test_the_whole_selftest(place, tmp_path):
     output = output_of(start_python("-m", "tilelang_torch", "selftest", "--out", tmp_path / "r"))
-    assert output.count("; PyTorch ") == len(_selftest_cases.TIMED)
+    assert output.count("; PyTorch ") == len(cases.TIMED)

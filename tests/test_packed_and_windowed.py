@@ -20,8 +20,9 @@ from helpers import (
 )
 from language_models import Kind, attend_each, check_lse, integers, offsets_of
 from oracle import check_with_gradients, with_gradients
-from tilelang_torch import _accuracy, _selftest_cases
+from tilelang_torch import _accuracy
 from tilelang_torch._operators.attention import draw_seed, keep_mask
+from tilelang_torch._selftest import cases
 
 HEADS = [(2, 2), (4, 2), (3, 1)]
 EVERYTHING = Kind(window="both", softcap=True, alibi=True, sinks=True)
@@ -288,7 +289,7 @@ def test_the_benchmarks(place, suite):
 @each("page_size", [None, 16])
 @on("cpu", "gpu")
 def test_the_cases_of_selftest(place, page_size):
-    case = _selftest_cases.Packed((40, 0, 33), page_size)
+    case = cases.Packed((40, 0, 33), page_size)
     inputs = case.inputs(place.device)
     results, judge = case.run(inputs), case.judge(inputs)
     assert len(judge(results)) == (1 if page_size else 4)

@@ -6,7 +6,17 @@ It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
 from . import _transformers as _transformers
-from . import _tuning_file, autotuner, distributed, language, layout, math, profiler, testing, transform
+from . import (
+    _tuning_file,
+    autotuner,
+    distributed,
+    language,
+    layout,
+    math,
+    profiler,
+    testing,
+    transform,
+)
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
 from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache

@@ -18,11 +18,11 @@ from . import (
     _hot_loop,
     _inspect,
     _ranking,
-    _selftest,
     _tune,
     _warm,
     _warm_shapes,
 )
+from ._selftest import runner as _selftest
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -136,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--target",
         default="gfx942",
-        help="gfx942, gfx90a, gfx950, sm_90a, cpu (this one), avx2, avx512 or neon",
+        help="gfx942, gfx90a, gfx950, sm_90a, sm_80, cpu (this one), avx2, avx512, neon...",
     )
     command.add_argument("--out", type=Path, help="a folder for the IR, source and binary")
 

@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from ._operators.attention import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT
 from ._operators.library import library
 
-ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "sm_90")
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "sm_8x", "sm_9x", "sm_10x", "sm_12x")
+"""An NVIDIA card runs the code of any earlier one with its major number."""
 
 FORWARD_MODE = "a forward-mode derivative is taken"
 NESTED = "an input is a nested tensor"
@@ -60,7 +61,7 @@ def reason_for(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | No
 def reason_for_device(tensor: Tensor) -> str | None:
     if tensor.is_cuda:
         name = _architecture(tensor.get_device())
-        if name not in ARCHITECTURES:
+        if name not in ARCHITECTURES and f"{name[:-1]}x" not in ARCHITECTURES:
             return f"the GPU is {name}, and none of {', '.join(ARCHITECTURES)}"
     elif not (tensor.is_cpu or tensor.is_meta):
         return f"the device is {tensor.device.type}"

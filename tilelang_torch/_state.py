@@ -30,7 +30,7 @@ def stats() -> Stats:
 def simulate(target: str) -> Iterator[None]:
     """Runs this thread's calls on CPU tensors as a GPU's kernels, in the simulator.
 
-    `target` is "gfx942", "gfx90a", "gfx950" or "sm_90a". The simulator runs the very source that
+    `target` is a GPU's, such as "gfx942" or "sm_90a". The simulator runs the very source that
     the GPU's compiler would get, and raises on a race, a deadlock or an access out of bounds.
     """
     previous = _compiler.exchange_simulated_target(target)

@@ -13,17 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _compiler, _fallbacks, _ranking, _tuning_file
-from .._operators.gemm import gemm
+from .._operators.gemm import FLOAT8_FORMATS, gemm
 from .nodes import hint
 
-_HOPPER = "sm_90"
+_HOPPER = "sm_90a"
 _HALVES = torch.float16, torch.bfloat16
-_FLOAT8 = {
-    "cpu": (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    _HOPPER: (torch.float8_e4m3fn,),
-    "gfx942": (torch.float8_e4m3fnuz,),
-    "gfx950": (torch.float8_e4m3fn,),
-}
 _ALIGNMENT = 16  # The bytes that TMA wants rows to start at multiples of.
 
 _MOST_ROWS_ON_A_CPU = 16  # At 16 rows we are 1.0 to 1.3 times as fast as MKL, and at 32, 0.95.
@@ -33,6 +27,7 @@ _LOSS_THAT_FUSION_REPAYS = 1.1
 
 _FLOAT32_ON_HOPPER = "PyTorch is faster in float32 on this GPU"
 _UNALIGNED = f"PyTorch is faster on rows that are not aligned to {_ALIGNMENT} bytes"
+_UNTIMED_NVIDIA = "no timing shows a gain on this GPU, which takes our general NVIDIA path"
 _NATIVE_HALVES = "PyTorch has kernels for this processor's 16-bit instructions"
 
 
@@ -75,6 +70,8 @@ def reason_to_leave_attention(
             return _NATIVE_HALVES
         if trains and q.dtype not in _HALVES and not (causal or dropout_p or mask is not None):
             return "PyTorch's backward is faster on a CPU when every query sees every key"
+    elif target.startswith("sm_"):
+        return _UNTIMED_NVIDIA
     return None
 
 
@@ -102,7 +99,9 @@ class ProductJudge:
         """For `torch._scaled_mm`."""
         if (reason := _fallbacks.reason_for_device(a)) is not None:
             return reason
-        if a.dtype != b.dtype or a.dtype not in _FLOAT8.get(_target(a.device), ()):
+        target = _target(a.device)
+        formats = FLOAT8_FORMATS.values() if target == "cpu" else [FLOAT8_FORMATS.get(target)]
+        if a.dtype != b.dtype or a.dtype not in formats:
             return f"we do not multiply {_name(a.dtype)} by {_name(b.dtype)} on this device"
         across = (*scale_a.shape[-1:], *scale_b.shape[-2:-1])  # These run along K.
         if scale_a.dtype != torch.float32 or any(hint(size) != 1 for size in across):
@@ -144,6 +143,8 @@ def _by_rule(a: Tensor, b: Tensor, fuses: bool) -> str | None:
         is_short = statically_known_true(rows <= _MOST_ROWS_ON_A_CPU)
         if a.dtype not in _HALVES and not (fuses or is_short):
             return f"nothing fuses, and PyTorch is faster above {_MOST_ROWS_ON_A_CPU} rows"
+    elif target.startswith("sm_"):
+        return _UNTIMED_NVIDIA
     elif not fuses:
         return "nothing fuses, and the tuning file has no timing of it on this GPU"
     return None
@@ -151,8 +152,8 @@ def _by_rule(a: Tensor, b: Tensor, fuses: bool) -> str | None:
 
 def _target(device: torch.device) -> str:
     if device.type == "cuda":
-        return _fallbacks._architecture(device.index)
-    return (_simulated_target() or "cpu").replace("sm_90a", _HOPPER)
+        return _fallbacks._architecture(device.index).replace("sm_90", _HOPPER)
+    return _simulated_target() or "cpu"
 
 
 def _simulated_target() -> str | None:

@@ -10,6 +10,13 @@ gemm = torch.ops.tilelang.gemm.default
 gemm_forward = torch.ops.tilelang.gemm_forward.default
 scaled_gemm = torch.ops.tilelang.scaled_gemm.default
 
+FLOAT8_FORMATS = {
+    "sm_90a": torch.float8_e4m3fn,
+    "gfx942": torch.float8_e4m3fnuz,
+    "gfx950": torch.float8_e4m3fn,
+}
+"""What `scaled_gemm` multiplies on a GPU, by its target. A CPU takes both formats."""
+
 
 def _empty_product(operator: str, a: Tensor, b: Tensor, **others: Tensor | None) -> Tensor:
     require_one_device(operator, a=a, b=b, **others)

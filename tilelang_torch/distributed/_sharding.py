@@ -1,7 +1,7 @@
 """The ways in which DTensor may divide our operators' work. It picks the one that moves least.
 
 A split gives the placement, on one dimension of the mesh, of each tensor by its name in the schema.
-A lone result has the empty name. A call with a tensor that a split does not name never uses that split.
+A lone result has the empty name. A call never uses a split that leaves out one of its tensors.
 """
 
 import math

@@ -1,60 +1,17 @@
-"""The calls that `selftest` makes, and the results that they should give."""
+"""The cases of attention, and the results that they should give."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, bfloat16, float16, float32
+from torch import Tensor, bfloat16
 
-from . import _accuracy, _references
-from ._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask, named
-from ._operators.gemm import gemm
-
-Inputs = Sequence[Any]
-"""Tensors, and None for an absent one."""
-Judge = Callable[[Sequence[Tensor]], list[_accuracy.Accuracy]]
-"""Takes a run's results on the CPU, and raises an AssertionError unless they meet the rule."""
-
-
-@dataclass(frozen=True)
-class Gemm:
-    """`x @ w.T`, or `x @ w` unless `transposed`."""
-
-    m: int
-    n: int
-    k: int
-    dtype: torch.dtype = bfloat16
-    transposed: bool = True
-    bias: bool = False
-
-    def __str__(self) -> str:
-        flags = {"x @ w": not self.transposed, "bias": self.bias}
-        return _describe("gemm", (self.m, self.n, self.k), self.dtype, flags)
-
-    @property
-    def flop(self) -> float:
-        return 2 * self.m * self.n * self.k
-
-    def inputs(self, device: torch.device) -> Inputs:
-        randn = _random_tensors(self.dtype, device)
-        b = randn(self.n, self.k).T if self.transposed else randn(self.k, self.n)
-        return randn(self.m, self.k), b, randn(self.n) if self.bias else None
-
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        return [gemm(*inputs)]
-
-    def run_pytorch(self, inputs: Inputs) -> object:
-        a, b, bias = inputs
-        return a @ b if bias is None else torch.addmm(bias, a, b)
-
-    def judge(self, inputs: Inputs) -> Judge:
-        plain = _accuracy.plain_gemm(*inputs)
-        exact = _accuracy.plain_gemm(*map(_accuracy.in_float64, inputs))
-        return lambda results: [_accuracy.check_result(results[0], plain, exact)]
+from .. import _accuracy, _references
+from .._operators.attention import flash_attn_backward, flash_attn_forward, keep_mask, named
+from .parts import Inputs, Judge, describe, random_tensors
 
 
 @dataclass(frozen=True)
@@ -86,7 +43,7 @@ class Attention:
             f"{self.backward} backward": self.backward is not None,
             "mask gradient": self._has_mask_gradient,
         }
-        return _describe("attention", self.shape, self.dtype, flags)
+        return describe("attention", self.shape, self.dtype, flags)
 
     @property
     def flop(self) -> float:
@@ -102,7 +59,7 @@ class Attention:
         """q, k, v, the mask, the seed and the result's gradient."""
         batch, heads, length, size = self.shape
         keys, distinct = self.keys or length, min(batch, 2)
-        randn = _random_tensors(self.dtype, device)
+        randn = random_tensors(self.dtype, device)
 
         def repeated(*shape: int) -> Tensor:
             return randn(distinct, *shape).repeat(batch // distinct, 1, 1, 1)
@@ -180,7 +137,7 @@ class Packed:
 
     def __str__(self) -> str:
         flags = {f"pages of {self.page_size}": bool(self.page_size), "backward": not self.page_size}
-        return _describe("packed attention", self.lengths, bfloat16, flags)
+        return describe("packed attention", self.lengths, bfloat16, flags)
 
     @property
     def flop(self) -> float:
@@ -189,7 +146,7 @@ class Packed:
     def inputs(self, device: torch.device) -> Inputs:
         """q, k, v, the slopes, the offsets, the pages' numbers, the sinks and the gradient."""
         randn, tokens, count = (
-            _random_tensors(bfloat16, device),
+            random_tensors(bfloat16, device),
             sum(self.lengths),
             len(self.lengths),
         )
@@ -233,58 +190,3 @@ class Packed:
     def _backward(self, inputs: Inputs, saved: Sequence[Tensor]) -> list[Any]:
         options = None, 0.0, None, True, None, True, False, False, None
         return [inputs[7], *inputs[:3], *saved, *options, *self._rules(inputs)]
-
-
-Case = Gemm | Attention | Packed
-
-
-def _describe(name: str, shape: Sequence[int], dtype: torch.dtype, flags: dict[str, bool]) -> str:
-    start = f"{name} {'x'.join(map(str, shape))} {str(dtype).removeprefix('torch.')}"
-    return ", ".join([start, *(flag for flag, is_set in flags.items() if is_set)])
-
-
-def _random_tensors(dtype: torch.dtype, device: torch.device) -> Callable[..., Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
-    return partial(torch.randn, generator=generator, dtype=dtype, device=device)
-
-
-# Every family of kernels, in as few compilations as that takes.
-QUICK: list[Case] = [
-    Gemm(70, 136, 200, bias=True),
-    Gemm(33, 50, 41, float32, transposed=False),
-    Attention((2, 2, 70, 64), keys=150, group=2, causal=True, backward="atomic"),
-    Attention((1, 1, 70, 32), float16, keys=200, mask="bool"),
-    Attention((1, 2, 40, 32), float16, mask="float", dropout=0.25, backward="deterministic"),
-    Attention((2, 4, 1, 64), keys=200, group=4),
-    Attention((1, 1, 40, 32), float32, keys=70),
-]
-
-# The larger shapes fill a GPU, so they get the tiles that real work gets.
-FULL: list[Case] = [
-    *QUICK,
-    Gemm(4000, 4088, 520),
-    Gemm(4000, 4088, 520, float16, transposed=False, bias=True),
-    Gemm(8, 4096, 4096),
-    Gemm(1000, 1001, 333, float16),
-    Gemm(1000, 1000, 1000, float32),
-    Attention((40, 2, 1100, 128), backward="atomic"),
-    Attention((40, 2, 1100, 128), group=2, causal=True, backward="atomic"),
-    Attention((40, 2, 1100, 64), float16, causal=True, backward="deterministic"),
-    Attention((40, 2, 1100, 128), float16, mask="bool", backward="atomic"),
-    Attention((2, 4, 500, 64), causal=True, dropout=0.1, backward="atomic"),
-    Attention((2, 2, 500, 128), mask="float", backward="atomic"),
-    Attention((2, 2, 500, 256), causal=True, backward="atomic"),
-    Attention((2, 8, 1, 128), keys=3000, group=4),
-    Attention((2, 2, 500, 64), float32, causal=True, backward="atomic"),
-    Packed((700, 0, 33, 1100)),
-    Packed((500, 1, 130), page_size=16),
-]
-
-TIMED: list[Case] = [
-    Gemm(4096, 4096, 4096),
-    Gemm(8192, 8192, 8192),
-    Attention((4, 16, 4096, 128)),
-    Attention((4, 16, 4096, 128), causal=True),
-    Attention((4, 16, 4096, 128), backward="atomic"),
-    Attention((4, 16, 4096, 128), causal=True, backward="atomic"),
-]

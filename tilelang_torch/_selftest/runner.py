@@ -12,11 +12,11 @@ from typing import TextIO
 
 import torch
 
-from . import _compiler, _timing
-from ._offload import offload
-from ._ranking import trial
-from ._selftest_cases import FULL, QUICK, TIMED, Case
-from ._state import stats
+from .. import _compiler, _timing
+from .._offload import offload
+from .._ranking import trial
+from .._state import stats
+from .cases import FULL, QUICK, TIMED, Case, float8_cases
 
 CPU = torch.device("cpu")
 MOST_COMPILERS = 16
@@ -28,7 +28,7 @@ def run(quick: bool, path: Path) -> None:
     with path.open("w") as file:
         report = Report(file)
         try:
-            run_cases(report, QUICK if quick else FULL, [] if quick else TIMED)
+            run_cases(report, quick)
         except RuntimeError as error:
             file.write(f"\nerror: {error}\n")
             raise RuntimeError(f"{error}\nThe report is in {path}") from None
@@ -55,7 +55,7 @@ class Report:
             self.write(f"FAILED: {error}")
 
 
-def run_cases(report: Report, checked: Sequence[Case], timed: Sequence[Case]) -> None:
+def run_cases(report: Report, quick: bool) -> None:
     start = time.perf_counter()
     report.write(f"tilelang_torch selftest, {time.strftime('%Y-%m-%d %H:%M %Z')}")
     report.write(f"  system    {platform.platform()}, Python {platform.python_version()}")
@@ -68,6 +68,8 @@ def run_cases(report: Report, checked: Sequence[Case], timed: Sequence[Case]) ->
     also = ", and PyTorch's on the GPU" if device else "; PyTorch cannot use this GPU"
     report.write(f"  tensors   offloaded from the CPU{also}")
 
+    checked = [*(QUICK if quick else FULL), *float8_cases(gpu.architecture, quick)]
+    timed = [] if quick else TIMED
     report.write("\nCompiling: ", end="")
     report.write(compile_ahead(runtime, checked))
     report.write("\nAccuracy against float64, as the worst error's share of the error allowed")
