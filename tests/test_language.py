@@ -11,6 +11,7 @@ import torch
 import tilelang_torch as tlt
 import tilelang_torch.language as T
 from helpers import on
+from tilelang_torch.carver.arch import driver
 
 
 def whole_numbers(place, *shape, dtype=torch.float32):
@@ -130,7 +131,12 @@ def test_views(place):
             T.copy(x, held)
             T.reduce_sum(T.reshape(held, (16, 4, 16)), sums, dim=2)
             T.copy(x, tile)
-            T.gemm(T.reshape(tile, (32, 32)), T.reshape(x, (32, 32)), total, clear_accum=True)
+            T.gemm(
+                T.reshape(tile, (32, 32)),
+                T.Tensor((32, 32), "float16", x.data),
+                total,
+                clear_accum=True,
+            )
             T.copy(total, square)
             pairs = T.view(tile, (16, 32), "int32")
             T.copy(pairs, words)
@@ -210,14 +216,16 @@ def test_reducers(place):
 
 
 def test_persistent_blocks_visit_each_tile_once_and_atomics_count(place):
+    processors = driver.get_num_sms() + 3
+
     @tlt.jit
     def visit(visits, tickets, counter):
         m, n = T.dynamic("m, n")
         visits: T.Tensor((2, m, n), "int32")
         tickets: T.Tensor((100,), "int32")
         counter: T.Tensor((1,), "int32")
-        with T.Kernel(7) as block:
-            for b, i, j in T.Persistent([2, m, n], 7, block, group_size=4):
+        with T.Kernel(processors) as block:
+            for b, i, j in T.Persistent([2, m, n], processors, block, group_size=4):
                 T.atomic_add(visits[b, i, j], 1)
             for _, _ in T.grid(2, 3):
                 T.atomic_add(visits[0, 0, 0:2], 10)
@@ -229,7 +237,7 @@ def test_persistent_blocks_visit_each_tile_once_and_atomics_count(place):
         torch.zeros(shape, dtype=torch.int32, device=place.device) for shape in ((2, 3, 10), 100, 1)
     )
     visit(visits, tickets, counter)
-    assert visits.flatten().tolist() == [421] * 2 + [1] * 58
+    assert visits.flatten().tolist() == [1 + 60 * processors] * 2 + [1] * 58
     assert (tickets.tolist(), counter.item()) == ([1] * 100, 100)
 
 

@@ -13,6 +13,7 @@
 #include "passes/hoist_conditions.h"
 #include "passes/settle_atomics.h"
 #include "passes/spread_threads.h"
+#include "passes/start_sums.h"
 
 namespace tlt {
 namespace {
@@ -22,6 +23,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.run("hoist_conditions", hoist_conditions);
   pipeline.run("spread_threads", spread_threads);
   pipeline.run("settle_atomics", settle_atomics);
+  pipeline.run("start_sums", start_sums);
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:
       return compile_for_cuda(pipeline);

@@ -47,7 +47,7 @@ KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_b
   parameters.insert(parameters.end(), from_host.begin(), from_host.end());
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   std::string text =
-      cat("KERNEL(", plan.threads, ") ", plan.name, "(",
+      cat("KERNEL(", plan.threads, ") ", plan.symbol(), "(",
           join(parameters, ",",
                [](const Parameter& each) { return cat("\n    ", each.type, " ", each.name); }),
           ") {\n");

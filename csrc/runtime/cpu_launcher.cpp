@@ -68,7 +68,7 @@ std::vector<std::string> runnable_cpu_targets() {
 }
 
 Launcher load_cpu_kernel(const KernelPlan& kernel, const std::string& code) {
-  auto* entry_point = Library::from_image(code).function<EntryPoint>(kernel.name);
+  auto* entry_point = Library::from_image(code).function<EntryPoint>(kernel.symbol());
   return [&kernel, entry_point](int64_t blocks, const Arguments& arguments, const Queue& queue) {
     constexpr int64_t kTurnsEach = 32;
     const int64_t workers = std::min<int64_t>(blocks, arguments.processors);

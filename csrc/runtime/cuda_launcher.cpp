@@ -255,7 +255,7 @@ Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int
   void* module = nullptr;
   void* function = nullptr;
   cuda.load_module(&module, code.data());
-  cuda.get_function(&function, module, kernel.name.c_str());
+  cuda.get_function(&function, module, kernel.symbol().c_str());
   cuda.set_function_attribute(function, kMaxDynamicSharedBytes, kernel.shared_bytes);
 
   int version = 0;

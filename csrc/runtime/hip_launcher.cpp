@@ -178,7 +178,7 @@ Launcher load_hip_kernel(const KernelPlan& kernel, const std::string& code, int 
   void* module = nullptr;
   void* function = nullptr;
   Hip::get().load_module(&module, code.data());
-  Hip::get().get_function(&function, module, kernel.name.c_str());
+  Hip::get().get_function(&function, module, kernel.symbol().c_str());
   const int64_t most = most_blocks_a_launch(device, kernel.threads);
 
   return [&kernel, device, function, most](int64_t blocks, const Arguments& arguments,

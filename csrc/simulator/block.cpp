@@ -166,6 +166,7 @@ class Cluster final : public Services {
     // Both GPUs flush this instruction's subnormal results.
     return x < std::numeric_limits<float>::min_exponent - 1 ? 0 : std::exp2(x);
   }
+  float fma(float a, float b, float c) override { return std::fma(a, b, c); }
   float log2(float x) override { return std::log2(x); }
   float sqrt(float x) override { return std::sqrt(x); }
   float floor(float x) override { return std::floor(x); }

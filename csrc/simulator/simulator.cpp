@@ -117,7 +117,7 @@ std::string host_source(const KernelPlan& kernel, const Machine& machine) {
              ", \"the plan and the source disagree on the number of threads\");\n",
              "extern \"C\" __attribute__((visibility(\"default\"))) void ", kEntryPoint,
              "(simulator::Services* services, void* const* parameters) {\n", "  simulator::launch<",
-             join(indices), ">(", kernel.name, ", services, parameters);\n}\n");
+             join(indices), ">(", kernel.symbol(), ", services, parameters);\n}\n");
 }
 
 std::vector<std::string> compiler_flags() {

@@ -112,6 +112,9 @@ struct KernelPlan {
   int shared_bytes = 0;  ///< Requested at launch on CUDA; declared in the source on HIP.
   int cluster = 1;       ///< Consecutive blocks that run together. The source declares it too,
   int occupancy = 1;     ///< and the blocks among which a processor's registers are divided.
+
+  /// In the binary. The bare name could be one of the vendor's functions, such as `tanh` or `norm`.
+  [[nodiscard]] std::string symbol() const { return "tilelang_" + name; }
 };
 
 /// A program's kernels, in launch order.

@@ -35,7 +35,7 @@ void check_instruction(const Instruction& instruction) {
     DEVICE void set(f32& to, f32 value) { to = value; }
     DEVICE void set(f16& to, f32 value) { to = to_f16(value); }
     DEVICE void set(bf16& to, f32 value) { to = to_bf16(value); }
-    KERNEL(L) kernel(const f32* a, const f32* b, f32* c, i32) {
+    KERNEL(L) tilelang_kernel(const f32* a, const f32* b, f32* c, i32) {
       T x[A], y[B];
       f32 z[C];
       for (int i = 0; i < A; ++i) set(x[i], read_global(a + i * L + lane_index(), true));

@@ -6,7 +6,7 @@ namespace tlt::test {
 
 TEST(global_accesses_stay_inside_their_tensors) {
   SimulatedKernel kernel("gfx942", 1, 0, R"(
-    KERNEL(1) kernel(f32* in, f32* out, i32 variant) {
+    KERNEL(1) tilelang_kernel(f32* in, f32* out, i32 variant) {
       f32 values[4];
       load_global<4>(values, in + (variant == 1 ? 8 : variant == 2 ? 2 : 4), true);
       load_global<1>(values + 1, in - 1000, false);
@@ -27,7 +27,7 @@ TEST(global_accesses_stay_inside_their_tensors) {
 
 TEST(a_buffer_load_gives_zeros_beyond_its_window) {
   SimulatedKernel kernel("gfx942", 4, 0, R"(
-    KERNEL(4) kernel(const f32* in, f32* out, i32 window) {
+    KERNEL(4) tilelang_kernel(const f32* in, f32* out, i32 window) {
       f32 values[2];
       load_buffer<2>(values, in, window, lane_index() == 3 ? 0xfffffff8U : 8 * lane_index());
       store_global<2>(out + 2 * lane_index(), values, true);
@@ -45,7 +45,7 @@ TEST(a_buffer_load_gives_zeros_beyond_its_window) {
 TEST(a_race_is_found_whichever_thread_runs_first) {
   // The variant's digits are the writer, the reader, and the barrier to leave out.
   SimulatedKernel kernel("sm_90a", 64, 16, R"(
-    KERNEL(64) kernel(i32* out, i32 variant) {
+    KERNEL(64) tilelang_kernel(i32* out, i32 variant) {
       const i32 thread = warp_index() * 32 + lane_index();
       const i32 writer = variant / 10000, reader = variant / 100 % 100, missing = variant % 100;
       const auto sync = [&](i32 number) {
@@ -74,7 +74,7 @@ TEST(a_race_is_found_whichever_thread_runs_first) {
 
 TEST(shared_memory_is_tracked_by_the_byte_and_by_the_block) {
   SimulatedKernel kernel("gfx942", 16, 16, R"(
-    KERNEL(16) kernel(u8* out, i32 variant) {
+    KERNEL(16) tilelang_kernel(u8* out, i32 variant) {
       const i32 lane = lane_index();
       if (variant != 1 || lane != 9 || block_index() == 0) {
         write_shared<u8>(Shared<u8>{0} + (variant == 2 ? lane / 2 : lane), lane);
@@ -95,7 +95,7 @@ TEST(shared_memory_is_tracked_by_the_byte_and_by_the_block) {
 TEST(conflicts_are_counted_within_lane_groups) {
   // Rows of 128 bytes, read as MFMA operands of 16 or 32 rows, with or without a swizzle.
   SimulatedKernel kernel("gfx942", 64, 4096, R"(
-    KERNEL(64) kernel(i32 variant) {
+    KERNEL(64) tilelang_kernel(i32 variant) {
       const i32 lane = lane_index(), rows = variant & ~1, swizzle = variant & 1 ? 7 : 0;
       f32 values[4] = {};
       for (int i = 0; i < 4; ++i) store_shared<4>(Shared<f32>{0} + (i * 64 + lane) * 4, values);
@@ -116,7 +116,7 @@ TEST(conflicts_are_counted_within_lane_groups) {
 
 TEST(store_matrices_gathers_each_row_from_four_lanes) {
   SimulatedKernel kernel("sm_90a", 32, 512, R"(
-    KERNEL(32) kernel(u16* out, i32) {
+    KERNEL(32) tilelang_kernel(u16* out, i32) {
       const i32 lane = lane_index();
       u16 values[8];
       for (int i = 0; i < 8; ++i) values[i] = i / 2 * 64 + lane / 4 * 8 + lane % 4 * 2 + i % 2;

@@ -12,7 +12,7 @@ namespace tlt::test {
 TEST(lanes_exchange_values_and_votes) {
   for (const auto& [target, lanes] : {std::pair{"gfx942", 64}, std::pair{"sm_90a", 32}}) {
     SimulatedKernel kernel(target, 128, 0, R"(
-      KERNEL(128) kernel(i32* out, i32 lanes) {
+      KERNEL(128) tilelang_kernel(i32* out, i32 lanes) {
         const i32 thread = warp_index() * lanes + lane_index();
         const i32 value = shuffle_xor(thread, 17) + 1000 * warp_any(thread == 70);
         write_global(out + block_index() * 128 + thread, value, true);
@@ -28,7 +28,7 @@ TEST(lanes_exchange_values_and_votes) {
 
 TEST(host_threads_simulate_at_the_same_time) {
   SimulatedKernel kernel("sm_90a", 64, 0, R"(
-    KERNEL(64) kernel(f32* total, i32) {
+    KERNEL(64) tilelang_kernel(f32* total, i32) {
       sync_block();
       atomic_add_global(total, static_cast<f32>(block_count()), lane_index() < 5);
     })");
@@ -45,7 +45,7 @@ TEST(host_threads_simulate_at_the_same_time) {
 
 TEST(threads_that_part_ways_are_reported) {
   SimulatedKernel kernel("sm_90a", 256, 0, R"(
-    KERNEL(256) kernel(i32 variant) {
+    KERNEL(256) tilelang_kernel(i32 variant) {
       if (variant == 1 && lane_index() == 3) sync_warp();
       if (variant == 2 && lane_index() == 3) return;
       shuffle_xor(1, variant == 3 ? 32 : 1);
@@ -73,7 +73,7 @@ TEST(threads_that_part_ways_are_reported) {
 
 TEST(registers_come_from_the_pool) {
   SimulatedKernel kernel("sm_90a", 384, 0, R"(
-    KERNEL(384) kernel(i32 variant) {
+    KERNEL(384) tilelang_kernel(i32 variant) {
       if (warp_index() < 8) return variant == 2 ? shrink_registers<240>() : grow_registers<240>();
       if (variant == 1) shrink_registers<40>(); else shrink_registers<24>();
     })");
@@ -84,7 +84,7 @@ TEST(registers_come_from_the_pool) {
 
 TEST(a_report_names_the_block_the_thread_and_the_line) {
   SimulatedKernel kernel("gfx942", 128, 64, R"(
-    KERNEL(128) kernel(i32 variant) {
+    KERNEL(128) tilelang_kernel(i32 variant) {
       const f32 one = 1;
       if (block_index() != 2 || warp_index() != 1 || lane_index() != 5) return;
       if (variant == 0) store_shared<1>(Shared<f32>{64}, &one);
@@ -104,7 +104,7 @@ TEST(a_report_names_the_block_the_thread_and_the_line) {
 
 TEST(arithmetic_treats_special_values_as_gpus_do) {
   SimulatedKernel kernel("gfx942", 1, 0, R"(
-    KERNEL(1) kernel(f32* out, i32) {
+    KERNEL(1) tilelang_kernel(f32* out, i32) {
       f16 pair[2];
       convert_pair(pair, 2049, 2051);
       const f32 results[] = {minimum(NAN_F32, 1.F), minimum(2.F, NAN_F32), maximum(NAN_F32, 3.F),

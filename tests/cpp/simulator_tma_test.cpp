@@ -11,7 +11,7 @@ namespace {
 /// Loads an 8-row box at (x, y), and copies shared memory out as it lies.
 SimulatedKernel box_dumper(int row_bytes) {
   return {"sm_90a", 1, 1032, cat("constexpr int kBytes = ", 8 * row_bytes, R"(;
-    KERNEL(1) kernel(GRID_CONSTANT TensorMap in, u16* out, i32 x) {
+    KERNEL(1) tilelang_kernel(GRID_CONSTANT TensorMap in, u16* out, i32 x) {
       const Shared<u16> tile{0};
       const Shared<u64> full{1024};
       mbarrier_init(full, 1);
@@ -84,7 +84,7 @@ TEST(a_ring_needs_every_one_of_its_waits) {
   // A producer feeds rows through two stages. Each consumer warp reverses them, and adds them to
   // the output from its own panel.
   SimulatedKernel kernel("sm_90a", 96, 544, R"(
-    KERNEL(96) kernel(GRID_CONSTANT TensorMap in, GRID_CONSTANT TensorMap out, i32 without) {
+    KERNEL(96) tilelang_kernel(GRID_CONSTANT TensorMap in, GRID_CONSTANT TensorMap out, i32 without) {
       const i32 warp = warp_index(), lane = lane_index();
       const Shared<f32> ring{0}, panel = Shared<f32>{256} + warp * 32;
       const Shared<u64> full{512}, free{528};
@@ -143,7 +143,7 @@ TEST(a_ring_needs_every_one_of_its_waits) {
 
 TEST(a_wait_for_stores_covers_only_older_groups) {
   SimulatedKernel kernel("sm_90a", 1, 256, R"(
-    KERNEL(1) kernel(GRID_CONSTANT TensorMap out, i32 panels) {
+    KERNEL(1) tilelang_kernel(GRID_CONSTANT TensorMap out, i32 panels) {
       for (int row = 0; row < 4; ++row) {
         const Shared<f32> panel = Shared<f32>{0} + row % panels * 32;
         const f32 values[4] = {1.F * row, 10, 20, 30};
@@ -165,7 +165,7 @@ TEST(a_wait_for_stores_covers_only_older_groups) {
 
 TEST(an_mbarrier_is_initialised_and_left_alone) {
   SimulatedKernel kernel("sm_90a", 1, 16, R"(
-    KERNEL(1) kernel(i32 variant) {
+    KERNEL(1) tilelang_kernel(i32 variant) {
       const Shared<u64> barrier{8};
       if (variant != 1) mbarrier_init(barrier, 1);
       mbarrier_wait(barrier, 1);

@@ -21,7 +21,7 @@ constexpr std::string_view kProduct = R"(
     const u64 first = matrix_descriptor<W, MnMajor ? 64 * W : 16, 8 * W>(tile);
     return first + (MnMajor ? k * W : 2 * k / W * 64 * W + 2 * k % W) / 16;
   }
-  KERNEL(128) kernel(GRID_CONSTANT TensorMap a_map, GRID_CONSTANT TensorMap b_map, const T* a,
+  KERNEL(128) tilelang_kernel(GRID_CONSTANT TensorMap a_map, GRID_CONSTANT TensorMap b_map, const T* a,
                      f32* out, i32 variant) {
     const Shared<T> a_tile{0}, b_tile{8192};
     const Shared<u64> full{16384};

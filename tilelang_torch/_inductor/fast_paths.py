@@ -25,7 +25,8 @@ class Call:
         self.is_self_attention &= self.named.get("value", self.x) is self.x
 
     def in_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+        heads: Tensor = x.unflatten(2, (self.heads, -1))
+        return heads.transpose(1, 2)
 
     def linear(self, x: Tensor, layer: str, suffix: str = "") -> Tensor:
         weight, bias = (self.named[f"{layer}_{part}{suffix}"] for part in ("weight", "bias"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 
 from ..language.expressions import DType
 from ..language.parameters import Parameter
@@ -20,7 +21,7 @@ def custom_op(
     setup_context: Callable[..., None] | None = None,
     mutates_args: Sequence[str] = (),
     **settings: Any,
-) -> torch.library.CustomOpDef:
+) -> CustomOpDef:
     """Defines the operator `name`, such as "mine::softmax", with its fake kernel.
 
     `kernel` is a kernel; an eager function, whose compile-time values are `settings`; or a function

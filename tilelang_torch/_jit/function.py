@@ -232,7 +232,7 @@ def jit(  # type: ignore[misc]
 _PLAIN_TYPES = frozenset({bool, int, float, str, type(None), DType, torch.dtype})
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> object:
     """A key that is equal for equal settings."""
     if isinstance(value, tuple | list):
         return tuple((type(item), _frozen(item)) for item in value)

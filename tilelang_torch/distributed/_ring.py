@@ -92,7 +92,7 @@ def block_of(rank: int, source: int, length: int, is_causal: bool, balanced: boo
 
 class Ring:
     def __init__(self, group_name: Any) -> None:
-        self.group = dist.distributed_c10d._resolve_process_group(group_name)
+        self.group = torch._C._distributed_c10d._resolve_process_group(group_name)
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
 
     def sources(self) -> list[int]:

@@ -48,9 +48,9 @@ def decompose_on_dtensors(composite: Any) -> Callable[[], object]:
     Without autograd a composite reaches DTensor whole, which would guess rules for it from its
     parts. That can take minutes, and the guesses cut groups of heads.
     """
-    dispatcher = DTensor._op_dispatcher
-    dispatcher._custom_op_handlers[composite] = _decomposed
-    return lambda: dispatcher._custom_op_handlers.pop(composite, None)
+    handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+    handlers[composite] = _decomposed
+    return lambda: handlers.pop(composite, None)
 
 
 def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:

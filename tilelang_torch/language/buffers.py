@@ -48,6 +48,11 @@ class Buffer:
         return self.scope == "tensor"
 
     @property
+    def data(self) -> "Buffer":
+        """For `T.Tensor(shape, dtype, buffer.data)`."""
+        return self
+
+    @property
     def declaration(self) -> Text:
         sizes = commas(map(text_of, self.shape))
         return (f"{self.scope} ", self.name, ": ", *text_of(self.dtype), "[", *sizes, "]")

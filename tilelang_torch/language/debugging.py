@@ -12,7 +12,8 @@ from .text import quoted
 def print(obj: object = None, msg: str = "") -> None:
     """Writes a scalar, or each element of a tile, on a line that starts with `msg` or its name."""
     if isinstance(obj, str):
-        obj, msg = None, obj
+        msg = obj
+        obj = None
     label = _literal(msg or str(obj.buffer if isinstance(obj, Region | Variable) else obj))
     if obj is None:
         _print(label)

@@ -222,7 +222,7 @@ def Persistent(
     Tiles are numbered in bands that are `group_size` wide in the last dimension, for the L2 cache.
     """
     *outer, columns = (_bound("T.Persistent", extent) for extent in domain)
-    rows: Any = math.prod(outer)  # type: ignore[type-var]
+    rows: Any = math.prod(outer)
     group = columns if group_size is None else group_size
     waves = ceildiv(rows * columns - index, wave_size)
     with serial_loop("T.Persistent", 0, waves, "wave") as wave:

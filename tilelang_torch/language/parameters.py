@@ -19,6 +19,7 @@ from .expressions import (
     text_of,
 )
 from .text import Name, Symbol, Text, commas
+from .views import view
 
 Role = Literal["argument", "result", "workspace", "status"]
 """A status is a single integer that starts as 1, and that a failed assertion clears."""
@@ -79,13 +80,18 @@ class TensorType:
 
 
 class Tensor(TensorType):
-    """A contiguous, row-major global tensor."""
+    """A contiguous, row-major global tensor. Given a buffer's `data`, it is a view of that."""
+
+    def __new__(
+        cls, shape: Shape = (), dtype: object = "float32", data: Any = None, scope: object = None
+    ) -> Any:
+        return super().__new__(cls) if data is None else view(data, shape, dtype)
 
     def __init__(
         self, shape: Shape, dtype: object = "float32", data: object = None, scope: object = None
     ) -> None:
-        if data is not None or scope not in (None, "global"):
-            raise not_built("T.Tensor with `data` or `scope`", "Pass the tensor as a parameter.")
+        if scope not in (None, "global"):
+            raise not_built("A parameter on chip", "Use T.alloc_shared or its kin in the kernel.")
         sizes = as_shape(shape)
         strides: list[Integer] = [1]
         for size in reversed(sizes[1:]):
@@ -139,7 +145,7 @@ def empty(*shape: Any, dtype: object = "float32") -> Any:
     Give the sizes one by one, or as a sequence that the type may follow.
     """
     if len(shape) == 2 and _is_type(shape[1]):
-        shape, dtype = shape[:1], shape[1]
+        dtype, shape = shape[1], shape[:1]
     if current().constants is None:
         raise TraceError("T.empty is in a @T.prim_func. Use a parameter, and name it in out_idx.")
     return _allocated(shape[0] if len(shape) == 1 else shape, dtype, "result")

@@ -51,8 +51,8 @@ class Reducer(Buffer):
         if not self._is_shared_out():
             super().store(indices, value, operator)
             return
-        part = self._part(indices)
-        part.store(value if operator == "=" else part + value)  # type: ignore[operator]
+        part: Any = self._part(indices)
+        part.store(value if operator == "=" else part + value)
 
     def _is_shared_out(self) -> bool:
         return self._start is not None and bool(current().parallel_loops)

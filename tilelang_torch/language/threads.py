@@ -20,7 +20,7 @@ def get_thread_binding(dim: int = 0) -> Any:
         kernel.names.append(kernel.thread)
     index = Expr((kernel.thread,), dtype="int32")
     if dim > 0:
-        index //= math.prod(kernel.threads[:dim])  # type: ignore[type-var]
+        index //= math.prod(kernel.threads[:dim])
     return index if dim == len(kernel.threads) - 1 else index % kernel.threads[dim]
 
 

@@ -40,7 +40,7 @@ def view(src: Buffer, shape: "Shape | None" = None, dtype: object = None) -> Buf
 
 
 def _volume(shape: Indices) -> Any:
-    return math.prod(shape)  # type: ignore[type-var]
+    return math.prod(shape)
 
 
 def _bits(buffer: Buffer) -> int:
@@ -51,7 +51,7 @@ def _unsigned(buffer: Buffer) -> str:
     return f"uint{_bits(buffer)}"
 
 
-def _position(indices: Indices, shape: Indices, base: Buffer) -> Integer:
+def _position(indices: Indices, shape: Indices, base: Buffer) -> Any:
     """An element's number. Out of a global tensor's range it is negative, to stay out of range."""
     if not base.is_global:
         return flatten(indices, shape)
@@ -73,7 +73,7 @@ class _Reshaped:
     view: Buffer
     base: Buffer
 
-    def _number(self, indices: Indices) -> Integer:
+    def _number(self, indices: Indices) -> Any:
         return _position(indices, self.view.shape, self.base)
 
     def _at(self, number: Integer) -> Indices:
@@ -147,7 +147,7 @@ class _Permuted(_Reshaped):
 
     layout: Layout
 
-    def _number(self, indices: Indices) -> Integer:
+    def _number(self, indices: Indices) -> Any:
         place = _position(self.layout(*indices), self.layout.output_shape, self.base)
         return _if_inside(indices, self.view.shape, place)  # type: ignore[no-any-return]
 

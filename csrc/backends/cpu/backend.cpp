@@ -25,7 +25,8 @@ namespace {
 
 /// The function that runs one task, and the entry point that calls it. Tiles are parameters of the
 /// first because that is where compilers honour __restrict.
-std::string print_functions(const Kernel& kernel, const std::vector<Parameter>& parameters) {
+std::string print_functions(const Kernel& kernel, const std::string& symbol,
+                            const std::vector<Parameter>& parameters) {
   std::vector<std::string> declarations;
   std::vector<std::string> arguments;
   for (const Parameter& parameter : parameters) {
@@ -43,7 +44,7 @@ std::string print_functions(const Kernel& kernel, const std::vector<Parameter>& 
   arguments.emplace_back("task");
   return cat("\nROUTINE void run_task(\n    ", join(declarations, ",\n    "), ") {\n",
              print_locals(kernel, "  "), print_source(kernel.body, "  "), "}\n\n",
-             "extern \"C\" void ", identifier(kernel.name),
+             "extern \"C\" void ", symbol,
              "(void* const* parameters, i64 first, i64 end, void* memory) {\n",
              "  char* const workspace = static_cast<char*>(memory);\n",
              "  for (i64 task = first; task < end; ++task) {\n", "    run_task(\n        ",
@@ -57,9 +58,9 @@ KernelPlan plan_of(const Kernel& kernel, const Names& written, const Target& tar
   plan.source.types = embedded_prelude("emit/prelude/types.h");
   plan.source.instructions = cat("\nconstexpr int kVectorBytes = ", target.vector_bytes, ";\n",
                                  embedded_prelude("backends/cpu/prelude/instructions.h"));
-  plan.source.body =
-      cat(embedded_prelude("emit/prelude/scalar.h"),
-          embedded_prelude("backends/cpu/prelude/tiles.h"), print_functions(kernel, parameters));
+  plan.source.body = cat(embedded_prelude("emit/prelude/scalar.h"),
+                         embedded_prelude("backends/cpu/prelude/tiles.h"),
+                         print_functions(kernel, plan.symbol(), parameters));
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   plan.blocks = formula_of(kernel.grid[0].extent, *kernel.signature);
   for (const Buffer& tile : kernel.buffers) {

@@ -2,8 +2,10 @@
 
 #include "analysis/effects.h"
 #include "backends/cuda/form_clusters.h"
+#include "backends/cuda/forward_stores.h"
 #include "backends/cuda/insert_fences.h"
 #include "backends/cuda/lower_roles.h"
+#include "backends/cuda/share_divisors.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
 #include "emit/gpu_kernel.h"
@@ -43,6 +45,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
   const Options& options = pipeline.context.options;
   const bool has_tma = pipeline.context.target.tensor_copies;
+  if (has_tma) pipeline.run("forward_stores", forward_stores);
   pipeline.run("regularize", regularize);
   if (options.holds_operands) pipeline.run("hold_operands", hold_operands);
   if (has_tma) pipeline.run("assign_rings", assign_rings);
@@ -53,6 +56,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("guard_masks", guard_masks);
   pipeline.run("guard_maxima", guard_maxima);
   pipeline.run("skip_identities", skip_identities);
+  pipeline.run("share_divisors", share_divisors);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
   pipeline.run("stream_tiles", stream_tiles);      // These four spend the spare shared memory.

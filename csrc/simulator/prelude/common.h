@@ -89,6 +89,7 @@ DEVICE void convert_pair(T* to, f32 first, f32 second, SITE) {
 
 DEVICE f32 exp2_f32(f32 x) { return simulator::block().exp2(x); }
 DEVICE f32 reciprocal_f32(f32 x) { return 1 / x; }
+DEVICE f32 fma_f32(f32 a, f32 b, f32 c) { return simulator::block().fma(a, b, c); }
 DEVICE f32 log2_f32(f32 x) { return simulator::block().log2(x); }
 DEVICE f32 sqrt_f32(f32 x) { return simulator::block().sqrt(x); }
 DEVICE f32 floor_f32(f32 x) { return simulator::block().floor(x); }

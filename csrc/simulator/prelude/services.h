@@ -77,6 +77,7 @@ class Services {
   virtual float widen_f16(unsigned short bits) = 0;
   virtual unsigned short narrow(Element element, float value, Site site) = 0;
   virtual float exp2(float x) = 0;
+  virtual float fma(float a, float b, float c) = 0;
   virtual float log2(float x) = 0;
   virtual float sqrt(float x) = 0;
   virtual float floor(float x) = 0;

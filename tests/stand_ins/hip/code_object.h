@@ -21,6 +21,9 @@ struct KernelMetadata {
   int64_t shared_bytes = 0;
   int64_t most_threads = 0;
   int64_t lanes = 0;
+
+  /// Without the prefix that every symbol has.
+  [[nodiscard]] std::string plain_name() const { return name.substr(name.find('_') + 1); }
 };
 
 struct CodeObject {

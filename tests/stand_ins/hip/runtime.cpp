@@ -323,7 +323,7 @@ int hipModuleLaunchKernel(void* handle, unsigned blocks, unsigned grid_y, unsign
         return allocation_holding(device, address, 1);
       });
     });
-    state.journal += cat("launch ", kernel.name, " on device ", device, " with ", blocks,
+    state.journal += cat("launch ", kernel.plain_name(), " on device ", device, " with ", blocks,
                          " blocks in ", stream_handle == nullptr ? "the null" : "a", " stream\n");
   });
 }

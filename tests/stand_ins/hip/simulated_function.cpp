@@ -58,8 +58,8 @@ SimulatedFunction::SimulatedFunction(const CodeObject& code, KernelMetadata kern
                                      const Target& target)
     : metadata(std::move(kernel)),
       target_(target),
-      plan_{.name = metadata.name,
-            .source = source_of(code, metadata.name),
+      plan_{.name = metadata.plain_name(),
+            .source = source_of(code, metadata.plain_name()),
             .parameters = std::vector<ParameterPlan>(metadata.arguments.size()),
             .threads = static_cast<int>(metadata.most_threads),
             .shared_bytes = static_cast<int>(metadata.shared_bytes)},

@@ -1,3 +1,15 @@
+// What depends only on the divisor is computed once for all its quotients. A correctly rounded
+// reciprocal and one exact remainder give the correctly rounded quotient.
+DEVICE f32 divide_f32(f32 x, f32 divisor) {
+  const f32 size = absolute(divisor);
+  const f32 scale = size < 0x1p-100F ? 0x1p32F : size > 0x1p100F ? 0x1p-32F : 1;
+  const f32 scaled = divisor * scale;  // Its reciprocal is a normal number.
+  const f32 reciprocal = 1 / scaled;
+  const f32 guess = x * reciprocal;
+  const f32 better = fma_f32(fma_f32(-scaled, guess, x), reciprocal, guess);
+  return (absolute(better) > 0 ? better : guess) * scale;  // Infinities and zeros need the guess.
+}
+
 // The tensor cores would truncate, which errs twice as much and always the same way.
 DEVICE f32 nearest_tf32(f32 x) { return bit_cast<f32>((bit_cast<u32>(x) + 0x1000U) & 0xffffe000U); }
 

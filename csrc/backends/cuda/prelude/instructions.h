@@ -100,6 +100,7 @@ DEVICE f32 reciprocal_f32(f32 x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
+DEVICE f32 fma_f32(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 DEVICE f32 log2_f32(f32 x) { return log2f(x); }
 DEVICE f32 sqrt_f32(f32 x) { return sqrtf(x); }
 DEVICE f32 floor_f32(f32 x) { return floorf(x); }
