@@ -39,7 +39,7 @@ def test_dies_share_out_every_tile():
 def test_long_strides_take_64_bit_addresses():
     a = torch.empty(3, 1 << 20, dtype=torch.bfloat16)[:, :64].copy_(randn(3, 64))
     key = _compiler.gemm_specialization((a, a.T, None, randn(3, 3)), "gfx942")
-    assert [each.short_strides for each in key.tensors] == [False, False, False, True]
+    assert [each.short_strides for each in key.tensors[:4]] == [False, False, False, True]
     with simulate("gfx942"):
         check_gemm(a, a.T)
 

@@ -79,10 +79,12 @@ def test_gpt2_in_one_graph_for_many_lengths(place, lacking):
     def logits(model, tokens):
         return model(tokens).logits
 
-    ours = compiled(logits, dynamic=True, options=REPORT)
+    ours = compiled(logits, options=REPORT)
     with reported() as report:
         for length in (70, 19, 100):
-            check_step(model, ours, logits, torch.randint(96, (2, length)).to(place.device))
+            tokens = torch.randint(96, (2, length)).to(place.device)
+            torch._dynamo.mark_dynamic(tokens, 1)
+            check_step(model, ours, logits, tokens)
     assert counters["stats"]["unique_graphs"] == 1
     assert len(report.lines("lowered attention")) == 1
     assert {"bias gelu_tanh", "bias residual"} <= set(report.epilogues())

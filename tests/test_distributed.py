@@ -283,7 +283,8 @@ def sharded_attention(place):
     check_on_dtensors(lse, mesh, inputs, "1 1 1 0", "1")
 
     def with_rules(q, k, v, sinks):
-        slopes = sinks.detach().abs()
+        with torch.no_grad():
+            slopes = sinks.abs()
         return flash_attn(q, k, v, window_size=(3, 1), alibi_slopes=slopes, sinks=sinks)
 
     inputs = *attention_inputs(place, 4, 2), place.randn(4, dtype=torch.float32)

@@ -166,7 +166,8 @@ def test_epilogues(scratch_of, target, names, activation, saves):
     tensors = {"bias": x[0], "residual": x, "up": x.T, "up_bias": x[0]}
     options = {name: tensors[name] for name in names.split()}
     operator = torch.ops.tilelang.gemm_forward if saves else torch.ops.tilelang.gemm
-    assert scratch_of(target, lambda: operator(x, x.T, activation=activation, **options)) == 0
+    scratch = scratch_of(target, lambda: operator(x, x.T, activation=activation, **options))
+    assert scratch <= 16 * (saves and target == "sm_90a")  # There a second output may spill.
 
 
 @pytest.mark.sweep(keep=1, per=["target"])

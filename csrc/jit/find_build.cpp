@@ -20,7 +20,10 @@ runtime::Toolchain needed_toolchain(const Device& device, const std::string& exc
   }
 }
 
-Build read_or_compile(const Key& key, const Device& device, EntryKey stored) {
+}  // namespace
+
+Build read_or_compile(const Key& key, const Device& device) {
+  EntryKey stored = entry_key(key, device);
   std::optional<Build> found;
   std::string excuse;
   if (const std::optional<std::string> bundle = configured_bundle()) {
@@ -49,8 +52,6 @@ Build read_or_compile(const Key& key, const Device& device, EntryKey stored) {
   return std::move(*found);
 }
 
-}  // namespace
-
 EntryKey entry_key(const Key& key, const Device& device) {
   const auto [constants, tensors, options] = key.specialization();
   const std::string label =
@@ -69,8 +70,7 @@ EntryKey entry_key(const Key& key, const Device& device) {
 
 const Build& find_build(const Key& key, const Device& device) {
   static auto& builds = *new OnceMap<std::string, Build>;
-  const EntryKey stored = entry_key(key, device);
-  return builds.get(stored.text, [&] { return read_or_compile(key, device, stored); });
+  return builds.get(entry_key(key, device).text, [&] { return read_or_compile(key, device); });
 }
 
 }  // namespace tlt::jit

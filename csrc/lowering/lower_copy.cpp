@@ -102,9 +102,9 @@ class CopyLowering {
         return transfer("global_prefix", registers, place, count);
       }
     }
-    if (is_load_ && has_window())
-      return through_window("load_buffer", registers, corner, index, {run_.width});
-    return transfer("global", registers, place, in_bounds);
+    if (!has_window()) return transfer("global", registers, place, in_bounds);
+    return through_window(is_load_ ? "load_buffer" : "store_buffer", registers, corner, index,
+                          {run_.width});
   }
 
   /// A lane that is out of range aims past the window, so the access needs no branch.
@@ -116,10 +116,14 @@ class CopyLowering {
       return cast(offset_in_tile(part, DType::Int32) * size_in_bytes(memory_.dtype()),
                   DType::UInt32);
     };
-    return evaluate(wrapper,
-                    {data, address(memory_.name, corner), window,
-                     select(in_room(index), bytes(index.thread), window), bytes(index.constant)},
-                    std::move(width));
+    Expr own = bytes(index.thread);
+    Expr common = bytes(index.constant);
+    // A tile's stores have too many different common offsets for the scalar registers.
+    if (!is_load_ && !atomic_) own = own + std::exchange(common, zero(DType::UInt32));
+    return evaluate(
+        wrapper,
+        {data, address(memory_.name, corner), window, select(in_room(index), own, window), common},
+        std::move(width));
   }
 
   /// `in_range`, with the thread's part of each index alone on one side. The other side is scalar

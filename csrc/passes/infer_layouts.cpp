@@ -163,8 +163,14 @@ class Inference {
     const bool tiles_all = std::ranges::all_of(gemms_, [&](const PlacedGemm& other) {
       return other.stmt->as<Gemm>()->n() % row.n() == 0;
     });
-    return tiles_all &&
-           (is_reduced(gemm) || gemm.m() * gemm.n() > kCrowded * kernel_.thread_count());
+    Names sharing;  // The accumulators of the products that have this one's left operand.
+    for (const PlacedGemm& other : gemms_) {
+      if (other.stmt->as<Gemm>()->a == gemm.a && !other.stmt->as<Gemm>()->clear)
+        sharing.insert(other.stmt->as<Gemm>()->c.buffer);
+    }
+    sharing.insert(gemm.c.buffer);
+    const int64_t elements = std::ssize(sharing) * gemm.m() * gemm.n();
+    return tiles_all && (is_reduced(gemm) || elements > kCrowded * kernel_.thread_count());
   }
 
   void seed_gemm(Stmt& stmt) {

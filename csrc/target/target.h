@@ -79,7 +79,7 @@ struct Target {
   bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
   bool async_copies = false;    ///< A thread copies to shared memory without waiting (cp.async).
   bool matrix_loads = false;    ///< A warp loads 8 x 8 matrices, transposed or not (ldmatrix).
-  bool buffer_loads = false;    ///< A load can check its own bounds.
+  bool buffer_loads = false;    ///< A load or a store can check its own bounds.
   bool integer_max3 =
       false;  ///< One instruction takes the largest of three integers, but not of floats.
   bool rounds_bfloat16 = true;  ///< One instruction rounds a float32 to a bfloat16.

@@ -46,6 +46,7 @@ Shapes warpgroup_gemms(const Problem& problem) {
        {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
     for (const int n : {256, 192, 128, 96, 64}) {
       if (m * n > 128 * threads) continue;  // A larger accumulator leaves no room for a bias.
+      if (problem.elaborate && threads > 256) continue;  // With two, three warpgroups spill.
       shapes.push_back(gemm(m, n, 64, threads));
       if (m + n <= 256) shapes.push_back(gemm(m, n, 128, threads));  // Or its steps are too short.
     }

@@ -7,6 +7,7 @@
 #include "backends/hip/interleave.h"
 #include "backends/hip/pin_registers.h"
 #include "backends/hip/round_operands.h"
+#include "backends/hip/slice_epilogue.h"
 #include "emit/gpu_kernel.h"
 #include "lowering/lower.h"
 #include "passes/convert_layouts.h"
@@ -48,7 +49,7 @@ void offset_blocks(Kernel& kernel, Context& /*context*/) {
 void lower(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
   Block body{{threads.lane}, {threads.warp}};
-  append(body, lower_block(kernel.body, threads));
+  append(body, lower_with_sliced_epilogue(kernel.body, threads, context));
   kernel.body = std::move(body);
   flatten_buffers(kernel);
   // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.

@@ -8,9 +8,7 @@
 namespace tlt {
 namespace {
 
-constexpr int kSimds = 4;
 constexpr int64_t kAgprs = 256;
-constexpr int64_t kLargeResult = 16;  ///< Of a 32 x 32 MFMA, the shape that LLVM updates in place.
 constexpr int kOperandBytes = 8;
 
 /// How a loop's MFMAs use buffers.

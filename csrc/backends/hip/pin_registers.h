@@ -4,6 +4,10 @@
 
 namespace tlt {
 
+inline constexpr int kSimds = 4;
+/// The registers of a 32 x 32 MFMA, the shape that LLVM updates in place.
+inline constexpr int64_t kLargeResult = 16;
+
 /// A wave that has a SIMD to itself has 256 AGPRs beside its 256 VGPRs, and only MFMAs and memory
 /// instructions can use them. Left alone, LLVM 22 puts the wrong values there, and copies them in
 /// every step.

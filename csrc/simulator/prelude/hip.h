@@ -12,6 +12,13 @@ DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common 
   simulator::block().load_buffer(to, base, bytes, offset, simulator::access_bytes<T, N>(), site);
 }
 
+template <int N, class T>
+DEVICE void store_buffer(const T* from, T* base, u32 bytes, u32 offset, u32 common, SITE) {
+  const u64 place = u64{offset} + common;
+  store_global<N>(place + N * sizeof(T) <= bytes ? base + place / sizeof(T) : nullptr, from,
+                  offset < bytes, site);
+}
+
 DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 common, SITE) {
   const u64 place = u64{offset} + common;
   atomic_add_global(place < bytes ? base + place / sizeof(f32) : nullptr, value, offset < bytes,

@@ -196,7 +196,25 @@ DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common 
   }
 }
 
-// Adds in the same way, and drops what lies beyond the window. Clang 19 has no builtin for it.
+// Stores in the same way, and drops what lies beyond the window.
+template <int N, class T>
+DEVICE void store_buffer(const T* from, T* base, u32 bytes, u32 offset, u32 common) {
+  const auto window = __builtin_amdgcn_make_buffer_rsrc(base, 0, bytes, 0x00020000);
+  const auto bits = gather<Bits<T, N>>(from);
+  if constexpr (sizeof(bits) == 1) {
+    __builtin_amdgcn_raw_buffer_store_b8(bits, window, offset, common, 0);
+  } else if constexpr (sizeof(bits) == 2) {
+    __builtin_amdgcn_raw_buffer_store_b16(bits, window, offset, common, 0);
+  } else if constexpr (sizeof(bits) == 4) {
+    __builtin_amdgcn_raw_buffer_store_b32(bits, window, offset, common, 0);
+  } else if constexpr (sizeof(bits) == 8) {
+    __builtin_amdgcn_raw_buffer_store_b64(bits, window, offset, common, 0);
+  } else {
+    __builtin_amdgcn_raw_buffer_store_b128(bits, window, offset, common, 0);
+  }
+}
+
+// Adds in the same way. Clang 19 has no builtin for it.
 extern "C" __attribute__((device)) f32 atomic_add_intrinsic(
     f32, __amdgpu_buffer_rsrc_t, u32, u32, u32) __asm("llvm.amdgcn.raw.ptr.buffer.atomic.fadd.f32");
 DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 common) {

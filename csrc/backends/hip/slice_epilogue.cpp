@@ -1,0 +1,147 @@
+#include "backends/hip/slice_epilogue.h"
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "analysis/effects.h"
+#include "backends/hip/pin_registers.h"
+#include "lowering/lower.h"
+#include "support/arithmetic.h"
+
+namespace tlt {
+namespace {
+
+constexpr int64_t kMostSlices = 8;  ///< Each waits for its own loads.
+constexpr int64_t kCrowded = 128;   ///< Registers.
+
+/// The fragment of a copy to or from a tensor, or null.
+const Buffer* fragment_of(const Stmt& stmt, const Kernel& kernel) {
+  const auto* copy = stmt.as<Copy>();
+  if (copy == nullptr) return nullptr;
+  if (kernel.space(copy->source) == Space::Global) return &kernel.buffer(copy->target.buffer);
+  return kernel.space(copy->target) == Space::Global ? &kernel.buffer(copy->source.buffer)
+                                                     : nullptr;
+}
+
+/// Whether a statement's loop will go through `layout`'s registers in order, and keep to each one.
+bool follows(const Stmt& stmt, const Layout& layout, const Kernel& kernel) {
+  if (const Buffer* fragment = fragment_of(stmt, kernel)) return fragment->layout == layout;
+  const auto* loop = stmt.as<Parallel>();
+  if (loop == nullptr || loop->layout != layout) return false;
+  const auto uses = fragment_uses(*loop, kernel);
+  return std::ranges::all_of(names_in(stmt), [&](const std::string& name) {
+    const auto use = uses.find(name);
+    if (use == uses.end()) return kernel.find_buffer(name) == nullptr;
+    return !use->second.spans_loop ||
+           (use->second.dimensions == std::vector{0, 1} && kernel.buffer(name).layout == layout);
+  });
+}
+
+struct Epilogue {
+  size_t start = 0;  ///< In the body.
+  Block first{};     ///< Loads of what several slices share, such as a bias.
+  Block sliced{};
+};
+
+Epilogue epilogue_of(const Block& body, const Layout& layout, const Kernel& kernel) {
+  Epilogue found{body.size()};
+  Effects in_memory;
+  for (; found.start > 0; --found.start) {
+    const Stmt& stmt = body[found.start - 1];
+    Effects effects = effects_of(stmt);
+    const Buffer* fragment = fragment_of(stmt, kernel);
+    if (effects.conflicts_with(in_memory) ||
+        intersect(effects.reads, effects_of(found.first).writes))
+      break;
+    const bool is_sliced = follows(stmt, layout, kernel);
+    if (!is_sliced &&
+        (fragment == nullptr || fragment->rank() != 1 || !effects.writes.contains(fragment->name)))
+      break;
+    Block& block = is_sliced ? found.sliced : found.first;
+    block.insert(block.begin(), stmt);
+    if (fragment == nullptr) continue;
+    effects.reads.erase(fragment->name);
+    effects.writes.erase(fragment->name);
+    in_memory.include(effects);
+  }
+  return found;
+}
+
+bool is_crowded(const Block& block, const Layout& layout, const Kernel& kernel) {
+  const auto count = std::ranges::count_if(effects_of(block).reads, [&](const std::string& name) {
+    return kernel.buffer(name).layout == layout && kernel.buffer(name).dtype() == DType::Float32;
+  });
+  return count * layout.size(Axis::Register) > kCrowded;
+}
+
+int64_t count_slices(const Block& loops) {
+  int64_t count = kMostSlices;
+  for (const Stmt& stmt : loops) {
+    const auto* loop = stmt.as<For>();
+    const bool is_unrolled = loop != nullptr && loop->kind == For::Kind::Unrolled;
+    count = std::gcd(count, is_unrolled ? loop->end.constant().value_or(1) : 1);
+  }
+  return count;
+}
+
+/// The accumulators of 32 x 32 MFMAs that a block reads, if the kernel's waves have AGPRs.
+Names large_results(const Block& block, const Threads& threads) {
+  const Names read = effects_of(block).reads;
+  Names results;
+  walk(threads.kernel.body, [&](const Stmt& stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    if (threads.warps <= kSimds && gemm != nullptr && read.contains(gemm->c.buffer) &&
+        gemm->plan->instruction.starts_with("mfma_32x32"))
+      results.insert(gemm->c.buffer);
+  });
+  return results;
+}
+
+/// Without the pins, hipRTC's LLVM still copies every result out of the AGPRs at once.
+Block slice_of(Block loops, int64_t slice, int64_t slices, const Names& pinned, int64_t registers) {
+  Block block;
+  const int64_t share = registers / slices;
+  for (const std::string& name : pinned) {
+    for (int64_t i = round_up(slice * share, kLargeResult); i < (slice + 1) * share;
+         i += kLargeResult)
+      block.push_back(evaluate("store_result_in_agprs", {address(name, i)}));
+  }
+  for (Stmt& stmt : loops) {
+    For& loop = *stmt.as<For>();
+    const Expr count = loop.end / slices;
+    loop.start = count * slice;
+    loop.end = count * (slice + 1);
+    block.push_back(std::move(stmt));
+  }
+  return block;
+}
+
+}  // namespace
+
+Block lower_with_sliced_epilogue(const Block& body, Threads& threads, Context& context) {
+  const Kernel& kernel = threads.kernel;
+  const Buffer* last = body.empty() ? nullptr : fragment_of(body.back(), kernel);
+  // With any other layout, a copy may take the registers in an order of its own.
+  if (last == nullptr || last->rank() != 2 || last->layout->run(0, Axis::Register) != 1 ||
+      last->layout->run(1, Axis::Register) != last->layout->contiguous_run(1, Axis::Register))
+    return lower_block(body, threads);
+  const Epilogue epilogue = epilogue_of(body, *last->layout, kernel);
+  if (!is_crowded(epilogue.sliced, *last->layout, kernel)) return lower_block(body, threads);
+  const Block loops = lower_block(epilogue.sliced, threads);
+  const int64_t slices = count_slices(loops);
+  if (slices == 1) return lower_block(body, threads);
+
+  context.note(body.back().location, "`", last->name, "` is finished in ", slices, " slices");
+  const auto before = std::span(body).first(epilogue.start);
+  Block block = lower_block({before.begin(), before.end()}, threads);
+  append(block, lower_block(epilogue.first, threads));
+  const Names pinned = large_results(epilogue.sliced, threads);
+  for (int64_t slice = 0; slice < slices; ++slice)
+    append(block, slice_of(loops, slice, slices, pinned, last->layout->size(Axis::Register)));
+  return block;
+}
+
+}  // namespace tlt
