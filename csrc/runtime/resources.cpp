@@ -55,4 +55,9 @@ std::optional<Resources> hip_resources(const Binary& binary) {
   return Resources{.registers = *registers, .scratch_bytes = *scratch, .shared_bytes = *shared};
 }
 
+bool reserves_idle_scratch(const Binary& binary) {
+  return metadata_number(binary.code, ".private_segment_fixed_size") > 0 &&
+         metadata_number(binary.code, ".vgpr_spill_count") == 0;
+}
+
 }  // namespace tlt::runtime

@@ -26,4 +26,7 @@ std::optional<Resources> cuda_resources(const Binary& binary);
 /// From the code object's metadata.
 std::optional<Resources> hip_resources(const Binary& binary);
 
+/// Whether a code object asks for scratch although it spills no vector register.
+bool reserves_idle_scratch(const Binary& binary);
+
 }  // namespace tlt::runtime

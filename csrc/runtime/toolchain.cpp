@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "runtime/library.h"
+#include "runtime/resources.h"
 #include "runtime/system.h"
 #include "support/error.h"
 
@@ -151,6 +152,22 @@ std::optional<Toolchain> find_hip_clang(Words options) {
   return program_toolchain(*clang, options, ".hip", ".hsaco");
 }
 
+Toolchain find_hip_compiler(const std::string& architecture, Words options) {
+  const std::string choice = environment("TILELANG_TORCH_HIP_COMPILER").value_or("");
+  require(choice.empty() || choice == "hiprtc" || choice == "clang",
+          "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
+  options.insert(options.begin(), {"--offload-arch=" + architecture, "-std=c++17", "-O3"});
+  std::optional<Toolchain> found;
+  if (choice != "clang") found = find_hiprtc(architecture, options);
+  if (choice != "hiprtc" && !found) found = find_hip_clang(options);
+  if (!found) {
+    fail("compiling for ", architecture, " needs ", choice.empty() ? "hipRTC or clang" : choice,
+         ", and none was found that knows it. Install ROCm, or clang and lld 19 or later, or set ",
+         "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.");
+  }
+  return *found;
+}
+
 }  // namespace
 
 Toolchain cuda_toolchain(const std::string& architecture) {
@@ -182,19 +199,18 @@ Toolchain cuda_toolchain(const std::string& architecture) {
 }
 
 Toolchain hip_toolchain(const std::string& architecture) {
-  const std::string choice = environment("TILELANG_TORCH_HIP_COMPILER").value_or("");
-  require(choice.empty() || choice == "hiprtc" || choice == "clang",
-          "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
-  const Words options{"--offload-arch=" + architecture, "-std=c++17", "-O3"};
-  std::optional<Toolchain> found;
-  if (choice != "clang") found = find_hiprtc(architecture, options);
-  if (choice != "hiprtc" && !found) found = find_hip_clang(options);
-  if (!found) {
-    fail("compiling for ", architecture, " needs ", choice.empty() ? "hipRTC or clang" : choice,
-         ", and none was found that knows it. Install ROCm, or clang and lld 19 or later, or set ",
-         "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.");
-  }
-  return *found;
+  Toolchain toolchain = find_hip_compiler(architecture, {});
+  // LLVM joins a kernel's arguments into runs of scalar registers. If it has to load a run twice,
+  // it reserves scratch that it never touches. Joined in another way, they usually fit.
+  toolchain.compile = [architecture, usual = toolchain.compile](const std::string& source) {
+    Binary first = usual(source);
+    if (!reserves_idle_scratch(first)) return first;
+    Binary second = find_hip_compiler(architecture, {"-mllvm", "-amdgpu-load-store-vectorizer=0"})
+                        .compile(source);
+    const std::optional<Resources> resources = hip_resources(second);
+    return resources && resources->scratch_bytes == 0 ? second : first;
+  };
+  return toolchain;
 }
 
 Toolchain host_toolchain(const std::vector<std::string>& flags) {
