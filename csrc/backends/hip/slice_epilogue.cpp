@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "analysis/accesses.h"
+#include "analysis/bounds.h"
 #include "analysis/effects.h"
+#include "analysis/vectors.h"
 #include "backends/hip/pin_registers.h"
 #include "lowering/lower.h"
 #include "support/arithmetic.h"
@@ -15,7 +17,7 @@ namespace tlt {
 namespace {
 
 constexpr int64_t kMostSlices = 8;  ///< Each waits for its own loads.
-constexpr int64_t kCrowded = 128;   ///< Registers.
+constexpr int64_t kCrowded = 128;    ///< Registers.
 
 /// The fragment of a copy to or from a tensor, or null.
 const Buffer* fragment_of(const Stmt& stmt, const Kernel& kernel) {
@@ -26,9 +28,18 @@ const Buffer* fragment_of(const Stmt& stmt, const Kernel& kernel) {
                                                      : nullptr;
 }
 
+/// A copy whose vectors are not in neighbouring registers takes them in an order of its own.
+bool keeps_order(const Copy& copy, const Layout& layout, const Kernel& kernel) {
+  const Region& region = kernel.space(copy.source) == Space::Global ? copy.source : copy.target;
+  const Run run =
+      held_by_thread(global_run(cut_at_ends(kernel.buffer(region.buffer), region), region), layout);
+  return run.width == 1 || layout.with_vector(run.dimension, run.width) == layout;
+}
+
 /// Whether a statement's loop will go through `layout`'s registers in order, and keep to each one.
 bool follows(const Stmt& stmt, const Layout& layout, const Kernel& kernel) {
-  if (const Buffer* fragment = fragment_of(stmt, kernel)) return fragment->layout == layout;
+  if (const Buffer* fragment = fragment_of(stmt, kernel))
+    return fragment->layout == layout && keeps_order(*stmt.as<Copy>(), layout, kernel);
   const auto* loop = stmt.as<Parallel>();
   if (loop == nullptr || loop->layout != layout) return false;
   const auto uses = fragment_uses(*loop, kernel);
@@ -124,10 +135,7 @@ Block slice_of(Block loops, int64_t slice, int64_t slices, const Names& pinned, 
 Block lower_with_sliced_epilogue(const Block& body, Threads& threads, Context& context) {
   const Kernel& kernel = threads.kernel;
   const Buffer* last = body.empty() ? nullptr : fragment_of(body.back(), kernel);
-  // With any other layout, a copy may take the registers in an order of its own.
-  if (last == nullptr || last->rank() != 2 || last->layout->run(0, Axis::Register) != 1 ||
-      last->layout->run(1, Axis::Register) != last->layout->contiguous_run(1, Axis::Register))
-    return lower_block(body, threads);
+  if (last == nullptr || last->rank() != 2) return lower_block(body, threads);
   const Epilogue epilogue = epilogue_of(body, *last->layout, kernel);
   if (!is_crowded(epilogue.sliced, *last->layout, kernel)) return lower_block(body, threads);
   const Block loops = lower_block(epilogue.sliced, threads);
