@@ -17,7 +17,7 @@ namespace tlt {
 namespace {
 
 constexpr int64_t kMostSlices = 8;  ///< Each waits for its own loads.
-constexpr int64_t kCrowded = 128;    ///< Registers.
+constexpr int64_t kCrowded = 128;   ///< Registers.
 
 /// The fragment of a copy to or from a tensor, or null.
 const Buffer* fragment_of(const Stmt& stmt, const Kernel& kernel) {
@@ -111,13 +111,13 @@ Names large_results(const Block& block, const Threads& threads) {
   return results;
 }
 
-/// Without the pins, hipRTC's LLVM still copies every result out of the AGPRs at once.
+/// Pins every result that is still to come, or hipRTC's LLVM copies them all out of the AGPRs at
+/// once.
 Block slice_of(Block loops, int64_t slice, int64_t slices, const Names& pinned, int64_t registers) {
   Block block;
   const int64_t share = registers / slices;
   for (const std::string& name : pinned) {
-    for (int64_t i = round_up(slice * share, kLargeResult); i < (slice + 1) * share;
-         i += kLargeResult)
+    for (int64_t i = round_up(slice * share, kLargeResult); i < registers; i += kLargeResult)
       block.push_back(evaluate("store_result_in_agprs", {address(name, i)}));
   }
   for (Stmt& stmt : loops) {
