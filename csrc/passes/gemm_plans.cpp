@@ -120,7 +120,8 @@ GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target&
   const int64_t k_run = row.a.run(1, Axis::Register);
   const int64_t n_run = row.c.run(1, Axis::Register);
   const int64_t k_packing = k_tiles % row.packing == 0 ? row.packing : 1;
-  const int64_t n_wanted = n_run == 1 || target.matrix_loads ? 1 : std::max<int64_t>(1, k_run * row.packing / n_run);
+  const int64_t n_wanted =
+      n_run == 1 || target.matrix_loads ? 1 : std::max<int64_t>(1, k_run * row.packing / n_run);
   const int64_t n_packing = n_tiles % n_wanted == 0 ? n_wanted : 1;
   // With two neighbouring rows in a lane, a 16-bit result goes to a transposed tile in whole words.
   const int64_t m_packing = row.swapped && row.m() == 16 && m_tiles % 2 == 0 ? 2 : 1;

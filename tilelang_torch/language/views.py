@@ -149,7 +149,7 @@ class _Permuted(_Reshaped):
 
     def _number(self, indices: Indices) -> Any:
         place = _position(self.layout(*indices), self.layout.output_shape, self.base)
-        return _if_inside(indices, self.view.shape, place)  # type: ignore[no-any-return]
+        return _if_inside(indices, self.view.shape, place)
 
 
 def annotate_layout(layout_map: Mapping[Buffer, Layout | Fragment | None]) -> None:
