@@ -26,7 +26,7 @@ def test_inspect_writes_every_stage(tmp_path, capsys, lacking, operator, shape, 
     main(["inspect", operator, "--target", target, "--shape", shape, "--out", str(tmp_path)])
 
     source, binary = (tmp_path / (operator + suffix) for suffix in suffixes)
-    assert f" {operator}(" in source.read_text()
+    assert f" tilelang_{operator}(" in source.read_text()
     assert binary.read_bytes().startswith(b"\x7fELF")
     assert len(list(tmp_path.glob(f"{operator}.*.tile"))) > 1
     assert (tmp_path / "report.txt").read_text() in capsys.readouterr().out

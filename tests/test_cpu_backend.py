@@ -105,7 +105,7 @@ def run(request, tmp_path, lacking):
             "declarations": "\n".join(declarations),
             "parameters": ", ".join(f"&{name}_" for name in parameters),
             "bytes": workspace // 64 * 64 + 64,
-            "name": kernel.name,
+            "name": f"tilelang_{kernel.name}",
             "tasks": tasks,
         }
         (tmp_path / "main.cpp").write_text(kernel.source + main)
