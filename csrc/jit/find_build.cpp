@@ -22,8 +22,7 @@ runtime::Toolchain needed_toolchain(const Device& device, const std::string& exc
 
 }  // namespace
 
-Build read_or_compile(const Key& key, const Device& device) {
-  EntryKey stored = entry_key(key, device);
+Build read_or_compile(const Key& key, const Device& device, EntryKey stored) {
   std::optional<Build> found;
   std::string excuse;
   if (const std::optional<std::string> bundle = configured_bundle()) {
@@ -70,7 +69,8 @@ EntryKey entry_key(const Key& key, const Device& device) {
 
 const Build& find_build(const Key& key, const Device& device) {
   static auto& builds = *new OnceMap<std::string, Build>;
-  return builds.get(entry_key(key, device).text, [&] { return read_or_compile(key, device); });
+  const EntryKey stored = entry_key(key, device);
+  return builds.get(stored.text, [&] { return read_or_compile(key, device, stored); });
 }
 
 }  // namespace tlt::jit

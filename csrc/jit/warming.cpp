@@ -26,7 +26,7 @@ void Warming::note(const Key& key) {
 std::string Warming::store(size_t index) const {
   const Key& key = keys_.at(index);
   const EntryKey stored = entry_key(key, device_);
-  add_to_bundle(folder_, stored, read_or_compile(key, device_), source_suffix_);
+  add_to_bundle(folder_, stored, read_or_compile(key, device_, stored), source_suffix_);
   return stored.name();
 }
 
