@@ -163,12 +163,11 @@ class Inference {
     const bool tiles_all = std::ranges::all_of(gemms_, [&](const PlacedGemm& other) {
       return other.stmt->as<Gemm>()->n() % row.n() == 0;
     });
-    Names sharing;  // The accumulators of the products that have this one's left operand.
-    for (const PlacedGemm& other : gemms_) {
-      if (other.stmt->as<Gemm>()->a == gemm.a && !other.stmt->as<Gemm>()->clear)
-        sharing.insert(other.stmt->as<Gemm>()->c.buffer);
+    Names sharing{gemm.c.buffer};  // The accumulators of the products with this left operand.
+    for (const PlacedGemm& placed : gemms_) {
+      const Gemm& other = *placed.stmt->as<Gemm>();
+      if (other.a == gemm.a && !other.clear) sharing.insert(other.c.buffer);
     }
-    sharing.insert(gemm.c.buffer);
     const int64_t elements = std::ssize(sharing) * gemm.m() * gemm.n();
     return tiles_all && (is_reduced(gemm) || elements > kCrowded * kernel_.thread_count());
   }
