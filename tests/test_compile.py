@@ -66,8 +66,9 @@ def forward(model, *inputs):
     return model(*inputs)
 
 
+@each("dynamic", [None, True])
 @on("cpu", "gpu")
-def test_gpt2_in_one_graph_for_many_lengths(place, lacking):
+def test_gpt2_in_one_graph_for_many_lengths(place, lacking, dynamic):
     try:
         import transformers
     except ModuleNotFoundError:
@@ -79,15 +80,17 @@ def test_gpt2_in_one_graph_for_many_lengths(place, lacking):
     def logits(model, tokens):
         return model(tokens).logits
 
-    ours = compiled(logits, options=REPORT)
+    ours = compiled(logits, dynamic=dynamic, options=REPORT)
     with reported() as report:
         for length in (70, 19, 100):
             tokens = torch.randint(96, (2, length)).to(place.device)
-            torch._dynamo.mark_dynamic(tokens, 1)
+            if not dynamic:
+                torch._dynamo.mark_dynamic(tokens, 1)
             check_step(model, ours, logits, tokens)
     assert counters["stats"]["unique_graphs"] == 1
     assert len(report.lines("lowered attention")) == 1
-    assert {"bias gelu_tanh", "bias residual"} <= set(report.epilogues())
+    assert "bias residual" in report.epilogues()
+    assert dynamic or "bias gelu_tanh" in report.epilogues()
 
 
 @on("cpu", "gpu")
