@@ -33,6 +33,12 @@ def test_random_programs(place, first_seed):
         check(RandomProgram(seed), place.device)
 
 
+@pytest.mark.parametrize("seed", [75, 401, 1422, 1758, 1980])
+@on("gfx942")
+def test_programs_whose_temporaries_nearly_fill_shared_memory(place, seed):
+    check(RandomProgram(seed), place.device)
+
+
 @pytest.mark.parametrize("first_seed", range(0, 200, GROUP))
 @on("gpu")
 def test_random_programs_on_a_gpu(place, first_seed):

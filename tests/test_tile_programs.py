@@ -82,6 +82,51 @@ def test_irregular_indices_slices_and_scalars(target):
     assert torch.equal(y, expected)
 
 
+def test_parts_of_fragments_larger_than_shared_memory(target):
+    @T.prim_func
+    def parts(x: T.Tensor((256, 256)), y: T.Tensor((256, 256)), row: T.Tensor((100,))):
+        with T.Kernel(1, threads=512):
+            a = T.alloc_fragment((256, 256), T.float32)
+            T.copy(x, a)
+            T.copy(a[0:20, 3:40], a[5:25, 9:46])  # They overlap.
+            T.copy(x[0:7, 0:9], a[100:107, 200:209])
+            T.fill(a[250:256, 0:3], 9)
+            for step in T.serial(3):
+                for i, j in T.Parallel(10, 30):
+                    a[40 + 16 * step + j, i] += i + 2 * j
+            T.copy(a[5, 20:120], row)
+            if a[255, 2] == 9:
+                T.copy(a, y)
+
+    x, y, row = whole_numbers(256, 256), nans(256, 256), nans(100)
+    run(parts, target, x, y, row)
+    expected = x.clone()
+    expected[5:25, 9:46] = x[:20, 3:40]
+    expected[100:107, 200:209] = x[:7, :9]
+    expected[250:, :3] = 9
+    for first in (40, 56, 72):
+        expected[first : first + 30, :10] += torch.arange(10) + 2 * torch.arange(30)[:, None]
+    assert torch.equal(y, expected)
+    assert torch.equal(row, expected[5, 20:120])
+
+
+@each("shift", [-3, 3])
+def test_iterations_whose_guarded_index_is_outside_a_fragment(target, shift):
+    @T.prim_func
+    def shifted(x: T.Tensor((64,)), y: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            a = T.alloc_fragment((64,), T.float32)
+            T.copy(x, a)
+            for i in T.Parallel(64):
+                y[i] = 7
+                if i + shift >= 0 and i + shift < 64:
+                    y[i] = a[i + shift]
+
+    x, y = whole_numbers(64), nans(64)
+    run(shifted, target, x, y)
+    assert torch.equal(y, torch.nn.functional.pad(x, (-shift, shift), value=7))
+
+
 @pytest.mark.sweep(keep=6, per=["target"])
 @each("spaces", ["shared shared", "fragment shared", "shared fragment"])
 @each("transposed", ["", "a", "b", "ab"])

@@ -143,6 +143,7 @@ class Parser : ExprParser {
     declared.multicast = flag("multicast");
     declared.alternates = flag("alternates");
     if (flag("ahead")) declared.ahead = count();
+    declared.transient = flag("transient");
     if (flag("offset")) declared.offset = count(0);
     declared.location = location();
     return buffers[declared.name] = declared;

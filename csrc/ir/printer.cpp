@@ -79,7 +79,8 @@ std::string buffer_text(const Buffer& buffer) {
       buffer.layout ? cat(" layout ", *buffer.layout) : "",
       flag(buffer.ring > 0, cat("ring ", buffer.ring)), flag(buffer.multicast, "multicast"),
       flag(buffer.alternates, "alternates"), flag(buffer.ahead > 0, cat("ahead ", buffer.ahead)),
-      flag(buffer.offset >= 0, cat("offset ", buffer.offset)), location_text(buffer.location));
+      flag(buffer.transient, "transient"), flag(buffer.offset >= 0, cat("offset ", buffer.offset)),
+      location_text(buffer.location));
 }
 
 std::string range_text(const Range& range) {

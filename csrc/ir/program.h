@@ -26,7 +26,8 @@ struct Buffer {
   bool multicast = false;          ///< Each block of a cluster loads part of a slot, for them all.
   bool alternates = false;  ///< A shared tile has two slots, and each write goes to the other.
   int ahead = 0;  ///< Threads fill a shared tile this many steps early, so it has one slot more.
-  int64_t offset = -1;  ///< Of a shared tile, in bytes, once planned.
+  bool transient = false;  ///< A shared tile keeps nothing between runs of the block that uses it.
+  int64_t offset = -1;     ///< Of a shared tile, in bytes, once planned.
   Location location{};
 
   [[nodiscard]] DType dtype() const { return named_type(element); }

@@ -17,8 +17,9 @@ namespace {
 Block exchange_in_pieces(Kernel& kernel, const Buffer& from, const Buffer& to, int64_t rows) {
   std::vector<int64_t> shape = from.shape();
   For pieces{kernel.fresh_name("piece"), 0, ceil_div(std::exchange(shape[0], rows), rows)};
-  const std::string shared =
-      kernel.add_buffer(from.name + "_exchange", Space::Shared, from.dtype(), shape).name;
+  Buffer& tile = kernel.add_buffer(from.name + "_exchange", Space::Shared, from.dtype(), shape);
+  tile.transient = true;
+  const std::string& shared = tile.name;
   for (const Buffer* side : {&from, &to}) {
     Stmt loop = loop_over(kernel, from.shape(), Spread::Parallel, [&](const Exprs& at) {
       Exprs within = at;

@@ -26,7 +26,7 @@ struct Life {
 
 using Lives = std::map<std::string, Life>;
 
-/// Whether a tile's first use is a statement of `block` that sets all of it, and no use is outside.
+/// Whether a tile has no use outside `block`, and is transient or set whole by its first use.
 bool is_temporary_of(const Block& block, const std::string& tile, const Kernel& kernel) {
   const auto first =
       std::ranges::find_if(block, [&](const Stmt& stmt) { return names_in(stmt).contains(tile); });
@@ -35,7 +35,8 @@ bool is_temporary_of(const Block& block, const std::string& tile, const Kernel& 
   const bool sets = (copy != nullptr && copy->target == kernel.buffer(tile).whole() &&
                      !own_effects(*first).reads.contains(tile)) ||
                     (first->as<Reduce>() != nullptr && first->as<Reduce>()->scratch == tile);
-  return sets && count_readers(block, tile) == count_readers(kernel.body, tile) &&
+  return (sets || kernel.buffer(tile).transient) &&
+         count_readers(block, tile) == count_readers(kernel.body, tile) &&
          count_writers(block, tile) == count_writers(kernel.body, tile);
 }
 

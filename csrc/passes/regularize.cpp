@@ -1,12 +1,16 @@
 #include "passes/regularize.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
 #include "passes/gemm_plans.h"
+#include "passes/share_scalars.h"
 #include "passes/tile_loops.h"
+#include "passes/widen_loops.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 
@@ -32,11 +36,15 @@ class Regularizer {
 
   void run() {
     rewrite(kernel_.body, [&](Stmt stmt) { return write_out_pieces(std::move(stmt)); });
+    share_fixed_elements(kernel_.body, kernel_);
     do {
+      rewrite(kernel_.body, [&](Stmt stmt) { return split_slice_copy(std::move(stmt)); });
       rewrite(kernel_.body, [&](Stmt stmt) { return stage_operands(std::move(stmt)); });
       rewrite(kernel_.body, [&](Stmt stmt) -> Block { return {expand(std::move(stmt))}; });
-    } while (share_scalar_fragments(kernel_.body));
-    rewrite(kernel_.body, [&](Stmt stmt) { return spill_irregular(std::move(stmt)); });
+    } while (share_scalar_fragments(kernel_.body, kernel_, context_));
+    rewrite(kernel_.body, [&](Stmt stmt) {
+      return spill_irregular(widen_loop(std::move(stmt), kernel_, context_));
+    });
   }
 
  private:
@@ -72,6 +80,25 @@ class Regularizer {
       }
     }
     return pieces;
+  }
+
+  /// A slice that moves within or between fragments changes threads. Only it need be shared.
+  Block split_slice_copy(Stmt stmt) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr || kernel_.space(copy->source) != Space::Fragment ||
+        kernel_.space(copy->target) != Space::Fragment || copy->source.shape().empty())
+      return {std::move(stmt)};
+    const Buffer& from = kernel_.buffer(copy->source.buffer);
+    const Buffer& to = kernel_.buffer(copy->target.buffer);
+    const std::vector<int64_t> shape = copy->source.shape();
+    const int64_t moved = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    const bool stays = copy->source.ranges == copy->target.ranges && from.sizes == to.sizes;
+    if (stays || moved == std::max(from.elements(), to.elements())) return {std::move(stmt)};
+    Buffer& slice = kernel_.add_buffer(from.name + "_slice", Space::Shared, from.dtype(), shape);
+    slice.transient = true;
+    Copy onward = *copy;
+    onward.source = slice.whole();
+    return {{Copy{copy->source, slice.whole()}}, {std::move(onward)}};
   }
 
   /// Gives reductions and gemms the fragments that they need.
@@ -133,28 +160,6 @@ class Regularizer {
         return loop_of(kernel_, *copy, spread(serial));
     }
     return stmt;
-  }
-
-  /// Outside a parallel loop every thread wants the same element, so it must be in shared memory.
-  /// Returns whether any moved.
-  bool share_scalar_fragments(const Block& block) {
-    bool moved = false;
-    for (const Stmt& stmt : block) {
-      if (stmt.as<Parallel>() != nullptr) continue;
-      Names used;
-      for (const Expr* expr : exprs_of(stmt)) used.merge(own_effects({Evaluate{*expr}}).reads);
-      if (const auto* store = stmt.as<Store>()) used.insert(store->buffer);
-      for (const std::string& name : used) {
-        if (kernel_.buffer(name).space != Space::Fragment) continue;
-        context_.note(stmt.location, "`", name,
-                      "` is in shared memory: all threads use one element");
-        kernel_.own_buffer(name).space = Space::Shared;
-        kernel_.own_buffer(name).layout.reset();
-        moved = true;
-      }
-      for (const Block* inner : blocks_of(stmt)) moved |= share_scalar_fragments(*inner);
-    }
-    return moved;
   }
 
   Block spill_irregular(Stmt stmt) {

@@ -1,0 +1,67 @@
+#include "passes/share_scalars.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/effects.h"
+#include "ir/visit.h"
+
+namespace tlt {
+namespace {
+
+/// A smaller fragment is better shared whole, which costs no barrier for each element read.
+constexpr int64_t kLargeBytes = 4096;
+
+bool reads_fixed_element(const Expr& expr, const Kernel& kernel) {
+  if (expr->op != Op::Load) return false;
+  const Buffer& buffer = kernel.buffer(expr->name);
+  return buffer.space == Space::Fragment &&
+         buffer.elements() * size_in_bytes(buffer.dtype()) >= kLargeBytes &&
+         std::ranges::all_of(expr->operands,
+                             [](const Expr& index) { return index->op == Op::Integer; });
+}
+
+}  // namespace
+
+void share_fixed_elements(Block& block, Kernel& kernel) {
+  Block result;
+  for (Stmt& stmt : block) {
+    const auto shared = [&](const Expr& expr) {
+      if (!reads_fixed_element(expr, kernel)) return expr;
+      Buffer& cell = kernel.add_buffer(expr->name + "_element", Space::Shared, expr->type, {1});
+      cell.transient = true;
+      Stmt copy{Parallel{{{kernel.fresh_name("e"), 1}}, {{Store{cell.name, {0}, expr}}}}};
+      copy.location = stmt.location;
+      result.push_back(std::move(copy));
+      return load(cell.name, expr->type, {0});
+    };
+    if (stmt.as<Parallel>() == nullptr) {
+      for (Expr* expr : exprs_of(stmt)) *expr = rewrite(*expr, shared);
+      for (Block* inner : blocks_of(stmt)) share_fixed_elements(*inner, kernel);
+    }
+    result.push_back(std::move(stmt));
+  }
+  block = std::move(result);
+}
+
+bool share_scalar_fragments(const Block& block, Kernel& kernel, Context& context) {
+  bool moved = false;
+  for (const Stmt& stmt : block) {
+    if (stmt.as<Parallel>() != nullptr) continue;
+    Names used;
+    for (const Expr* expr : exprs_of(stmt)) used.merge(own_effects({Evaluate{*expr}}).reads);
+    if (const auto* store = stmt.as<Store>()) used.insert(store->buffer);
+    for (const std::string& name : used) {
+      if (kernel.buffer(name).space != Space::Fragment) continue;
+      context.note(stmt.location, "`", name, "` is in shared memory: all threads use one element");
+      kernel.own_buffer(name).space = Space::Shared;
+      kernel.own_buffer(name).layout.reset();
+      moved = true;
+    }
+    for (const Block* inner : blocks_of(stmt))
+      moved |= share_scalar_fragments(*inner, kernel, context);
+  }
+  return moved;
+}
+
+}  // namespace tlt

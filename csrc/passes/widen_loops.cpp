@@ -1,0 +1,120 @@
+#include "passes/widen_loops.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "analysis/accesses.h"
+#include "ir/linear.h"
+#include "ir/visit.h"
+#include "passes/tile_loops.h"
+
+namespace tlt {
+namespace {
+
+/// The elements that a loop reaches in one dimension of a fragment.
+struct Reach {
+  Expr start;
+  const Index* index = nullptr;  ///< Counts from the start. Without one, there is one element.
+
+  [[nodiscard]] Expr end() const { return start + (index != nullptr ? index->extent : Expr(1)); }
+};
+
+int64_t irregular_bytes(const Stmt& stmt, const Kernel& kernel) {
+  int64_t bytes = 0;
+  for (const auto& [name, use] : fragment_uses(*stmt.as<Parallel>(), kernel)) {
+    const Buffer& fragment = kernel.buffer(name);
+    if (!use.dimensions) bytes += fragment.elements() * size_in_bytes(fragment.dtype());
+  }
+  return bytes;
+}
+
+/// The indices of a loop's accesses to a buffer, if all have the same.
+std::optional<Exprs> sole_indices(const Stmt& stmt, const std::string& buffer) {
+  std::vector<Exprs> all;
+  walk(stmt, [&](const Stmt& inner) {
+    const auto* store = inner.as<Store>();
+    if (store != nullptr && store->buffer == buffer) all.push_back(store->indices);
+  });
+  walk_exprs(stmt, [&](const Expr& expr) {
+    if (expr->op == Op::Load && expr->name == buffer) all.push_back(expr->operands);
+  });
+  if (std::ranges::count(all, all.at(0)) != std::ssize(all)) return std::nullopt;
+  return all[0];
+}
+
+/// The box in a fragment that has one element for each of a loop's iterations, if there is one.
+std::optional<std::vector<Reach>> box_in(const Buffer& fragment, const Stmt& stmt,
+                                         const Kernel& kernel) {
+  const std::optional<Exprs> indices = sole_indices(stmt, fragment.name);
+  if (!indices) return std::nullopt;
+  Names varying = declared_names({stmt});
+  for (const Buffer& buffer : kernel.buffers) varying.insert(buffer.name);
+
+  std::vector<Reach> box;
+  for (const Expr& position : *indices) box.push_back({position});
+  for (const Index& index : stmt.as<Parallel>()->indices) {
+    if (index.extent.is(1)) continue;
+    const auto reach = std::ranges::find_if(box, [&](const Reach& each) {
+      return each.index == nullptr && names_in(each.start).contains(index.name);
+    });
+    if (reach == box.end() || reach->start->type != DType::Int32) return std::nullopt;
+    Linear start = Linear::of(reach->start);
+    start.add(index.variable(), -1);
+    *reach = {start.expr(), &index};
+  }
+  for (size_t i = 0; i < box.size(); ++i) {
+    // An access may stand under a condition, and an iteration outside the fragment must still run.
+    const bool fits =
+        box[i].start->facts.min >= 0 && box[i].end()->facts.max <= fragment.shape()[i];
+    if (!fits || intersect(names_in(box[i].start), varying)) return std::nullopt;
+  }
+  return box;
+}
+
+Stmt widened(const Parallel& loop, const Buffer& fragment, const std::vector<Reach>& box,
+             Kernel& kernel) {
+  return loop_over(kernel, fragment.shape(), Spread::Parallel, [&](const Exprs& at) {
+    Expr inside = boolean(true);
+    Substitution values;
+    for (const Index& index : loop.indices) values[index.name] = 0;
+    for (size_t i = 0; i < box.size(); ++i) {
+      const auto& [start, index] = box[i];
+      inside = both(inside, both(at_most(start, at[i]), less(at[i], box[i].end())));
+      if (index != nullptr) values[index->name] = at[i] - start;
+    }
+    Block body = substitute(loop.body, values);
+    rewrite_exprs(body, [&](const Expr& expr) {
+      return expr->op == Op::Load && expr->name == fragment.name ? with_operands(expr, at) : expr;
+    });
+    update(body, [&](Stmt& stmt) {
+      auto* store = stmt.as<Store>();
+      if (store != nullptr && store->buffer == fragment.name) store->indices = at;
+    });
+    return when(inside, std::move(body));
+  });
+}
+
+}  // namespace
+
+Stmt widen_loop(Stmt stmt, Kernel& kernel, Context& context) {
+  const auto* loop = stmt.as<Parallel>();
+  if (loop == nullptr || loop->layout) return stmt;
+  std::optional<Stmt> best;
+  std::string chosen;
+  for (const auto& [name, use] : fragment_uses(*loop, kernel)) {
+    if (use.dimensions) continue;
+    const auto box = box_in(kernel.buffer(name), stmt, kernel);
+    if (!box) continue;
+    Stmt candidate = widened(*loop, kernel.buffer(name), *box, kernel);
+    if (irregular_bytes(candidate, kernel) >= irregular_bytes(best ? *best : stmt, kernel))
+      continue;
+    best = std::move(candidate);
+    chosen = name;
+  }
+  if (!best) return stmt;
+  context.note(stmt.location, "this loop runs over all of `", chosen, "`, and skips the rest");
+  best->location = stmt.location;
+  return std::move(*best);
+}
+
+}  // namespace tlt
