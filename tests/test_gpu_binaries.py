@@ -167,7 +167,9 @@ def test_epilogues(scratch_of, target, names, activation, saves):
     options = {name: tensors[name] for name in names.split()}
     operator = torch.ops.tilelang.gemm_forward if saves else torch.ops.tilelang.gemm
     scratch = scratch_of(target, lambda: operator(x, x.T, activation=activation, **options))
-    assert scratch <= 16 * (saves and target == "sm_90a")  # There a second output may spill.
+    # docs/performance.md lists these two.
+    spills = (names, activation) in {("bias", "silu"), ("bias residual", "gelu_tanh")}
+    assert scratch <= 16 * (spills and saves and target == "sm_90a")
 
 
 @pytest.mark.sweep(keep=1, per=["target"])
