@@ -223,6 +223,17 @@ def test_compiled_with_changing_lengths(place):
         torch.testing.assert_close(results, with_gradients(model, inputs, grad_out))
 
 
+@on("cpu", "gpu")
+def test_compiled_under_autocast(place):
+    def model(q):
+        with torch.autocast(place.device.type, torch.bfloat16):
+            return tlt.flash_attn_func(q, q, q)
+
+    q = place.randn(1, 40, 2, 64, dtype=torch.float32)
+    out = torch.compile(model, backend="aot_eager", fullgraph=True)(q)
+    assert torch.equal(out, tlt.flash_attn_func(*[q.bfloat16()] * 3))
+
+
 @on("gpu")
 def test_a_captured_packed_batch_follows_its_offsets(place):
     q, offsets = place.randn(300, 2, 64), offsets_of([100, 100, 100], place)

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from .library import library
 
+_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
 
 def cast(argument: Any) -> Any:
     """What autocast makes of one argument. An expanded tensor stays so, gradients permitting."""
     if not isinstance(argument, Tensor) or not argument.is_floating_point():
         return argument
     device = argument.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if not (device in _KEYS and torch.is_autocast_enabled(device)):
         return argument
     dtype = torch.get_autocast_dtype(device)
     if argument.dtype in (dtype, torch.float64):
@@ -32,5 +34,5 @@ def register(operator: Any) -> None:
         with torch._C._DisableAutocast():
             return operator(*cast_arguments, **options)
 
-    for key in ("AutocastCPU", "AutocastCUDA"):
+    for key in _KEYS.values():
         library.impl(operator, kernel, key)
