@@ -42,6 +42,23 @@ def test_a_dynamic_size_stays_dynamic_and_a_constant_is_guarded(place):
         assert (counter.frame_count > graphs) == is_new
 
 
+def test_an_element_type_is_a_guarded_constant(place):
+    @tlt.jit
+    def rounded(x, through):
+        n = T.const("n")
+        x: T.Tensor((n,))
+        out = T.empty((n,))
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                out[i] = through[0](x[i])
+        return out
+
+    model = torch.compile(lambda x, to: rounded(x, (to,)), fullgraph=True, backend="aot_eager")
+    x = randn(place, 16)
+    for dtype in (T.float16, T.bfloat16):
+        assert torch.equal(model(x, dtype), x.to(dtype.as_torch()).float())
+
+
 def test_a_symbolic_size_may_choose_a_nested_kernel_or_be_a_scalar(place):
     @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
     def model(x):

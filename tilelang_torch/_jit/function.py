@@ -255,12 +255,13 @@ def _frozen(value: Any) -> object:
 # `_traced`, and return its name there.
 
 _traced = ModuleType(f"{__name__}._traced")
+_DTYPE_MARK = "<element type>"
 _serials = itertools.count()
 _functions: weakref.WeakValueDictionary[str, JITFunction] = weakref.WeakValueDictionary()
 
 
 def _traced_variant(label: str, keywords: tuple[str, ...], *values: Any) -> Variant:
-    split = len(values) - len(keywords)
+    split, values = len(values) - len(keywords), _restored(values)
     return _functions[label]._variant(
         values[:split], dict(zip(keywords, values[split:], strict=True))
     )
@@ -290,8 +291,19 @@ def _specialized(value: Any) -> Any:
 
     if type(value) in (tuple, list, torch.Size):
         return tuple([_specialized(item) for item in value])
+    if isinstance(value, DType):
+        return _DTYPE_MARK, value._name
     is_number = type(value) in (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
     return guard_scalar(value) if is_number else value
+
+
+def _restored(value: Any) -> Any:
+    """The element types that `_specialized` spelt out are objects again."""
+    if type(value) is not tuple:
+        return value
+    if value and isinstance(value[0], str) and value[0] == _DTYPE_MARK:
+        return DType(value[1])
+    return tuple(map(_restored, value))
 
 
 def _mark_for_dynamo(dynamo: Any) -> None:

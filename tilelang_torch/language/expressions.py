@@ -28,12 +28,16 @@ Terms: TypeAlias = dict[Text, int]
 class DType(str):
     """An element type. It equals its name, and calling it casts."""
 
+    _name: str  # A plain string, which every release of Dynamo takes for a constant.
+
     def __new__(cls, name: object) -> "DType":
         text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
         text = _TYPE_ALIASES.get(text, text)
         if text not in TYPES:
             raise TraceError(f"{name!r} is not an element type. Use one of {', '.join(TYPES)}.")
-        return super().__new__(cls, text)
+        dtype = super().__new__(cls, text)
+        dtype._name = text
+        return dtype
 
     def __call__(self, value: Scalar) -> "Expr":
         return call("cast", value, self, dtype=self)
