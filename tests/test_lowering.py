@@ -146,7 +146,7 @@ GRAPHS = {
     "quick_gelu": (after_linear(lambda y, r: y * torch.sigmoid(1.702 * y)), ["bias"]),
     "nearly_silu": (after_linear(lambda y, r: y * torch.sigmoid(1.0001 * y)), ["bias"]),
     "relu6": (after_linear(lambda y, r: F.relu6(y)), ["bias"]),
-    "rounded_within": (after_linear(lambda y, r: F.relu(y.half().to(y.dtype) * 1.5)), ["bias"]),
+    "rounded_within": (after_linear(lambda y, r: F.relu(y.half()).to(y.dtype)), ["bias"]),
     "scaled_residual": (after_linear(lambda y, r: torch.add(y, r, alpha=2)), ["bias"]),
     "broadcast_residual": (after_linear(lambda y, r: y + r[0]), ["bias"]),
     "enlarging_residual": (after_linear(lambda y, r: y[:, None] + r), ["bias"]),
