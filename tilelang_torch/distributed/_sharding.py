@@ -126,13 +126,13 @@ def _strategy(splits: Callable[[Arguments], Iterator[Split]], traced: OpSchema) 
     usable = [split for split in splits(call) if split.keys() >= set(inputs)]
     rows: Any = [[split.get(name, Replicate()) for name in names] for split in ({}, *usable)]
 
-    def is_valid(specs: Any, _: object) -> bool:
+    def is_valid(specs: Any) -> bool:
         placements = {name: spec.placements for name, spec in zip(inputs, specs, strict=True)}
         return _keeps_groups_whole(call, placements, mesh)
 
-    return expand_to_full_mesh_op_strategy(
-        mesh, traced, rows, input_index=len(schema.returns), is_valid_strategy_cb=is_valid
-    )
+    # PyTorch can filter these too, but the option's name differs between its releases.
+    every = expand_to_full_mesh_op_strategy(mesh, traced, rows, input_index=len(schema.returns))
+    return OpStrategy([each for each in every.strategies if is_valid(each.input_specs)])
 
 
 _register()
