@@ -181,7 +181,7 @@ def bad_calls():
         "a mask that adds a dimension": {"attn_mask": zeros(1, 2, 4, 8, 8)},
         "a mask that adds a dimension to three": {
             **all_three(rank_3),
-            "attn_mask": zeros(1, 4, 8, 8),
+            "attn_mask": zeros(2, 4, 8, 8),
         },
         "a mask that only the values fit": {"value": rank_5, "attn_mask": zeros(3, 1, 1, 8, 8)},
         "a mask with is_causal": {**all_three(rank_5), "attn_mask": zeros(8, 8), "is_causal": True},
@@ -203,6 +203,17 @@ def test_the_drop_in_raises_what_pytorch_raises(name):
     with tlt.enabled(), pytest.raises(kind):
         F.scaled_dot_product_attention(**call)
     assert tlt.stats() == before
+
+
+def test_a_mask_with_a_batch_of_one_joins_rank_3_where_pytorch_lets_it():
+    q, mask = torch.randn(4, 8, 16), torch.randn(1, 4, 8, 8)
+    try:
+        expected = F.scaled_dot_product_attention(q, q, q, mask)
+    except RuntimeError:
+        with raises("attn_mask has shape"):
+            tlt.scaled_dot_product_attention(q, q, q, mask)
+    else:
+        torch.testing.assert_close(tlt.scaled_dot_product_attention(q, q, q, mask), expected)
 
 
 def test_scale_is_not_positional():

@@ -6,6 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ._extension import TORCH_RELEASE
+
+# From 2.14 PyTorch gives inputs of rank 3 a batch of one, which their mask may have too.
+_RANK_3_GAINS_A_BATCH = TORCH_RELEASE >= (2, 14)
+
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -22,6 +27,9 @@ def in_four_dimensions(
     attention: Attention, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool
 ) -> Tensor:
     """Broadcasts as PyTorch does, and calls `attention` as seldom as the mask's strides allow."""
+    gains_a_batch = _RANK_3_GAINS_A_BATCH and q.dim() == k.dim() == v.dim() == 3
+    if gains_a_batch and mask is not None and mask.dim() == 4 and mask.shape[0] == 1:
+        mask = mask[0]
     leading = _leading_shape(q, k, v, mask, enable_gqa)
     *batch, heads = (*(1,) * (2 - len(leading)), *leading)
     rank = len(batch) + 3
