@@ -90,11 +90,12 @@ def test_ahead_of_time_in_python_and_in_cpp(place, tmp_path, lacking):
         lacking("the example needs CMake")
     build, cache = tmp_path / "build", tmp_path / "cache"
     prefix = f"-DCMAKE_PREFIX_PATH={torch.utils.cmake_prefix_path}"
-    configure = cmake, "-S", ROOT / "examples/libtorch", "-B", build, prefix
-    configured = subprocess.run(configure, capture_output=True, text=True, timeout=900)
-    if "Caffe2 version uses CUDA but I cannot find" in configured.stderr:
-        lacking("with a PyTorch for CUDA, the example needs the CUDA toolkit")
-    assert configured.returncode == 0, configured.stdout + configured.stderr
+    try:
+        run(cmake, "-S", ROOT / "examples/libtorch", "-B", build, prefix)
+    except AssertionError as error:
+        if "Caffe2 version uses CUDA but I cannot find" in str(error):
+            lacking("with a PyTorch for CUDA, the example needs the CUDA toolkit")
+        raise
     run(cmake, "--build", build)
     library = Path(tlt.__file__).with_name("libtilelang_ops.so")
     environment = {**os.environ, CACHE_VARIABLE: str(cache), "LD_DEBUG": "files"}
