@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -28,6 +29,7 @@ struct Function {
   void* context;
   int max_shared_bytes = 48 * 1024;
 };
+std::deque<Function> functions;  // The driver owns them, and a deque never moves one.
 
 void* current_context() { return contexts.empty() ? nullptr : contexts.back(); }
 
@@ -157,7 +159,7 @@ int cuModuleLoadData(void** module, const void* /*image*/) {
   return status_of_unsafe_call();
 }
 int cuModuleGetFunction(Function** function, void* module, const char* /*name*/) {
-  *function = new Function{module};
+  *function = &functions.emplace_back(Function{module});
   return status_of_unsafe_call();
 }
 int cuFuncSetAttribute(Function* function, int attribute, int value) {
