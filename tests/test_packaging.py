@@ -23,7 +23,7 @@ def test_the_sdist_holds_every_source_and_the_types_and_no_binary(tmp_path):
         if path.is_file() and path.suffix not in (".so", ".pyc")
     }
     build = "import setuptools.build_meta as backend; backend.build_sdist('..')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
 
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
         held = {member.name.partition("/")[2] for member in archive if member.isfile()}
