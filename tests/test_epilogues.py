@@ -49,6 +49,11 @@ def test_few_rows_split_sums_and_tails(place, shape, names):
     check(operands(place, shape, names), "silu")
 
 
+@each("columns", [8, 16])
+def test_a_gated_pair_no_wider_than_the_narrowest_tile(place, columns):
+    check(operands(place, (70, columns, 64), "up"), "silu")
+
+
 @pytest.mark.sweep(keep=1, per=["place"])
 @each("shape", [(), (72,), (40, 1), (3, 1, 72), (3, 40, 72)])
 def test_a_residual_that_broadcasts_over_batches(place, shape):

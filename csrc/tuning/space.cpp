@@ -157,6 +157,8 @@ std::vector<Configuration> list_configurations(const Problem& problem, const Tar
     }
     all = std::move(varied);
   }
+  invariant(!all.empty(), target.name, " has no configuration for ", problem.m, " x ", problem.n,
+            " x ", problem.k);
   for (Configuration& each : all) each = completed(each, problem, target);
   return all;
 }

@@ -16,6 +16,9 @@ Configuration gemm(int m, int n, int k, int threads) {
 }
 Configuration attention(int m, int n, int threads) { return gemm(m, n, 0, threads); }
 
+/// Each product of a gated pair takes half of a GPU tile's columns.
+bool is_pair(const Problem& problem) { return problem.elaborate && !is_float8(problem.dtype); }
+
 // ---- CPUs. A block has one thread. ----
 
 /// With few rows, b is streamed from memory, so its tile is long whichever way b is contiguous.
@@ -38,7 +41,7 @@ Shapes cpu_attention(const Problem& problem, int columns) {
 
 Shapes warpgroup_gemms(const Problem& problem) {
   if (problem.n <= kFewColumns) {
-    const int columns = problem.n <= 16 ? 16 : kFewColumns;
+    const int columns = problem.n <= 16 && !is_pair(problem) ? 16 : kFewColumns;
     return {gemm(128, columns, 128, 256), gemm(64, columns, 256, 128), gemm(64, columns, 128, 128)};
   }
   Shapes shapes;
@@ -142,8 +145,7 @@ Shapes gemm_shapes(const Problem& problem, const Target& target) {
                                                       : register_gemms();
   for (Configuration& shape : shapes) {
     if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
-    if (problem.elaborate && !is_float8(problem.dtype))
-      shape.block_n /= 2;  // For each of the pair.
+    if (is_pair(problem)) shape.block_n /= 2;
   }
   std::erase_if(shapes, [](const Configuration& shape) { return shape.block_n % 16 != 0; });
   return shapes;
