@@ -67,8 +67,9 @@ def combine(total: Any, operation: Any, operand: Any, form: Any, corner: Any) ->
 
 @T.macro
 def finish(total: Any, up_total: Any, tensors: Epilogue, corner: Any) -> None:
-    combine(total, mul, tensors.scale_a, scale_a_form, corner)
+    # A thread holds many columns' scales. Next to the bias, they would spill on Hopper.
     combine(total, mul, tensors.scale_b, scale_b_form, corner)
+    combine(total, mul, tensors.scale_a, scale_a_form, corner)
     combine(total, add, tensors.bias, bias_form, corner)
     if saves_products:
         T.copy(total, tensors.product[corner])
