@@ -248,18 +248,31 @@ def test_a_compiled_model_or_layer_with_a_window(place, transformers, whole):
             torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_mask_that_the_options_do_not_describe_is_obeyed(transformers):
-    """A model may ask for a window's mask, and not say so to its attention."""
+def mask_of_a_window(transformers):
     recipe = {"batch_size": 1, "q_length": 9, "kv_length": 9, "q_offset": 0, "kv_offset": 0}
     window = transformers.masking_utils.sliding_window_causal_mask_function(3)
-    mask = transformers.AttentionMaskInterface()["tilelang"](
+    return transformers.AttentionMaskInterface()["tilelang"](
         **recipe, mask_function=window, local_size=3, use_vmap=False, device="cpu"
     )
+
+
+def test_a_mask_that_the_options_do_not_describe_is_obeyed(transformers):
+    """A model may ask for a window's mask, and not say so to its attention."""
+    mask = mask_of_a_window(transformers)
     assert isinstance(mask, DeferredMask) and mask.sum() == 24
     attention, q = transformers.AttentionInterface()["tilelang"], torch.randn(1, 2, 9, 64)
     for options in ({}, {"sliding_window": 3}, {"sliding_window": 4}):
         out = attention(None, q, q, q, mask, **options)[0].transpose(1, 2)
         _accuracy.check(out, _accuracy.plain_attention, q, q, q, window_size=(2, 0))
+
+
+def test_offsets_part_the_sequences_of_a_mask_that_does_not(transformers):
+    mask, q = mask_of_a_window(transformers), torch.randn(1, 2, 9, 64)
+    options = {"sliding_window": 3, "cu_seq_lens_q": torch.tensor([0, 4, 9])}
+    out, _ = transformers.AttentionInterface()["tilelang"](None, q, q, q, mask, **options)
+    assert "built" not in vars(mask)
+    for ours, part in zip(out.transpose(1, 2).split([4, 5], 2), q.split([4, 5], 2), strict=True):
+        _accuracy.check(ours, _accuracy.plain_attention, part, part, part, window_size=(2, 0))
 
 
 def test_float64_with_a_cap_and_sinks_is_handed_to_the_formula(transformers):

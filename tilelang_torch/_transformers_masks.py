@@ -57,11 +57,14 @@ class DeferredMask(Tensor):
         return DeferredMask(shape, inner["built"].device, lambda: inner["built"])
 
     def is_causal_within(self, window: int | None, offsets: Tensor | None) -> bool:
-        """Whether a query sees just the latest `window` keys of its own packed sequence."""
+        """Whether, of its own packed sequence, a query sees just the latest `window` keys."""
         if self._shows is None:
             return False
         if window not in self._answers or self._answers[window][0] is not offsets:
-            self._answers[window] = offsets, self._has_edges(self._shows, window, offsets)
+            # Some models' masks part the sequences, and others leave that to the offsets.
+            has_edges = partial(self._has_edges, self._shows, window)
+            answer = has_edges(offsets) or (offsets is not None and has_edges(None))
+            self._answers[window] = offsets, answer
         return self._answers[window][1]
 
     def _has_edges(self, rule: Rule, window: int | None, offsets: Tensor | None) -> bool:
