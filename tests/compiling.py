@@ -27,6 +27,7 @@ def passes_only(function, *, force=True, dynamic=None, **options):
     def backend(graph, inputs):
         with config.patch(options):
             patches = {**options, **tlt.inductor_options(force=force, report=True)}
+        patches["shape_padding"] = False  # On a GPU, a timing decides which products it pads.
         return compile_fx.compile_fx(graph, inputs, interpret, patches)
 
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)

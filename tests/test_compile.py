@@ -158,7 +158,8 @@ def test_a_graph_that_we_cannot_lower_is_inductors_own(place):
     assert torch.equal(ours, theirs)
     assert body(our_code) == body(their_code)
     assert tlt.stats() == before
-    assert [line.split(": ")[1] for line in report.lines()] == ["the dtype is float64"] * 2
+    calls = 4 if place.name == "gpu" else 2  # There, PyTorch's attention is two more products.
+    assert [line.split(": ")[1] for line in report.lines()] == ["the dtype is float64"] * calls
 
 
 def attend_and_multiply(x):

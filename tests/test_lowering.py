@@ -278,15 +278,18 @@ MODULES = {
 def test_attention_inside_pytorchs_modules(place, name, trains):
     module, call = MODULES[name][0]().to(place.device).train(trains), MODULES[name][1]
     x = place.randn(2, 9, 64, dtype=torch.float32)
-    inputs = x, PADDING.to(place.device), FUTURE.to(place.device)
+    masks = PADDING.to(place.device), FUTURE.to(place.device)
 
-    def results(function):
-        with torch.set_grad_enabled(trains):
-            out = function(module, *inputs)
+    def results(function, records):
+        with torch.set_grad_enabled(records):
+            out = function(module, x, *masks)
         return out, torch.autograd.grad(out, list(module.parameters()), x) if trains else ()
 
+    # Without gradients, eager PyTorch's fused layer approximates GELU on a GPU.
+    expected = results(call, records=True)
     with reported() as report, our_kernels():
-        torch.testing.assert_close(results(passes_only(call)), results(call), atol=1e-4, rtol=1e-4)
+        ours = results(passes_only(call), records=trains)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
     assert (len(report.lines("lowered attention")), report.lines("left")) == (1, [])
 
 
