@@ -2,7 +2,6 @@
 
 import math
 import numbers
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from ._operators.attention import draw_seed, flash_attn, keep_mask
 from ._operators.attention_autograd import within_drop_in
 
 aten_attention = torch.ops.aten.scaled_dot_product_attention.default
+_dispatch = flash_attn._op  # One Python frame fewer, where no compiler looks.
 
 # Until 2.14 PyTorch's fused kernels, which take four dimensions, apply both.
 _MASK_MAY_JOIN_CAUSAL = TORCH_RELEASE < (2, 14)
@@ -92,27 +92,36 @@ def attend(
             mask, is_causal = _with_causal(mask, q, k, lower_right), False
         return _hand_over(reason, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
 
-    recording = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
-    token = within_drop_in.set(True) if recording else None
-    try:
-        if _shapes.suit_the_operator(q.shape, k.shape, v.shape, enable_gqa):
-            # The dispatcher takes a keyword far more slowly than it fills in a default.
-            options: dict[str, Any] = {} if scale is None else {"scale": scale}
-            if lower_right:
-                options["lower_right"] = True
-            out: Tensor = flash_attn(q, k, v, mask, dropout_p, is_causal, **options)
-            return out
-        operator = partial(
-            flash_attn,
-            dropout_p=dropout_p,
-            is_causal=is_causal,
-            scale=scale,
-            lower_right=lower_right,
-        )
-        return _shapes.in_four_dimensions(operator, q, k, v, mask, enable_gqa)
-    finally:
-        if token is not None:
+    if _shapes.suit_the_operator(q.shape, k.shape, v.shape, enable_gqa):
+        # The dispatcher takes a keyword far more slowly than it fills in a default.
+        options: dict[str, Any] = {} if scale is None else {"scale": scale}
+        if lower_right:
+            options["lower_right"] = True
+        return _call_operator((q, k, v, mask, dropout_p, is_causal), options)
+
+    def operator(*tensors: Tensor | None) -> Tensor:
+        options = {"scale": scale, "lower_right": lower_right}
+        return _call_operator((*tensors, dropout_p, is_causal), options)
+
+    return _shapes.in_four_dimensions(operator, q, k, v, mask, enable_gqa)
+
+
+def _call_operator(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    out: Tensor
+    if torch.compiler.is_dynamo_compiling():
+        out = flash_attn(*arguments, **options)
+    elif torch.is_inference_mode_enabled():
+        out = _dispatch(*arguments, **options)
+    elif torch.is_grad_enabled():
+        token = within_drop_in.set(True)
+        try:
+            out = _dispatch(*arguments, **options)
+        finally:
             within_drop_in.reset(token)
+    else:  # Autograd's kernel, which is Python, would take microseconds to find nothing to record.
+        with torch._C._AutoDispatchBelowAutograd():
+            out = _dispatch(*arguments, **options)
+    return out
 
 
 def attend_with_rules(
@@ -129,16 +138,8 @@ def attend_with_rules(
     """With a window, a cap or sinks, in four dimensions. PyTorch has only the formula for these."""
     reason = _fallbacks.reason_for(q, k, v, mask)
     if reason is None:
-        recording = torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
-        token = within_drop_in.set(True) if recording else None
-        try:
-            out: Tensor = flash_attn(
-                q, k, v, mask, dropout_p, is_causal, scale=scale, lower_right=lower_right, **rules
-            )
-            return out
-        finally:
-            if token is not None:
-                within_drop_in.reset(token)
+        options = {"scale": scale, "lower_right": lower_right, **rules}
+        return _call_operator((q, k, v, mask, dropout_p, is_causal), options)
     keep = None
     if 0 < dropout_p < 1:
         keep = torch.rand(*q.shape[:3], k.shape[2], device=q.device) >= dropout_p

@@ -15,17 +15,10 @@ constexpr int64_t kLargestHeadBackward = 256;
 using Results = std::tuple<Tensor, Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Results attend(const AttentionArguments& arguments) {
-  AttentionInputs inputs("flash_attn", arguments, kLargestHead);
-  jit::AttentionOperands& operands = inputs.operands;
-  const Place& place = inputs.q.place;
-  Results results{allocate(operands.out, place), allocate(operands.maxima, place),
-                  allocate(operands.sums, place)};
-  if (!is_empty(operands.sums)) {
-    DeviceExecutor executor(place);
-    jit::attention_forward(operands, executor);
-  }
-  return results;
+void attend(const AttentionInputs& inputs) {
+  if (is_empty(inputs.operands.sums)) return;
+  DeviceExecutor executor(inputs.q.place);
+  jit::attention_forward(inputs.operands, executor);
 }
 
 /// `deterministic` is for the backward, to which autograd hands it.
@@ -40,7 +33,15 @@ Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
   const AttentionOptions options{
       given(window_size),  softcap,      given(alibi_slopes), given(sinks), given(cu_seqlens_q),
       given(cu_seqlens_k), max_seqlen_q, given(block_table)};
-  return attend({q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options});
+  AttentionInputs inputs("flash_attn",
+                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
+                         kLargestHead);
+  jit::AttentionOperands& operands = inputs.operands;
+  const Place& place = inputs.q.place;
+  Results results{allocate(operands.out, place), allocate(operands.maxima, place),
+                  allocate(operands.sums, place)};
+  attend(inputs);
+  return results;
 }
 
 /// A tensor that the forward gave, or its gradient, which must be like `expected`.
@@ -115,6 +116,16 @@ Tensor draw_seed(const Place& place) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
+/// One tensor for the maxima and the sums, since each allocation costs the host a microsecond.
+Tensor allocate_statistics(jit::AttentionOperands& operands, const Place& place) {
+  const int64_t rows = operands.sums.sizes[0] * operands.sums.strides[0];
+  TensorArgument both{.dtype = DType::Float32, .rank = 1, .sizes = {2 * rows}, .strides = {1}};
+  Tensor tensor = allocate(both, place);
+  operands.maxima.data = both.data;
+  operands.sums.data = static_cast<float*>(both.data) + rows;
+  return tensor;
+}
+
 // To autograd and to tracers this is a composite over the inner operator, in Python.
 // Every other call comes straight here, which saves a second dispatch and needs no Python.
 Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
@@ -124,8 +135,13 @@ Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   OptionalTensor seed;
   if (needs_seed(dropout_p)) seed = draw_seed(Input("flash_attn", "q", q).place);
   const AttentionOptions options{given(window_size), softcap, given(alibi_slopes), given(sinks)};
-  return std::get<0>(
-      attend({q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options}));
+  AttentionInputs inputs("flash_attn",
+                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
+                         kLargestHead);
+  Tensor out = allocate(inputs.operands.out, inputs.q.place);
+  const Tensor unread = allocate_statistics(inputs.operands, inputs.q.place);
+  attend(inputs);
+  return out;
 }
 
 void add_kernels(auto& library) {

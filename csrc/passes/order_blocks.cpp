@@ -75,9 +75,8 @@ class Orderer {
       const Expr places =
           call("processors", {}, {}, DType::Int32, kCount) * context_.options.occupancy;
       const Expr most = maximum(places / kernel_.cluster, 1);
-      const Expr clusters = minimum(tiles_, most);
       blocks = minimum(blocks, most) * kernel_.cluster;
-      loop_over_tiles(variable(name, DType::Int32, kCount) / kernel_.cluster, clusters);
+      loop_over_tiles(variable(name, DType::Int32, kCount) / kernel_.cluster, most);
     } else {
       assign_indices(grouped_by_die(variable(name, DType::Int32, kCount)), {});
       append(lets_, std::move(kernel_.body));
@@ -121,7 +120,8 @@ class Orderer {
   /// there are too few pairs to balance, all tiles go longest first, back and forth.
   ///
   /// The turns are counted exactly. Under a branch that skipped one, ptxas would no longer see that
-  /// a ring's counter is the same in every lane.
+  /// a ring's counter is the same in every lane. Of `block_count` blocks, those that would have no
+  /// turn are not launched.
   void loop_over_tiles(const Expr& block, const Expr& block_count) {
     context_.note(kernel_.location, "blocks are persistent",
                   trend_ != 0 ? ", and balance uneven tiles" : "");
