@@ -33,6 +33,12 @@ def test_the_vendors_compile_it_without_spills(example, target, lacking):
     assert set(re.findall(r"registers a thread, (\d+) bytes of scratch", report)) == {"0"}
 
 
+def test_an_unchanged_maximum_rescales_nothing():
+    explained = main_of("flash_attention")("cpu").explain("sm_90a")
+    assert "skipped while `decay` is 1" in explained.report
+    assert re.search(r"exp2_f32\(\(old_top\[\w+\] - top\[\w+\]\) \* ", explained.source)
+
+
 @each("page", ["tutorial", "kernels"])
 def test_the_code_of_a_page_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)

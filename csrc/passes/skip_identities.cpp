@@ -39,10 +39,21 @@ const Buffer* factor_of(const Store& store, const Kernel& kernel) {
   return nullptr;
 }
 
-Block guarded(Stmt stmt, Kernel& kernel, Context& context) {
+/// `a * c - b * c` as `(a - b) * c`, for a constant `c`.
+Expr factored(const Expr& expr) {
+  if (expr->op != Op::Subtract) return expr;
+  const Expr& left = expr.operand(0);
+  const Expr& right = expr.operand(1);
+  const bool shares = left->op == Op::Multiply && right->op == Op::Multiply &&
+                      left.operand(1)->op == Op::Real && left.operand(1) == right.operand(1);
+  return shares ? (left.operand(0) - right.operand(0)) * left.operand(1) : expr;
+}
+
+Block guarded(Stmt stmt, Names& factors, Kernel& kernel, Context& context) {
   const Store* store = store_of(stmt);
   const Buffer* factor = store != nullptr ? factor_of(*store, kernel) : nullptr;
   if (factor == nullptr) return {std::move(stmt)};
+  factors.insert(factor->name);
   const int neutral = store->value->op == Op::Multiply ? 1 : 0;
   context.note(stmt.location, "skipped while `", factor->name, "` is ", neutral);
   const auto differs = [&](const Exprs& at) {
@@ -54,11 +65,18 @@ Block guarded(Stmt stmt, Kernel& kernel, Context& context) {
 }  // namespace
 
 void skip_identities(Kernel& kernel, Context& context) {
+  Names factors;
   for (Stmt& outer : kernel.body) {
     if (!contains<For>(outer)) continue;
-    for (Block* block : blocks_of(outer))
-      rewrite(*block, [&](Stmt stmt) { return guarded(std::move(stmt), kernel, context); });
+    for (Block* block : blocks_of(outer)) {
+      rewrite(*block,
+              [&](Stmt stmt) { return guarded(std::move(stmt), factors, kernel, context); });
+    }
   }
+  update(kernel.body, [&](Stmt& stmt) {
+    if (auto* store = stmt.as<Store>(); store != nullptr && factors.contains(store->buffer))
+      store->value = rewrite(store->value, factored);
+  });
 }
 
 }  // namespace tlt
