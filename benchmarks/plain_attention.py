@@ -13,6 +13,7 @@ import torch
 from tilelang_torch import _accuracy, _demo, _timing
 
 EXAMPLE = Path(__file__).parents[1] / "examples/kernels/flash_attention.py"
+TILES = [(128, 64, 2, 256), (128, 128, 2, 256)]  # The example's, and TileLang's choice on Hopper.
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ def main() -> None:
                 torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=is_causal
             ),
         }
-        for tiles in options.tiles or [(128, 64, 2, 256)]:
+        for tiles in options.tiles or TILES:
             kernel = make_kernel(*options.shape, is_causal, options.dtype, *tiles)
             out, *inputs = (each[:1, :1] for each in (kernel(q, k, v), q, k, v))
             _accuracy.check(out, _accuracy.plain_attention, *inputs, None, is_causal=is_causal)
