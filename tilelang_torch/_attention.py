@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ._operators.attention import draw_seed, flash_attn, keep_mask
 from ._operators.attention_autograd import within_drop_in
 
 aten_attention = torch.ops.aten.scaled_dot_product_attention.default
-_dispatch = flash_attn._op  # One Python frame fewer, where no compiler looks.
+_dispatch: Callable[..., Tensor] = flash_attn._op  # One Python frame fewer, but not for Dynamo.
 
 # Until 2.14 PyTorch's fused kernels, which take four dimensions, apply both.
 _MASK_MAY_JOIN_CAUSAL = TORCH_RELEASE < (2, 14)
@@ -107,21 +108,20 @@ def attend(
 
 
 def _call_operator(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    out: Tensor
     if torch.compiler.is_dynamo_compiling():
-        out = flash_attn(*arguments, **options)
-    elif torch.is_inference_mode_enabled():
-        out = _dispatch(*arguments, **options)
-    elif torch.is_grad_enabled():
-        token = within_drop_in.set(True)
-        try:
-            out = _dispatch(*arguments, **options)
-        finally:
-            within_drop_in.reset(token)
-    else:  # Autograd's kernel, which is Python, would take microseconds to find nothing to record.
+        out: Tensor = flash_attn(*arguments, **options)
+        return out
+    if torch.is_inference_mode_enabled():
+        return _dispatch(*arguments, **options)
+    if not torch.is_grad_enabled():
+        # Autograd's kernel, which is Python, would take microseconds to find nothing to record.
         with torch._C._AutoDispatchBelowAutograd():
-            out = _dispatch(*arguments, **options)
-    return out
+            return _dispatch(*arguments, **options)
+    token = within_drop_in.set(True)
+    try:
+        return _dispatch(*arguments, **options)
+    finally:
+        within_drop_in.reset(token)
 
 
 def attend_with_rules(
