@@ -147,6 +147,7 @@ def test_each_replay_of_a_graph_draws_a_new_mask(place, mode):
     step()
     with torch.cuda.graph(graph):
         results = step()
+    torch.cuda.synchronize()  # PyTorch stores the old seed on the capture's stream, unordered.
     torch.manual_seed(1)
     first, second = replay(), replay()
     assert 0.4 < ((first[0] != 0) == (second[0] != 0)).float().mean() < 0.6
