@@ -196,23 +196,34 @@ def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
 # ---- Products. A shape is the M, N and K of x @ w.T. ----
 
 
-def gemm(shape: Shape, setting: Setting) -> Iterator[Case]:
+def product_case(label: str, a: Tensor, b: Tensor, setting: Setting) -> Case:
     def by_library(library: str | None) -> Tensor:
         with preferring(torch.backends.cuda.preferred_blas_library, library):
-            return torch.matmul(x, w.T)
+            return torch.matmul(a, b)
 
-    m, n, k = shape
-    x, w = setting.randn(m, k), setting.randn(n, k)
-    ours = partial(torch.ops.tilelang.gemm, x, w.T)
-    _accuracy.check(ours(), _accuracy.plain_gemm, x, w.T)
-    libraries = {"rocBLAS": "hipblas", "hipBLASLt": "hipblaslt"} if on_rocm(x) else {"matmul": None}
+    ours = partial(torch.ops.tilelang.gemm, a, b)
+    _accuracy.check(ours(), _accuracy.plain_gemm, a, b)
+    libraries = {"rocBLAS": "hipblas", "hipBLASLt": "hipblaslt"} if on_rocm(a) else {"matmul": None}
     calls: dict[str, Call] = {"ours": ours}
     calls |= {name: partial(by_library, library) for name, library in libraries.items()}
     if setting.triton:
         torch.compiler.reset()
         options: Any = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
-        calls[TRITON] = partial(torch.compile(F.linear, dynamic=False, options=options), x, w)
-    yield Case(str(shape), 2 * m * n * k, calls)
+        calls[TRITON] = partial(torch.compile(F.linear, dynamic=False, options=options), a, b.T)
+    return Case(label, 2 * a.numel() * b.shape[1], calls)
+
+
+def gemm(shape: Shape, setting: Setting) -> Iterator[Case]:
+    m, n, k = shape
+    yield product_case(str(shape), setting.randn(m, k), setting.randn(n, k).T, setting)
+
+
+def gradients(shape: Shape, setting: Setting) -> Iterator[Case]:
+    """The two products of a Linear's backward, whose operands lie the other way round."""
+    m, n, k = shape
+    x, w, grad_out = setting.randn(m, k), setting.randn(n, k), setting.randn(m, n)
+    yield product_case(f"{shape} of x", grad_out, w, setting)
+    yield product_case(f"{shape} of w", grad_out.T, x, setting)
 
 
 def linear_silu(shape: Shape, setting: Setting) -> Iterator[Case]:
@@ -284,6 +295,7 @@ SUITES = {
         [(1024, 1024, 1024), (128, 3072, 768), (1, 3072, 768)],
     ),
     "logits": Suite(gemm, [(4096, 50257, 768)], [(16, 50257, 768)]),
+    "gradients": Suite(gradients, [(8192, 4096, 4096), (8192, 14336, 4096)], [(1024, 3072, 768)]),
     "silu": Suite(linear_silu, [(4096, 14336, 4096)], [(1024, 3072, 768)]),
     "swiglu": Suite(swiglu, [(4096, 14336, 4096), (16, 14336, 4096)], [(1024, 3072, 768)]),
     "float8": Suite(float8, [CUBES[-1], CUBES[-2], (16, 14336, 4096)], [(256, 256, 256)]),
