@@ -21,11 +21,11 @@ _HALVES = torch.float16, torch.bfloat16
 _ALIGNMENT = 16  # The bytes that TMA wants rows to start at multiples of.
 
 _MOST_ROWS_ON_A_CPU = 16  # At 16 rows we are 1.0 to 1.3 times as fast as MKL, and at 32, 0.95.
-_SPLIT_ROWS = range(33, 129)  # On the H100, 0.90 to 0.98 of cuBLAS, and 1.14 where K is 3.5 N.
+_SPLIT_ROWS = range(33, 129)  # On the H100, 0.89 to 0.98 of cuBLAS, and 1.15 where K is 3.5 N.
 _WIDEST_HOPPER_BACKWARD = 128  # At 256 it reaches 0.77 of cuDNN.
 _LOSS_THAT_FUSION_REPAYS = 1.1
 
-_FLOAT32_ON_HOPPER = "PyTorch is faster in float32 on this GPU"
+_FLOAT32_ON_HOPPER = "PyTorch is about as fast or faster in float32 on this GPU"
 _UNALIGNED = f"PyTorch is faster on rows that are not aligned to {_ALIGNMENT} bytes"
 _UNTIMED_NVIDIA = "no timing shows a gain on this GPU, which takes our general NVIDIA path"
 _NATIVE_HALVES = "PyTorch has kernels for this processor's 16-bit instructions"
