@@ -8,30 +8,24 @@
 namespace tlt {
 namespace {
 
-using Wide = __int128;
-
 /// Larger divisors tell no pass anything, and their products could overflow.
 constexpr int64_t kLargestMultiple = int64_t{1} << 30;
 
-Facts between(Wide min, Wide max, Wide multiple) {
-  const Facts all;
-  const auto saturate = [&](Wide value) {
-    return static_cast<int64_t>(std::clamp<Wide>(value, all.min, all.max));
-  };
-  if (multiple < 0) multiple = -multiple;
-  if (multiple > kLargestMultiple)
-    multiple = std::min<Wide>(multiple & -multiple, kLargestMultiple);
-  return {saturate(min), saturate(max), static_cast<int64_t>(multiple)};
+/// Of a sum with the given sign, from its terms and not from its partial sums.
+Span span_of(const Node& node, int sign) {
+  if (node.op == Op::Add || node.op == Op::Subtract) {
+    return span_of(*node.operands[0], sign) +
+           span_of(*node.operands[1], node.op == Op::Add ? sign : -sign);
+  }
+  if (node.op == Op::Multiply && node.operands[1]->op == Op::Integer)
+    return scaled(node.operands[0]->facts, Wide{sign} * node.operands[1]->integer);
+  return scaled(node.facts, sign);
 }
 
 Facts binary_facts(Op op, const Facts& a, const Facts& b) {
   const int64_t common = std::gcd(a.multiple, b.multiple);
   const bool by_constant = b.min == b.max && b.min > 0;
   switch (op) {
-    case Op::Add:
-      return between(Wide{a.min} + b.min, Wide{a.max} + b.max, common);
-    case Op::Subtract:
-      return between(Wide{a.min} - b.max, Wide{a.max} - b.min, common);
     case Op::Multiply: {
       const auto [min, max] = std::minmax(
           {Wide{a.min} * b.min, Wide{a.min} * b.max, Wide{a.max} * b.min, Wide{a.max} * b.max});
@@ -79,10 +73,31 @@ Facts operator_facts(const Node& node) {
     return fits ? first->facts : Facts{};
   }
   if (node.operands.size() != 2 || is_unsigned(node.type)) return {};  // Unsigned values wrap.
+  if (node.op == Op::Add || node.op == Op::Subtract) {
+    const Span sum = span_of(node, 1);
+    return between(sum.min, sum.max, std::gcd(first->facts.multiple, last.multiple));
+  }
   return binary_facts(node.op, first->facts, last);
 }
 
 }  // namespace
+
+Span scaled(const Facts& facts, Wide factor) {
+  constexpr Wide kFar = Wide{1} << 100;  // Beyond any type, yet millions of these add up safely.
+  const auto [min, max] = std::minmax({facts.min * factor, facts.max * factor});
+  return {std::clamp(min, -kFar, kFar), std::clamp(max, -kFar, kFar)};
+}
+
+Facts between(Wide min, Wide max, Wide multiple) {
+  const Facts all;
+  const auto saturate = [&](Wide value) {
+    return static_cast<int64_t>(std::clamp<Wide>(value, all.min, all.max));
+  };
+  if (multiple < 0) multiple = -multiple;
+  if (multiple > kLargestMultiple)
+    multiple = std::min<Wide>(multiple & -multiple, kLargestMultiple);
+  return {saturate(min), saturate(max), static_cast<int64_t>(multiple)};
+}
 
 Facts facts_of(DType type) {
   if (type == DType::Bool) return {0, 1, 1};

@@ -2,13 +2,10 @@
 
 #include <algorithm>
 
+#include "ir/facts.h"
+
 namespace tlt {
 namespace {
-
-/// Wraps, where a hostile program would otherwise overflow.
-int64_t multiply_add(int64_t a, int64_t b, int64_t c) {
-  return static_cast<int64_t>(static_cast<uint64_t>(a) * b + c);
-}
 
 /// Builds a node as it is. `apply` would come back here to simplify it.
 Expr unsimplified(Op op, const Expr& a, const Expr& b) {
@@ -24,6 +21,11 @@ Linear Linear::of(const Expr& expr) {
 }
 
 void Linear::add(const Expr& expr, int64_t scale) {
+  const auto multiply_add = [&](Wide a, Wide b, Wide c) {
+    const Wide exact = a * b + c;
+    has_wrapped = has_wrapped || exact != static_cast<int64_t>(exact);
+    return static_cast<int64_t>(exact);
+  };
   if (expr->op == Op::Integer) {
     constant = multiply_add(expr->integer, scale, constant);
   } else if (expr->op == Op::Add || expr->op == Op::Subtract) {
@@ -39,11 +41,24 @@ void Linear::add(const Expr& expr, int64_t scale) {
   }
 }
 
+bool Linear::fits() const {
+  const int64_t most = facts_of(type).max;
+  const auto holds = [&](int64_t number) { return -most <= number && number <= most; };
+  return !has_wrapped && holds(constant) && std::ranges::all_of(terms, holds, &Term::coefficient);
+}
+
+Facts Linear::range() const {
+  if (has_wrapped) return {};
+  Span sum{constant, constant};
+  for (const auto& [atom, coefficient] : terms) sum = sum + scaled(atom->facts, coefficient);
+  return between(sum.min, sum.max, 1);
+}
+
 Expr Linear::expr() const {
   Expr sum;
   const auto append = [&](const Expr& atom, int64_t coefficient) {
     const bool subtract = sum && coefficient < 0;
-    Expr term = integer(multiply_add(coefficient, subtract ? -1 : 1, 0), type);
+    Expr term = integer(static_cast<int64_t>(Wide{coefficient} * (subtract ? -1 : 1)), type);
     if (atom) term = term.is(1) ? atom : unsimplified(Op::Multiply, atom, term);
     sum = sum ? unsimplified(subtract ? Op::Subtract : Op::Add, sum, term) : term;
   };

@@ -152,6 +152,18 @@ Expr divide_in_steps(const Linear& dividend, int64_t divisor) {
   return {};
 }
 
+/// Whether what is left of a dividend cannot overflow, given the quotient of what was taken away.
+bool stays_in_type(const Linear& rest, const Linear& whole) {
+  const Facts type = facts_of(rest.type);
+  const Facts left = rest.range();
+  const Facts taken = whole.range();
+  // A range is cut to 64 bits, so one that ends where the type does may really go on.
+  const bool is_atom =
+      rest.terms.size() == 1 && rest.terms[0].coefficient == 1 && rest.constant == 0;
+  return is_atom ||
+         ((left.max < type.max || taken.min >= 0) && (left.min > type.min || taken.max <= 0));
+}
+
 /// Terms that the divisor divides leave the division: (64 * i + j) // 8 is 8 * i + j // 8.
 Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
   const Linear sum = Linear::of(dividend);
@@ -166,12 +178,15 @@ Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
       rest.add(atom, coefficient);
     }
   }
-  whole.constant = sum.constant / divisor;
+  whole.add(integer(sum.constant / divisor, sum.type), 1);  // An atom's quotient may be a number.
   rest.constant = sum.constant % divisor;
+  if (!sum.fits() || !whole.fits() || !stays_in_type(rest, whole)) return {};
   const Expr remainder = rest.expr();
   const int64_t quotient = floor_div(remainder->facts.min, divisor);
   if (quotient == floor_div(remainder->facts.max, divisor)) {
-    return op == Op::Modulo ? remainder - Expr(quotient) * divisor : whole.expr() + quotient;
+    Linear& result = op == Op::Modulo ? rest : whole;
+    result.add(integer(quotient, sum.type), op == Op::Modulo ? -divisor : 1);
+    return result.fits() ? result.expr() : Expr();
   }
   if (op == Op::Modulo && remainder.is_multiple_of(divisor)) return zero(sum.type);
   if (remainder == dividend) return op == Op::FloorDivide ? divide_in_steps(rest, divisor) : Expr();
@@ -180,7 +195,9 @@ Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
 
 /// What the range of a - b decides.
 Expr simplify_order(Op op, const Expr& a, const Expr& b) {
-  const Facts gap = (a - b)->facts;
+  Linear difference = Linear::of(a);
+  difference.add(b, -1);
+  const Facts gap = difference.range();
   if (op == Op::Min || op == Op::Max) {
     if (gap.max <= 0) return op == Op::Min ? a : b;
     return gap.min >= 0 ? (op == Op::Min ? b : a) : Expr();
@@ -197,14 +214,14 @@ Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
     case Op::Subtract:
       sum.add(a, 1);
       sum.add(b, op == Op::Add ? 1 : -1);
-      return sum.expr();
+      return sum.fits() ? sum.expr() : Expr();
     case Op::Negate:
       return a * -1;
     case Op::Multiply:
       if (a->op == Op::Integer) return b * a;
       if (b->op != Op::Integer) return {};
       sum.add(a, b->integer);
-      return sum.expr();
+      return sum.fits() ? sum.expr() : Expr();
     case Op::FloorDivide:
     case Op::Modulo:
       return b.constant() > 0 ? simplify_division(op, a, b->integer) : Expr();
@@ -239,7 +256,8 @@ Expr simplify(const Node& node) {
     case Op::Highest:
       return finite_end(node.type, op == Op::Highest);
     case Op::CeilDivide:
-      return (a + b - 1) / b;
+      if (is_unsigned(node.type) || b->facts.min >= 0) return (a + b - 1) / b;
+      return (a + b - maximum(minimum(b, 1), -1)) / b;  // Less the divisor's sign.
     case Op::Select:
       if (a->op == Op::Integer) return a.is(1) ? node.operands[1] : b;
       return node.operands[1] == b ? b : Expr();

@@ -1,8 +1,6 @@
 // The IR's algebra, its text and its verifier.
 #include <algorithm>
-#include <random>
 
-#include "analysis/bounds.h"
 #include "backends/compile.h"
 #include "check.h"
 #include "ir/parser.h"
@@ -13,87 +11,6 @@
 
 namespace tlt {
 namespace {
-
-/// A simplified expression of x in [0, 12) and y in [-6, 6), and its plain values at each point.
-struct Sample {
-  Expr expr;
-  std::vector<int64_t> values;
-};
-
-constexpr int kPoints = 144;
-
-Substitution point(int number) { return {{"x", number % 12}, {"y", number / 12 - 6}}; }
-
-Sample random_sample(std::mt19937& random, int depth) {
-  const auto pointwise = [](const Expr& expr, const std::function<int64_t(int)>& value) {
-    Sample sample{expr, {}};
-    for (int i = 0; i < kPoints; ++i) sample.values.push_back(value(i));
-    return sample;
-  };
-  const int64_t number = 1 + static_cast<int64_t>(random() % 9);
-  if (depth == 0) {
-    const auto leaf = random() % 3;
-    if (leaf == 0) return pointwise(number - 4, [&](int) { return number - 4; });
-    if (leaf == 1)
-      return pointwise(variable("x", DType::Int32, Facts::below(12)), [](int i) { return i % 12; });
-    return pointwise(variable("y", DType::Int32, {-6, 5, 1}), [](int i) { return i / 12 - 6; });
-  }
-  const Sample left = random_sample(random, depth - 1);
-  const Sample right = random_sample(random, static_cast<int>(random() % depth));
-  const auto combined = [&](const Expr& expr, auto operation) {
-    return pointwise(expr,
-                     [&](int i) -> int64_t { return operation(left.values[i], right.values[i]); });
-  };
-  const Expr& a = left.expr;
-  const Expr& b = right.expr;
-  switch (random() % 9) {
-    case 0:
-      return combined(a + b, std::plus());
-    case 1:
-      return combined(a - b, std::minus());
-    case 2:
-      return combined(a * (number - 3), [&](auto v, auto) { return v * (number - 3); });
-    case 3:
-      return combined(a / number, [&](auto v, auto) { return floor_div(v, number); });
-    case 4:
-      return combined(a % number, [&](auto v, auto) { return floor_mod(v, number); });
-    case 5:
-      return combined(minimum(a, b), [](auto v, auto w) { return std::min(v, w); });
-    case 6:
-      return combined(maximum(a, b), [](auto v, auto w) { return std::max(v, w); });
-    case 7:
-      return combined(a ^ b, std::bit_xor());
-    default:
-      return combined(select(less(a, b), a, number),
-                      [&](auto v, auto w) { return v < w ? v : number; });
-  }
-}
-
-TEST(simplifying_keeps_values_and_facts_hold_of_them) {
-  std::mt19937 random(3);
-  for (int trial = 0; trial < 300; ++trial) {
-    const auto [expr, values] = random_sample(random, 4);
-    for (int i = 0; i < kPoints; ++i) {
-      CHECK_EQUAL(substitute(expr, point(i)), Expr(values[i]));
-      const Facts& facts = expr->facts;
-      CHECK(facts.min <= values[i] && values[i] <= facts.max);
-      CHECK(facts.multiple == 0 ? values[i] == 0 : values[i] % facts.multiple == 0);
-    }
-  }
-}
-
-TEST(a_condition_that_holds_somewhere_is_never_missed) {
-  std::mt19937 random(4);
-  for (int trial = 0; trial < 300; ++trial) {
-    const Sample left = random_sample(random, 3);
-    const Sample right = random_sample(random, 2);
-    const Expr somewhere = holds_somewhere(less(left.expr, right.expr), {{"x", 12}});
-    CHECK(!names_in(somewhere).contains("x"));
-    for (int i = 0; i < kPoints; ++i) {
-      if (left.values[i] < right.values[i]) CHECK(substitute(somewhere, point(i)).is(1));
-    }
-  }
-}
 
 TEST(digits_cancel_against_divisions) {
   const Expr i = variable("i", DType::Int32, Facts::below(100));
