@@ -36,13 +36,6 @@ void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
 
 void hold_operands(Kernel& kernel, Context& context) {
   const bool lands = context.target.tensor_copies;
-  // ptxas 13.0 can give a held operand's registers to a later wgmma's, though the next step needs
-  // them. It cannot in a loop of two gemms, whose second runs late and is in flight with the first.
-  int gemms = 0;
-  walk(kernel.body,
-       [&](const Stmt& stmt) { gemms += static_cast<int>(stmt.as<Gemm>() != nullptr); });
-  if (context.target.warpgroup_gemm && gemms > 2)
-    return context.note(kernel.location, "declined to hold operands: ptxas may overwrite them");
   for (size_t position = 0; position < kernel.body.size(); ++position) {
     const Stmt& stmt = kernel.body[position];
     const auto* copy = stmt.as<Copy>();

@@ -4,6 +4,7 @@
 #include "backends/cuda/form_clusters.h"
 #include "backends/cuda/forward_stores.h"
 #include "backends/cuda/insert_fences.h"
+#include "backends/cuda/keep_operands.h"
 #include "backends/cuda/lower_roles.h"
 #include "backends/cuda/share_divisors.h"
 #include "backends/cuda/tma_stores.h"
@@ -71,6 +72,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.run("insert_awaits", insert_awaits);
   pipeline.run("insert_fences", insert_fences);
+  pipeline.run("keep_operands", keep_operands);
   pipeline.lower("lower_roles", lower_roles);
   pipeline.run("remove_unused", remove_unused);
 

@@ -86,6 +86,25 @@ std::string define_wrapper(const Node& wrapper) {
              ");\n}\n");
 }
 
+/// It is one piece of assembly, because ptxas would not take a branch of C++'s for uniform.
+std::string define_keeper(int64_t elements) {
+  std::string reads;
+  std::string inputs;
+  for (int64_t i = 0; i < elements / 2; ++i) {
+    if (i % 4 == 0)
+      reads += cat("      \" st.volatile.shared.v4.b32 [rows], {", numbered(i, 4), "};\"\n");
+    inputs += cat(i == 0 ? "" : i % 4 == 0 ? ",\n        " : ", ", "\"r\"(pairs[", i, "])");
+  }
+  return cat(
+      "template <>\nDEVICE void keep_operand<", elements, ">(const void* registers) {\n",
+      "  const u32* pairs = static_cast<const u32*>(registers);\n"
+      "  asm volatile(\n      \"{ .reg .pred never; .reg .b32 rows; bra.uni test; again:\"\n",
+      reads,
+      "      \" test: mov.u32 rows, %%nctaid.y; setp.eq.u32 never, rows, 0;\"\n"
+      "      \" @never bra.uni again; }\"\n      :\n      : ",
+      inputs, ");\n}\n");
+}
+
 }  // namespace
 
 Block lower_wgmma(const Gemm& gemm, Threads& threads) {
@@ -140,6 +159,8 @@ std::string define_wgmma_wrappers(const Kernel& kernel) {
     const Node& wrapper = *evaluation->call;
     if (wrapper.name.starts_with("wgmma_ss") || wrapper.name.starts_with("wgmma_rs"))
       definitions.insert(define_wrapper(wrapper));
+    if (wrapper.name == "keep_operand")
+      definitions.insert(define_keeper(wrapper.template_arguments[0]));
   });
   return join(definitions, "");
 }

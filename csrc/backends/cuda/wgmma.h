@@ -11,7 +11,7 @@ namespace tlt {
 Block lower_wgmma(const Gemm& gemm, Threads& threads);
 Block lower_await(const Await& await, Threads& threads);
 
-/// The inline PTX of each wgmma wrapper that a thread-level kernel calls.
+/// The inline PTX of each wgmma and `keep_operand` that a thread-level kernel calls.
 std::string define_wgmma_wrappers(const Kernel& kernel);
 
 }  // namespace tlt

@@ -130,6 +130,8 @@ DEVICE void wgmma_wait(SITE) {
 }
 template <int N, class T>
 DEVICE void pin(T*) {}
+template <int N>
+DEVICE void keep_operand(const void*) {}
 
 #define DEFINE_WGMMA(T, element)                                                                  \
   template <int N, int TransposeA, int TransposeB>                                                \

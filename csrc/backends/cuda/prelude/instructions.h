@@ -363,6 +363,11 @@ DEVICE void wgmma_wait() {
       " setp.eq.u32 never, rows, 0; @never bra.uni again; }");
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
+// Reads N elements, as far as ptxas can tell: the loop runs while the grid has no rows.
+// backends/cuda/keep_operands.h says why. The back end appends a definition for each N in use.
+template <int N>
+DEVICE void keep_operand(const void* registers);
+
 // Keeps the compiler from moving these registers' uses across a fence or a wait.
 template <int N, class T>
 DEVICE void pin(T* registers) {
