@@ -64,6 +64,17 @@ Names variables_following(const Block& block, const std::string& name) {
   return following;
 }
 
+bool is_revisited(const Buffer& tensor, const Kernel& kernel) {
+  int writers = 0;
+  int readers = 0;
+  for (const Buffer& other : kernel.signature->tensors) {
+    if (!may_overlap(tensor, other)) continue;
+    writers += count_writers(kernel.body, other.name);
+    readers += count_readers(kernel.body, other.name);
+  }
+  return writers > 0 && writers + readers > 1;
+}
+
 int count_writers(const Block& block, const std::string& buffer) {
   return count_with(&Effects::writes, block, buffer);
 }

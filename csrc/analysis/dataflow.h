@@ -31,6 +31,10 @@ bool has_stable_operands(const Stmt& stmt, const Kernel& kernel, const Names& un
 /// A variable, and the lets and loop indices whose values depend on it.
 Names variables_following(const Block& block, const std::string& name);
 
+/// Whether two of the kernel's statements may touch one element of a tensor, one of them to write
+/// it, or one statement may both read and write it.
+bool is_revisited(const Buffer& tensor, const Kernel& kernel);
+
 /// How many statements write a buffer, and how many read it.
 int count_writers(const Block& block, const std::string& buffer);
 int count_readers(const Block& block, const std::string& buffer);

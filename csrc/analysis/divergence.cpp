@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "ir/printer.h"
+#include "support/error.h"
 
 namespace tlt {
 namespace {
@@ -46,10 +48,6 @@ Names divergent_names(const Kernel& kernel) {
                 [&](const std::string& name) { return !outside.reads.contains(name); });
   Names divergent;
   include_locals(in_parallel.writes, kernel, divergent);
-  walk(kernel.body, [&](const Stmt& stmt) {
-    if (const auto* store = stmt.as<Store>(); store != nullptr && !store->previous.empty())
-      divergent.insert(store->previous);
-  });
   if (!kernel.thread.empty()) divergent.insert(kernel.thread);
   for (size_t before = 0; before != divergent.size();) {
     before = divergent.size();
@@ -63,6 +61,21 @@ bool diverges(const Stmt& stmt, const Names& divergent) {
     return intersect(names_in(stmt), divergent);
   return std::ranges::any_of(
       exprs_of(stmt), [&](const Expr* expr) { return intersect(names_in(*expr), divergent); });
+}
+
+void verify_convergence(const Kernel& kernel) {
+  const Names divergent = divergent_names(kernel);
+  if (divergent.empty()) return;
+  walk(kernel.body, [&](const Stmt& outer) {
+    if (blocks_of(outer).empty() || !diverges(outer, divergent)) return;
+    walk(outer, [&](const Stmt& stmt) {
+      const auto* reduce = stmt.as<Reduce>();
+      if (is_scalar(stmt) || stmt.as<Parallel>() || (reduce != nullptr && reduce->scratch.empty()))
+        return;
+      fail(stmt.location, "`", headline(kernel, stmt), "` needs the whole block, but warps can ",
+           "differ on `", headline(kernel, outer), "`");
+    });
+  });
 }
 
 }  // namespace tlt

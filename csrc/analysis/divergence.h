@@ -14,4 +14,9 @@ Names divergent_names(const Kernel& kernel);
 /// any other statement anywhere.
 bool diverges(const Stmt& stmt, const Names& divergent);
 
+/// Throws a UserError if a branch or a loop on which warps can differ holds anything that needs
+/// other warps: a barrier, a gemm, a copy, a handoff, or a reduction through shared memory.
+/// Requires: the tile level of a GPU, after `spread_threads`.
+void verify_convergence(const Kernel& kernel);
+
 }  // namespace tlt

@@ -65,14 +65,27 @@ Effects effects_of(const Block& block) {
   return effects;
 }
 
+Effects with_aliases(Effects effects, const Kernel& kernel) {
+  for (const Buffer& tensor : kernel.signature->tensors) {
+    if (tensor.memory == 0 || !effects.writes.contains(tensor.name)) continue;
+    for (const Buffer& other : kernel.signature->tensors) {
+      if (may_overlap(tensor, other)) effects.writes.insert(other.name);
+    }
+  }
+  return effects;
+}
+
+Names changing_buffers(const Kernel& kernel) {
+  return with_aliases(effects_of(kernel.body), kernel).writes;
+}
+
 bool is_stable(const Expr& value, const Kernel& kernel) {
   const Names loaded = own_effects({Evaluate{value}}).reads;
   if (loaded.empty()) return true;
   const auto is_tensor = [&](const std::string& name) {
     return kernel.buffer(name).space == Space::Global;
   };
-  return std::ranges::all_of(loaded, is_tensor) &&
-         !intersect(loaded, effects_of(kernel.body).writes);
+  return std::ranges::all_of(loaded, is_tensor) && !intersect(loaded, changing_buffers(kernel));
 }
 
 }  // namespace tlt

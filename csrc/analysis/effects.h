@@ -26,8 +26,14 @@ Effects effects_of(const Block& block);
 /// Without them.
 Effects own_effects(const Stmt& stmt);
 
+/// A caller may pass overlapping tensors under several names. This counts a write to one of them
+/// as a write to all, which every question about a tensor's order of accesses needs.
+Effects with_aliases(Effects effects, const Kernel& kernel);
+/// The buffers whose contents may change while the kernel runs.
+Names changing_buffers(const Kernel& kernel);
+
 /// Whether a value is the same whenever and in whichever thread it is computed, given its
-/// variables: it loads only from tensors that the kernel never writes.
+/// variables: it loads only from tensors that never change.
 bool is_stable(const Expr& value, const Kernel& kernel);
 
 }  // namespace tlt

@@ -11,6 +11,8 @@
 #include "passes/accept_layouts.h"
 #include "passes/bind.h"
 #include "passes/hoist_conditions.h"
+#include "passes/order_steps.h"
+#include "passes/read_first.h"
 #include "passes/settle_atomics.h"
 #include "passes/spread_threads.h"
 #include "passes/start_sums.h"
@@ -21,9 +23,12 @@ namespace {
 KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.run("accept_layouts", accept_layouts);
   pipeline.run("hoist_conditions", hoist_conditions);
+  pipeline.run("read_first", read_first);
+  pipeline.converges = pipeline.context.target.platform != Platform::Cpu;
   pipeline.run("spread_threads", spread_threads);
   pipeline.run("settle_atomics", settle_atomics);
-  pipeline.run("start_sums", start_sums);
+  pipeline.run("order_steps", order_steps);
+  pipeline.optimize("start_sums", start_sums);
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:
       return compile_for_cuda(pipeline);

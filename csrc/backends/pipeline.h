@@ -14,8 +14,13 @@ struct Pipeline {
   Context context;
   const PassObserver& observer;
   Level level = Level::Tile;
+  /// Whether all warps of a block must reach whatever needs them all. It holds on a GPU, once code
+  /// for single threads has become parallel loops.
+  bool converges = false;
 
   void run(const std::string& name, Pass pass);
+  /// For a pass without which the kernel would only be slower.
+  void optimize(const std::string& name, Pass pass);
   /// For the pass that leaves the kernel at the thread level.
   void lower(const std::string& name, Pass pass);
 };

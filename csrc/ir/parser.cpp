@@ -138,6 +138,11 @@ class Parser : ExprParser {
       declared.strides = exprs("[", "]");
     }
     if (flag("align")) declared.alignment = count();
+    if (flag("memory")) {
+      declared.memory = count();
+      tokens.expect("view");
+      declared.view = count(0);
+    }
     declared.layout = layout();
     if (flag("ring")) declared.ring = count();
     declared.multicast = flag("multicast");

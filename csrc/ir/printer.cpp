@@ -76,6 +76,7 @@ std::string buffer_text(const Buffer& buffer) {
       buffer.space, " ", buffer.name, ": ", buffer.element, "[", join(buffer.sizes), "]",
       flag(buffer.space == Space::Global, cat("strides [", join(buffer.strides), "]")),
       flag(buffer.alignment > 0, cat("align ", buffer.alignment)),
+      flag(buffer.memory > 0, cat("memory ", buffer.memory, " view ", buffer.view)),
       buffer.layout ? cat(" layout ", *buffer.layout) : "",
       flag(buffer.ring > 0, cat("ring ", buffer.ring)), flag(buffer.multicast, "multicast"),
       flag(buffer.alternates, "alternates"), flag(buffer.ahead > 0, cat("ahead ", buffer.ahead)),

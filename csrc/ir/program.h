@@ -21,6 +21,8 @@ struct Buffer {
   Exprs sizes;
   Exprs strides{};    ///< Of a global tensor.
   int alignment = 0;  ///< Of its address, in bytes, where more is known than the type's.
+  int memory = 0;     ///< Tensors with one number above 0 may overlap.
+  int view = 0;       ///< Those that also share this number have the same elements.
   std::optional<Layout> layout{};  ///< Of a fragment or of a shared tile.
   int ring = 0;                    ///< The slots of a shared tile that a producer fills.
   bool multicast = false;          ///< Each block of a cluster loads part of a slot, for them all.
@@ -121,6 +123,15 @@ struct Program {
   std::shared_ptr<const Signature> signature;
   std::vector<Kernel> kernels;
 };
+
+/// Whether the two are one buffer, or tensors that may share memory.
+inline bool may_overlap(const Buffer& a, const Buffer& b) {
+  return a.name == b.name || (a.memory > 0 && a.memory == b.memory);
+}
+/// Whether equal indices name the same element in both.
+inline bool are_same_view(const Buffer& a, const Buffer& b) {
+  return may_overlap(a, b) && a.view == b.view;
+}
 
 std::string to_text(Space space);
 

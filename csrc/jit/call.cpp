@@ -7,8 +7,9 @@ size_t Key::hash() const {
   const auto mix = [&](int64_t value) { hash = (hash ^ value) * 0x9e3779b97f4a7c15U; };
   for (int i = 0; i < constant_count; ++i) mix(constants[i].value);
   for (int i = 0; i < tensor_count; ++i) {
-    const auto& [unit_dimension, aligned, whole_vectors, short_strides] = tensors[i];
-    mix(8 * unit_dimension + (aligned ? 4 : 0) + (whole_vectors ? 2 : 0) + (short_strides ? 1 : 0));
+    const auto& [unit_dimension, aligned, whole_vectors, short_strides, memory, view] = tensors[i];
+    const int flags = (aligned ? 4 : 0) + (whole_vectors ? 2 : 0) + (short_strides ? 1 : 0);
+    mix(((memory * kMaxTensors + view) * kMaxRank + unit_dimension) * 8 + flags);
   }
   return hash;
 }

@@ -52,6 +52,7 @@ class Call {
   void bind(const char* name, DType type) { bind(name, static_cast<int64_t>(type)); }
   /// The tile sizes that every shipped program has, and the options.
   void bind(const Configuration& configuration);
+  void bind(const Options& options) { key_.options = options; }
 
   // Tensors and scalars are each added in the program's order.
   void add_tensor(const TensorArgument& tensor, const TensorClass& tensor_class);

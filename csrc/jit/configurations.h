@@ -21,6 +21,7 @@ struct Trial {
   std::optional<Configuration> configuration;  ///< To use, whatever the problem.
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
+  Options options{};  ///< For users' programs, which have no configuration.
   /// The last call's.
   std::optional<Problem> problem{};
   Device device{};

@@ -57,13 +57,14 @@ EntryKey entry_key(const Key& key, const Device& device) {
       cat(key.program->name, "-", device.target->name, device.simulated ? "-simulated" : "");
   std::string text = cat(label, "\n", source_digest(), "\n");
   for (const auto& [name, value] : constants) text += cat(name, " = ", value, "\n");
-  for (const auto& [unit_dimension, aligned, whole_vectors, short_strides] : tensors) {
-    text +=
-        cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides, "\n");
+  for (const auto& [unit_dimension, aligned, whole_vectors, short_strides, memory, view] :
+       tensors) {
+    text += cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides,
+                " ", memory, " ", view, "\n");
   }
-  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die] = options;
+  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die, optimizes] = options;
   text += cat("options ", holds, " ", join(cluster, " "), " ", occupancy, " ", waves, " ",
-              matrix_size, " ", by_die, "\n");
+              matrix_size, " ", by_die, " ", optimizes, "\n");
   return {label, cat(text, key.program->ir)};
 }
 

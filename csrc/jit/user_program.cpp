@@ -8,7 +8,9 @@
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "jit/configurations.h"
 #include "jit/once_map.h"
+#include "jit/overlaps.h"
 #include "jit/tensor_class.h"
 #include "passes/bind.h"
 #include "support/error.h"
@@ -128,10 +130,15 @@ Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_
   const Arguments arguments{tensors, call.arguments(1).scalars};
   for (size_t i = 0; i < tensors.size(); ++i) check_shape(tensors_[i], tensors[i], arguments);
   for (size_t i = 0; i < tensors.size(); ++i) settle_strides(tensors_[i], tensors[i], arguments);
+  std::array<TensorClass, kMaxTensors> classes;
+  std::bitset<kMaxTensors> written;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const TensorClass found = classify_as(tensors_[i], tensors[i]);
-    call.add_tensor(tensors[i], found);
+    classes[i] = classify_as(tensors_[i], tensors[i]);
+    written[i] = tensors_[i].written;
   }
+  note_overlaps(tensors, written, classes);
+  for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor(tensors[i], classes[i]);
+  if (const Trial* trial = current_trial()) call.bind(trial->options);
   return call;
 }
 

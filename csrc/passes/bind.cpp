@@ -80,6 +80,7 @@ class Binder {
         symbol->multiple = std::lcm(symbol->multiple, kVectorBytes / element);
     };
     if (known.aligned) tensor.alignment = kVectorBytes;
+    if (known.memory > 0) std::tie(tensor.memory, tensor.view) = std::tie(known.memory, known.view);
     for (int i = 0; i < std::min<int>(tensor.rank(), static_cast<int>(tensor.strides.size()));
          ++i) {
       const Expr& stride = tensor.strides[i];

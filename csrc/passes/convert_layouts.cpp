@@ -7,6 +7,7 @@
 #include "analysis/effects.h"
 #include "passes/gemm_plans.h"
 #include "passes/infer_layouts.h"
+#include "passes/share_scalars.h"
 #include "passes/tile_loops.h"
 #include "support/arithmetic.h"
 
@@ -64,6 +65,18 @@ void give_scratch(Reduce& reduce, Kernel& kernel) {
       kernel.add_buffer(reduce.result.buffer + "_scratch", Space::Shared, dtype, shape).name;
 }
 
+/// Whether replicas of an iteration could compute different values. Only the first of them writes
+/// memory, so the others might load what it has stored, and they miss what its atomic adds find.
+bool replicas_may_differ(const Parallel& loop, const Kernel& kernel, const Context& context) {
+  if (replica_digits(*loop.layout, Axis::Warp, context.warps(kernel)).empty() &&
+      replica_digits(*loop.layout, Axis::Lane, context.target.lanes).empty())
+    return false;
+  const Effects effects = with_aliases(effects_of(loop.body), kernel);
+  return std::ranges::any_of(effects.writes, [&](const std::string& name) {
+    return kernel.buffer(name).space <= Space::Shared && effects.reads.contains(name);
+  });
+}
+
 Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
   Block before;
   Block after;
@@ -80,7 +93,14 @@ Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
   };
 
   if (const auto* loop = stmt.as<Parallel>()) {
+    const bool first_replica_decides = replicas_may_differ(*loop, kernel, context);
     for (const auto& [name, use] : fragment_uses(*loop, kernel)) {
+      if (use.written && first_replica_decides) {
+        context.note(stmt.location, "`", name,
+                     "` goes through shared memory: its loop updates memory that it reads");
+        spill(stmt, name, kernel, before, after);
+        continue;
+      }
       const Layout needed = loop->layout->select(*use.dimensions);
       if (kernel.buffer(name).layout->same_threads(needed)) continue;
       rename_buffer(stmt, name, converted(name, needed, true, use.written));

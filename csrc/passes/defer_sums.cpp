@@ -41,7 +41,8 @@ bool stays_linear(const Reduce& sum, const Block& body, const Names& shares) {
     const Effects effects = own_effects(stmt);
     if (stmt.as<Reduce>() == &sum || !effects.conflicts_with({{}, shares})) return;
     const auto* store = stmt.as<Store>();
-    linear = linear && store != nullptr && is_linear(store->value, shares);
+    linear = linear && store != nullptr && shares.contains(store->buffer) &&
+             is_linear(store->value, shares);
   });
   return linear;
 }
@@ -71,7 +72,7 @@ bool is_temporary(const std::string& fragment, const Reduce& sum, const Block& b
 Block defer(Reduce& sum, const Block& block, size_t position, const Kernel& kernel) {
   const Block& body = block[position].as<For>()->body;
   const Names shares = shares_of(sum, body);
-  if (!stays_linear(sum, body, shares)) return {};
+  if (!is_float(kernel.dtype(sum.source)) || !stays_linear(sum, body, shares)) return {};
   Block totals;
   for (const std::string& name : shares) {
     const Buffer& share = kernel.buffer(name);

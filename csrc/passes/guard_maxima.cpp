@@ -68,6 +68,12 @@ Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel&
   return block;
 }
 
+bool writes_memory(const Block& block, const Kernel& kernel) {
+  return std::ranges::any_of(effects_of(block).writes, [&](const std::string& name) {
+    return kernel.buffer(name).space <= Space::Shared;
+  });
+}
+
 void guard_in(Block& block, Kernel& kernel, Context& context) {
   for (size_t position = 0; position + 1 < block.size(); ++position) {
     const auto stmt = block.begin() + static_cast<ptrdiff_t>(position);
@@ -83,6 +89,11 @@ void guard_in(Block& block, Kernel& kernel, Context& context) {
     });
     Block rare(stmt + 1, end);
     if (count_readers(rare, top.name) != count_readers(kernel.body, top.name)) continue;
+    if (writes_memory(rare, kernel)) {
+      context.note(stmt->location, "declined to guard `", top.name,
+                   "`: what depends on it writes memory, for which all warps may have to meet");
+      continue;
+    }
 
     context.note(stmt->location, "threads combine `", top.name, "` only when it passes `", limit,
                  "`");

@@ -19,7 +19,7 @@ namespace tlt {
 
 /// Requires: `convert_layouts`.
 /// Ensures: a maximum within warps is so guarded if only the parallel loops just after it read it,
-/// each wholly under the same comparison. No value changes.
+/// each wholly under the same comparison, and they write only registers. No value changes.
 void guard_maxima(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -179,13 +179,7 @@ class Regularizer {
     for (const std::string& name : irregular) {
       context_.note(stmt.location, "`", name,
                     "` goes through shared memory: its indices are irregular");
-      const Buffer& fragment = kernel_.buffer(name);
-      const Buffer& shared =
-          kernel_.add_buffer(name + "_spill", Space::Shared, fragment.dtype(), fragment.shape());
-      before.push_back({Copy{fragment.whole(), shared.whole()}});
-      if (effects_of(stmt).writes.contains(name))
-        after.push_back({Copy{shared.whole(), fragment.whole()}});
-      rename_buffer(stmt, name, shared.name);
+      spill(stmt, name, kernel_, before, after);
     }
     before.push_back(std::move(stmt));
     append(before, std::move(after));

@@ -7,6 +7,28 @@
 
 namespace tlt {
 
+namespace {
+
+/// Passes what each of the block's own atomic adds found through a cell of shared memory.
+void share_previous(Block& block, Kernel& kernel) {
+  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    if (stmt->as<Parallel>() != nullptr) continue;
+    for (Block* inner : blocks_of(*stmt)) share_previous(*inner, kernel);
+    auto* add = stmt->as<Store>();
+    if (add == nullptr || add->previous.empty()) continue;
+    const DType type = kernel.buffer(add->previous).dtype();
+    const std::string found = kernel.add_buffer("found", Space::Local, type, {1}).name;
+    Buffer& cell = kernel.add_buffer(add->previous + "_cell", Space::Shared, type, {1});
+    cell.transient = true;
+    const Store learn{std::exchange(add->previous, found), {0}, load(cell.name, type, {0})};
+    const Store tell{cell.name, {0}, load(found, type, {0})};
+    stmt->node = Parallel{{{kernel.fresh_name("e"), 1}}, {*stmt, {tell}}};
+    stmt = block.insert(stmt + 1, {learn, stmt->location});
+  }
+}
+
+}  // namespace
+
 void settle_atomics(Kernel& kernel, Context& context) {
   update(kernel.body, [&](Stmt& stmt) {
     if (const auto* copy = stmt.as<Copy>();
@@ -37,6 +59,7 @@ void settle_atomics(Kernel& kernel, Context& context) {
     }
     return {std::move(stmt)};
   });
+  if (context.target.platform != Platform::Cpu) share_previous(kernel.body, kernel);
 }
 
 }  // namespace tlt

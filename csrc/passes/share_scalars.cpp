@@ -64,4 +64,14 @@ bool share_scalar_fragments(const Block& block, Kernel& kernel, Context& context
   return moved;
 }
 
+void spill(Stmt& stmt, const std::string& fragment, Kernel& kernel, Block& before, Block& after) {
+  const Buffer& held = kernel.buffer(fragment);
+  const Buffer& shared =
+      kernel.add_buffer(fragment + "_spill", Space::Shared, held.dtype(), held.shape());
+  before.push_back({Copy{held.whole(), shared.whole()}});
+  if (effects_of(stmt).writes.contains(fragment))
+    after.push_back({Copy{shared.whole(), held.whole()}});
+  rename_buffer(stmt, fragment, shared.name);
+}
+
 }  // namespace tlt

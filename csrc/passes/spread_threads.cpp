@@ -64,7 +64,7 @@ class Spreader {
       const bool has_effect = inner.as<Store>() != nullptr || inner.as<Print>() != nullptr;
       all = all && is_scalar(inner) && (!has_effect || diverges(inner, divergent_));
     });
-    const Effects effects = effects_of(stmt);
+    const Effects effects = with_aliases(effects_of(stmt), kernel_);
     return all && std::ranges::none_of(effects.writes, [&](const std::string& name) {
              return effects.reads.contains(name) && kernel_.buffer(name).space != Space::Local;
            });

@@ -15,6 +15,7 @@ Stmt for_each_element(const Buffer& fragment, Kernel& kernel,
 Expr either_eagerly(const Expr& a, const Expr& b);
 
 /// Runs `body` if `holds`, given its indices, for any element of `fragment` in the warp.
+/// Warps may then part, so `body` must not write memory: that could call for a barrier inside it.
 Block if_any_in_warp(const Buffer& fragment, const std::function<Expr(const Exprs&)>& holds,
                      Block body, Kernel& kernel);
 

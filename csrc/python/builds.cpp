@@ -46,6 +46,10 @@ void bind_specializations(py::module_& module) {
       .def_readonly("aligned", &TensorClass::aligned)
       .def_readonly("whole_vectors", &TensorClass::whole_vectors)
       .def_readonly("short_strides", &TensorClass::short_strides);
+  py::class_<Options>(module, "Options")
+      .def_readwrite("holds_operands", &Options::holds_operands)
+      .def_readwrite("cluster", &Options::cluster)
+      .def_readwrite("optimizes", &Options::optimizes);
   py::class_<Specialization>(module, "Specialization")
       .def(py::init<decltype(Specialization::constants), decltype(Specialization::tensors)>(),
            "constants"_a, "tensors"_a)

@@ -120,6 +120,7 @@ void bind_tuning(py::module_& module) {
              return jit::Trial{task.parse(given), until};
            }),
            "task"_a, "configuration"_a, "until"_a = Until::Launched)
+      .def_readwrite("options", &jit::Trial::options)
       .def_property_readonly("task", [](const jit::Trial& self) -> std::optional<Task> {
         if (!self.problem) return std::nullopt;
         return Task{*self.problem, self.device.target, self.device.processors};

@@ -8,18 +8,6 @@
 namespace tlt::runtime {
 namespace {
 
-/// From the first element to the end of the last.
-size_t bytes_spanned(const TensorArgument& tensor) {
-  if (tensor.data == nullptr) return 0;
-  int64_t last = 0;
-  for (int dimension = 0; dimension < tensor.rank; ++dimension) {
-    if (tensor.sizes[dimension] == 0) return 0;
-    invariant(tensor.strides[dimension] >= 0, "a tensor has a negative stride");
-    last += (tensor.sizes[dimension] - 1) * tensor.strides[dimension];
-  }
-  return (last + 1) * size_in_bytes(tensor.dtype);
-}
-
 /// The index of each tensor that a kernel takes, and whether any writes it.
 std::map<size_t, bool> tensors_taken(std::span<const KernelPlan* const> kernels) {
   using Kind = ParameterPlan::Kind;
@@ -35,6 +23,17 @@ std::map<size_t, bool> tensors_taken(std::span<const KernelPlan* const> kernels)
 }
 
 }  // namespace
+
+size_t bytes_spanned(const TensorArgument& tensor) {
+  if (tensor.data == nullptr) return 0;
+  int64_t last = 0;
+  for (int dimension = 0; dimension < tensor.rank; ++dimension) {
+    if (tensor.sizes[dimension] == 0) return 0;
+    invariant(tensor.strides[dimension] >= 0, "a tensor has a negative stride");
+    last += (tensor.sizes[dimension] - 1) * tensor.strides[dimension];
+  }
+  return (last + 1) * size_in_bytes(tensor.dtype);
+}
 
 Staging::Staging(GpuMemory& memory, std::span<const KernelPlan* const> kernels,
                  const Arguments& host)

@@ -10,6 +10,9 @@
 
 namespace tlt::runtime {
 
+/// From the first element to the end of the last.
+size_t bytes_spanned(const TensorArgument& tensor);
+
 /// A tensor travels as every byte from its first element to its last. It keeps its strides and its
 /// address modulo GpuMemory::kAlignment, and so its class. Tensors that overlap share one copy.
 class Staging {

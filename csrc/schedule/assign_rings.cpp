@@ -40,7 +40,7 @@ class RingAssigner {
       : kernel_(kernel),
         context_(context),
         unstable_(unstable_variables(kernel)),
-        written_(effects_of(kernel.body).writes) {}
+        written_(changing_buffers(kernel)) {}
 
   /// `predictable` says whether the producer can follow the control flow around the block.
   void assign(Block& block, int depth, bool predictable) {

@@ -3,13 +3,14 @@
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "analysis/divergence.h"
 
 namespace tlt {
 namespace {
 
 class BarrierPlacer {
  public:
-  explicit BarrierPlacer(const Kernel& kernel) {
+  explicit BarrierPlacer(const Kernel& kernel) : divergent_(divergent_names(kernel)) {
     for (const Buffer& tile : kernel.buffers) {
       if (tile.space != Space::Shared || tile.ring > 0 || tile.ahead > 0) continue;
       if (tile.alternates) alternating_.insert(tile.name);
@@ -22,10 +23,8 @@ class BarrierPlacer {
     }
     // A tensor matters only if one statement's writes can meet another's accesses.
     for (const Buffer& tensor : kernel.signature->tensors) {
-      const int writers = count_writers(kernel.body, tensor.name);
-      if (writers > 1 || (writers == 1 && count_readers(kernel.body, tensor.name) > 0)) {
-        aliases_[tensor.name] = {tensor.name};
-      }
+      if (is_revisited(tensor, kernel))
+        aliases_[tensor.name] = with_aliases({{}, {tensor.name}}, kernel).writes;
     }
   }
 
@@ -34,7 +33,10 @@ class BarrierPlacer {
     Block result;
     for (Stmt& stmt : block) {
       const bool is_leaf = stmt.as<Parallel>() != nullptr;
-      const Effects effects = visible(is_leaf ? effects_of(stmt) : own_effects(stmt));
+      // Only some warps may enter such a branch, so what it waits for comes before it.
+      const bool parts_warps = stmt.as<If>() != nullptr && diverges(stmt, divergent_);
+      const Effects effects =
+          visible(is_leaf || parts_warps ? effects_of(stmt) : own_effects(stmt));
       if (stmt.as<Barrier>() != nullptr) {
         pending = {};
       } else if (effects.conflicts_with(in_the_way_of(stmt, pending))) {
@@ -42,7 +44,8 @@ class BarrierPlacer {
         pending = {};
       }
       pending.include(effects);
-      if (!is_leaf) place_inside(stmt, pending);
+      Effects nothing;  // If its statements must wait for one another, the verifier objects.
+      if (!is_leaf) place_inside(stmt, parts_warps ? nothing : pending);
       result.push_back(std::move(stmt));
     }
     block = std::move(result);
@@ -80,6 +83,7 @@ class BarrierPlacer {
     return result;
   }
 
+  Names divergent_;
   std::map<std::string, Names> aliases_;
   Names alternating_;
 };

@@ -32,7 +32,7 @@ size_t before_first_use(const Block& body, size_t commit) {
 }  // namespace
 
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
-  const Names written = effects_of(kernel.body).writes;
+  const Names written = changing_buffers(kernel);
   for (size_t i = 0; i + 1 < body.size(); ++i) {
     const auto* fetch = body[i].as<Copy>();
     const auto* commit = body[i + 1].as<Copy>();

@@ -100,7 +100,7 @@ class Streamer {
     if (tensor.dtype() != tile.dtype() || staged.dtype() != tile.dtype() ||
         body[fetch + 1].as<Copy>()->target != tile.whole())
       return "it converts, or fills part of a tile";
-    if (count_writers(kernel_.body, tensor.name) > 0) return "the kernel also writes its source";
+    if (changing_buffers(kernel_).contains(tensor.name)) return "the kernel also writes its source";
     const Block after(body.begin() + static_cast<ptrdiff_t>(fetch), body.end());
     if (count_writers(kernel_.body, tile.name) != 1 ||
         count_readers(after, tile.name) != count_readers(kernel_.body, tile.name))

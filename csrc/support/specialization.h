@@ -19,6 +19,10 @@ struct TensorClass {
   bool whole_vectors = false;
   /// The last two strides are below kShortStrideBytes, so 32 bits reach all of a tile.
   bool short_strides = false;
+  /// Tensors with one number above 0 may overlap, and the program writes at least one of them.
+  int8_t memory = 0;
+  /// Among those, tensors with one number have the same address, type, sizes and strides.
+  int8_t view = 0;
 
   static constexpr int64_t kShortStrideBytes = int64_t{1} << 21;
 
@@ -36,6 +40,7 @@ struct Options {
   int8_t waves_per_simd = 1;  ///< The fewest that AMD's register allocator must leave room for.
   int8_t matrix_size = 0;     ///< The rows of the preferred matrix instruction, or 0 to infer them.
   bool groups_by_die = true;  ///< Neighbouring tiles go to one die.
+  bool optimizes = true;      ///< Otherwise only the passes run that a kernel cannot do without.
 
   bool operator==(const Options&) const = default;
 };

@@ -21,7 +21,8 @@ TensorArgument tensor(const Numbers& sizes, const Numbers& strides, int byte_off
 }
 
 std::string class_of(TensorArgument argument) {
-  const auto [unit_dimension, aligned, whole_vectors, short_strides] = classify(argument);
+  const auto [unit_dimension, aligned, whole_vectors, short_strides, memory, view] =
+      classify(argument);
   return cat("unit ", unit_dimension, aligned ? " aligned" : "", whole_vectors ? " whole" : "");
 }
 

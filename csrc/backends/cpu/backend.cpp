@@ -76,9 +76,9 @@ KernelPlan compile_for_cpu(Pipeline& pipeline) {
   // Asked now, because a routine's pointers do not say which of them it writes.
   const Names written = effects_of(pipeline.kernel.body).writes;
 
-  pipeline.run("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
-  pipeline.run("stage_accesses", cpu::stage_accesses);
-  pipeline.run("merge_tiles", cpu::merge_tiles);
+  pipeline.optimize("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
+  pipeline.optimize("stage_accesses", cpu::stage_accesses);
+  pipeline.optimize("merge_tiles", cpu::merge_tiles);
   pipeline.run("stage_operands", cpu::stage_operands);
 
   pipeline.run("widen_tiles", cpu::widen_tiles);

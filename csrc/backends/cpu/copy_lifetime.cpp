@@ -17,7 +17,7 @@ std::vector<size_t> readers_of_copy(const Kernel& kernel, const Block& block, si
   unchanged.insert(tile.name);
   std::vector<size_t> readers;
   for (size_t later = position + 1; later < block.size(); ++later) {
-    const Effects effects = effects_of(block[later]);
+    const Effects effects = with_aliases(effects_of(block[later]), kernel);
     if (intersect(effects.writes, unchanged)) break;
     if (!effects.reads.contains(tile.name)) continue;
     readers.push_back(later);

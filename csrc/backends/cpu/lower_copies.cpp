@@ -72,14 +72,24 @@ class CopyLowering {
       }
     }
     clip_.narrow_to(kernel_.buffer(source_.buffer), source_);
-    Block block =
-        when(negation(clip_.keeps(shape_)), {{Fill{target_, zero(kernel_.dtype(target_))}}});
+    Block block = when(negation(clip_.keeps(shape_)), {clear_target()});
     clip_.narrow_to(kernel_.buffer(target_.buffer), target_);
     append(block, when(clip_.keeps(std::vector<int64_t>(shape_.size(), 1)), planes({})));
     return block;
   }
 
  private:
+  /// Only up to its own ends, of which a fill knows nothing.
+  Stmt clear_target() {
+    const Buffer& buffer = kernel_.buffer(target_.buffer);
+    const Expr nothing = zero(buffer.dtype());
+    if (buffer.space != Space::Global) return {Fill{target_, nothing}};
+    return for_each_element(kernel_, shape_, [&](const Exprs& at) -> Stmt {
+      return {If{in_range(cut_at_ends(buffer, target_), target_.indices(at)),
+                 {store_to(kernel_, target_, at, nothing)}}};
+    });
+  }
+
   [[nodiscard]] bool transposes() const {
     return source_inner_ >= 0 && target_inner_ >= 0 && source_inner_ != target_inner_;
   }

@@ -26,7 +26,7 @@ Expr is_all_in_range(const Buffer& tensor, const Region& region) {
 class GemmLowering {
  public:
   GemmLowering(Kernel& kernel, Context& context)
-      : kernel_(kernel), context_(context), written_(effects_of(kernel.body).writes) {}
+      : kernel_(kernel), context_(context), written_(changing_buffers(kernel)) {}
 
   Block lower(const Block& block) {
     // The copy that each gemm takes over. It has the larger operand, if there are two.

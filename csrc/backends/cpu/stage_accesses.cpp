@@ -41,7 +41,7 @@ class Stager {
 
   Block run() && {
     for (size_t i = 0; i < body().size(); ++i) stage_store(i);
-    const Names written = effects_of(body()).writes;
+    const Names written = with_aliases(effects_of(body()), kernel_).writes;
     rewrite_exprs(body(), [&](const Expr& node) {
       return node->op == Op::Load && !written.contains(node->name) ? staged_load(node) : node;
     });
@@ -98,10 +98,11 @@ class Stager {
     if (store == nullptr || store->atomic) return;
     const std::optional<Box> box = box_of(store->buffer, store->indices);
     if (!box || box->within.size() != loop().indices.size()) return;
+    const Effects own = with_aliases({{}, {store->buffer}}, kernel_);
     for (size_t other = 0; other < body().size(); ++other) {
-      const Effects effects = effects_of(body()[other]);
+      const Effects effects = with_aliases(effects_of(body()[other]), kernel_);
       if (other < position && effects.writes.contains(store->buffer)) return;
-      if (other > position && effects.touches(store->buffer)) return;
+      if (other > position && effects.conflicts_with(own)) return;
     }
     const Region tile = add_tile(box->region);
     after_.push_back({Copy{tile, box->region}});

@@ -46,27 +46,27 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
   const Options& options = pipeline.context.options;
   const bool has_tma = pipeline.context.target.tensor_copies;
-  if (has_tma) pipeline.run("forward_stores", forward_stores);
+  if (has_tma) pipeline.optimize("forward_stores", forward_stores);
   pipeline.run("regularize", regularize);
-  if (options.holds_operands) pipeline.run("hold_operands", hold_operands);
-  if (has_tma) pipeline.run("assign_rings", assign_rings);
+  if (options.holds_operands) pipeline.optimize("hold_operands", hold_operands);
+  if (has_tma) pipeline.optimize("assign_rings", assign_rings);
   pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.
   pipeline.run("infer_layouts", infer_layouts);
   pipeline.run("convert_layouts", convert_layouts);
-  pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
-  pipeline.run("guard_masks", guard_masks);
-  pipeline.run("guard_maxima", guard_maxima);
-  pipeline.run("skip_identities", skip_identities);
-  pipeline.run("share_divisors", share_divisors);
+  pipeline.optimize("defer_sums", defer_sums);  // After conversions, which would need whole sums.
+  pipeline.optimize("guard_masks", guard_masks);
+  pipeline.optimize("guard_maxima", guard_maxima);
+  pipeline.optimize("skip_identities", skip_identities);
+  pipeline.optimize("share_divisors", share_divisors);
   pipeline.run("slice_gemms", slice_gemms);
-  pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
-  pipeline.run("stream_tiles", stream_tiles);      // These four spend the spare shared memory.
-  pipeline.run("alternate_tiles", alternate_tiles);
-  if (has_tma) pipeline.run("stage_stores", stage_stores);
-  pipeline.run("deepen_rings", deepen_rings);
-  pipeline.run("schedule_loops", schedule_loops);
+  pipeline.run("lay_out_shared", lay_out_shared);   // Now that every access is a copy.
+  pipeline.optimize("stream_tiles", stream_tiles);  // These four spend the spare shared memory.
+  pipeline.optimize("alternate_tiles", alternate_tiles);
+  if (has_tma) pipeline.optimize("stage_stores", stage_stores);
+  pipeline.optimize("deepen_rings", deepen_rings);
+  pipeline.optimize("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);
-  pipeline.run("form_clusters", form_clusters);
+  pipeline.optimize("form_clusters", form_clusters);
   pipeline.run("order_blocks", order_blocks);
   pipeline.run("split_roles", split_roles);  // Last, so that both roles have the same loops.
   pipeline.run("insert_barriers", insert_barriers);

@@ -18,9 +18,8 @@ struct Sharing {
 
 Sharing find_sharing(const Kernel& kernel, const std::string& index, int size) {
   if (!suits_persistence(kernel)) return {{}, "its blocks are not persistent"};
-  const Effects effects = effects_of(kernel.body);
   for (const Buffer& tensor : kernel.signature->tensors) {
-    if (effects.reads.contains(tensor.name) && effects.writes.contains(tensor.name))
+    if (is_revisited(tensor, kernel))
       return {{}, cat("it updates `", tensor.name, "`, so no tile may be computed twice")};
   }
 

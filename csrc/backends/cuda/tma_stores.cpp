@@ -66,8 +66,7 @@ class StoreStager {
       context_.note(location, "declined TMA for `", tensor.name, "`: ", why);
     };
     // Staged stores finish in no particular order.
-    if (count_readers(kernel_.body, tensor.name) > 0 ||
-        count_writers(kernel_.body, tensor.name) > 1 || (in_loop && !copy.atomic)) {
+    if (is_revisited(tensor, kernel_) || (in_loop && !copy.atomic)) {
       return decline("the kernel may touch the same elements again");
     }
     if (copy.atomic && !is_before_ends(copy.target).is(1)) return decline("its rows end early");

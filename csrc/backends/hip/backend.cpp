@@ -67,28 +67,28 @@ void lower(Kernel& kernel, Context& context) {
 KernelPlan compile_for_hip(Pipeline& pipeline) {
   const Names written = effects_of(pipeline.kernel.body).writes;
   pipeline.run("regularize", regularize);
-  pipeline.run("separate_operands", separate_operands);
-  pipeline.run("hold_operands", hold_operands);
-  pipeline.run("stage_loads", stage_loads);
+  pipeline.optimize("separate_operands", separate_operands);
+  pipeline.optimize("hold_operands", hold_operands);
+  pipeline.optimize("stage_loads", stage_loads);
   pipeline.run("stage_copies", stage_copies);
   pipeline.run("infer_layouts", infer_layouts);
   pipeline.run("convert_layouts", convert_layouts);
-  pipeline.run("defer_sums", defer_sums);  // After conversions, which would need whole sums.
-  pipeline.run("guard_masks", guard_masks);
-  pipeline.run("guard_maxima", guard_maxima);
-  pipeline.run("skip_identities", skip_identities);
-  pipeline.run("round_operands", round_operands);
+  pipeline.optimize("defer_sums", defer_sums);  // After conversions, which would need whole sums.
+  pipeline.optimize("guard_masks", guard_masks);
+  pipeline.optimize("guard_maxima", guard_maxima);
+  pipeline.optimize("skip_identities", skip_identities);
+  pipeline.optimize("round_operands", round_operands);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
-  pipeline.run("schedule_loops", schedule_loops);
+  pipeline.optimize("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);
   pipeline.run("order_blocks", order_blocks);
   pipeline.run("offset_blocks", offset_blocks);
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.lower("lower", lower);
   pipeline.run("remove_unused", remove_unused);
-  pipeline.run("interleave", interleave);
-  pipeline.run("pin_registers", pin_registers);
+  pipeline.optimize("interleave", interleave);
+  pipeline.optimize("pin_registers", pin_registers);
 
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
   return emit_gpu_kernel(

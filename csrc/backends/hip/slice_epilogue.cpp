@@ -62,7 +62,7 @@ Epilogue epilogue_of(const Block& body, const Layout& layout, const Kernel& kern
   Effects in_memory;
   for (; found.start > 0; --found.start) {
     const Stmt& stmt = body[found.start - 1];
-    Effects effects = effects_of(stmt);
+    Effects effects = with_aliases(effects_of(stmt), kernel);
     const Buffer* fragment = fragment_of(stmt, kernel);
     if (effects.conflicts_with(in_memory) ||
         intersect(effects.reads, effects_of(found.first).writes))

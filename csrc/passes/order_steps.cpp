@@ -1,0 +1,132 @@
+#include "passes/order_steps.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "analysis/dataflow.h"
+#include "ir/linear.h"
+
+namespace tlt {
+namespace {
+
+/// How the positions of stores change from step to step of one loop.
+class Steps {
+ public:
+  Steps(const For& loop, const Kernel& kernel)
+      : step_(loop.variable()), changing_(with_aliases(effects_of(loop.body), kernel).writes) {
+    changing_.insert(loop.name);
+    inner_ = declared_names(loop.body);
+    walk(loop.body, [&](const Stmt& stmt) {
+      const auto* let = stmt.as<Let>();
+      const auto* inner = stmt.as<For>();
+      if (let != nullptr) lets_[let->name] = let->value;
+      if (let != nullptr && changes(let->value)) changing_.insert(let->name);
+      if (let != nullptr && !varies(let->value)) inner_.erase(let->name);
+      if (inner != nullptr && changes(inner->start)) changing_.insert(inner->name);
+    });
+  }
+
+  /// Whether each step stores to the same elements from the same threads, or all to other ones.
+  [[nodiscard]] bool keep_apart(const std::vector<Range>& ranges) const {
+    return std::ranges::none_of(ranges, [&](const Range& range) { return changes(range.start); }) ||
+           std::ranges::any_of(ranges, [&](const Range& range) { return moves_on(range); });
+  }
+
+ private:
+  [[nodiscard]] bool changes(const Expr& value) const {
+    return intersect(names_in(value), changing_);
+  }
+  /// From step to step, or within one.
+  [[nodiscard]] bool varies(const Expr& value) const {
+    return changes(value) || intersect(names_in(value), inner_);
+  }
+
+  /// A position as a sum, with a few levels of the loop's lets seen through.
+  void add(Linear& sum, const Expr& value, int64_t scale, int depth) const {
+    const Linear parts = Linear::of(value);
+    for (const auto& [atom, coefficient] : parts.terms) {
+      const auto let = atom->op == Op::Variable ? lets_.find(atom->name) : lets_.end();
+      if (let != lets_.end() && depth > 0) {
+        add(sum, let->second, scale * coefficient, depth - 1);
+      } else {
+        sum.add(atom, scale * coefficient);
+      }
+    }
+  }
+
+  /// Whether one step takes a range further than everything else that varies in it can.
+  [[nodiscard]] bool moves_on(const Range& range) const {
+    constexpr int kDepth = 4;
+    Linear sum{range.start->type};
+    add(sum, range.start, 1, kDepth);
+    double stride = 0;
+    double reach = range.extent ? static_cast<double>(range.extent->integer) : 1;
+    for (const auto& [atom, coefficient] : sum.terms) {
+      const double size = std::abs(static_cast<double>(coefficient));
+      if (atom == step_) {
+        stride = size;
+      } else if (varies(atom)) {
+        reach +=
+            size * (static_cast<double>(atom->facts.max) - static_cast<double>(atom->facts.min));
+      }
+    }
+    return stride >= reach;
+  }
+
+  Expr step_;
+  Names changing_;  ///< From step to step.
+  Names inner_;     ///< The indices of inner loops, and the lets that vary.
+  Substitution lets_;
+};
+
+/// Whether several threads share a statement's stores, and two steps may store to one element.
+bool meets_itself(const Stmt& stmt, const std::vector<Steps>& loops, const Kernel& kernel) {
+  const auto collides = [&](const std::string& name, const std::vector<Range>& ranges) {
+    const Buffer& buffer = kernel.buffer(name);
+    return buffer.space == Space::Global &&
+           !std::ranges::all_of(loops,
+                                [&](const Steps& loop) { return loop.keep_apart(ranges); }) &&
+           !is_revisited(buffer, kernel);  // Then it gets its barriers anyway.
+  };
+  bool meets = false;
+  if (const auto* copy = stmt.as<Copy>())
+    return !copy->atomic && collides(copy->target.buffer, copy->target.ranges);
+  if (const auto* fill = stmt.as<Fill>()) return collides(fill->target.buffer, fill->target.ranges);
+  if (const auto* reduce = stmt.as<Reduce>())
+    return collides(reduce->result.buffer, reduce->result.ranges);
+  if (stmt.as<Parallel>() == nullptr) return false;
+  walk(stmt, [&](const Stmt& inner) {
+    const auto* store = inner.as<Store>();
+    if (store == nullptr || store->atomic) return;
+    std::vector<Range> ranges;
+    for (const Expr& index : store->indices) ranges.push_back({index});
+    meets = meets || collides(store->buffer, ranges);
+  });
+  return meets;
+}
+
+void order_in(Block& block, std::vector<Steps>& loops, const Kernel& kernel, Context& context) {
+  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    if (!loops.empty() && meets_itself(*stmt, loops, kernel)) {
+      context.note(stmt->location, "a barrier orders these stores: two steps' may overlap");
+      stmt = block.insert(stmt, {Barrier{}, stmt->location}) + 1;
+    }
+    if (stmt->as<Parallel>() != nullptr) continue;
+    const auto* loop = stmt->as<For>();
+    if (loop != nullptr) loops.emplace_back(*loop, kernel);
+    for (Block* inner : blocks_of(*stmt)) order_in(*inner, loops, kernel, context);
+    if (loop != nullptr) loops.pop_back();
+  }
+}
+
+}  // namespace
+
+void order_steps(Kernel& kernel, Context& context) {
+  if (context.target.platform == Platform::Cpu) return;
+  std::vector<Steps> loops;
+  Block body = kernel.body;  // Which tensors are revisited is a fact about the whole kernel.
+  order_in(body, loops, kernel, context);
+  kernel.body = std::move(body);
+}
+
+}  // namespace tlt
