@@ -1,22 +1,42 @@
-"""Draws legal tile programs, each with a plain interpretation of it in PyTorch.
+"""Draws legal tile programs, with their arguments and the results of a plain evaluation.
 
-Every value is a small whole number, so that each type holds it and each sum is exact. A statement
-is a pair: its IR, and a function that does the same to a dictionary of float64 tensors.
+Blocks keep to their own planes of each tensor, but for atomic adds. A draft whose values would be
+inexact, or that has too many tensors, is drawn again.
 """
 
+import math
 import random
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
-ROUND_SIZES = [16, 32, 48, 64, 64, 96, 128]
-ODD_SIZES = [1, 3, 7, 8, 24, 40, 57, 80, 192, 229, 257]
-THREADS = [1, 32, 64, 96, 128, 128, 128, 192, 256, 256, 384, 512, 1024]
-OPERAND_TYPES = ["float16", "float16", "bfloat16", "bfloat16", "float32", "int8"]
+from tile_statements import (
+    Buffer,
+    Copy,
+    Fill,
+    For,
+    Gemm,
+    If,
+    InEachThread,
+    Inexact,
+    Let,
+    Parallel,
+    Reduce,
+    Region,
+    Store,
+    run,
+)
+
+ROUND_SIZES = [16, 32, 32, 48, 64, 64, 64, 96, 128]
+ODD_SIZES = [1, 1, 1, 2, 3, 7, 8, 24, 40, 57, 80, 192, 229, 257]
+THREADS = [1, 32, 64, 96, 128, 128, 128, 128, 192, 256, 256, 256, 384, 512, 1024]
+OPERAND_TYPES = ["float16", "float16", "float16", "bfloat16", "bfloat16", "float32", "int8"]
+BLOCKS = [1] * 16 + [2] * 8 + [3] * 35 + [150]  # The last is more than a GPU has processors.
 LARGEST_TILE = 8192  # Elements.
-SHARED_BYTES = 24 * 1024  # Declared. What the compiler adds must fit the smallest target too.
-MOST_TENSORS = 14  # Before the last statement.
-BLOCKS, STEPS = 3, 4
+SHARED_BYTES = 32 * 1024  # Declared. What the compiler adds must fit the smallest target too.
+MOST_TENSORS = 20
+STEPS = 4
 
 
 @dataclass
@@ -28,15 +48,31 @@ class Tile:
     large: bool = False  # Its values may be beyond what a narrow type holds.
 
     @property
-    def wide(self):
-        return self.dtype in ("float32", "int32")
+    def whole(self):
+        return Region(self.name)
 
 
 @dataclass
 class Tensor:
+    """A view of one of the program's storages."""
+
     name: str
-    value: torch.Tensor
-    declaration: str
+    dtype: str
+    storage: int
+    shape: tuple
+    strides: tuple
+    offset: int = 0
+    is_dynamic: bool = False
+    large: bool = False
+
+    def declaration(self):
+        size = f"{self.name}_size" if self.is_dynamic else self.shape[1]
+        symbol = f"dynamic {size}: int32\n" * self.is_dynamic
+        sizes = f"[{self.shape[0]}, {size}, {self.shape[2]}]"
+        return f"{symbol}tensor {self.name}: {self.dtype}{sizes} strides {list(self.strides)}"
+
+    def view_of(self, storages):
+        return storages[self.storage].as_strided(self.shape, self.strides, self.offset)
 
 
 @dataclass
@@ -44,60 +80,25 @@ class Scope:
     tiles: list
     step: str = "0"  # A variable that is below STEPS, if the scope is in a loop.
     stages: int = 1
+    depth: int = 0
     statements: list = field(default_factory=list)
 
-    def text(self):
-        return "\n".join(text for text, _ in self.statements)
 
-    def run(self, values):
-        for _, action in self.statements:
-            action(values)
+class Draft:
+    """The names and buffers of a program that is being drawn."""
 
-
-def window(tensor, corner, shape):
-    """The slices of a tensor and of a tile that meet when the tile starts at `corner`."""
-    ends = [
-        (max(at, 0), max(at, 0, min(at + n, size)))
-        for at, n, size in zip(corner, shape, tensor.shape, strict=True)
-    ]
-    inside = tuple(slice(low, high) for low, high in ends)
-    return inside, tuple(
-        slice(low - at, high - at) for (low, high), at in zip(ends, corner, strict=True)
-    )
-
-
-class RandomProgram:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.generator = torch.Generator().manual_seed(seed)
-        pool = ROUND_SIZES if self.chance(0.6) else ROUND_SIZES + 2 * ODD_SIZES
-        self.sizes = [self.random.choice(pool) for _ in range(3)]
-        self.threads = self.random.choice(THREADS)
-        self.operand_type = self.random.choice(OPERAND_TYPES)
-        self.tensors, self.tiles, self.symbols = [], [], []
+    def __init__(self, rng):
+        self.random, self.pick = rng, rng.choice
+        self.data = np.random.default_rng(rng.getrandbits(64))
+        pool = ROUND_SIZES if self.chance(0.6) else ROUND_SIZES + ODD_SIZES
+        self.sizes = [self.pick(pool) for _ in range(3)]
+        self.threads, self.blocks = self.pick(THREADS), self.pick(BLOCKS)
+        self.operand_type = self.pick(OPERAND_TYPES)
+        self.sum_type = "int32" if self.operand_type == "int8" else "float32"
+        self.reuse = self.pick([0, 0, 0.3, 0.7])  # How often a tensor's memory is used again.
+        self.tensors, self.own_planes, self.storages, self.tiles = [], [], [], []
         self.shared_bytes = self.names = 0
         self.scope = Scope([])
-        for _ in range(self.random.randint(2, 5)):
-            self.statement(depth=0)
-        for tile in self.scope.tiles[-4:]:
-            self.store(tile)
-
-    @property
-    def ir(self):
-        declarations = [*self.symbols, *(tensor.declaration for tensor in self.tensors)]
-        tiles = [f"{t.space} {t.name}: {t.dtype}{list(t.shape)}" for t in self.tiles]
-        header = f"kernel drawn grid [block < {BLOCKS}] threads {self.threads} as thread {{"
-        return "\n".join(
-            ["program drawn {", *declarations, header, *tiles, self.scope.text(), "}}"]
-        )
-
-    def expected(self):
-        values = {tensor.name: tensor.value.double() for tensor in self.tensors}
-        for block in range(BLOCKS):
-            self.scope.run(values | {"block": block, "0": 0})
-        return values
-
-    # ---- Names ----
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -106,27 +107,159 @@ class RandomProgram:
         self.names += 1
         return f"{prefix}{self.names}"
 
-    def add(self, text, action):
-        self.scope.statements.append((text, action))
+    def add(self, *statements):
+        self.scope.statements += statements
+
+    def inner(self, draw, **changes):
+        """The statements that `draw` adds. The tiles that it makes are not used afterwards."""
+        outer = self.scope
+        inherited = {"step": outer.step, "stages": outer.stages, "depth": outer.depth + 1}
+        self.scope = Scope(list(outer.tiles), **inherited | changes)
+        draw()
+        inner, self.scope = self.scope, outer
+        return inner.statements
 
     def shape(self):
         rows, columns = self.random.choices(self.sizes, k=2)
         return (rows if rows * columns <= LARGEST_TILE else 16, columns)
 
-    def new_tile(self, shape, dtype=None, shared=0.4):
-        dtype = dtype or self.random.choice(["float32", "float32", "int32", self.operand_type])
-        size = torch.Size(shape).numel() * getattr(torch, dtype).itemsize * self.scope.stages
+    def new_tile(self, shape, dtype=None, shared=0.4, large=False):
+        dtype = dtype or self.pick(["float32", "float32", "int32", self.operand_type])
+        size = math.prod(shape) * getattr(torch, dtype).itemsize * self.scope.stages
         is_shared = self.chance(shared) and self.shared_bytes + size <= SHARED_BYTES
         self.shared_bytes += size * is_shared
-        tile = Tile(self.name("t"), tuple(shape), dtype, "shared" if is_shared else "fragment")
-        self.tiles.append(tile)
-        self.scope.tiles.append(tile)
+        space = "shared" if is_shared else "fragment"
+        self.tiles.append(Tile(self.name("t"), tuple(shape), dtype, space, large))
+        self.scope.tiles.append(self.tiles[-1])
+        return self.tiles[-1]
+
+    def filled_tile(self, shape, value, dtype="float32", shared=0.0):
+        tile = self.new_tile(shape, dtype, shared, large=True)
+        self.add(Fill(tile.whole, value))
         return tile
+
+    def local(self, dtype):
+        self.tiles.append(Tile(self.name("own"), (1,), dtype, "local"))
+        return self.tiles[-1].name
 
     def old_tile(self, fits):
         """Mostly a recent one, so that results feed the next statement."""
         tiles = [tile for tile in self.scope.tiles if fits(tile)]
-        return self.random.choice(tiles[-2:] if self.chance(0.6) else tiles) if tiles else None
+        return self.pick(tiles[-2:] if self.chance(0.6) else tiles) if tiles else None
+
+    def new_tensor(self, shape, dtype, planes=None):
+        """A plane for each block. Bands of rows differ, so that data send warps different ways."""
+        rows, columns = shape
+        strides = (1, rows) if self.chance(0.2) else (columns, 1)
+        shape, offset = (planes or self.blocks, rows, columns), self.pick([0] * 9 + [1])
+        tensor = Tensor(
+            self.name("x"), dtype, len(self.storages), shape, (rows * columns, *strides), offset
+        )
+        tensor.is_dynamic = self.chance(0.3)
+        self.storages.append(torch.zeros(offset + math.prod(shape), dtype=getattr(torch, dtype)))
+        highest = self.data.integers(-1, 4, (shape[0], rows // 16 + 1, 1)).repeat(16, 1)[:, :rows]
+        values = self.data.integers(-3, 1 + (highest if self.chance(0.5) else 3), shape)
+        tensor.view_of(self.storages).copy_(torch.from_numpy(values))
+        self.tensors.append(tensor)
+        self.own_planes += [] if planes else [tensor]
+        return tensor
+
+    def tensor(self, shape, dtype, large=False):
+        """A new one, or an earlier one under the same name or as another argument."""
+        olds = [old for old in self.own_planes if old.large == large]
+        if not olds or not self.chance(self.reuse):
+            tensor = self.new_tensor(shape, dtype)
+            tensor.large = large
+            return tensor
+        old = self.pick(olds)
+        if self.chance(0.3):
+            return old
+        (planes, rows, columns), (plane, down, across) = old.shape, old.strides
+        top, left = self.pick([(0, 0), (0, 0), (0, 0), (1, 0), (8, 0), (16, 0), (0, 1), (0, 8)])
+        top, left = top % rows, left % columns
+        shape, strides = [rows - top, columns - left], [down, across]
+        if self.chance(0.15):
+            shape, strides = shape[::-1], strides[::-1]
+        offset = old.offset + top * down + left * across
+        layout = (planes, *shape), (plane, *strides), offset
+        self.tensors.append(Tensor(self.name("x"), old.dtype, old.storage, *layout, large=large))
+        self.own_planes.append(self.tensors[-1])
+        return self.tensors[-1]
+
+    def box(self, shape, dtype, large=False, planes=None):
+        """A region of a tensor that moves with the loop's step, and may hang over any edge."""
+        rows, columns = (1, *shape) if len(shape) == 1 else shape
+        extents, moving = (rows, columns), self.random.randrange(2)
+        sizes = [n * (STEPS if i == moving else 1) for i, n in enumerate(extents)]
+        sizes = [n if self.chance(0.7) else max(1, n - self.pick([1, 5, 8])) for n in sizes]
+        tensor = self.new_tensor(sizes, dtype, 1) if planes else self.tensor(sizes, dtype, large)
+        stride = self.pick([extents[moving]] * 8 + [0, 1, 8])
+        start = f"{self.scope.step} * {stride} + {self.pick([0] * 6 + [-8, 3, stride])}"
+        ranges = [(start if i == moving else 0, n) for i, n in enumerate(extents)]
+        if len(shape) == 1:
+            ranges[0] = ranges[0][0]
+        return Region(tensor.name, [0 if planes else "block", *ranges])
+
+    def ending_early(self, region):
+        """Sometimes, with an end of its own for the first range."""
+        first = next(i for i, part in enumerate(region.ranges) if isinstance(part, tuple))
+        if self.chance(0.12):
+            region.ranges[first] += (f"{region.ranges[first][1]} + 5 * block - 7",)
+        return region
+
+    def part_of(self, tile, extents):
+        spans = zip(tile.shape, extents, strict=True)
+        return Region(tile.name, [(self.random.randint(0, size - n), n) for size, n in spans])
+
+
+class RandomProgram(Draft):
+    def __init__(self, rng):
+        super().__init__(rng)
+        for _ in range(self.random.randint(1, 3)):
+            self.statement()
+        for tile in self.scope.tiles[-3:]:
+            self.store(tile)
+        self.options = {
+            "holds_operands": self.chance(0.5),
+            "cluster": self.pick([(1, 1)] * 7 + [(2, 1)]),
+        }
+
+    @property
+    def ir(self):
+        header = f"kernel drawn grid [block < {self.blocks}] threads {self.threads} as thread {{"
+        tensors = [tensor.declaration() for tensor in self.tensors]
+        tiles = [f"{t.space} {t.name}: {t.dtype}{list(t.shape)}" for t in self.tiles]
+        lines = ["program drawn {", *tensors, header, *tiles, *self.scope.statements, "}}"]
+        return "\n".join(map(str, lines))
+
+    def evaluate(self):
+        """Sets `expected`: what each storage holds afterwards."""
+        self.expected = [storage.double() for storage in self.storages]
+        views = {
+            t.name: Buffer(t.view_of(self.expected).numpy(), t.dtype, True) for t in self.tensors
+        }
+        for block in range(self.blocks):
+            tiles = {t.name: Buffer(np.full(t.shape, np.nan), t.dtype) for t in self.tiles}
+            run(self.scope.statements, views | tiles | {"block": block})
+
+    def statement(self):
+        kinds = [self.gemm] * 3 + [self.elementwise, self.reduce, self.copy] * 2
+        kinds += [self.per_thread, self.atomics, self.update_memory, self.between_tensors]
+        kinds += [self.arithmetic, self.fill_from_itself, self.round_trip, self.round_trip]
+        kinds += [lambda: self.load(self.any_tile()), lambda: self.store(self.any_tile())]
+        if self.scope.depth == 0:
+            kinds += [self.loop] * 5 + [self.chain] * 5 + [self.running_rows] * 5
+        if self.scope.depth < 2:
+            kinds += [self.loop, self.branch, self.branch]
+        self.pick(kinds)()
+
+    def statements(self):
+        for _ in range(self.random.randint(1, 3)):
+            self.statement()
+        if self.chance(0.7) and self.scope.tiles:
+            self.store(self.scope.tiles[-1])
+
+    # ---- Tiles' values ----
 
     def small_tile(self, shape, dtype=None, shared=0.4):
         """One that exists, or is computed from one, or is loaded."""
@@ -140,264 +273,339 @@ class RandomProgram:
     def any_tile(self):
         return self.old_tile(lambda tile: len(tile.shape) == 2) or self.small_tile(self.shape())
 
-    def tensor(self, shape, dtype, fill=None):
-        name, order = self.name("x"), list(range(len(shape)))
-        if len(shape) > 1 and self.chance(0.2):
-            order[-2:] = order[-1], order[-2]
-        value = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype))
-        value.copy_(torch.randint(-3, 4, shape, generator=self.generator) if fill is None else fill)
-        sizes = list(map(str, shape))
-        if self.chance(0.3):
-            sizes[order[0]] = f"{name}_size"
-            self.symbols.append(f"dynamic {name}_size: int32")
-        declaration = f"tensor {name}: {dtype}[{', '.join(sizes)}] strides {list(value.stride())}"
-        self.tensors.append(Tensor(name, value, declaration))
-        return name
-
-    def ragged(self, size):
-        return size if self.chance(0.6) else max(1, size - self.random.choice([1, 5, 8]))
-
-    # ---- Statements ----
-
-    def statement(self, depth):
-        if len(self.tensors) > MOST_TENSORS:
-            return
-        kinds = [self.gemm] * 4 + [self.elementwise, self.reduce] * 2
-        kinds += [self.copy, self.reload, self.per_thread, lambda: self.store(self.any_tile())]
-        if depth < 2:
-            kinds += [lambda: self.loop(depth)] * (5 - 4 * depth) + [lambda: self.branch(depth)]
-        self.random.choice(kinds)()
-
     def load(self, tile):
-        step, moving = self.scope.step, self.random.randrange(len(tile.shape))
-        shift = self.random.choice([0, 0, 0, 0, -8, 3])
-        sizes = [self.ragged(n * (STEPS if i == moving else 1)) for i, n in enumerate(tile.shape)]
         dtype = tile.dtype if self.chance(0.85) else "float32"
-        name = self.tensor((BLOCKS, *sizes), dtype)
-        starts = [
-            f"{step} * {n} + {shift}" if i == moving else "0" for i, n in enumerate(tile.shape)
-        ]
-        ranges = ", ".join(f"{start} +: {n}" for start, n in zip(starts, tile.shape, strict=True))
-
-        def action(values):
-            corner = [(values[step] * n + shift) * (i == moving) for i, n in enumerate(tile.shape)]
-            plane = values[name][values["block"]]
-            inside, part = window(plane, corner, tile.shape)
-            values[tile.name] = torch.zeros(tile.shape).double()
-            values[tile.name][part] = plane[inside]
-
-        self.add(f"copy {name}[block, {ranges}] -> {tile.name}", action)
-
-    def reload(self):
-        self.load(self.any_tile())
+        self.add(Copy(self.ending_early(self.box(tile.shape, dtype)), tile.whole))
 
     def store(self, tile):
-        atomic, step = self.chance(0.25), self.scope.step
-        dtype = self.random.choice(["float32", "int32"]) if tile.large or atomic else tile.dtype
-        sizes = [self.ragged(n) for n in tile.shape]
-        name = self.tensor((BLOCKS * STEPS, *sizes), dtype, fill=5)
-        plane = "0" if atomic else f"block * {STEPS} + {step}"
-        ranges = ", ".join(f"0 +: {n}" for n in tile.shape)
+        atomic = self.chance(0.2)
+        is_wide = tile.large or atomic
+        dtype = self.pick(["float32", "float32", "int32"]) if is_wide else tile.dtype
+        target = self.box(tile.shape, dtype, is_wide, planes=atomic and self.chance(0.7))
+        self.add(Copy(tile.whole, self.ending_early(target), atomic))
 
-        def action(values):
-            target = values[name][0 if atomic else values["block"] * STEPS + values[step]]
-            part = values[tile.name][tuple(map(slice, sizes))]
-            target.add_(part) if atomic else target.copy_(part)
-
-        self.add(f"copy {tile.name} -> {name}[{plane}, {ranges}]{' atomic' * atomic}", action)
-
-    def term(self, tile, shape):
-        """The element of `tile` in iteration (i, j): its text, and a function for all of them."""
+    def term(self, shape, target):
+        """An integer for iteration (i, j), from anything but the target."""
+        tile = self.old_tile(lambda tile: tile is not target)
+        if self.chance(0.15):
+            return f"cast({self.tensor(shape, 'float32').name}[block, i, j], int32)"
+        if tile is None or self.chance(0.25):
+            return self.pick(["j", "i // 16", f"i + {self.scope.step}"])
         rows, columns = tile.shape[0], tile.shape[-1]
-        forms = [(f"(i + j) % {rows}", f"j // 2 % {columns}")]
-        forms += [("i", "j")] * 9 * (tile.shape == shape) + [("j", "i")] * 3 * (
-            tile.shape == shape[::-1]
-        )
-        forms += [("i", "0")] * 9 * (tile.shape == (shape[0], 1)) + [("0", "j")] * 9 * (
-            tile.shape == (1, shape[1])
-        )
         if len(tile.shape) == 1:
-            forms = (
-                [(f"(i + j) % {rows}",)]
-                + [("i",)] * 9 * (rows == shape[0])
-                + [("j",)] * 9 * (rows == shape[1])
-            )
-        text = f"{tile.name}[{', '.join(self.random.choice(forms))}]"
-        return f"cast({text}, int32)", lambda values, i, j: eval(text, values | {"i": i, "j": j})
+            forms = {
+                f"(i + j) % {rows}": 1,
+                "i": 9 * (rows == shape[0]),
+                "j": 9 * (rows == shape[1]),
+            }
+        else:
+            forms = {
+                f"(i + j) % {rows}, j // 2 % {columns}": 1,
+                "i, j": 9 * (tile.shape == shape),
+                "j, i": 3 * (tile.shape == shape[::-1]),
+                "i, 0": 9 * (tile.shape == (shape[0], 1)),
+                "0, j": 9 * (tile.shape == (1, shape[1])),
+            }
+        return f"cast({tile.name}[{self.random.choices(list(forms), forms.values())[0]}], int32)"
+
+    def mask(self):
+        step = self.scope.step
+        return self.pick(
+            [
+                "j <= i + 16 * block - 20",
+                f"{step} * 32 + j < 70",
+                f"({step} * 64 + j <= i + 64) & (i - 30 < {step} * 64 + j)",
+                "(i < 3) | (j // 8 >= block)",
+            ]
+        )
 
     def compute(self, target, source, whole=True):
-        """Whole tiles of small values, from a tile of the same shape and perhaps another."""
-        other = self.old_tile(lambda tile: tile is not target and tile.name != source.name)
-        second, of_second = (
-            self.term(other, target.shape)
-            if other and self.chance(0.7)
-            else ("j", lambda _, i, j: j)
-        )
+        """Small values, from a tile of the same shape and perhaps another."""
         rows, columns = target.shape
+        second = self.term(target.shape, target)
+        value = f"(cast({source.name}[i, j], int32) + 2 * ({second})) % 7 - 3"
+        if not whole and self.chance(0.2):
+            value = f"select({self.mask()}, {target.name}[i, j], {value})"
+        body = [Store(target.name, "i, j", value)]
+        if not whole and self.chance(0.4):
+            body = [If(self.pick([self.mask(), f"{self.term(target.shape, target)} > 0"]), body)]
         if not whole and self.chance(0.3):
             rows = self.random.randint(1, rows)
-        masked = not whole and self.chance(0.3)
-        store = f"{target.name}[i, j] = (cast({source.name}[i, j], int32) + 2 * {second}) % 7 - 3"
-
-        def action(values):
-            i, j = torch.arange(rows)[:, None], torch.arange(columns)[None]
-            result = (values[source.name][:rows] + 2 * of_second(values, i, j)) % 7 - 3
-            before = values.get(target.name, torch.zeros(target.shape).double())
-            if masked:
-                result = result.where(j <= i + 16 * values["block"] - 20, before[:rows])
-            values[target.name] = torch.cat([result, before[rows:]])
-
-        body = f"if j <= i + 16 * block - 20 {{ {store} }}" if masked else store
-        self.add(f"parallel i < {rows}, j < {columns} {{ {body} }}", action)
+        self.add(Parallel((rows, columns), body))
 
     def elementwise(self):
         source = self.any_tile()
         if self.chance(0.5):
-            self.compute(
-                self.old_tile(lambda tile: tile.shape == source.shape), source, whole=False
-            )
+            self.compute(self.old_tile(lambda tile: tile.shape == source.shape), source, False)
         else:
             self.compute(self.new_tile(source.shape), source)
 
     def copy(self):
+        """Between two tiles, or within one, where the regions mostly overlap."""
         source = self.small_tile(self.any_tile().shape)
-        target = self.old_tile(lambda tile: tile is not source and len(tile.shape) == 2)
-        if target is None or self.chance(0.4):
-            target = self.new_tile(source.shape)
-            return self.add(
-                f"copy {source.name} -> {target.name}",
-                lambda values: values.update({target.name: values[source.name].clone()}),
-            )
-        extents = [
-            self.random.randint(1, min(pair))
-            for pair in zip(source.shape, target.shape, strict=True)
-        ]
-        texts, boxes = [], []
-        for tile in (source, target):
-            box = [
-                (self.random.randint(0, size - n), n)
-                for size, n in zip(tile.shape, extents, strict=True)
-            ]
-            texts.append(f"{tile.name}[{', '.join(f'{at} +: {n}' for at, n in box)}]")
-            boxes.append(tuple(slice(at, at + n) for at, n in box))
-        return self.add(
-            f"copy {texts[0]} -> {texts[1]}",
-            lambda values: values[target.name][boxes[1]].copy_(values[source.name][boxes[0]]),
-        )
+        target = source if self.chance(0.4) else self.any_tile()
+        if self.chance(0.25):
+            return self.add(Copy(source.whole, self.new_tile(source.shape).whole))
+        most = [min(pair) for pair in zip(source.shape, target.shape, strict=True)]
+        extents = [self.pick([n, max(1, n - 1), self.random.randint(1, n)]) for n in most]
+        return self.add(Copy(self.part_of(source, extents), self.part_of(target, extents)))
 
-    def gemm(self):
-        sum_type = "int32" if self.operand_type == "int8" else "float32"
-        c = (
-            self.old_tile(
-                lambda tile: tile.dtype == sum_type and tile.large and len(tile.shape) == 2
-            )
-            if self.chance(0.7)
-            else None
-        )
-        m, n = c.shape if c else self.shape()
-        k = self.random.choice([k for k in [*self.sizes, 16] if k * max(m, n) <= LARGEST_TILE])
-        flip_a, flip_b = self.chance(0.25), self.chance(0.5)
-        a = self.small_tile((k, m) if flip_a else (m, k), self.operand_type, shared=0.7)
-        b = self.small_tile((n, k) if flip_b else (k, n), self.operand_type, shared=0.9)
-        clear = c is None or self.chance(0.1)
-        c = c or self.new_tile((m, n), sum_type, shared=0.05)
-        c.large = True
+    def fill_from_itself(self):
+        tile = self.any_tile()
+        self.add(Fill(tile.whole, f"cast({tile.name}[0, 0], int32) % 3 - 1"))
 
-        def action(values):
-            left, right = values[a.name], values[b.name]
-            product = (left.T if flip_a else left) @ (right.T if flip_b else right)
-            values[c.name] = product if clear else values[c.name] + product
-
-        flags = " transpose_a" * flip_a + " transpose_b" * flip_b + " clear" * clear
-        split = self.random.choice(["", "", " split rows", " split columns"])
-        self.add(f"gemm {a.name}, {b.name} -> {c.name}{flags}{split}", action)
+    def gemm(self, a=None, flip_a=False, c=None, columns=None):
+        if a is None:
+            fits = lambda t: t.dtype == self.sum_type and t.large and len(t.shape) == 2  # noqa: E731
+            c = self.old_tile(fits) if self.chance(0.7) else None
+            (m, columns), flip_a = c.shape if c else self.shape(), self.chance(0.25)
+            k = self.pick([k for k in [*self.sizes, 16] if k * max(m, columns) <= LARGEST_TILE])
+            a = self.small_tile((k, m) if flip_a else (m, k), self.operand_type, shared=0.6)
+        m, k = a.shape[::-1] if flip_a else a.shape
+        n, flip_b = c.shape[1] if c else columns, self.chance(0.5)
+        b = self.small_tile((n, k) if flip_b else (k, n), self.operand_type, shared=0.95)
+        is_new, c = c is None, c or self.new_tile((m, n), self.sum_type, 0.05, large=True)
+        is_masked = is_new and self.sum_type == "float32" and self.chance(0.2)
+        if is_masked:
+            self.add(Parallel(c.shape, [Store(c.name, "i, j", f"select({self.mask()}, 0, -inf)")]))
+        flags = ["transpose_a"] * flip_a + ["transpose_b"] * flip_b
+        flags += ["clear"] * (not is_masked if is_new else self.chance(0.1))
+        flags += [self.pick(["", "", "split rows", "split rows", "split columns"])]
+        self.add(Gemm(a.name, b.name, c.name, " ".join(flags)))
+        if is_masked:
+            self.add(Parallel(c.shape, [Store(c.name, "i, j", f"max({c.name}[i, j], -9)")]))
+        return c
 
     def reduce(self):
-        kind, dimension = (
-            self.random.choice(["sum", "max", "min", "absmax"]),
-            self.random.randrange(2),
-        )
+        kind, dimension = self.pick(["sum", "max", "min", "absmax"]), self.random.randrange(2)
         source = self.any_tile()
         if kind == "sum" and source.large:
             source = self.small_tile(source.shape)
         shape = (source.shape[1 - dimension],)
-        old = (
-            self.old_tile(lambda tile: tile.shape == shape and tile.large)
-            if self.chance(0.7)
-            else None
-        )
-        if old is None and self.chance(0.2):
+        old = self.chance(0.7) and self.old_tile(lambda tile: tile.shape == shape and tile.large)
+        if not old and self.chance(0.2):
             shape = tuple(1 if i == dimension else n for i, n in enumerate(source.shape))
-        result = old or self.new_tile(shape, source.dtype if source.wide else "float32", shared=0.1)
-        result.large = True
-        merge = {"sum": torch.add, "min": torch.minimum}.get(kind, torch.maximum)
+        dtype = self.pick(["int32", "float32"]) if source.dtype == "int32" else "float32"
+        result = old or self.new_tile(shape, dtype, shared=0.1, large=True)
+        self.add(Reduce(kind, source.whole, result.name, dimension, bool(old)))
 
-        def action(values):
-            tile = values[source.name].abs() if kind == "absmax" else values[source.name]
-            fold = {"sum": tile.sum, "min": tile.amin}.get(kind, tile.amax)
-            folded = fold(dimension).reshape(shape)
-            values[result.name] = merge(values[result.name], folded) if old else folded
+    # ---- Memory ----
 
-        text = f"reduce {kind} {source.name} -> {result.name} along {dimension}"
-        self.add(text + " accumulate" * bool(old), action)
+    def between_tensors(self):
+        """By a copy, or by a loop whose two tensors may be the same memory."""
+        shape = self.shape()
+        source, target = (self.ending_early(self.box(shape, "float32")) for _ in range(2))
+        if source.name == target.name or self.chance(0.5):
+            return self.add(Copy(source, target))
+        place = self.pick(["i, j", "j, i", f"{shape[0] - 1} - i, j", "i, j + 1"])
+        value = f"cast({source.name}[block, {place}], int32) % 5 - 2"
+        return self.add(Parallel(shape, [Store(target.name, "block, i, j", value)]))
+
+    def round_trip(self):
+        """A load, and a store to what may be the same memory. In a loop, a recurrence."""
+        reuse, self.reuse = self.reuse, 0.5
+        tile = self.new_tile(self.shape(), self.operand_type, shared=0.6)
+        self.load(tile)
+        result, self.reuse = self.new_tile(tile.shape, self.operand_type, shared=0.1), 0.9
+        self.compute(result, tile)
+        self.store(result)
+        self.reuse = reuse
+
+    def update_memory(self):
+        """A loop that changes memory, and keeps in a fragment what it found or what it left."""
+        memory = self.small_tile(self.shape(), shared=1)
+        kept = self.new_tile(memory.shape, shared=0)
+        name, place = memory.name, "i, j"
+        if self.chance(0.5):
+            name, place = self.tensor(memory.shape, "float32").name, "block, i, j"
+        body = [
+            Store(kept.name, "i, j", f"{name}[{place}]"),
+            Store(name, place, f"(cast({name}[{place}], int32) + 1) % 3"),
+        ]
+        self.add(Parallel(memory.shape, self.random.sample(body, 2)))
+
+    def atomics(self):
+        source = self.small_tile(self.any_tile().shape)
+        kind, found = self.pick(["block", "elements", "histogram"]), self.local("int32")
+        if kind == "histogram":
+            counts = self.filled_tile((7,), "0", self.pick(["int32", "float32"]), shared=0.8)
+            index = f"cast({source.name}[i, j], int32) % 7"
+            return self.add(Parallel(source.shape, [Store(counts.name, index, "1", True)]))
+        if self.chance(0.5):
+            name, plane = self.new_tensor(source.shape, "int32").name, "block, "
+            self.tensors[-1].large = True
+        else:
+            name, plane = self.filled_tile(source.shape, "2", "int32", shared=0.8).name, ""
+        kept = self.new_tile(source.shape, "int32", shared=0.2, large=True)
+        keep = Store(kept.name, "i, j", f"{found}[0] + {source.name}[i, j]")
+        if kind == "block":
+            add = Store(name, f"{plane}0, 0", "3", True, found)
+            return self.add(add, Parallel(source.shape, [keep]))
+        return self.add(
+            Parallel(source.shape, [Store(name, f"{plane}i, j", "j", True, found), keep])
+        )
 
     def per_thread(self):
         tile, place = self.any_tile(), self.name("place")
-        count, columns = min(self.threads, torch.Size(tile.shape).numel()), tile.shape[1]
-        store = f"{tile.name}[{place} // {columns}, {place} % {columns}] = thread % 5 - 2"
+        count, columns = min(self.threads, math.prod(tile.shape)), tile.shape[1]
+        store = Store(tile.name, f"{place} // {columns}, {place} % {columns}", "thread % 5 - 2")
+        body = [Let(place, f"{count - 1} - thread"), If(f"{place} >= 0", [store])]
+        self.add(InEachThread(self.threads, body))
 
-        def action(values):
-            flat = values[tile.name].flatten().clone()
-            flat[:count] = (torch.arange(count) % 5 - 2).flip(0)
-            values[tile.name] = flat.view(tile.shape)
+    # ---- Scalars and control ----
 
-        self.add(f"let {place} = {count - 1} - thread\nif {place} >= 0 {{ {store} }}", action)
-
-    def inner(self, depth, **changes):
-        outer = self.scope
-        self.scope = Scope(
-            list(outer.tiles), **{"step": outer.step, "stages": outer.stages, **changes}
-        )
-        for _ in range(self.random.randint(1, 4)):
-            self.statement(depth + 1)
-        if self.chance(0.6) and self.scope.tiles:
-            self.store(self.scope.tiles[-1])
-        inner, self.scope = self.scope, outer
-        return inner
-
-    def loop(self, depth):
-        """What its statements accumulate into is made before it."""
-        for shape in (self.shape(), (self.random.choice(self.sizes),)):
-            total = self.new_tile(shape, "int32" if self.operand_type == "int8" else "float32", 0)
-            total.large, start = True, self.random.choice([0, 0, 2])
-            self.add(
-                f"fill {total.name}, {start}",
-                lambda values, total=total, start=start: values.update(
-                    {total.name: torch.full(total.shape, start).double()}
-                ),
+    def integer(self, depth):
+        """Some have one value or an exact multiple, which is what the simplifier acts on."""
+        if depth == 0:
+            return self.pick(
+                ["block", self.scope.step, "0", "-3", "64", "128", "block * 128 + 128"]
             )
-        step, stages = self.name("step"), self.random.choice([0, 1, 2, 2, 3, 4])
-        first, end = self.random.choice(
-            [("0", "4"), ("0", "2 * block"), ("block", "3"), ("0", "1")]
-        )
-        body = self.inner(depth, step=step, stages=max(stages, 1))
+        a, b = self.integer(depth - 1), self.integer(self.random.randrange(depth))
+        size = self.pick([1, 2, 3, 8, 64, 128])
+        forms = [f"{a} + {b}", f"{a} - ({b})", f"({a}) * {size % 7 - 2}", f"({a}) % {size}"]
+        forms += [f"({a}) // {size}", f"ceildiv({a}, {size})", f"min({a}, {b})", f"max({a}, {b})"]
+        value = self.pick([*forms, f"min({a}, {size})", f"select({a} < {b}, {size}, {a})"])
+        if self.chance(0.5):
+            return f"({value})"
+        self.add(Let(name := self.name("n"), value))
+        return name
 
-        def action(values):
-            for index in range(eval(first, dict(values)), eval(end, dict(values))):
-                values[step] = index
-                body.run(values)
+    def arithmetic(self):
+        out = self.new_tensor((STEPS, 6), "int32")
+        out.large = True
+        for column in range(6):
+            self.add(Store(out.name, f"block, {self.scope.step}, {column}", self.integer(3)))
 
-        kind = self.random.choice([f"pipelined {stages}"] * 6 + ["", "unrolled", "while block < 9"])
-        self.add(f"for {step} in {first} .. {end} {kind} {{\n{body.text()}\n}}", action)
+    def repeat(self, draw):
+        """A loop of up to STEPS steps."""
+        step, stages = self.name("step"), self.pick([0, 1, 2, 2, 2, 3, 4])
+        start, end = self.pick([(0, 4), (0, 4), (0, "2 * block % 5"), ("block % 3", 3), (0, 1)])
+        condition, last = "", []
+        if self.chance(0.15):
+            length = self.pick([64, 128, 200, 256])
+            self.add(Let(limit := self.name("n"), f"min(block * 128 + 128, {length})"))
+            start, end = 0, f"ceildiv({limit}, 64)"
+        elif self.chance(0.15):  # The body changes what the loop's bound or condition loads.
+            cell = self.filled_tile((1,), "3", "int32", shared=0.7).name
+            last = [Store(cell, "0", f"{cell}[0] - 1")]
+            end, condition = self.pick([(f"min({cell}[0], 4)", ""), (4, f"{cell}[0] > 0")])
+        kind = self.pick([f"pipelined {stages}"] * 6 + ["", "unrolled"])
+        body = self.inner(draw, step=step, stages=max(stages, 1))
+        self.add(For(step, start, end, body + last, kind, condition))
 
-    def branch(self, depth):
+    def loop(self):
+        """What its statements accumulate into is made before it."""
+        for shape in (self.shape(), (self.pick(self.sizes),)):
+            self.filled_tile(shape, self.pick([0, 0, 2]), self.sum_type)
+        self.repeat(self.statements)
+
+    def branch(self):
         """On a tensor's element, or on one that the block has computed."""
         if self.chance(0.6):
-            test = f"{self.tensor((BLOCKS, STEPS), 'int32')}[block, {self.scope.step}] > -2"
+            test = f"{self.tensor((1, STEPS), 'int32').name}[block, 0, {self.scope.step}] > -2"
         else:
             test = f"{self.any_tile().name}[0, 0] > -1"
-        body = self.inner(depth)
-        self.add(
-            f"if {test} {{\n{body.text()}\n}}",
-            lambda values: eval(test, dict(values)) and body.run(values),
-        )
+        then = self.inner(self.statements)
+        self.add(If(test, then, self.inner(self.statements) if self.chance(0.25) else []))
+
+    # ---- The loops that optimisations look for ----
+
+    def chain(self):
+        """Gemms that feed one another, with left operands that last for one step or for all."""
+        if not self.scope.statements:  # Whole warpgroups, if nothing depends on the number yet.
+            self.threads = self.pick([128, 128, 128, 256, self.threads])
+        rows = self.pick([64, 64, 128, self.sizes[0] % 130 + 1] if self.threads != 256 else [128])
+        sizes = [16, 32, 32, 64, 64]
+        lefts = []
+        for _ in range(self.pick([1, 1, 2])):
+            lefts.append(self.new_tile((rows, self.pick(sizes)), self.operand_type, shared=0.4))
+            self.load(lefts[-1])
+        totals = [
+            self.filled_tile((rows, self.pick(sizes)), 0, self.sum_type)
+            for _ in range(self.pick([1, 1, 2]))
+        ]
+
+        def step():
+            self.scope.tiles.clear()  # So that each right operand is loaded in the loop.
+            scores = self.gemm(lefts[0], columns=self.pick(sizes))
+            for left in lefts[1:]:
+                self.gemm(left, c=scores)
+            weights = self.new_tile((rows, scores.shape[1]), self.operand_type, shared=0.15)
+            value = f"min(max({scores.name}[i, j], -2), 3)"
+            self.add(Parallel(weights.shape, [Store(weights.name, "i, j", value)]))
+            for total in totals:
+                if self.sum_type == "float32" and self.chance(0.3):
+                    self.rescale(total)
+                self.gemm(self.pick([weights] * 5 + lefts), c=total)
+            if self.chance(0.25):  # A left operand that one step hands to the next.
+                left = self.pick(lefts)
+                if left.shape == weights.shape:
+                    self.add(Copy(weights.whole, left.whole))
+                else:
+                    self.compute(left, left, whole=False)
+
+        self.repeat(step)
+
+    def rescale(self, tile):
+        """By factors or shifts that change nothing in most bands of rows."""
+        operator, neutral = self.pick([("*", 1), ("*", 1), ("-", 0)])
+        factors = self.new_tile(tile.shape[:1], "float32", shared=0.05, large=True)
+        data = self.new_tensor((tile.shape[0], STEPS), "float32").name
+        other = self.pick([2, -1, 0.5])
+        value = f"select({data}[block, i, {self.scope.step}] > 2, {other}, {neutral})"
+        self.add(Parallel(factors.shape, [Store(factors.name, "i", value)]))
+        self.scope.tiles.remove(factors)
+        at = "i, j" if len(tile.shape) == 2 else "i"
+        body = [Store(tile.name, at, f"{tile.name}[{at}] {operator} {factors.name}[i]")]
+        if len(tile.shape) == 2 and self.chance(0.4):
+            body = [If(f"{self.small_tile(tile.shape, shared=0.9).name}[i, j] > 0", body)]
+        self.add(Parallel(tile.shape, body))
+
+    def running_rows(self):
+        """Each row's largest value and its sum so far, as a softmax keeps them."""
+        rows, columns = self.shape()
+        best = self.filled_tile((rows,), self.pick(["-inf", "-9", "0"]))
+        total = self.filled_tile((rows,), self.pick([0, 0, 0, 1]))
+        wide = self.filled_tile((rows, columns), 1)
+        noted = self.filled_tile((rows,), 0, shared=0.6)
+        read_back = self.filled_tile((rows,), 0)
+
+        def step():
+            self.scope.tiles.remove(best)
+            source = self.small_tile((rows, columns))
+            dtype = self.pick(["float32"] * 3 + ["int32"])
+            scores = self.new_tile(source.shape, dtype, shared=0)
+            value = f"{source.name}[i, j] + (i // 16 * 3 + {self.scope.step} * (i // 32)) % 5"
+            self.add(Parallel(scores.shape, [Store(scores.name, "i, j", value)]))
+            top = self.new_tile((rows,), "float32", shared=0, large=True)
+            self.scope.tiles.remove(top)
+            passes = f"{best.name}[i] < {top.name}[i]"
+            note = Store(noted.name, "i", f"{top.name}[i] + {self.scope.step}")
+            keep = [Store(best.name, "i", f"{top.name}[i]")]
+            keep += [Store(read_back.name, "i", f"{noted.name}[i]")] * self.chance(0.6)
+            self.add(Reduce("max", scores.whole, top.name, 1))
+            if self.chance(0.6):
+                self.add(Parallel((rows,), [If(passes, [note])]))
+            self.add(Parallel((rows,), [If(passes, keep)]))
+            for tile in (wide, total):
+                if self.chance(0.6):
+                    self.rescale(tile)
+            if self.chance(0.7):
+                self.add(Reduce("sum", scores.whole, total.name, 1, accumulate=True))
+
+        self.repeat(step)
+        self.add(Parallel((rows,), [Store(best.name, "i", f"max({best.name}[i], -9)")]))
+        for tile in self.random.sample([best, total], self.pick([1, 2])):
+            self.store(tile)
+
+
+def draw_program(seed):
+    rng = random.Random(seed)
+    while True:
+        try:
+            program = RandomProgram(rng)
+            if len(program.tensors) <= MOST_TENSORS:
+                program.evaluate()
+                return program
+        except Inexact:
+            pass
