@@ -188,8 +188,10 @@ def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
         formula = partial(_accuracy.plain_attention, is_causal=causal)
         head = [last_head(each) for each in (*qkv, grad_out)]
         plain = prepared(formula, *head)()
-        exact = prepared(formula, *(each.double() for each in head))()
-        _accuracy.check_gradients([last_head(each) for each in calls["ours"]()], plain, exact)
+        q, k, v, change = (each.double() for each in head)
+        exact = prepared(formula, q, k, v, change)()
+        terms = _accuracy.rounding_terms(change, formula(q, k, v), q, k, is_causal=causal)
+        _accuracy.check_gradients(list(map(last_head, calls["ours"]())), plain, exact, terms)
         yield Case(f"{shape}{' causal' * causal}", 5 * products(shape, causal), dict(calls))
 
 

@@ -5,6 +5,7 @@ import math
 import warnings
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import tilelang_torch as tlt
 from helpers import deterministic_algorithms, our_kernels
@@ -29,7 +30,56 @@ def check_with_gradients(results, plain_function, exact_function, inputs, grad_o
     wide_inputs = list(map(_accuracy.in_float64, inputs))
     exact = with_gradients(exact_function, wide_inputs, grad_out.double())
     _accuracy.check_result(results[0], plain[0], exact[0])
-    _accuracy.check_gradients(results[1:], plain[1:], exact[1:])
+    try:
+        _accuracy.check_gradients(results[1:], plain[1:], exact[1:])
+    except AssertionError:  # The terms only add to the allowance, and are slow to find.
+        terms = rounding_terms(plain_function, wide_inputs, grad_out.double())
+        _accuracy.check_gradients(results[1:], plain[1:], exact[1:], terms)
+
+
+class Attentions(TorchFunctionMode):
+    """Notes the scores of each softmax, and the product that follows it."""
+
+    def __init__(self):
+        super().__init__()
+        self.scores, self.outs = [], []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if function is torch._safe_softmax:
+            self.scores.append(arguments[0])
+        elif function is torch.Tensor.matmul and len(self.outs) < len(self.scores):
+            self.outs.append(result)
+        return result
+
+
+def rounding_terms(function, inputs, grad_out, draws=8):
+    """The rule's terms by their definition, for any function of `plain_attention` or its like.
+
+    Each is a row's norm in the gradient of `sum(r * lse)`, over some draws of signs on `r`.
+    """
+    inputs = [x.detach().requires_grad_() if is_float(x) else x for x in inputs]
+    with Attentions() as found:
+        result = function(*inputs)
+    if not found.scores:
+        return None
+    grad_outs = torch.autograd.grad(result, found.outs, grad_out, retain_graph=True)
+    sizes = [
+        (out * grad).detach().norm(dim=-1) for out, grad in zip(found.outs, grad_outs, strict=True)
+    ]
+    leaves, generator = list(filter(is_float, inputs)), torch.Generator().manual_seed(0)
+
+    def squares():
+        total = 0
+        for scores, r in zip(found.scores, sizes, strict=True):
+            signed = r * torch.randn(r.shape, generator=generator).sign().to(r)
+            # The weights are the gradient of lse.
+            total += (scores * torch._safe_softmax(scores.detach(), -1) * signed[..., None]).sum()
+        gradients = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+        return [gradient.square().sum(-1) for gradient in gradients]
+
+    each_draw = [squares() for _ in range(draws)]
+    return [torch.stack(each).mean(0).sqrt() for each in zip(*each_draw, strict=True)]
 
 
 def math_attention(q, k, v, mask=None, *, dropout_p=0.0, keep=None, is_causal=False, **options):

@@ -42,7 +42,8 @@ def first_call(call: Callable[[], Tensor]) -> Tensor:
 
 
 def show_accuracy(accuracy: _accuracy.Accuracy) -> None:
-    print(f"  error       {accuracy.error:.1e} against float64 ({accuracy.allowed:.1e} allowed)")
+    error, allowed = accuracy
+    print(f"  error       {error:.1e} against float64 in the worst row ({allowed:.1e} allowed)")
 
 
 def show_speed(ours: _timing.Call, theirs: _timing.Call, flop: float, device: torch.device) -> None:

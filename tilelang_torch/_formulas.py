@@ -64,17 +64,45 @@ def plain_attention_gradients(
     if grad_lse is not None:
         delta = (delta - grad_lse).to(q.dtype)
     grad_scores = weights * (grad_weights - delta[..., None])
-    scale = _scale(q, options.get("scale"))
-    grad_products = grad_scores * scale
-    if softcap := options.get("softcap"):
-        grad_products = grad_products * (1 - (plain_gemm(q, keys.mT) * scale / softcap).tanh() ** 2)
-    groups = k.shape[1], q.shape[1] // max(k.shape[1], 1)
+    grad_products = _through_scale_and_cap(grad_scores, q, keys, options)
     return (
         plain_gemm(grad_products, keys),
-        plain_gemm(grad_products.mT, q).unflatten(1, groups).sum(2),
-        plain_gemm(_dropped(weights, keep, dropout_p).mT, grad_out).unflatten(1, groups).sum(2),
+        _summed_over_groups(plain_gemm(grad_products.mT, q), k),
+        _summed_over_groups(plain_gemm(_dropped(weights, keep, dropout_p).mT, grad_out), k),
         grad_scores,
     )
+
+
+def rounding_terms(
+    grad_out: Tensor,
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    share: Tensor | None = None,
+    **options: Any,
+) -> list[Tensor]:
+    """The accuracy rule's term for each row of the gradients of q, k, v and a float mask.
+
+    A fused backward takes each query's sum of `out * grad_out` from the rounded `out`. With `r` the
+    norm of those products, that acts as a gradient of about `epsilon * r` on the query's
+    log-sum-exp. The term is a row's norm in the gradient of `sum(r * lse)`, as the root mean square
+    over random signs on `r`. The tensors have four dimensions, and are best given in float64.
+    """
+    keys = _ungrouped(k, q)
+    sizes = (out * grad_out).norm(dim=-1) * (1 if share is None else share)
+    grad_scores = _weights(plain_scores(q, keys, attn_mask, **options)) * sizes[..., None]
+    grad_products = _through_scale_and_cap(grad_scores, q, keys, options)
+    of_keys = grad_products.square().mT @ q.square().sum(-1, keepdim=True)
+    terms = [
+        (grad_products @ keys).norm(dim=-1),
+        _summed_over_groups(of_keys, k).sum(-1).sqrt(),
+        k.new_zeros(k.shape[:-1]),
+    ]
+    if attn_mask is not None and attn_mask.is_floating_point():
+        terms.append(grad_scores.square().sum_to_size(attn_mask.shape).sum(-1).sqrt())
+    return terms
 
 
 def plain_scores(
@@ -106,6 +134,31 @@ def plain_scores(
     return scores
 
 
+def plain_log_sum_exp(
+    q: Tensor,
+    k: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Of each row of `plain_scores` and its sink, in float32 or wider."""
+    lse = widened(plain_scores(q, k, attn_mask, **options)).logsumexp(-1)
+    return lse if sinks is None else lse.logaddexp(sinks[:, None].to(lse.dtype))
+
+
+def plain_rotation(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotary embedding, of as many pairs of each row as `cos` has columns. It rounds once."""
+    pairs = cos.shape[-1]
+    first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    wide, turned = widened(x), x.clone()
+    turned[..., first] = wide[..., first] * cos - wide[..., second] * sin
+    turned[..., second] = wide[..., second] * cos + wide[..., first] * sin
+    return turned
+
+
 def causal_mask(q: Tensor, k: Tensor, diagonal: int) -> Tensor:
     """True where query i sees a key: up to key i + `diagonal`."""
     return torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).tril(diagonal)
@@ -125,6 +178,21 @@ def _weights(scores: Tensor, sinks: Tensor | None = None) -> Tensor:
 
 def _scale(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+
+
+def _through_scale_and_cap(
+    grad_scores: Tensor, q: Tensor, keys: Tensor, options: dict[str, Any]
+) -> Tensor:
+    scale = _scale(q, options.get("scale"))
+    grad_products = grad_scores * scale
+    if softcap := options.get("softcap"):
+        grad_products = grad_products * (1 - (plain_gemm(q, keys.mT) * scale / softcap).tanh() ** 2)
+    return grad_products
+
+
+def _summed_over_groups(tensor: Tensor, k: Tensor) -> Tensor:
+    groups = k.shape[1], tensor.shape[1] // max(k.shape[1], 1)
+    return torch.unflatten(tensor, 1, groups).sum(2)
 
 
 def _dropped(weights: Tensor, keep: Tensor | None, dropout_p: float) -> Tensor:

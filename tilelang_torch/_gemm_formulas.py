@@ -49,3 +49,20 @@ def plain_fused_gemm(
     if up is not None:
         out = out * plain_gemm(a, up, up_bias)
     return out if residual is None else out + residual
+
+
+def plain_scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """Works in the dtype of the scales, and rounds to `out_dtype` unless that is float64."""
+    wide = scale_a.dtype
+    out = a.to(wide) @ b.to(wide) * scale_a * scale_b + (0 if bias is None else bias)
+    if out_dtype.itemsize == 1:
+        out = out.clamp(torch.finfo(out_dtype).min, torch.finfo(out_dtype).max)
+    return out if wide == torch.float64 else out.to(out_dtype)

@@ -1,6 +1,7 @@
 """Holds an inner operator's results to the accuracy rule, in bounded memory at any length."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -8,58 +9,94 @@ import torch
 from torch import Tensor
 
 from . import _accuracy
-from ._formulas import plain_attention, plain_attention_gradients, plain_scores, widened
-from ._gemm_formulas import plain_fused_gemm
+from ._accuracy import Accuracy, in_float64, precision_of, rounding_terms
+from ._formulas import (
+    plain_attention,
+    plain_attention_gradients,
+    plain_gemm,
+    plain_log_sum_exp,
+    plain_rotation,
+    widened,
+)
+from ._gemm_formulas import plain_fused_gemm, plain_scaled_gemm
 from ._operators.attention import (
     flash_attn_backward,
     flash_attn_forward,
+    flash_attn_sinks_backward,
     keep_mask,
     log_sum_exp,
     named,
     unit_of_maxima,
 )
-from ._operators.gemm import gemm
+from ._operators.attention_cache import flash_attn_with_kvcache
+from ._operators.gemm import gemm, gemm_forward, scaled_gemm
 from ._shapes import with_rank
 
 SCORES_AT_ONCE = 2**24
 ROUNDING_OF_SUMS = 2e-6
+# Hopper's matrix cores keep about 14 bits of a sum of 8-bit products. A step has this many.
+NARROW_SUM_LENGTH, NARROW_SUM_PRECISION = 512, 2**-9
 
 _BY_QUERY = "q", "out", "grad_out", "maxima", "sums", "grad_sums"
 
 Call = dict[str, Any]
 Precision = Callable[[Any], Any]
+Results = dict[str, Tensor]
 
 
-def judge_of(operator: Any, arguments: Sequence[Any]) -> Callable[[Any], list[_accuracy.Accuracy]]:
-    """A function that raises an AssertionError unless it is given the call's results."""
-    call = named(operator, arguments)
-    if "seed" in call:
-        seed = call["seed"] if call["cu_seqlens_q"] is None else None
-        call["keep"] = keep_mask(call["q"], call["k"], call["dropout_p"], seed)
-    plain = FORMULAS[operator](call, lambda tensor: tensor)
-    exact = FORMULAS[operator](call, _accuracy.in_float64)
+def _as_given(tensor: Any) -> Any:
+    return tensor
 
-    # Where the inputs or an overflow leave PyTorch without a number, there is nothing to compare.
-    finite = [one.isfinite() & other.isfinite() for one, other in zip(plain, exact, strict=True)]
 
-    def comparable(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensor.where(known, 0) for tensor, known in zip(tensors, finite, strict=False)]
+@dataclass(frozen=True)
+class Reference:
+    """How one operator is judged."""
 
-    plain, exact = comparable(plain), comparable(exact)
+    formula: Callable[[Call, Precision], Results]
+    """The results by name, from inputs that have gone through the precision."""
+    observed: Callable[[Call, Sequence[Tensor]], Sequence[Tensor]] = lambda call, results: results
+    """The same, from what the operator gave."""
+    terms: Callable[[Call], Results] = lambda call: {}
+    least_precision: Callable[[Call], float] = lambda call: precision_of(call["q"].dtype)
+    """The rule's `e` for a result that is wider than the numbers which it came from."""
 
-    def judge(results: Any) -> list[_accuracy.Accuracy]:
-        ours = comparable([results] if isinstance(results, Tensor) else results)
-        if operator is flash_attn_backward:
-            return _accuracy.check_gradients(ours, plain, exact)
-        return [_accuracy.check_result(ours[0], plain[0], exact[0])]
+
+def judge_of(operator: Any, arguments: Sequence[Any]) -> Callable[[Any], list[Accuracy]]:
+    """A function that raises an AssertionError unless it is given the call's results.
+
+    A step of decoding must have run already, since its keys are read from the caches.
+    """
+    call, reference = named(operator, arguments), REFERENCES[operator]
+    plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))
+    terms, least_precision = reference.terms(call), reference.least_precision(call)
+
+    def check(name: str, result: Tensor) -> Accuracy:
+        # Where the inputs or an overflow leave PyTorch without a number, nothing can be compared.
+        known = plain[name].double().isfinite() & exact[name].isfinite()
+        tensors = (each.where(known, each.new_zeros(())) for each in (result, plain[name]))
+        return _accuracy.check_result(
+            *tensors,
+            exact[name].where(known, 0),
+            name=name,
+            precision=max(least_precision, precision_of(result.dtype)),
+            term=terms.get(name),
+        )
+
+    def judge(results: Any) -> list[Accuracy]:
+        observed = reference.observed(call, [results] if isinstance(results, Tensor) else results)
+        return list(map(check, plain, observed))
 
     return judge
 
 
-def _sequences(call: Call) -> Iterator[tuple[Any, Any, Call]]:
+# ---- Attention ----
+
+
+def _sequences(call: Call, with_dropout: bool = True) -> Iterator[tuple[Any, Any, Call]]:
     """The whole call, or each packed sequence as one: its queries' index, its keys', and it."""
+    seed = call["seed"] if with_dropout else None
     if call["cu_seqlens_q"] is None:
-        yield ..., ..., call
+        yield ..., ..., call | {"keep": keep_mask(call["q"], call["k"], call["dropout_p"], seed)}
         return
     bounds = [call[f"cu_seqlens_{side}"].clamp(min=0).cummax(0)[0].tolist() for side in "qk"]
     for number, pairs in enumerate(zip(*map(pairwise, bounds), strict=True)):
@@ -68,26 +105,28 @@ def _sequences(call: Call) -> Iterator[tuple[Any, Any, Call]]:
         for name in "kv":
             part[name] = call[name][keys]
             if call.get("block_table") is not None:
-                part[name] = _from_pages(call[name], call["block_table"][number], *pairs[1])
+                length = pairs[1][1] - pairs[1][0]
+                part[name] = _from_pages(call[name], call["block_table"][number], length)
         if call["alibi_slopes"] is not None:
             part["alibi_slopes"] = call["alibi_slopes"].expand(len(bounds[0]) - 1, -1)[number]
-        if call["seed"] is not None:  # What is kept depends on the sequence's number.
-            q = part["q"].expand(number + 1, -1, -1, -1)
-            part["keep"] = keep_mask(q, part["k"], call["dropout_p"], call["seed"])
-            part["keep"] = None if part["keep"] is None else part["keep"][number:]
-        yield rows, keys, part
+        # What is kept depends on the sequence's number.
+        keep = keep_mask(
+            part["q"].expand(number + 1, -1, -1, -1), part["k"], call["dropout_p"], seed
+        )
+        yield rows, keys, part | {"keep": None if keep is None else keep[number:]}
 
 
-def _from_pages(pool: Tensor, pages: Tensor, start: int, end: int) -> Tensor:
-    """A page that is not there holds zeros."""
+def _from_pages(pool: Tensor, pages: Tensor, length: int) -> Tensor:
+    """A page that a window leaves behind need not be there. It then holds zeros."""
+    pages = pages[: -(-length // pool.shape[2])]
     exists = (pages >= 0) & (pages < len(pool))
     gathered = pool[pages.where(exists, 0)].where(exists[:, None, None, None], 0)
-    return gathered.transpose(0, 1).flatten(1, 2)[None, :, : end - start]
+    return gathered.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
 def _row_blocks(call: Call, precision: Precision) -> Iterator[tuple[slice, list[Any], Call]]:
-    """For each block of queries: its rows, and the plain formula's inputs and options."""
-    q, k, v, mask, keep = (call[name] for name in ("q", "k", "v", "attn_mask", "keep"))
+    """For each block of queries: its rows, then q, k, v and the mask, and the scores' options."""
+    q, k, v, mask = (call[name] for name in ("q", "k", "v", "attn_mask"))
     (batch, heads, q_length), kv_length = q.shape[:3], k.shape[2]
     k, v = precision(k), precision(v)
     if mask is not None:
@@ -96,28 +135,53 @@ def _row_blocks(call: Call, precision: Precision) -> Iterator[tuple[slice, list[
     for first in range(0, max(q_length, 1), step):
         rows = slice(first, first + step)
         mask_rows = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
-        names = "dropout_p", "is_causal", "scale", "window_size", "softcap"
-        options = {name: call[name] for name in names}
+        options = {name: call[name] for name in ("is_causal", "scale", "window_size", "softcap")}
         options["alibi_slopes"] = precision(call["alibi_slopes"])
-        options["diagonal"] = first + (kv_length - q_length if call.get("lower_right") else 0)
-        options["keep"] = None if keep is None else keep[:, :, rows]
+        options["diagonal"] = first + (kv_length - q_length if call["lower_right"] else 0)
         yield rows, [precision(q[:, :, rows]), k, v, precision(mask_rows)], options
 
 
-def _forward(call: Call, precision: Precision) -> Sequence[Tensor]:
+def _dropout(call: Call, rows: slice) -> Call:
+    keep = None if call["keep"] is None else call["keep"][:, :, rows]
+    return {"keep": keep, "dropout_p": call["dropout_p"]}
+
+
+def _log_sum_exp(call: Call, maxima: Tensor, sums: Tensor) -> Tensor:
+    options = call.get("attn_mask"), call["scale"], call["softcap"], call["alibi_slopes"]
+    return log_sum_exp(maxima.double(), sums.double(), unit_of_maxima(call["q"], *options))
+
+
+def _forward(call: Call, precision: Precision) -> Results:
     out = precision(call["q"].new_zeros(*call["q"].shape[:3], call["v"].shape[3]))
+    lse, sinks = out.new_full(out.shape[:3], -torch.inf).double(), precision(call["sinks"])
     for queries, _, part in _sequences(call):
-        for rows, inputs, options in _row_blocks(part, precision):
+        for rows, (q, k, v, mask), options in _row_blocks(part, precision):
+            options["sinks"] = sinks
             out[queries][:, :, rows] = plain_attention(
-                *inputs, sinks=precision(call["sinks"]), **options
+                q, k, v, mask, **_dropout(part, rows), **options
             )
-    return [out]
+            lse[queries][:, :, rows] = plain_log_sum_exp(q, k, mask, **options)
+    return {"out": out, "the log-sum-exp": lse}
 
 
-def _backward(call: Call, precision: Precision) -> Sequence[Tensor]:
-    names = ["q", "k", "v", *["attn_mask"] * call["mask_grad"]]
-    zeros = [precision(torch.zeros_like(call[name])) for name in names]
-    totals = [widened(tensor) for tensor in zeros]
+def _observed_forward(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
+    return results[0], _log_sum_exp(call, *results[1:])
+
+
+def _gradients_of(call: Call) -> dict[str, str]:
+    names = {"dq": "q", "dk": "k", "dv": "v"}
+    return names | {"dmask": "attn_mask"} if call["mask_grad"] else names
+
+
+def _rows_of_mask(tensor: Tensor, rank: int, rows: slice) -> Tensor:
+    """The part of a mask's gradient, or of its terms, that a block of queries adds to."""
+    tensor = with_rank(tensor, rank)
+    return tensor if tensor.shape[2] == 1 else tensor[:, :, rows]
+
+
+def _backward(call: Call, precision: Precision) -> Results:
+    zeros = {to: precision(torch.zeros_like(call[of])) for to, of in _gradients_of(call).items()}
+    totals = {name: widened(tensor) for name, tensor in zeros.items()}
     for queries, keys, part in _sequences(call):
         for rows, inputs, options in _row_blocks(part, precision):
             grad_out, out = (precision(part[name][:, :, rows]) for name in ("grad_out", "out"))
@@ -126,32 +190,165 @@ def _backward(call: Call, precision: Precision) -> Sequence[Tensor]:
                 sums = part["sums"][:, :, rows]
                 options["grad_lse"] = (part["grad_sums"][:, :, rows] * sums).where(sums != 0, 0)
             dq, dk, dv, grad_scores = plain_attention_gradients(
-                grad_out, *inputs, share=share, out=out, **options
+                grad_out, *inputs, share=share, out=out, **_dropout(part, rows), **options
             )
-            totals[0][queries][:, :, rows] = dq
-            totals[1][keys] += dk
-            totals[2][keys] += dv
+            totals["dq"][queries][:, :, rows] = dq
+            totals["dk"][keys] += dk
+            totals["dv"][keys] += dv
             if call["mask_grad"]:
-                dmask = with_rank(totals[3], 4)
-                dmask = dmask if dmask.shape[2] == 1 else dmask[:, :, rows]
+                dmask = _rows_of_mask(totals["dmask"], 4, rows)
                 dmask += grad_scores.sum_to_size(dmask.shape)
-    return [total.to(zero.dtype) for total, zero in zip(totals, zeros, strict=True)]
+    return {name: totals[name].to(zero.dtype) for name, zero in zeros.items()}
+
+
+def _backward_terms(call: Call) -> Results:
+    squares = {
+        to: call[of].new_zeros(call[of].shape[:-1], dtype=torch.float64)
+        for to, of in _gradients_of(call).items()
+    }
+    for queries, keys, part in _sequences(call, with_dropout=False):
+        for rows, inputs, options in _row_blocks(part, in_float64):
+            grad_out, out = (part[name][:, :, rows].double() for name in ("grad_out", "out"))
+            share, (q, k, _, mask) = _share_of_weight(part, rows, inputs, options), inputs
+            terms = rounding_terms(grad_out, out, q, k, mask, share=share, **options)
+            squares["dq"][queries][:, :, rows] = terms[0].square()
+            squares["dk"][keys] += terms[1].square()
+            if call["mask_grad"]:
+                _rows_of_mask(squares["dmask"], 3, rows).add_(terms[3].square())
+    return {name: total.sqrt() for name, total in squares.items()}
 
 
 def _share_of_weight(call: Call, rows: slice, inputs: list[Any], options: Call) -> Tensor:
     """Less than 1 where the sums that the backward is given also hold sinks, or other keys."""
-    q, k, _, mask = map(_accuracy.in_float64, inputs)
-    rules = {name: rule for name, rule in options.items() if name not in ("keep", "dropout_p")}
-    own = plain_scores(q, k, mask, **rules).logsumexp(-1)
-    unit = unit_of_maxima(q, mask, call["scale"], call["softcap"], call["alibi_slopes"])
-    maxima, sums = (call[name][:, :, rows].double() for name in ("maxima", "sums"))
-    given = log_sum_exp(maxima, sums, unit)
+    q, k, _, mask = map(in_float64, inputs)
+    own = plain_log_sum_exp(q, k, mask, **options)
+    given = _log_sum_exp(call, call["maxima"][:, :, rows], call["sums"][:, :, rows])
     return (own - given).exp().where(given - own > ROUNDING_OF_SUMS * (1 + given.abs()), 1)
 
 
-def _gemm(call: Call, precision: Precision) -> Sequence[Tensor]:
+def _weights_of_sinks(call: Call, precision: Precision) -> Tensor:
+    maxima, sums = precision(call["maxima"]), precision(call["sums"])
+    weights: Tensor = (precision(call["sinks"])[:, None] - maxima * call["unit"]).exp() / sums
+    return weights.where(sums != 0, 0)
+
+
+def _sinks_backward(call: Call, precision: Precision) -> Results:
+    grad_lse = -(precision(call["grad_out"]) * precision(call["out"])).sum(-1)
+    if call["grad_sums"] is not None:
+        grad_lse = grad_lse + precision(call["grad_sums"]) * precision(call["sums"])
+    total = (_weights_of_sinks(call, precision) * grad_lse).sum((0, 2))
+    return {"dsinks": total.to(precision(call["sinks"]).dtype)}
+
+
+def _sinks_terms(call: Call) -> Results:
+    sizes = (call["grad_out"].double() * call["out"]).norm(dim=-1)
+    return {"dsinks": (_weights_of_sinks(call, in_float64) * sizes).norm()}
+
+
+# ---- Decoding. Its tensors are (batch, length, heads, head size). ----
+
+
+def _cached_sequences(call: Call) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each: the position of its first new token, and its keys and values after the step."""
+    batch, caches = len(call["q"]), (call["k_cache"], call["v_cache"])
+    table, tokens = call["block_table"], 0 if call["k"] is None else call["k"].shape[1]
+    capacity = caches[0].shape[1] * (1 if table is None else table.shape[1])
+    defaults = {
+        "cache_seqlens": [capacity] * batch,
+        "cache_batch_idx": range(batch),
+        "cache_leftpad": [0] * batch,
+    }
+    columns = (
+        each if call[name] is None else call[name].tolist() for name, each in defaults.items()
+    )
+    for length, item, pad in zip(*columns, strict=True):
+        k, v = (
+            cache[item, pad : length + tokens]
+            if table is None
+            else _from_pages(cache.transpose(1, 2), table[item], length + tokens)[0].transpose(0, 1)
+            for cache in caches
+        )
+        yield length, k, v
+
+
+def _turned(call: Call, x: Tensor, position: int, advances: bool) -> Tensor:
+    if call["rotary_cos"] is None:
+        return x
+    positions = position + torch.arange(len(x), device=x.device) * advances
+    cos, sin = (call[name][positions, None] for name in ("rotary_cos", "rotary_sin"))
+    return plain_rotation(x, cos, sin, call["rotary_interleaved"])
+
+
+def _step(call: Call, precision: Precision) -> Results:
+    q, slopes = precision(call["q"]), call["alibi_slopes"]
+    out = q.new_empty(*q.shape[:3], call["v_cache"].shape[3])
+    lse = q.new_empty(q.shape[:3], dtype=torch.float64).mT
+    new = {name: precision(call[name]).clone() for name in "kv" if call[name] is not None}
+    advances = call["causal"] or max(call["window_size"] or [-1]) >= 0
+    fixed = dict.fromkeys(("attn_mask", "seed", "cu_seqlens_q"))
+    fixed |= {"dropout_p": 0.0, "is_causal": call["causal"], "lower_right": True}
+    for number, (position, k, v) in enumerate(_cached_sequences(call)):
+        if new:
+            new["k"][number] = _turned(call, new["k"][number], position, True)
+        tensors = {"q": _turned(call, q[number], position, advances), "k": k, "v": v}
+        dense = call | fixed | {name: x.transpose(0, 1)[None] for name, x in tensors.items()}
+        dense["alibi_slopes"] = None if slopes is None else slopes.expand(len(q), -1)[number]
+        own_out, own_lse = _forward(dense, precision).values()
+        out[number], lse[number] = own_out[0].transpose(0, 1), own_lse[0]
+    appended = {f"the appended {name}": tensor for name, tensor in new.items()}
+    return {"out": out, "the log-sum-exp": lse, **appended}
+
+
+def _observed_step(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
+    new = [torch.empty_like(call[name]) for name in "kv" if call[name] is not None]
+    for number, (_, *held) in enumerate(_cached_sequences(call)):
+        for tokens, slots in zip(new, held, strict=False):
+            tokens[number] = slots[len(slots) - tokens.shape[1] :]
+    return *_observed_forward(call, results), *new
+
+
+# ---- Products ----
+
+
+def _gemm(call: Call, precision: Precision) -> Results:
     tensors = {name: precision(x) for name, x in call.items() if name != "activation"}
-    return [plain_fused_gemm(**tensors, activation=call["activation"])]
+    return {"the result": plain_fused_gemm(**tensors, activation=call["activation"])}
 
 
-FORMULAS = {flash_attn_forward: _forward, flash_attn_backward: _backward, gemm: _gemm}
+def _gemm_forward(call: Call, precision: Precision) -> Results:
+    """With what the backward needs."""
+    products = {
+        name: plain_gemm(*(precision(call[each]) for each in ("a", right, bias)))
+        for name, right, bias in (("product", "b", "bias"), ("up_product", "up", "up_bias"))
+        if call[right] is not None
+    }
+    return _gemm(call, precision) | products
+
+
+def _scaled_gemm(call: Call, precision: Precision) -> Results:
+    inputs = (precision(call[name]) for name in ("a", "b", "scale_a", "scale_b", "bias"))
+    return {
+        "the result": plain_scaled_gemm(*inputs, out_dtype=call["out_dtype"] or call["a"].dtype)
+    }
+
+
+def _precision_of_narrow_sums(call: Call) -> float:
+    if not call["a"].is_cuda or torch.version.hip is not None:
+        return 0.0
+    steps: float = call["a"].shape[-1] / NARROW_SUM_LENGTH if call["use_fast_accum"] else 1
+    return NARROW_SUM_PRECISION * max(steps, 1)
+
+
+REFERENCES = {
+    flash_attn_forward: Reference(_forward, _observed_forward),
+    flash_attn_backward: Reference(_backward, terms=_backward_terms),
+    flash_attn_sinks_backward: Reference(
+        _sinks_backward,
+        terms=_sinks_terms,
+        least_precision=lambda call: precision_of(call["out"].dtype),
+    ),
+    flash_attn_with_kvcache: Reference(_step, _observed_step),
+    gemm: Reference(_gemm, least_precision=lambda call: 0.0),
+    gemm_forward: Reference(_gemm_forward, least_precision=lambda call: 0.0),
+    scaled_gemm: Reference(_scaled_gemm, least_precision=_precision_of_narrow_sums),
+}

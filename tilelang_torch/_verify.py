@@ -28,7 +28,7 @@ def new_kernels() -> Iterator[None]:
     library = torch.library.Library("tilelang", "IMPL")
     try:
         library.impl(flash_attn, composite_flash_attn, _KEY.name)  # So that the seed is seen.
-        for operator in _references.FORMULAS:
+        for operator in _references.REFERENCES:
             library.impl(operator, partial(_run, operator, passed), _KEY.name, with_keyset=True)
         yield
     finally:

@@ -98,16 +98,17 @@ class Attention:
             self._check_dropout_rate(keep)
         tensors = [q[:2], k[:2], v[:2], mask, grad_out[:2]]
         plain = self._formula(tensors, keep)
-        exact = self._formula(list(map(_accuracy.in_float64, tensors)), keep)
+        wide = list(map(_accuracy.in_float64, tensors))
+        exact, terms = self._formula(wide, keep), None
+        if self.backward:
+            q, k, _, mask, grad_out = wide
+            terms = _accuracy.rounding_terms(grad_out, exact[0], q, k, mask, is_causal=self.causal)
 
         def check(results: Sequence[Tensor]) -> list[_accuracy.Accuracy]:
-            repeats = [x.reshape(-1, *like.shape) for x, like in zip(results, plain, strict=True)]
-            accuracies = []
-            for extreme in (torch.amin, torch.amax):  # The worst repeat of an element is one.
-                out, *gradients = (extreme(x, 0) for x in repeats)
-                accuracies.append(_accuracy.check_result(out, plain[0], exact[0]))
-                if gradients:
-                    accuracies += _accuracy.check_gradients(gradients, plain[1:], exact[1:])
+            out, *gradients = (_worst_repeat(*pair) for pair in zip(results, exact, strict=True))
+            accuracies = [_accuracy.check_result(out, plain[0], exact[0])]
+            if gradients:
+                accuracies += _accuracy.check_gradients(gradients, plain[1:], exact[1:], terms)
             return accuracies
 
         return check
@@ -126,6 +127,13 @@ class Attention:
         deviation = math.sqrt(self.dropout * (1 - self.dropout) / keep.numel())
         if not abs(dropped - self.dropout) < 5 * deviation:
             raise AssertionError(f"{dropped:.3f} of the weights are dropped, not {self.dropout}")
+
+
+def _worst_repeat(result: Tensor, exact: Tensor) -> Tensor:
+    """Of each element."""
+    repeats = result.reshape(-1, *exact.shape)
+    least, most = repeats.amin(0), repeats.amax(0)
+    return least.where(exact - least > most - exact, most)
 
 
 @dataclass(frozen=True)
@@ -167,12 +175,13 @@ class Packed:
 
     def run_pytorch(self, inputs: Inputs) -> object:
         call = named(flash_attn_forward, self._forward(inputs))
-        return _references.FORMULAS[flash_attn_forward]({**call, "keep": None}, lambda x: x)
+        return [*_references.REFERENCES[flash_attn_forward].formula(call, lambda x: x).values()]
 
     def judge(self, inputs: Inputs) -> Judge:
         def check(results: Sequence[Tensor]) -> list[_accuracy.Accuracy]:
             saved, gradients = results[:3], results[3:]
-            accuracies = _references.judge_of(flash_attn_forward, self._forward(inputs))(saved)
+            forward = _references.judge_of(flash_attn_forward, self._forward(inputs))(saved)
+            accuracies = [max(forward, key=lambda accuracy: accuracy.share)]
             if gradients:
                 arguments = self._backward(inputs, saved)
                 accuracies += _references.judge_of(flash_attn_backward, arguments)(gradients)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, bfloat16, float32
 
 from .. import _accuracy
-from .._gemm_formulas import plain_fused_gemm
+from .._gemm_formulas import plain_fused_gemm, plain_scaled_gemm
 from .._operators.gemm import gemm, scaled_gemm
 from .parts import Inputs, Judge, describe, random_tensors
 
@@ -83,6 +83,4 @@ class ScaledGemm(Gemm):
         return [scaled_gemm(*inputs, out_dtype=bfloat16)]
 
     def formula(self, inputs: Inputs) -> Tensor:
-        a, b, scale_a, scale_b = inputs
-        product: Tensor = a.to(scale_a.dtype) @ b.to(scale_a.dtype) * scale_a * scale_b
-        return product.to(bfloat16) if product.dtype == float32 else product
+        return plain_scaled_gemm(*inputs, out_dtype=bfloat16)

@@ -72,7 +72,7 @@ def run_cases(report: Report, quick: bool) -> None:
     timed = [] if quick else TIMED
     report.write("\nCompiling: ", end="")
     report.write(compile_ahead(runtime, checked))
-    report.write("\nAccuracy against float64, as the worst error's share of the error allowed")
+    report.write("\nAccuracy against float64, as the worst row's share of the error allowed")
     for case in checked:
         report.attempt(case, partial(check, runtime, device))
     if timed:
@@ -133,7 +133,7 @@ def check(runtime: str, device: torch.device | None, case: Case) -> str:
             accuracies += judge([result.cpu() for result in results])
         except AssertionError as error:
             raise AssertionError(f"only on PyTorch's GPU tensors, {error}") from None
-    return f"passed, {max(error / allowed for error, allowed in accuracies):.0%}"
+    return f"passed, {max(accuracy.share for accuracy in accuracies):.0%}"
 
 
 def race(device: torch.device, case: Case) -> str:
