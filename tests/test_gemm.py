@@ -44,6 +44,23 @@ def test_float32(place, transposed, shapes):
         check_gemm(*random_operands(place, shape, transposed, dtype=torch.float32))
 
 
+@each("shape", [(16, 64), (1, 256)])
+def test_a_sum_as_long_as_a_vocabulary(place, shape):
+    a, b = random_operands(place, (*shape, 128256), dtype=torch.float32)
+    check_gemm(a, b)
+
+
+@each("rows", [4, 64])
+@on("cpu")
+def test_the_error_of_a_sum_hardly_grows_with_its_length(place, rows):
+    def error(k):
+        a, b = random_operands(place, (rows, 256, k), dtype=torch.float32)
+        exact = a.double() @ b.double()
+        return (gemm(a, b) - exact).norm() / exact.norm()
+
+    assert error(128256) < 2 * error(1024)  # One long chain of additions has 11 times the error.
+
+
 def test_any_number_of_rows(place):
     for m in (1, 63, 65, 1000):
         check_gemm(*random_operands(place, (m, 136, 200), "b"))

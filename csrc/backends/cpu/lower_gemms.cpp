@@ -7,6 +7,7 @@
 #include "analysis/effects.h"
 #include "backends/cpu/copy_lifetime.h"
 #include "backends/cpu/gemm_loops.h"
+#include "backends/cpu/sum_in_blocks.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
 
@@ -109,6 +110,7 @@ class GemmLowering {
 }  // namespace
 
 void lower_gemms(Kernel& kernel, Context& context) {
+  sum_in_blocks(kernel, context);
   kernel.body = GemmLowering(kernel, context).lower(kernel.body);
 }
 

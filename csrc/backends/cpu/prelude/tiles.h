@@ -28,6 +28,7 @@ DEVICE T fold_lanes(typename Simd<T, Bytes>::Register x, Merge merge) {
 }
 
 // ---- Micro-kernels: c += a b, on Rows x Width registers. Each matrix comes with two strides. ----
+// The products are summed apart from c, so that a long sum rounds against its total once a call.
 
 // Vectors lie along the rows of c and b, and an element of a is broadcast.
 template <int Rows, int Width, int Depth, int Clear, class T>
@@ -38,9 +39,7 @@ ROUTINE void multiply_block(T* c, i64 c_row, i64 /*one*/, const T* a, i64 a_row,
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
-    for (int w = 0; w < Width; ++w) {
-      sums[r][w] = Clear ? typename V::Register{} : V::load(c + r * c_row + w * V::kLanes);
-    }
+    for (int w = 0; w < Width; ++w) sums[r][w] = typename V::Register{};
   }
   NO_UNROLL for (int k = 0; k < Depth; ++k, a += a_column, b += b_row) {
     UNROLL
@@ -52,7 +51,10 @@ ROUTINE void multiply_block(T* c, i64 c_row, i64 /*one*/, const T* a, i64 a_row,
   UNROLL
   for (int r = 0; r < Rows; ++r) {
     UNROLL
-    for (int w = 0; w < Width; ++w) V::store(c + r * c_row + w * V::kLanes, sums[r][w]);
+    for (int w = 0; w < Width; ++w) {
+      T* const total = c + r * c_row + w * V::kLanes;
+      V::store(total, Clear ? sums[r][w] : V::load(total) + sums[r][w]);
+    }
   }
 }
 
