@@ -351,16 +351,16 @@ def flash_attn_backward(
             mask_item, mask_head = plane // mask_heads, plane % mask_heads
             shared_heads = heads // mask_heads
             row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
-            # Adding one number to a whole row changes no weight.
-            uses = batch // mask_batch * shared_heads if mask_columns > 1 else 0
-            first_key = column * block_m
+            # One number for a whole row still moves its log-sum-exp, and its weight beside a sink.
+            key_tiles = T.ceildiv(kv_length, block_m) if mask_columns == 1 else 1
             T.clear(total)
-            for use in T.serial(uses):
+            for use in T.serial(batch // mask_batch * shared_heads):
                 item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
                 kv_head = head // (heads // kv_heads)
                 sequence = dense_sequence(item, diagonal)
-                for step in T.serial(row_tiles):
-                    first_row = (row + step) * block_m
+                for step in T.serial(row_tiles * key_tiles):
+                    first_row = (row + step // key_tiles) * block_m
+                    first_key = (column + step % key_tiles) * block_m
                     tile = Tile(sequence, head, first_row, first_key, (block_m, block_m))
                     T.copy(q[item, head, first_row, 0], q_tile)
                     T.copy(k[item, kv_head, first_key, 0], k_tile)
@@ -373,9 +373,14 @@ def flash_attn_backward(
                     for i, j in T.Parallel(block_m, block_m):
                         total[i, j] += slopes[i, j]
 
+            if mask_columns == 1:
+                by_row = T.alloc_fragment((block_m,), T.float32)
+                T.reduce_sum(total, by_row, dim=1)
+                for i, j in T.Parallel(block_m, block_m):
+                    total[i, j] = by_row[i]
             if one_mask_row:
                 summed = T.alloc_fragment((block_m,), T.float32)
                 T.reduce_sum(total, summed, dim=0)
-                T.copy(summed, d_mask[mask_item, mask_head, 0, first_key])
+                T.copy(summed, d_mask[mask_item, mask_head, 0, column * block_m])
             else:
-                T.copy(total, d_mask[mask_item, mask_head, row * block_m, first_key])
+                T.copy(total, d_mask[mask_item, mask_head, row * block_m, column * block_m])

@@ -5,17 +5,12 @@ import math
 import torch
 
 from helpers import each, flash_attn, on, our_kernels
-from oracle import with_gradients
+from oracle import check_with_gradients, with_gradients
 from tilelang_torch import _accuracy
+from tilelang_torch._formulas import plain_log_sum_exp
 
 with_lse = torch.ops.tilelang.flash_attn_with_lse
 backward_from_lse = torch.ops.tilelang.flash_attn_backward_from_lse
-
-
-def plain_lse(q, k, mask, scale):
-    scores = _accuracy.plain_gemm(q, k.mT) * scale
-    scores = scores if mask is None else scores + mask
-    return scores.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1)
 
 
 @each("masked", [False, True])
@@ -29,7 +24,7 @@ def test_the_log_sum_exp_has_a_gradient(place, masked):
 
     def plain(q, k, v, mask):
         out = _accuracy.plain_attention(q, k, v, mask, scale=0.3)
-        return torch.cat([out, plain_lse(q, k, mask, 0.3)[..., None]], -1)
+        return torch.cat([out, plain_log_sum_exp(q, k, mask, scale=0.3)[..., None]], -1)
 
     grad = place.randn(1, 2, 40, 33).float()
     with our_kernels():
@@ -39,13 +34,33 @@ def test_the_log_sum_exp_has_a_gradient(place, masked):
     _accuracy.check_gradients(results[1:], with_gradients(plain, inputs, grad)[1:], exact[1:])
 
 
+@each("shape", [(2, 40, 1), (2, 1, 1), (1,)])
+def test_a_mask_with_one_column_has_a_gradient_through_it_and_beside_sinks(place, shape):
+    q, k, v = (place.randn(1, 2, length, 32) for length in (40, 150, 150))
+    inputs = q, k, v.abs(), place.randn(*shape), 4 + place.randn(2)
+
+    def ours(q, k, v, mask, sinks):
+        out, lse = with_lse(q, k, v, mask, sinks=sinks)
+        return out + lse[..., None].to(out.dtype)
+
+    def plain(q, k, v, mask, sinks):
+        out = _accuracy.plain_attention(q, k, v, mask, sinks=sinks)
+        return out + plain_log_sum_exp(q, k, mask, sinks=sinks)[..., None].to(out.dtype)
+
+    grad_out = place.randn(*q.shape).abs()  # So that no sum cancels.
+    with our_kernels():
+        results = with_gradients(ours, inputs, grad_out)
+    check_with_gradients(results, plain, plain, inputs, grad_out)
+
+
 @on("cpu", "gpu")
 @each("scale", [0.3, 0.0, -0.3])
 def test_a_row_that_sees_no_key_has_minus_infinity(place, scale):
     q, k, v = (place.randn(1, 2, length, 32).requires_grad_() for length in (6, 4, 4))
     _, lse = with_lse(q, k, v, is_causal=True, lower_right=True, scale=scale)
     mask = torch.full((6, 4), -math.inf, device=place.device).triu(-1)
-    torch.testing.assert_close(lse, plain_lse(q.double(), k.double(), mask, scale).float())
+    exact = plain_log_sum_exp(q.double(), k.double(), mask, scale=scale)
+    torch.testing.assert_close(lse, exact.float())
     lse.sum().backward()
     assert lse[..., :2].isneginf().all() and not q.grad[..., :2, :].any() and not v.grad.any()
     assert k.grad.isfinite().all()

@@ -101,7 +101,8 @@ def rounding_terms(
         k.new_zeros(k.shape[:-1]),
     ]
     if attn_mask is not None and attn_mask.is_floating_point():
-        terms.append(grad_scores.square().sum_to_size(attn_mask.shape).sum(-1).sqrt())
+        by_query = grad_scores.sum_to_size(*grad_scores.shape[:3], *attn_mask.shape[-1:] or [1])
+        terms.append(by_query.square().sum_to_size(attn_mask.shape).sum(-1).sqrt())
     return terms
 
 
