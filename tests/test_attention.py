@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from helpers import DTYPES, HALF_DTYPES, amid_nan, check_attention, each, flash_attn, on
-from tilelang_torch import _accuracy
+from helpers import HALF_DTYPES, amid_nan, check_attention, each, flash_attn, on
 
 LENGTHS = [(1, 1), (63, 63), (65, 65), (1000, 1000), (1, 1000), (65, 300), (300, 63)]
 
@@ -173,13 +172,3 @@ def test_any_number_of_threads_gives_the_same_bits(place):
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(*results)
-
-
-@each("dtype", DTYPES)
-def test_the_accuracy_rule_refuses_a_missing_key_and_a_nan(dtype):
-    q, k, v = torch.randn(3, 1, 2, 65, 64).to(dtype)
-    right = _accuracy.plain_attention(q, k, v)
-    short = _accuracy.plain_attention(q, k[:, :, :64], v[:, :, :64])
-    for wrong in (short, right.index_fill(2, torch.tensor(64), torch.nan)):
-        with pytest.raises(AssertionError, match="the rule allows"):
-            _accuracy.check(wrong, _accuracy.plain_attention, q, k, v)

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import tilelang_torch as tlt
 from compiling import check_against_eager, evaluated, passes_only, reported
 from helpers import each, gemm, on, our_kernels
-from tilelang_torch import _compiler, _ranking, _tuning_file
+from tilelang_torch import _accuracy, _compiler, _ranking, _tuning_file
+from tilelang_torch._gemm_formulas import plain_scaled_gemm
 from tilelang_torch._inductor import policy
 
 sdpa = F.scaled_dot_product_attention
@@ -207,8 +208,7 @@ def test_a_scaled_product(place, by_row):
 
     with reported() as report, our_kernels():
         out = passes_only(product)(*inputs)
-    a, b, scale_a, scale_b, bias = (each.double() for each in inputs)
-    torch.testing.assert_close(out.double(), a @ b * scale_a * scale_b + bias, atol=0.05, rtol=0.01)
+    _accuracy.check(out, plain_scaled_gemm, *inputs, out_dtype=torch.bfloat16)
     assert len(report.lines("lowered scaled_gemm")) == 1
 
 

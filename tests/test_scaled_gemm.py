@@ -6,6 +6,7 @@ import torch
 import tilelang_torch as tlt
 from helpers import amid_nan, each, on, our_kernels_into_nan
 from tilelang_torch import _accuracy
+from tilelang_torch._gemm_formulas import plain_scaled_gemm
 
 scaled_gemm = torch.ops.tilelang.scaled_gemm
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
@@ -23,16 +24,10 @@ def operands(place, shape, by_row=True):
     return a, b.T, *((0.5 + torch.rand(shape)).to(place.device) for shape in shapes)
 
 
-def plain(a, b, scale_a, scale_b, bias=None, *, out_dtype):
-    wide = scale_a.dtype
-    product = a.to(wide) @ b.to(wide) * scale_a * scale_b + (0 if bias is None else bias)
-    return product if wide == torch.float64 else product.to(out_dtype)
-
-
 def check(*inputs, out_dtype=torch.bfloat16, **options):
     with our_kernels_into_nan():
         out = scaled_gemm(*inputs, out_dtype=out_dtype, **options)
-    _accuracy.check(out, plain, *inputs, out_dtype=out_dtype)
+    _accuracy.check(out, plain_scaled_gemm, *inputs, out_dtype=out_dtype)
 
 
 @pytest.mark.sweep(keep=3, per=["place"])

@@ -183,7 +183,9 @@ def test_memory_at_length_131072(place):
 
     plain, exact = tail(torch.clone), tail(_accuracy.in_float64)
     _accuracy.check_result(results[0], plain[0], exact[0])
-    _accuracy.check_gradients(results[1:], plain[1:], exact[1:])
+    wide = (tensor.double() for tensor in (grad_out[:, :, -256:], exact[0], q[:, :, -256:], k))
+    terms = _accuracy.rounding_terms(*wide, is_causal=True, diagonal=131072 - 256)
+    _accuracy.check_gradients(results[1:], plain[1:], exact[1:], [x[..., -256:] for x in terms])
 
 
 @pytest.mark.sanitizer
