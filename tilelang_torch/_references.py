@@ -73,9 +73,9 @@ def judge_of(operator: Any, arguments: Sequence[Any]) -> Callable[[Any], list[Ac
     def check(name: str, result: Tensor) -> Accuracy:
         # Where the inputs or an overflow leave PyTorch without a number, nothing can be compared.
         known = plain[name].double().isfinite() & exact[name].isfinite()
-        tensors = (each.where(known, each.new_zeros(())) for each in (result, plain[name]))
         return _accuracy.check_result(
-            *tensors,
+            result.double().where(known, 0),
+            plain[name].double().where(known, 0),
             exact[name].where(known, 0),
             name=name,
             precision=max(least_precision, precision_of(result.dtype)),
@@ -189,9 +189,8 @@ def _backward(call: Call, precision: Precision) -> Results:
             if part["grad_sums"] is not None:
                 sums = part["sums"][:, :, rows]
                 options["grad_lse"] = (part["grad_sums"][:, :, rows] * sums).where(sums != 0, 0)
-            dq, dk, dv, grad_scores = plain_attention_gradients(
-                grad_out, *inputs, share=share, out=out, **_dropout(part, rows), **options
-            )
+            options |= {"share": share, "out": out, **_dropout(part, rows)}
+            dq, dk, dv, grad_scores = plain_attention_gradients(grad_out, *inputs, **options)
             totals["dq"][queries][:, :, rows] = dq
             totals["dk"][keys] += dk
             totals["dv"][keys] += dv

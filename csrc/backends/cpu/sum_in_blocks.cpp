@@ -31,7 +31,8 @@ Names plain_sums(const Kernel& kernel, const Stmt& loop) {
 
 Stmt add_to(Kernel& kernel, const Region& total, const Region& part) {
   return for_each_element(kernel, total.shape(), [&](const Exprs& at) {
-    return store_to(kernel, total, at, element_of(kernel, total, at) + element_of(kernel, part, at));
+    return store_to(kernel, total, at,
+                    element_of(kernel, total, at) + element_of(kernel, part, at));
   });
 }
 
