@@ -12,6 +12,7 @@ import contextlib
 import math
 import random
 import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -563,11 +564,16 @@ def main():
     start, totals = time.monotonic(), Counter()
     in_time = takewhile(lambda _: time.monotonic() - start < options.seconds, seeds)
     check = partial(check_seed, Place(options.place), calls=options.calls)
-    for seed, outcome in outcomes(check, in_time, options.processes, options.patience):
-        if isinstance(outcome, Failure):
-            print(f"seed {seed} FAILED: {outcome.reason[:1000]}\n  at {outcome.note}", flush=True)
-            outcome = Counter(failures=1)
-        totals += outcome + Counter(seeds=1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # An interrupted run still counts.
+    found = outcomes(check, in_time, options.processes, options.patience)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(found):
+        for seed, outcome in found:
+            if isinstance(outcome, Failure):
+                print(
+                    f"seed {seed} FAILED: {outcome.reason:.1000}\n  at {outcome.note}", flush=True
+                )
+                outcome = Counter(failures=1)
+            totals += outcome + Counter(seeds=1)
     print(
         f"{totals['calls']} right calls in {totals['seeds'] - totals['failures']} seeds, and "
         f"{totals['failures']} seeds that failed, in {time.monotonic() - start:.0f} s. "
