@@ -107,6 +107,16 @@ def test_right_results_pass(place, name, caplog):
     assert verified(caplog) == set(operators)
 
 
+@on("cpu", "gpu")
+def test_sinks_with_less_weight_than_the_sums_can_show_pass(place, caplog):
+    caplog.set_level(logging.INFO, "tilelang_torch")
+    q, k, v, grad_out = place.randn(4, 1, 4, 200, 64, dtype=torch.float32)
+    sinks = torch.linspace(-1, 15, 4, device=place.device)
+    with tlt.enabled(verify=True):
+        torch.ops.tilelang.flash_attn(10 * q, k.requires_grad_(), v, sinks=sinks).backward(grad_out)
+    assert verified(caplog) == {"flash_attn_forward", "flash_attn_backward"}
+
+
 @each("fast", [False, True])
 @each("k", [32, 512, 16384])
 @on("gpu")
@@ -128,7 +138,7 @@ def test_the_narrow_sums_of_8_bit_products_pass(place, k, fast, caplog):
 )
 @on("cpu")
 def test_one_wrong_row_of_any_result_raises(place, name, operator, result, monkeypatch):
-    def judge_of(subject, arguments):
+    def judge_of(subject, arguments, sinks):
         def spoil_and_judge(results):
             tensors = [results] if isinstance(results, torch.Tensor) else list(results)
             if subject.name() == f"tilelang::{operator}":
@@ -140,7 +150,7 @@ def test_one_wrong_row_of_any_result_raises(place, name, operator, result, monke
                     row.copy_(-2 * row.float())
             return judge(results)
 
-        judge = real_judge_of(subject, arguments)
+        judge = real_judge_of(subject, arguments, sinks)
         return spoil_and_judge
 
     real_judge_of = _references.judge_of

@@ -33,7 +33,7 @@ from ._operators.gemm import gemm, gemm_forward, scaled_gemm
 from ._shapes import with_rank
 
 SCORES_AT_ONCE = 2**24
-ROUNDING_OF_SUMS = 2e-6
+ROUNDING_OF_SUMS = 5e-7  # Of a float32 log-sum-exp, relative to its size.
 # Hopper's matrix cores keep about 14 bits of a sum of 8-bit products. A step has this many.
 NARROW_SUM_LENGTH, NARROW_SUM_PRECISION = 512, 2**-9
 
@@ -61,12 +61,15 @@ class Reference:
     """The rule's `e` for a result that is wider than the numbers which it came from."""
 
 
-def judge_of(operator: Any, arguments: Sequence[Any]) -> Callable[[Any], list[Accuracy]]:
+def judge_of(
+    operator: Any, arguments: Sequence[Any], sinks: Tensor | None = None
+) -> Callable[[Any], list[Accuracy]]:
     """A function that raises an AssertionError unless it is given the call's results.
 
     A step of decoding must have run already, since its keys are read from the caches.
+    Attention's backward has no argument for its forward's `sinks`, so give them here.
     """
-    call, reference = named(operator, arguments), REFERENCES[operator]
+    call, reference = {"sinks": sinks} | named(operator, arguments), REFERENCES[operator]
     plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))
     terms, least_precision = reference.terms(call), reference.least_precision(call)
 
@@ -218,9 +221,12 @@ def _backward_terms(call: Call) -> Results:
 
 
 def _share_of_weight(call: Call, rows: slice, inputs: list[Any], options: Call) -> Tensor:
-    """Less than 1 where the sums that the backward is given also hold sinks, or other keys."""
+    """Less than 1 beside sinks, or where the sums that the backward is given hold other keys."""
     q, k, _, mask = map(in_float64, inputs)
     own = plain_log_sum_exp(q, k, mask, **options)
+    if call["sinks"] is not None:
+        share: Tensor = (own - call["sinks"][:, None]).sigmoid()
+        return share
     given = _log_sum_exp(call, call["maxima"][:, :, rows], call["sums"][:, :, rows])
     return (own - given).exp().where(given - own > ROUNDING_OF_SUMS * (1 + given.abs()), 1)
 
@@ -310,8 +316,8 @@ def _observed_step(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def _gemm(call: Call, precision: Precision) -> Results:
-    tensors = {name: precision(x) for name, x in call.items() if name != "activation"}
-    return {"the result": plain_fused_gemm(**tensors, activation=call["activation"])}
+    inputs = (precision(call[name]) for name in ("a", "b", "bias", "residual", "up", "up_bias"))
+    return {"the result": plain_fused_gemm(*inputs, activation=call["activation"])}
 
 
 def _gemm_forward(call: Call, precision: Precision) -> Results:

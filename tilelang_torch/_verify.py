@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from . import _references
-from ._operators.attention import composite_flash_attn, flash_attn, named
+from ._operators.attention import composite_flash_attn, flash_attn, flash_attn_forward, named
 from ._state import stats
 
 # Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.
@@ -20,6 +21,8 @@ _KEY = torch.DispatchKey.BackendSelect
 
 _logger = logging.getLogger("tilelang_torch")
 _checking = ContextVar("checking", default=False)
+# Those of each forward, by the storage of the sums that it hands to its backward.
+_sinks: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -42,8 +45,11 @@ def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
     if after.launches == before.launches or _checking.get():
         return results
 
-    # A kind of call stays under suspicion from the loading of a kernel until a check has passed.
     call = named(operator, arguments)
+    if operator is flash_attn_forward and call["sinks"] is not None:
+        _sinks[results[2].untyped_storage()] = call["sinks"].detach()
+
+    # A kind of call stays under suspicion from the loading of a kernel until a check has passed.
     kind = operator, *(_kind(argument) for name, argument in call.items() if name != "max_seqlen_q")
     if after.compiles + after.disk_hits > before.compiles + before.disk_hits:
         passed.discard(kind)
@@ -71,8 +77,9 @@ def _kind(argument: object) -> object:
 def _check(operator: Any, arguments: Sequence[Any], results: Any) -> None:
     call = dict(islice(named(operator, arguments).items(), len(arguments)))
     text = ", ".join(f"{name}={_describe(argument)}" for name, argument in call.items())
+    sinks = _sinks.get(call["sums"].untyped_storage()) if "sums" in call else None
     try:
-        _references.judge_of(operator, arguments)(results)
+        _references.judge_of(operator, arguments, sinks)(results)
     except AssertionError as error:
         raise RuntimeError(
             f"{operator.name()}({text}) differs from PyTorch: {error}. "

@@ -184,7 +184,9 @@ class Packed:
             accuracies = [max(forward, key=lambda accuracy: accuracy.share)]
             if gradients:
                 arguments = self._backward(inputs, saved)
-                accuracies += _references.judge_of(flash_attn_backward, arguments)(gradients)
+                accuracies += _references.judge_of(flash_attn_backward, arguments, inputs[6])(
+                    gradients
+                )
             return accuracies
 
         return check
