@@ -109,6 +109,7 @@ def differentiate(
     statistic: Statistic,
     rules: Rules,
     through_cap: Any = has_softcap,
+    drops_sole: Any = True,
 ) -> None:
     """Turns products into the weights that met V, and `slopes` from dP into dS.
 
@@ -145,7 +146,7 @@ def differentiate(
             gain = dropout_gain(i, j)
             excess = slopes[i, j] if through_cap else slopes[i, j] * gain - statistic(DELTA, query)
             is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
-            slopes[i, j] = 0.0 if is_sole else scores[i, j] * excess
+            slopes[i, j] = 0.0 if is_sole and drops_sole else scores[i, j] * excess
             scores[i, j] *= gain
         else:
             excess = slopes[i, j] if through_cap else slopes[i, j] - statistic(DELTA, query)
@@ -352,7 +353,9 @@ def flash_attn_backward(
             shared_heads = heads // mask_heads
             row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
             # One number for a whole row still moves its log-sum-exp, and its weight beside a sink.
-            key_tiles = T.ceildiv(kv_length, block_m) if mask_columns == 1 else 1
+            # A row's sum of P * dP is then taken as its rowsum(dO * O), whose rounding so cancels.
+            sums_rows = mask_columns == 1
+            key_tiles = T.ceildiv(kv_length, block_m) if sums_rows else 1
             T.clear(total)
             for use in T.serial(batch // mask_batch * shared_heads):
                 item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
@@ -369,11 +372,20 @@ def flash_attn_backward(
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
                     statistic = reader(statistics, tile)
-                    differentiate(scores, slopes, tile, True, statistic, rules, through_cap=False)
+                    if sums_rows:
+                        T.clear(slopes)
+                    differentiate(
+                        scores, slopes, tile, True, statistic, rules, False, not sums_rows
+                    )
+                    if sums_rows and first_key == 0:
+                        for i, j in T.Parallel(block_m, block_m):
+                            at = item, head, first_row + i
+                            d_lse = d_sums[at] * sums[at] if has_d_sums and sums[at] != 0 else 0.0
+                            slopes[i, j] += statistic(DELTA, i) + d_lse if j == 0 else 0.0
                     for i, j in T.Parallel(block_m, block_m):
                         total[i, j] += slopes[i, j]
 
-            if mask_columns == 1:
+            if sums_rows:
                 by_row = T.alloc_fragment((block_m,), T.float32)
                 T.reduce_sum(total, by_row, dim=1)
                 for i, j in T.Parallel(block_m, block_m):

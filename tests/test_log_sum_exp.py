@@ -1,6 +1,7 @@
 """`flash_attn_with_lse`, and the backward from merged results."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -51,6 +52,15 @@ def test_a_mask_with_one_column_has_a_gradient_through_it_and_beside_sinks(place
     with our_kernels():
         results = with_gradients(ours, inputs, grad_out)
     check_with_gradients(results, plain, plain, inputs, grad_out)
+
+
+@each("dropout_p", [0.0, 0.5])
+@on("cpu", "gpu")
+def test_without_either_its_gradient_is_zero_to_float32_rounding(place, dropout_p):
+    q, k, v, grad_out = place.randn(4, 1, 2, 150, 32)
+    attention = partial(flash_attn, dropout_p=dropout_p, is_causal=True)
+    out, *_, dmask = with_gradients(attention, (q, k, v, place.randn(2, 150, 1)), grad_out)
+    assert (dmask[..., 0].abs() <= 1e-5 * (out * grad_out).float().norm(dim=-1)).all()
 
 
 @on("cpu", "gpu")
