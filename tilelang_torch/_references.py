@@ -192,7 +192,9 @@ def _backward(call: Call, precision: Precision) -> Results:
             if part["grad_sums"] is not None:
                 sums = part["sums"][:, :, rows]
                 options["grad_lse"] = (part["grad_sums"][:, :, rows] * sums).where(sums != 0, 0)
-            options |= {"share": share, "out": out, **_dropout(part, rows)}
+            # Sinks have no values, so beside them these keys still give the whole of `out`.
+            options["out"] = out if call["sinks"] is None else None
+            options |= {"share": share, **_dropout(part, rows)}
             dq, dk, dv, grad_scores = plain_attention_gradients(grad_out, *inputs, **options)
             totals["dq"][queries][:, :, rows] = dq
             totals["dk"][keys] += dk
