@@ -53,7 +53,8 @@ int main() {
   %(declarations)s
   void* parameters[] = {%(parameters)s};
   void* workspace = memset(aligned_alloc(64, %(bytes)d), 0xff, %(bytes)d);  // NaNs.
-  %(name)s(parameters, 0, %(tasks)d, workspace);
+  char failure[512] = {};
+  %(name)s(parameters, 0, %(tasks)d, workspace, failure);
   free(workspace);
 }
 """

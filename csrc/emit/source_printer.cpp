@@ -22,7 +22,7 @@ constexpr std::string_view kReserved =
     " static_assert static_cast struct switch template this thread_local throw true try typedef"
     " typeid typename typeof union unsigned using virtual void volatile while xor xor_eq linux unix"
     " i8 u8 i16 u16 i32 u32 i64 u64 f8 f8z f16 bf16 f32 PRINT Shared TensorMap DEVICE KERNEL "
-    "UNROLL NO_UNROLL"
+    "UNROLL NO_UNROLL ABORT"
     " VECTORIZE GRID_CONSTANT INFINITY_F32 NAN_F32 NULL minimum maximum absolute floor_div "
     "floor_mod"
     " bit_cast pin keep_operand convert_pair shuffle_xor lane_index warp_index warp_any "
@@ -219,7 +219,11 @@ struct StatementText {
           print_source(is_wide ? value : cast(value, is_real ? DType::Float32 : DType::Int64));
       rest.remove_prefix(place + 2);
     }
-    return cat("PRINT(\"", format, format_text(rest), "\\n\"", arguments, ");");
+    format += format_text(rest);
+    if (!print.cause) return cat("PRINT(\"", format, "\\n\"", arguments, ");");
+    // A GPU shows only the cause. A host formats the whole message.
+    return cat("ABORT(\"", escaped(*print.cause), "\", \"", format_text(*print.cause),
+               format.empty() ? "" : " ", format, "\"", arguments, ");");
   }
   std::string operator()(const Evaluate& evaluation) const {
     return print_source(evaluation.call) + ";";

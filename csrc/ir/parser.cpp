@@ -273,6 +273,7 @@ class Parser : ExprParser {
     if (flag("reduce")) return {reduce()};
     if (flag("barrier")) return {Barrier{}};
     if (flag("print")) return {print()};
+    if (flag("abort")) return {print(tokens.string())};
     if (flag("call")) return {Evaluate{expr()}};
     if (flag("fill")) return {Fill{region_before(","), expr()}};
     if (flag("await")) return {Await{count(0), list("[", "]", [&] { return buffer().name; })}};
@@ -295,8 +296,8 @@ class Parser : ExprParser {
     return result;
   }
 
-  Print print() {
-    Print result{tokens.string(), {}};
+  Print print(std::optional<std::string> cause = {}) {
+    Print result{tokens.string(), {}, std::move(cause)};
     while (tokens.accept(",")) result.values.push_back(expr());
     return result;
   }

@@ -149,7 +149,8 @@ struct Headline {
     return cat("await ", await.pending, " [", join(await.fragments), "]");
   }
   std::string operator()(const Print& print) const {
-    return cat("print ", quoted(print.text), print.values.empty() ? "" : ", ", join(print.values));
+    return cat(print.cause ? cat("abort ", quoted(*print.cause)) : "print", " ", quoted(print.text),
+               print.values.empty() ? "" : ", ", join(print.values));
   }
   std::string operator()(const Evaluate& evaluation) const { return cat("call ", evaluation.call); }
 };

@@ -165,6 +165,8 @@ struct Barrier {};
 struct Print {
   std::string text;
   Exprs values;
+  /// If given, the statement is an `abort`: it fails the launch, and the text only adds details.
+  std::optional<std::string> cause{};
 };
 
 /// The consumers' side of a ring buffer: take its next filled slot, or give back the oldest.

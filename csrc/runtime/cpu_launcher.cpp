@@ -12,7 +12,10 @@ namespace tlt::runtime {
 namespace {
 
 using EntryPoint = void(void* const* parameters, int64_t first_block, int64_t end_block,
-                        void* workspace);
+                        void* workspace, char* failure);
+
+/// The message of a task that aborted, as the prelude's ABORT writes it. Otherwise it is empty.
+using Failure = std::array<char, 512>;
 
 /// The calling thread's stand-in for shared memory. It only ever grows.
 void* workspace(int64_t bytes) {
@@ -35,13 +38,18 @@ struct SharedWork {
   int64_t blocks_a_turn;
   std::atomic<int64_t> next_block = 0;
   std::atomic<bool> out_of_memory = false;
+  std::atomic<bool> aborted = false;
+  Failure first_failure{};
 
   /// Throws nothing, since it runs in somebody else's thread pool.
   void take_turns() {
     try {
       void* memory = workspace(workspace_bytes);
-      for (int64_t first = 0; (first = next_block.fetch_add(blocks_a_turn)) < blocks;) {
-        entry_point(parameters, first, std::min(first + blocks_a_turn, blocks), memory);
+      Failure failure{};
+      for (int64_t first = 0; !aborted && (first = next_block.fetch_add(blocks_a_turn)) < blocks;) {
+        entry_point(parameters, first, std::min(first + blocks_a_turn, blocks), memory,
+                    failure.data());
+        if (failure[0] != 0 && !aborted.exchange(true)) first_failure = failure;
       }
     } catch (const std::bad_alloc&) {
       out_of_memory = true;
@@ -83,6 +91,7 @@ Launcher load_cpu_kernel(const KernelPlan& kernel, const std::string& code) {
     }
     require(!work.out_of_memory, kernel.name, ": out of memory for a workspace of ",
             kernel.shared_bytes, " bytes. Free some memory, or use fewer threads.");
+    if (work.aborted) fail(std::string(work.first_failure.data()));
   };
 }
 

@@ -150,6 +150,11 @@ class Cluster final : public Services {
                    [&](Lanes) { block().warpgroups.set_registers(registers, grow); });
   }
 
+  void abort(const char* message, Site site) override {
+    enter("abort", site);
+    fail(message);
+  }
+
   // ---- Arithmetic ----
 
   float widen_f16(uint16_t bits) override { return widen_float16(bits); }

@@ -100,9 +100,9 @@ struct Source {
 };
 
 /// On a GPU, `name` is a kernel on a one-dimensional grid. On the CPU it is
-///   extern "C" void name(void* const* parameters, i64 first_block, i64 end_block, void* workspace)
-/// where `parameters[i]` points to parameter i, as for a GPU launch, and `workspace` is
-/// `shared_bytes` long, aligned to 64 and private to the calling thread.
+///   extern "C" void name(void* const* parameters, i64 first, i64 end, void* workspace, char* why)
+/// where `parameters[i]` points to parameter i, `workspace` is the calling thread's `shared_bytes`,
+/// aligned to 64, and `why` is 512 zeros, over which a block that aborts writes its message.
 struct KernelPlan {
   std::string name;
   Source source;

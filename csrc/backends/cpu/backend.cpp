@@ -40,15 +40,17 @@ std::string print_functions(const Kernel& kernel, const std::string& symbol,
     declarations.push_back(cat(pointer, " __restrict ", identifier(tile.name)));
     arguments.push_back(cat("reinterpret_cast<", pointer, ">(workspace + ", tile.offset, ")"));
   }
+  declarations.emplace_back("char* __restrict _failure");
+  arguments.emplace_back("failure");
   declarations.push_back("i64 " + identifier(kernel.grid[0].name));
   arguments.emplace_back("task");
   return cat("\nROUTINE void run_task(\n    ", join(declarations, ",\n    "), ") {\n",
              print_locals(kernel, "  "), print_source(kernel.body, "  "), "}\n\n",
              "extern \"C\" void ", symbol,
-             "(void* const* parameters, i64 first, i64 end, void* memory) {\n",
+             "(void* const* parameters, i64 first, i64 end, void* memory, char* failure) {\n",
              "  char* const workspace = static_cast<char*>(memory);\n",
-             "  for (i64 task = first; task < end; ++task) {\n", "    run_task(\n        ",
-             join(arguments, ",\n        "), ");\n  }\n}\n");
+             "  for (i64 task = first; task < end && *failure == 0; ++task) {\n",
+             "    run_task(\n        ", join(arguments, ",\n        "), ");\n  }\n}\n");
 }
 
 KernelPlan plan_of(const Kernel& kernel, const Names& written, const Target& target) {

@@ -162,7 +162,10 @@ std::string define_wgmma_wrappers(const Kernel& kernel) {
     if (wrapper.name == "keep_operand")
       definitions.insert(define_keeper(wrapper.template_arguments[0]));
   });
-  return join(definitions, "");
+  if (definitions.empty()) return "";
+  // ptxas serialises wgmma in a kernel that calls a function, as a message would, and after a trap
+  // it keeps to the registers that a thread starts with. A store to address 0 costs neither.
+  return cat("#undef ABORT\n#define ABORT(...) store_to_null()\n", join(definitions, ""));
 }
 
 }  // namespace tlt

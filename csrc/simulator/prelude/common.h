@@ -8,6 +8,12 @@
 #define NO_UNROLL
 extern "C" int dprintf(int file, const char* format, ...);
 #define PRINT(...) dprintf(1, __VA_ARGS__)
+#define ABORT(cause, ...)                                        \
+  do {                                                           \
+    char _message[512];                                          \
+    __builtin_snprintf(_message, sizeof(_message), __VA_ARGS__); \
+    simulator::block().abort(_message, {__FILE__, __LINE__});    \
+  } while (false)
 // A last parameter that holds the caller's line.
 #define SITE simulator::Site site = {__builtin_FILE(), __builtin_LINE()}
 

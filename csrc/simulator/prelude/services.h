@@ -73,6 +73,7 @@ class Services {
   virtual void shuffle_xor(void* value, int bytes, int lanes, Site site) = 0;
   virtual bool warp_any(bool value, Site site) = 0;
   virtual void set_registers(int registers, bool grow, Site site) = 0;
+  virtual void abort(const char* message, Site site) = 0;
 
   virtual float widen_f16(unsigned short bits) = 0;
   virtual unsigned short narrow(Element element, float value, Site site) = 0;

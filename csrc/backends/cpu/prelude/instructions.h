@@ -7,6 +7,8 @@
 
 extern "C" int dprintf(int file, const char* format, ...);
 #define PRINT(...) dprintf(1, __VA_ARGS__)
+// Ends the task. The launcher throws what it finds in `_failure`, which has 512 bytes.
+#define ABORT(cause, ...) return static_cast<void>(__builtin_snprintf(_failure, 512, __VA_ARGS__))
 
 template <class To, class From>
 DEVICE To bit_cast(From from) {

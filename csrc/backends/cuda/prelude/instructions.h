@@ -6,6 +6,7 @@
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define PRINT printf
+#define ABORT(cause, ...) __assertfail(cause, "tilelang_torch", __LINE__, __func__, 1)
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -32,6 +33,9 @@ DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// Ends the launch with an illegal access.
+DEVICE void store_to_null() { asm volatile("st.volatile.global.u32 [%0], 0;" ::"l"(0ULL)); }
 
 DEVICE void sync_block() { __syncthreads(); }
 // A barrier among all threads of the cluster, after which their mbarriers are ready for each other.

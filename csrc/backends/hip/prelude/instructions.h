@@ -16,6 +16,9 @@
 #else  // printf is in ROCm's device libraries.
 #define PRINT(...) static_assert(false, "T.print on an AMD GPU needs hipRTC")
 #endif
+// A message would need calls to the host, and a kernel with those starts only where PCIe has
+// atomics.
+#define ABORT(...) __builtin_trap()
 
 __attribute__((shared, aligned(16))) char shared_memory[kSharedBytes];
 
