@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from cache_checks import check_cache
 from scores import (
     SMALL_SHIFT,
     Keys,
@@ -59,7 +60,7 @@ import tilelang_torch.language as T
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
-is_split, has_sinks = T.const("is_split, has_sinks", "bool")
+is_split, has_sinks, checks_cache = T.const("is_split, has_sinks, checks_cache", "bool")
 planes, splits = T.dynamic("planes, splits")
 
 
@@ -129,6 +130,14 @@ def exponentiate(
             scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - fused[i])
         else:
             scores[i, j] = T.exp2(in_base_two(scores[i, j] - row_max[i], rules))
+
+
+@T.macro
+def check_step(cache: Cache, item: Any, head: Any, appended: Any, pads: Any, rules: Rules) -> None:
+    """A sequence's heads share the work."""
+    tokens = 1 if rows_are_heads else q_length
+    used = tokens + rules.window_left if has_window else cache.capacity
+    check_cache(cache, item, appended, pads, used, head, heads)
 
 
 @T.prim_func
@@ -240,10 +249,15 @@ def flash_attn(
             if first_column == 0:
                 store(row_max, maxima, queries, head, first_row)
                 store(row_sum, sums, queries, head, first_row)
+            # Ahead of the loop, this makes LLVM copy more registers in it.
+            if checks_cache and block == 0 and first_column == 0:
+                check_step(cache, item, head, appended, pads, rules)
 
-    # A block brings one query's splits to their largest shift, and adds them up.
+    # A block brings one query's splits to their largest shift, and adds them up. One past the last
+    # query checks the cache meanwhile: unlike the kernel above, this one can always name a cause.
     if is_split:
-        with T.Kernel(q_length, parts, planes, threads=256, name="merge") as (row, part, plane):
+        rows = q_length + 1 if checks_cache else q_length
+        with T.Kernel(rows, parts, planes, threads=256, name="merge") as (row, part, plane):
             totals = T.alloc_fragment((MOST_SPLITS, block_v), T.float32)
             total = T.alloc_fragment((block_v,), T.float32)
             shifts = T.alloc_fragment((MOST_SPLITS,), T.float32)
@@ -253,24 +267,29 @@ def flash_attn(
             factor = T.alloc_fragment((1,), T.float32)
             item, head, first_column = plane // heads, plane % heads, part * block_v
 
-            columns = slice(first_column, first_column + block_v)
-            T.copy(split_totals[plane, 0:MOST_SPLITS, row, columns], totals)
-            for i in T.Parallel(MOST_SPLITS):
-                shifts[i] = split_maxima[plane, i, row] if i < splits else T.min_value(T.float32)
-                shares[i] = split_sums[plane, i, row]
-            T.reduce_max(shifts, top, dim=0)
-            for i in T.Parallel(MOST_SPLITS):
-                shifts[i] = T.exp2(in_base_two(shifts[i] - top[0], rules))
-                shares[i] *= shifts[i]
-            T.reduce_sum(shares, row_sum, dim=0)
-            for i, j in T.Parallel(MOST_SPLITS, block_v):
-                totals[i, j] *= shifts[i]
-            T.reduce_sum(totals, total, dim=0)
-            if has_sinks:
-                add_sinks(top, row_sum, factor, sinks, head, row, rules)
-            for j in T.Parallel(block_v):
-                gain = gain_of(row_sum[0], kept_gain * factor[0] if has_sinks else kept_gain)
-                out[item, head, row, first_column + j] = total[j] * gain
-            if part == 0:
-                for i in T.Parallel(1):
-                    maxima[item, head, row], sums[item, head, row] = top[i], row_sum[i]
+            if checks_cache and row == q_length:
+                check_step(cache, item, head, appended, pads, rules)
+            else:
+                columns = slice(first_column, first_column + block_v)
+                T.copy(split_totals[plane, 0:MOST_SPLITS, row, columns], totals)
+                for i in T.Parallel(MOST_SPLITS):
+                    shifts[i] = (
+                        split_maxima[plane, i, row] if i < splits else T.min_value(T.float32)
+                    )
+                    shares[i] = split_sums[plane, i, row]
+                T.reduce_max(shifts, top, dim=0)
+                for i in T.Parallel(MOST_SPLITS):
+                    shifts[i] = T.exp2(in_base_two(shifts[i] - top[0], rules))
+                    shares[i] *= shifts[i]
+                T.reduce_sum(shares, row_sum, dim=0)
+                for i, j in T.Parallel(MOST_SPLITS, block_v):
+                    totals[i, j] *= shifts[i]
+                T.reduce_sum(totals, total, dim=0)
+                if has_sinks:
+                    add_sinks(top, row_sum, factor, sinks, head, row, rules)
+                for j in T.Parallel(block_v):
+                    gain = gain_of(row_sum[0], kept_gain * factor[0] if has_sinks else kept_gain)
+                    out[item, head, row, first_column + j] = total[j] * gain
+                if part == 0:
+                    for i in T.Parallel(1):
+                        maxima[item, head, row], sums[item, head, row] = top[i], row_sum[i]

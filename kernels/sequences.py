@@ -22,11 +22,13 @@ is_paged = page_size > 1
 batch, heads, kv_heads, q_length, kv_length = T.dynamic(
     "batch, heads, kv_heads, q_length, kv_length"
 )
-kv_batch = T.if_then_else(is_cached | is_paged, T.dynamic("cache_items"), batch)
+cache_items = T.dynamic("cache_items")
+kv_batch = T.if_then_else(is_cached | is_paged, cache_items, batch)
 
 FIELDS = 7  # Of a slot of a plan: those that `find_tile` reads.
 
-Pages = T.StridedTensor(T.dynamic("paged_sequences, most_pages"), dtype=T.int32)
+paged_sequences, most_pages = T.dynamic("paged_sequences, most_pages")
+Pages = T.StridedTensor((paged_sequences, most_pages), dtype=T.int32)
 
 
 def plan_type(name: str) -> Any:
@@ -67,7 +69,7 @@ class Cache:
         return T.if_then_else(is_paged, self.pages.shape[1] * page_size, kv_length)
 
     def length_of(self, number: Any) -> Any:
-        """Before this call appends."""
+        """Before this call appends. Blocks may get here before another refuses the length."""
         return T.clamp(self.lengths[number], 0, self.capacity)
 
     def item_of(self, number: Any) -> Any:

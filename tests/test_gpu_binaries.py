@@ -116,6 +116,30 @@ def test_decoding_from_a_cache(compiler, slots, size):
     compiler(build, meta(8, 32, 1, size), *[meta(8, 8, slots, size)] * 2)
 
 
+@each("rows", [4, 128])
+def test_decoding_that_checks_its_cache_beside_the_gemms(compiler, rows):
+    def build(target, *tensors):
+        build = _inspect.build_flash_attn(target, *tensors, cached=True, paged=True)
+        assert ["  ABORT(" in kernel.source for kernel in build.kernels] == [True]
+        return build
+
+    compiler(build, meta(64, 8 * rows, 1, 128), *[meta(64, 8, 64, 128)] * 2)
+
+
+@each("target", ["gfx942/hiprtc", "gfx942/clang", "sm_80", "sm_90a"])
+def test_appending_and_planning_with_their_checks(scratch_of, target):
+    q, pages = torch.zeros(2, 1, 4, 128).bfloat16(), torch.zeros(4, 16, 4, 128).bfloat16()
+    table, angles = torch.zeros(2, 2).int(), torch.zeros(2, 32, 64)
+    offsets = torch.zeros(3).int()
+
+    def calls():
+        step = {"cache_seqlens": 0, "block_table": table}
+        tlt.flash_attn_with_kvcache(q, pages, pages.clone(), q, q, *angles, **step)
+        tlt.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 1, 1, block_table=table)
+
+    assert scratch_of(target, calls) == 0
+
+
 @pytest.mark.sweep(keep=1, per=["compiler", "shape"])
 @each("dtype", DTYPES)
 @each("transposed", ["", "a", "b", "ab"])

@@ -129,27 +129,46 @@ def test_nan_in_unused_slots(place):
 @on("cpu", "gpu")
 def test_lengths_may_be_one_number_or_none(place):
     q, k, v = Kind().tensors(place, (2, 1), (3, 128), (2, 1))
-    for given, length in {None: 128, 70: 70, 2**40: 128}.items():
+    for given, length in {None: 128, 70: 70, 128: 128}.items():
         for splits in (0, 1, 1000):
             out = tlt.flash_attn_with_kvcache(q, k, v, cache_seqlens=given, num_splits=splits)
             check_sequences(out, [(q[i], k[i, :length], v[i, :length]) for i in range(2)])
 
 
+@each("appends", [False, True])
+def test_pages_that_are_not_in_use_need_not_exist(place, appends):
+    """Those before a window, those after the last key, and all of a sequence with no keys."""
+    q, new_k, new_v = Kind().tensors(place, (3, 1), (3, 1), (2, 1))
+    _, k, v = Kind().tensors(place, (0,), (3, 96), (2, 1))
+    table, ends = random_table(place, 3, 6), [69, 32, int(appends)]
+    pools = in_pages(k, table), in_pages(v, table)
+    table[0, :3] = table[0, 5:] = table[1, 2:] = table[2, int(appends) :] = -1
+    step = {"k": new_k, "v": new_v} if appends else {}
+    step["cache_seqlens"] = integers([end - appends for end in ends], place)
+    out = tlt.flash_attn_with_kvcache(q, *pools, **step, block_table=table, window_size=(20, 0))
+    for item, end in enumerate(ends if appends else []):
+        k[item, end - 1], v[item, end - 1] = new_k[item, 0], new_v[item, 0]
+    sequences = [(q[i], k[i, :end], v[i, :end]) for i, end in enumerate(ends)]
+    check_sequences(out, sequences, window_size=(20, 0))
+
+
+def test_a_sequence_with_no_keys_needs_no_item(place):
+    q, k, v = Kind().tensors(place, (2, 1), (1, 32), (2, 1))
+    step = {"cache_seqlens": integers([0, 32], place), "cache_batch_idx": integers([-1, 0], place)}
+    out = tlt.flash_attn_with_kvcache(q, k, v, **step)
+    check_sequences(out, [(q[0], k[0, :0], v[0, :0]), (q[1], k[0], v[0])])
+
+
 @each("paged", [False, True])
-def test_numbers_out_of_range_stay_inside_the_tensors(place, paged):
-    """Lengths are cut to the capacity. A page or an item that is not there holds zeros."""
-    q, new_k, new_v = Kind().tensors(place, (4, 1), (4, 1), (2, 1))
-    _, *buffers = Kind().tensors(place, (0,), (4, 32), (2, 1))
-    k, v = (buffer[1:3] for buffer in buffers)
-    expected = [buffer.clone() for buffer in buffers]
-    expected[0][1, 0], expected[1][1, 0] = new_k[0, 0], new_v[0, 0]
-    where = integers([0, 1, 2, -1], place)
-    step = {"block_table": where[:, None]} if paged else {"cache_batch_idx": where}
-    lengths = integers([-(2**31), 2**31 - 1, 9, 9], place)
-    out = tlt.flash_attn_with_kvcache(q, k, v, new_k, new_v, cache_seqlens=lengths, **step)
-    torch.testing.assert_close(buffers, expected, rtol=0, atol=0)
-    check_sequences(out[:2], [(q[0], k[0, :1], v[0, :1]), (q[1], k[1], v[1])])
-    assert not out[2:].any()
+def test_rows_that_pad_a_batch_may_append_the_same_to_one_slot(place, paged):
+    q, *new = Kind().tensors(place, (3, 2), (1, 2), (2, 1))
+    _, *caches = Kind().tensors(place, (0,), (2, 16) if paged else (1, 32), (2, 1))
+    step = {"block_table": [[0, 1]] * 3} if paged else {"cache_batch_idx": [0] * 3}
+    step = {name: integers(values, place) for name, values in step.items()}
+    k, v = (torch.cat([x.flatten(0, 1)[:15], y[0]]) for x, y in zip(caches, new, strict=True))
+    new = [tensor.repeat(3, 1, 1, 1) for tensor in new]
+    out = tlt.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=15, **step)
+    check_sequences(out, [(each, k, v) for each in q])
 
 
 @pytest.mark.sweep(keep=1, per=["place"])
@@ -243,6 +262,24 @@ BAD = {
     "a page has 24 slots": {
         "block_table": TABLE,
         **dict.fromkeys(["k_cache", "v_cache"], torch.zeros(2, 24, 2, 8)),
+    },
+    "cache_seqlens=-1 is negative": {**STEP, "cache_seqlens": -1},
+    "cache_seqlens=16 and 1 new tokens exceed": {**STEP, "cache_seqlens": 16},
+    f"cache_seqlens={2**40} and 0 new tokens exceed": {"cache_seqlens": 2**40},
+    "capacity of 32": {"cache_seqlens": 33, "block_table": TABLE.repeat(1, 2)},
+    "beyond the 9 rows": {
+        **STEP,
+        "cache_seqlens": 9,
+        **dict.fromkeys(["rotary_cos", "rotary_sin"], ANGLES[:9]),
+    },
+    "k has 17 new tokens": {
+        "cache_seqlens": TABLE[:, 0],
+        **dict.fromkeys("kv", torch.zeros(2, 17, 2, 8)),
+    },
+    "rotary_cos has 1 rows": {
+        "cache_seqlens": TABLE[:, 0],
+        **dict.fromkeys("kv", torch.zeros(2, 2, 2, 8)),
+        **dict.fromkeys(["rotary_cos", "rotary_sin"], ANGLES[:1]),
     },
     "num_splits is -1": {"num_splits": -1},
 }

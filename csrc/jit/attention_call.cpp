@@ -240,8 +240,13 @@ void add_sequences(Call& call, const AttentionOperands& operands, int tile_rows,
                    Executor& executor) {
   std::optional<TensorArgument> plan;
   if (operands.packed) {
-    const int64_t keys = operands.pages ? kMaxSize : operands.k.sizes[kLength];
-    plan = TilePlanner(*operands.packed, operands.q.sizes[kLength], keys, executor)
+    const auto& sizes = operands.k.sizes;
+    const int64_t keys = operands.pages ? kMaxSize : sizes[kLength];
+    const int64_t reach = operands.window.value_or(Window{}).left;
+    const PagedKeys paged = operands.pages
+                                ? PagedKeys{*operands.pages, sizes[kLength], sizes[kBatch], reach}
+                                : PagedKeys{};
+    plan = TilePlanner(*operands.packed, operands.q.sizes[kLength], keys, executor, paged)
                .plan(TilePlanner::Side::Queries, tile_rows);
   }
   const CacheUse cache = operands.cache.value_or(CacheUse{});
@@ -261,6 +266,7 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
 
   call.add_scalar({.real = std::min<double>(std::log(kLargestWeight) / calls.score_unit, FLT_MAX)});
   call.bind("is_split", tiling.splits > 1);
+  call.bind("checks_cache", operands.cache && !operands.cache->is_checked);
   call.bind("has_sinks", operands.sinks.has_value());
   call.bind("sink_dtype", operands.sinks ? operands.sinks->dtype : DType::Float32);
   call.bind("piece_rows", std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n));

@@ -22,7 +22,8 @@ struct CacheUse {
   std::optional<TensorArgument> lengths;  ///< Before the call. Without them, zero.
   std::optional<TensorArgument> items;
   std::optional<TensorArgument> pads;
-  int64_t appended = 0;  ///< Adds to each length.
+  int64_t appended = 0;     ///< Adds to each length.
+  bool is_checked = false;  ///< By an earlier launch. Otherwise attention's own kernels do that.
 };
 
 /// The shapes are those that the programs declare. The last dimension of each result is packed.

@@ -17,16 +17,18 @@ TensorArgument workspace_matrix(Executor& executor, DType dtype, int64_t rows, i
 }  // namespace
 
 TilePlanner::TilePlanner(const PackedBatch& batch, int64_t query_rows, int64_t key_rows,
-                         Executor& executor)
+                         Executor& executor, const PagedKeys& paged)
     : sequences_(batch.planned_sequences()),
       rows_{query_rows, key_rows},
       executor_(executor),
       bounds_(workspace_matrix(executor, DType::Int32, 2, sequences_ + 1)) {
   static const Program program{"bound_sequences", embedded_program("bound_sequences.tile")};
   Call call(program);
-  for (const TensorArgument& tensor : {batch.query_offsets, batch.key_offsets, bounds_})
+  for (const TensorArgument& tensor :
+       {batch.query_offsets, batch.key_offsets, bounds_, paged.table})
     call.add_tensor(tensor, {});
-  for (const int64_t rows : rows_) call.add_scalar({.integer = rows});
+  for (const int64_t value : {query_rows, key_rows, paged.page_size, paged.pages, paged.reach})
+    call.add_scalar({.integer = value});
   executor.launch(call);
 }
 

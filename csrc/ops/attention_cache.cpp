@@ -1,8 +1,6 @@
 // The operator behind flash_attn_with_kvcache: one step of decoding.
 #include <torch/csrc/stable/library.h>
 
-#include <algorithm>
-
 #include "jit/append_call.h"
 #include "ops/attention_options.h"
 #include "ops/destination.h"
@@ -12,6 +10,10 @@ namespace tlt::ops {
 namespace {
 
 constexpr const char* kName = "flash_attn_with_kvcache";
+
+/// A step of more queries is bound by arithmetic. It can afford a launch for the cache's checks,
+/// better than the registers that they would take from attention.
+constexpr int64_t kMostDecodedQueries = 16;
 
 enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize };
 
@@ -95,8 +97,11 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
   if (k && v) {
     new_k = checked_tokens("k", *k, -1, inputs.q, inputs.k);
     new_v = checked_tokens("v", *v, new_k.sizes[kLength], inputs.q, inputs.v);
-    use.appended = std::min(new_k.sizes[kLength], capacity_of(step));
+    use.appended = new_k.sizes[kLength];
+    require(use.appended <= capacity_of(step) || is_empty(new_k), kName, ": k has ", use.appended,
+            " new tokens, and the cache's capacity is ", capacity_of(step), ". Give it more room.");
   }
+  use.is_checked = k || inputs.q.sizes[kLength] > kMostDecodedQueries;
   step.cache = use;
   step.splits = num_splits;
 
@@ -105,6 +110,9 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
   OptionalTensor turned_q;
   if (rotary_cos && rotary_sin) {
     rotation = checked_rotation(*rotary_cos, *rotary_sin, inputs.q);
+    require(use.appended <= rotation->cosines.sizes[0], kName, ": k has ", use.appended,
+            " new tokens, and rotary_cos has ", rotation->cosines.sizes[0],
+            " rows. Give it more rows.");
     rotation->interleaved = rotary_interleaved;
     rotation->queries_advance = step.causal || step.window;
     turned_q = allocate(rotation->turned_q, place);
@@ -116,7 +124,11 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
   step.out = with_heads_and_length_swapped(out);
 
   DeviceExecutor executor(place);
-  if (k) jit::append_to_cache(step, new_k, new_v, rotation, executor);
+  if (k) {
+    jit::append_to_cache(step, new_k, new_v, rotation, executor);
+  } else if (use.is_checked) {
+    jit::check_cache(step, executor);
+  }
   if (rotation && rotation->cosines.sizes[1] > 0) step.q = rotation->turned_q;
   if (!is_empty(step.sums)) jit::attention_forward(step, executor);
   return results;
@@ -130,7 +142,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
       "flash_attn_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, "
       "Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, "
       "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, float? scale, "
-      "bool causal, int[]? window_size, float softcap, bool rotary_interleaved, "
+      "bool causal, SymInt[]? window_size, float softcap, bool rotary_interleaved, "
       "Tensor? alibi_slopes, int num_splits, Tensor? sinks) "
       "-> (Tensor out, Tensor maxima, Tensor sums)");
 }
