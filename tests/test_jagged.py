@@ -76,6 +76,45 @@ def test_other_layouts(place, layout):
         _accuracy.check(result, _accuracy.plain_attention, x, x, x, is_causal=True)
 
 
+@on("cpu", "gpu")
+def test_whatever_holes_hold_their_gradients_are_zero(place):
+    offsets, lengths = offsets_of([40, 9, 30], place).long(), [35, 0, 11]
+    sizes = torch.tensor(lengths, device=place.device)
+    is_used = torch.cat(
+        [torch.arange(room) < n for room, n in zip([40, 9, 30], lengths, strict=True)]
+    )
+
+    def attention(*layout):
+        def call(*values):
+            out = tlt.scaled_dot_product_attention(*(jagged(x, *layout) for x in values))
+            return out.transpose(1, 2).values()
+
+        return call
+
+    inputs, grad_out = place.randn(3, 79, 2, 64), place.randn(79, 2, 64)
+    inputs[:, ~is_used] = torch.nan
+    compact = attention(offsets_of(lengths, place).long())
+    expected = with_gradients(compact, inputs[:, is_used], grad_out[is_used])
+    results = with_gradients(attention(offsets, sizes), inputs, grad_out)
+    for result, part in zip(results, expected, strict=True):
+        torch.testing.assert_close(result[is_used], part)
+        assert not result[~is_used].any()
+
+
+def test_sequences_that_disagree_or_overlap_raise():
+    values, offsets = torch.zeros(9, 2, 8), torch.tensor([0, 4, 9])
+    q = jagged(values, offsets)
+    for other in ([torch.tensor([0, 5, 9])], [offsets, torch.tensor([4, 3])]):
+        with pytest.raises(RuntimeError, match="key and value have different offsets"):
+            tlt.scaled_dot_product_attention(q, q, jagged(values, *other))
+    overlapping = jagged(values, offsets, torch.tensor([6, 5]))
+    with pytest.raises(RuntimeError, match="cu_seqlens_q decreases"):
+        tlt.scaled_dot_product_attention(overlapping, q, q)
+    assert (
+        not tlt.scaled_dot_product_attention(q, q, jagged(values, offsets.clone())).values().any()
+    )
+
+
 def test_bad_input_raises_as_in_pytorch():
     q = jagged(torch.zeros(9, 4, 8), torch.tensor([0, 4, 9]))
     with pytest.raises(ValueError, match="Masks"):

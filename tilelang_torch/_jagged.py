@@ -38,12 +38,18 @@ def attend(
             f"and value {tuple(v.shape)}. Give them one batch size, and pass enable_gqa=True if "
             "key and value have fewer heads."
         )
-    has_holes = q.lengths() is not None or k.lengths() is not None
+    if k.offsets() is not v.offsets() or k.lengths() is not v.lengths():
+        torch._assert_async(
+            (torch.stack(_spans(k)) == torch.stack(_spans(v))).all(),
+            "scaled_dot_product_attention: key and value have different offsets or lengths. "
+            "Give them the same.",
+        )
+    query_offsets, key_offsets = _offsets(q, k)
     longest = q._maybe_max_seqlen
     out = flash_attn_forward(
         *(queries, keys, values, None, dropout_p, draw_seed(queries, dropout_p), is_causal, scale),
-        cu_seqlens_q=_offsets(q, has_holes),
-        cu_seqlens_k=_offsets(k, has_holes),
+        cu_seqlens_q=query_offsets,
+        cu_seqlens_k=key_offsets,
         max_seqlen_q=queries.shape[2] if longest is None else longest,
     )[0]
     return like(q, out.squeeze(0) if q.dim() == 4 else out.squeeze((0, 1)))
@@ -60,10 +66,20 @@ def like(q: Any, values: Tensor) -> Tensor:
     return nested
 
 
-def _offsets(tensor: Any, has_holes: bool) -> Tensor:
-    """The hole after each sequence counts as one more, whose results nobody sees."""
-    offsets: Tensor = tensor.offsets().int()
-    if not has_holes:
-        return offsets
-    ends = offsets[1:] if tensor.lengths() is None else offsets[:-1] + tensor.lengths().int()
-    return torch.stack([offsets[:-1], ends], 1).flatten()
+def _spans(tensor: Any) -> tuple[Tensor, Tensor]:
+    """Where each sequence starts, and where it ends."""
+    starts, lengths = tensor.offsets()[:-1], tensor.lengths()
+    return starts, tensor.offsets()[1:] if lengths is None else starts + lengths
+
+
+def _offsets(q: Any, k: Any) -> tuple[Tensor, Tensor]:
+    """The holes after a sequence count as two more: queries with no keys, and the reverse.
+
+    So whatever a hole holds, its results and gradients are zero.
+    """
+    if (q.lengths() is None and k.lengths() is None) or q.size(0) == 0:
+        return q.offsets().int(), k.offsets().int()
+    (q_starts, q_ends), (k_starts, k_ends) = _spans(q), _spans(k)
+    queries = torch.stack([q_starts, q_starts, q_ends], 1).flatten()[1:]
+    keys = torch.stack([k_starts, k_ends, k_ends], 1).flatten()[:-1]
+    return queries.int(), keys.int()
