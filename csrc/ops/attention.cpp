@@ -159,7 +159,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
       "Tensor");
   library.def(
       "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
-      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, int[]? "
+      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, SymInt[]? "
       "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
       "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
       "sinks=None, bool deterministic=False) "
@@ -168,7 +168,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
       "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
       "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
       "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
-      "grad_sums=None, int[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
+      "grad_sums=None, SymInt[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
       "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0) "
       "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
 }
