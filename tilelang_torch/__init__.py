@@ -19,7 +19,15 @@ from . import (
 )
 from ._attention import scaled_dot_product_attention
 from ._enable import disable, enable, enabled
-from ._flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ._flash_attn import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
+)
 from ._inductor.backend import inductor_options
 from ._jit.custom_op import custom_op
 from ._jit.function import compile, jit
@@ -50,7 +58,11 @@ __all__ = [
     "enable",
     "enabled",
     "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
     "inductor_options",
     "jit",
