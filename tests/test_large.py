@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilelang_torch as tlt
 from helpers import check_attention, check_gemm, each, flash_attn, gemm, on
 from oracle import check_with_gradients
 from processes import run_alone
 from tilelang_torch import _accuracy
 from tilelang_torch._accuracy import plain_attention, plain_gemm
+from user_kernels import scale
 
 GIGABYTE = 2**30
 
@@ -126,11 +128,33 @@ def run_out_of_memory(device):
         limit = pages * resource.getpagesize() + 4 * GIGABYTE
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     tall = x[:1].expand(2**20, 64)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        gemm(tall, tall.T)
     many = tall.expand(2**10, 8, -1, -1)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        flash_attn(many, many, many)
+    rows = x.float()[0, 0].expand(many.shape[:3])
+    narrow, one = x.to(torch.float8_e4m3fn)[:1].expand(2**20, 64), x.float()[0, 0]
+    operators = torch.ops.tilelang
+    for call in (
+        lambda: gemm(tall, tall.T),
+        lambda: operators.gemm_forward(tall, tall.T),
+        lambda: operators.scaled_gemm(narrow, narrow.T, one, one),
+        lambda: flash_attn(many, many, many),
+        lambda: flash_attn(many.detach().requires_grad_(), many, many),
+        lambda: operators.flash_attn_with_lse(many, many, many),
+        lambda: tlt.flash_attn_with_kvcache(*[many.transpose(1, 2)] * 3),
+        # Its result has one number for each head, so what fails is a workspace.
+        lambda: operators.flash_attn_sinks_backward(
+            *[many[:1].expand(2**22, -1, -1, -1)] * 2,
+            *[rows[:1].expand(2**22, -1, -1)] * 2,
+            *(None, x[0, :8], 1.0),
+        ),
+    ):
+        for mode in (torch.enable_grad, torch.inference_mode):
+            with pytest.raises(torch.OutOfMemoryError, match=r"^\w+ out of memory\. "), mode():
+                call()
+    # PyTorch's own function allocates for a user's kernel.
+    with pytest.raises(RuntimeError) as pytorchs:
+        torch.empty(2**20, 2**20, device=device)
+    with pytest.raises(pytorchs.type, match="memory"):
+        scale(one.expand(2**20, 2**20))
     check_gemm(x, x.T)
 
 

@@ -128,6 +128,23 @@ def test_a_card_that_is_not_the_flagship(tmp_path, lacking):
     assert run_alone(decode_on_cuda, **settings) == 0
 
 
+def test_results_in_a_block_are_nan_and_not_what_the_heap_held(tmp_path):
+    q, cache = torch.zeros(1, 2, 16, 64, requires_grad=True), torch.ones(1, 32, 16, 64)
+    x, one = torch.zeros(32, 64), torch.tensor(1.0)
+    formats = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+    with pytest.raises(InterruptedError), tlt.warm(tmp_path, "cpu"):  # Nothing need be compiled.
+        out = tlt.scaled_dot_product_attention(q, q, q)
+        results = [
+            *(out, *torch.autograd.grad(out, q, q), gemm(x.half(), x.half().T)),
+            *torch.ops.tilelang.flash_attn_with_lse(*[q.bfloat16()] * 3),
+            tlt.flash_attn_with_kvcache(q, cache, cache, q, q, cache_seqlens=3),
+            *(torch.ops.tilelang.scaled_gemm(x.to(f), x.to(f).T, one, one) for f in formats),
+        ]
+        raise InterruptedError
+    assert all(result.float().isnan().all() for result in results)
+    assert cache.eq(1).all()
+
+
 def test_a_block_that_fails_or_calls_nothing_stores_nothing_and_ends_the_warming(tmp_path):
     x = torch.randn(8, 64)
     with pytest.raises(ZeroDivisionError), tlt.warm(tmp_path, "cpu"):

@@ -21,7 +21,7 @@ def warm(
 ) -> Iterator[None]:
     """Adds to the bundle in `folder` the kernels that this thread's calls would need on `card`.
 
-    In the block, calls on CPU tensors run nothing, and their results are uninitialised. The kernels
+    In the block, calls on CPU tensors run nothing, and their results are all NaN. The kernels
     are compiled at its end. `card` is a flagship such as "H100" or "MI300X", a target such as
     "gfx942" or "avx2", or "cpu" for this one. `processors` gives the SMs or compute units of a card
     that is not its target's flagship, or a CPU's threads.

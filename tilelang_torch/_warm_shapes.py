@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from . import _inspect
+from . import _compiler, _inspect, _ranking
 from ._operators.attention import flash_attn
 from ._operators.gemm import gemm
 
@@ -42,15 +42,18 @@ class Calls:
 
     def make(self) -> None:
         """Tries every shape, since neighbours may differ in their tiles. Nothing touches memory."""
-        for shape in itertools.chain(*(itertools.product(*ranges) for ranges in self.shapes)):
-            inputs = self.inputs(shape, "cpu")
-            if self.operator == "gemm":
-                gemm(*inputs)
-            elif self.operator == "flash_attn":
-                flash_attn(*inputs, is_causal=self.causal)
-            else:
-                out = flash_attn(*(each.requires_grad_() for each in inputs), is_causal=self.causal)
-                torch.autograd.grad(out, inputs, torch.empty_like(out))
+        with _ranking.trial(_compiler.Trial(_compiler.Until.COMPILED)):  # Leaves results unfilled.
+            for shape in itertools.chain(*(itertools.product(*ranges) for ranges in self.shapes)):
+                self._call(self.inputs(shape, "cpu"))
+
+    def _call(self, inputs: list[torch.Tensor]) -> None:
+        if self.operator == "gemm":
+            gemm(*inputs)
+        elif self.operator == "flash_attn":
+            flash_attn(*inputs, is_causal=self.causal)
+        else:
+            out = flash_attn(*(each.requires_grad_() for each in inputs), is_causal=self.causal)
+            torch.autograd.grad(out, inputs, torch.empty_like(out))
 
     def inputs(self, shape: tuple[int, ...], device: str) -> list[torch.Tensor]:
         empty = partial(torch.empty, dtype=self.dtype, device=device)

@@ -2,8 +2,12 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstring>
 
 #include "jit/call.h"
+#include "jit/configurations.h"
+#include "jit/warming.h"
+#include "ops/out_of_memory.h"
 #include "support/error.h"
 
 namespace tlt::ops {
@@ -58,6 +62,20 @@ DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<D
   std::erase(others, last);
   fail(input.operator_name, ": ", input.name, " has dtype ", python_name(tensor.scalar_type()),
        ". Convert it to ", join(others), others.empty() ? "" : " or ", last, ".");
+}
+
+/// No kernel writes the results of a thread that warms, so they would show what the heap last held.
+/// A trial that stops short of the launch has promised not to read them.
+bool returns_unwritten_results() {
+  if (jit::current_warming() == nullptr) return false;
+  const jit::Trial* trial = jit::current_trial();
+  return trial == nullptr || trial->until == jit::Trial::Until::Launched;
+}
+
+void fill_with_nan(const Tensor& tensor, const TensorArgument& layout) {
+  int64_t bytes = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  if (bytes > 0) std::memset(layout.data, layout.dtype == DType::Float8Z ? 0x80 : 0xff, bytes);
 }
 
 }  // namespace
@@ -121,11 +139,16 @@ Tensor allocate(TensorArgument& layout, const Place& place) {
       aoti_torch_empty_strided(layout.rank, layout.sizes.data(), layout.strides.data(),
                                torch_dtype(layout.dtype), device_type, place.index, &handle);
   // The stable ABI logs PyTorch's own error, and passes on neither its type nor its text.
-  require(status == AOTI_TORCH_SUCCESS, "out of memory on ", place, " for a ", layout.dtype,
-          " result of shape ", Shape{std::span(layout.sizes).first(layout.rank)},
-          ", or the device has failed. Free some memory, or split the call.");
+  if (status != AOTI_TORCH_SUCCESS) {
+    // Libraries that retry with a smaller batch look for PyTorch's first sentence.
+    throw_out_of_memory(cat(place.is_gpu ? "CUDA" : "CPU", " out of memory. There is no room on ",
+                            place, " for a ", layout.dtype, " tensor of shape ",
+                            Shape{std::span(layout.sizes).first(layout.rank)},
+                            ", or the device has failed. Free some memory, or split the call."));
+  }
   Tensor tensor(handle);
   layout.data = tensor.mutable_data_ptr();
+  if (!place.is_gpu && returns_unwritten_results()) fill_with_nan(tensor, layout);
   return tensor;
 }
 

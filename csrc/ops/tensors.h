@@ -52,6 +52,7 @@ void set_contiguous_strides(TensorArgument& tensor);
 bool is_empty(const TensorArgument& tensor);
 
 /// An uninitialised tensor with the dtype, sizes and strides of `layout`, whose data this sets.
+/// While this thread warms, it holds NaN.
 Tensor allocate(TensorArgument& layout, const Place& place);
 
 }  // namespace tlt::ops
