@@ -246,6 +246,7 @@ ABSENT = object()
         ("entries.1", 7, "entries[1] is 7. Give an object"),
         ("entries.1.operator", "conv", "entries[1].operator is 'conv'"),
         ("entries.1.target", "gfx1100", 'entries[1].target is "gfx1100"'),
+        ("entries.1.target", "\ud800", "entries[1] has a name that is not valid Unicode"),
         ("entries.1.dtype", "int8", "entries[1].dtype is 'int8'"),
         ("entries.1.processors", True, "entries[1].processors is true"),
         ("entries.1.shape", [1, 2], "entries[1].shape is [1, 2]"),
@@ -263,7 +264,7 @@ ABSENT = object()
         ("entries.1.configuration.cluster_x", 2, "configuration.cluster_x is no knob of gfx942"),
     ],
 )
-def test_a_malformed_file_gets_an_error_that_names_the_field(tmp_path, field, value, message):
+def test_what_cannot_be_used_is_named_and_kept(tmp_path, caplog, field, value, message):
     record = document = json.loads(VERSION_1.read_text())
     *outer, last = (int(key) if key.isdigit() else key for key in field.split("."))
     for key in outer:
@@ -271,14 +272,64 @@ def test_a_malformed_file_gets_an_error_that_names_the_field(tmp_path, field, va
     record[last] = value
     if value is ABSENT:
         del record[last]
-    (tmp_path / "file").write_text(json.dumps(document))
-    with pytest.raises(ValueError, match=re.escape(message)):
-        _tuning_file.adopt(tmp_path / "file")
-    first, entry = _tuning_file.read(VERSION_1)[0]
-    assert first.chosen() != entry["configuration"]
+    path = tmp_path / "file"
+    path.write_text(json.dumps(document))
+    _tuning_file.adopt(path)
+    (warning,) = caplog.messages
+    assert message in warning
+    last_task, entry = _tuning_file.read(VERSION_1)[-1]
+    assert (last_task.chosen() == entry["configuration"]) == bool(outer)
+    assert len(_tuning_file.read(path)) == (3 if outer else 0)
+
+    if outer:  # Even an entry for the same problem may be of use to a later release.
+        own, entry = _tuning_file.read(VERSION_1)[outer[1] if outer[1:] else last]
+        _tuning_file.save(path, own, entry)
+        assert json.loads(path.read_text())["entries"] == [*document["entries"], entry]
+    else:
+        with pytest.raises(ValueError, match=re.escape(message)):
+            _tuning_file.save(path, last_task, entry)
+        assert json.loads(path.read_text()) == document
 
 
-@each("text", [b"", b"[]", b'{"version": 1,', b"\xff\xfe\x00"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (VERSION_1.read_text().replace("gfx942", "gfx1250"), 'entries[1].target is "gfx1250"'),
+        (VERSION_1.read_text()[:-20], "is malformed"),
+    ],
+    ids=["later", "damaged"],
+)
+def test_the_import_outlives_a_file_that_it_cannot_use(tmp_path, text, message):
+    (tmp_path / "file").write_text(text)
+    script = "print(tlt.inductor_options()['pre_grad_custom_pass'].uuid() is not None)"
+    process = start_script(script, **{_tuning_file.VARIABLE: tmp_path / "file"})
+    output, errors = process.communicate(timeout=600)
+    assert (process.returncode, output.strip(), errors.count(message)) == (0, "True", 1)
+
+
+def test_saving_keeps_other_fields_and_the_files_permissions(tmp_path):
+    path = tmp_path / "file"
+    path.write_text(json.dumps({**json.loads(VERSION_1.read_text()), "machine": "für später"}))
+    path.chmod(0o660)
+    _tuning_file.save(path, *_tuning_file.read(path)[0])
+    assert json.loads(path.read_text())["machine"] == "für später"
+    assert (len(_tuning_file.read(path)), path.stat().st_mode & 0o777) == (4, 0o660)
+
+
+@each("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_windows_saved(tmp_path, encoding):
+    (tmp_path / "file").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert len(_tuning_file.read(tmp_path / "file")) == 4
+
+
+def test_an_empty_file_takes_its_first_entry(tmp_path):
+    (tmp_path / "file").touch()
+    own, entry = _tuning_file.read(VERSION_1)[0]
+    _tuning_file.save(tmp_path / "file", own, entry)
+    assert json.loads((tmp_path / "file").read_text()) == {"version": 1, "entries": [entry]}
+
+
+@each("text", [b"[]", b'{"version": 1,', b"\xff\xfe\x00"])
 def test_a_file_that_is_no_json_object_is_left_alone(tmp_path, text):
     (tmp_path / "file").write_bytes(text)
     with pytest.raises(ValueError, match="is malformed"):

@@ -3,7 +3,9 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ VARIABLE = "TILELANG_TORCH_TUNING_FILE"
 
 Entry = dict[str, Any]
 
+_logger = logging.getLogger("tilelang_torch")
+
 
 def default_path() -> Path:
     if chosen := os.environ.get(VARIABLE):
@@ -23,22 +27,46 @@ def default_path() -> Path:
 
 
 def adopt(path: Path) -> None:
-    """Gives the file's configurations to later calls. It takes all of them or none."""
-    for task, entry in read(path):
+    """Gives the usable configurations to later calls, and logs what is wrong with the rest."""
+    usable, problems = survey(path)
+    for task, entry in usable:
         task.adopt(entry["configuration"])
+    if problems:
+        others = f" It has {len(problems) - 1} more such." if len(problems) > 1 else ""
+        _logger.warning("%s%s", problems[0], others)
 
 
 def read(path: Path) -> list[tuple[_compiler.Task, Entry]]:
-    """A file that does not exist is empty. A malformed one raises a ValueError."""
-    if not os.path.exists(path):  # noqa: PTH110  # Path.exists raises in a forbidden folder.
-        return []
+    """The entries that this release can use."""
+    return survey(path)[0]
+
+
+def survey(path: Path) -> tuple[list[tuple[_compiler.Task, Entry]], list[str]]:
+    """The usable entries, and what is wrong with the others. Tuning only affects speed."""
     try:
-        document = json.loads(path.read_bytes())
+        entries = _document(path)["entries"]
+    except ValueError as error:
+        return [], [str(error)]
+    usable, problems = [], []
+    for number, entry in enumerate(entries):
+        try:
+            usable.append((_task_of(entry, f"entries[{number}]"), entry))
+        except ValueError as error:
+            problems.append(f"The tuning file {path} has an entry that is not used: {error}")
+    return usable, problems
+
+
+def _document(path: Path) -> Entry:
+    """A file that is missing or blank has no entries. A malformed one raises a ValueError."""
+    try:
+        # Path.exists raises in a forbidden folder.
+        text = path.read_bytes() if os.path.exists(path) else b""  # noqa: PTH110
+        document: Entry = json.loads(text) if text.strip() else {"version": VERSION, "entries": []}
         _expect(document, dict, "the document")
         if (version := _field(document, "version", int)) != VERSION:
             raise ValueError(f"version is {version}, and this release reads {VERSION}.")
-        entries = _field(document, "entries", list)
-        return [(_task_of(entry, f"entries[{i}]"), entry) for i, entry in enumerate(entries)]
+        _field(document, "entries", list)
+        return document
     except OSError as error:
         raise ValueError(
             f"The tuning file {path} cannot be read: {error.strerror}. Name another in {VARIABLE}."
@@ -52,7 +80,7 @@ def read(path: Path) -> list[tuple[_compiler.Task, Entry]]:
 
 def prepare(path: Path) -> None:
     """Raises unless `save` can be expected to succeed."""
-    read(path)
+    _document(path)
     folder = path.resolve().parent
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -63,20 +91,40 @@ def prepare(path: Path) -> None:
 
 
 def save(path: Path, task: _compiler.Task, results: Entry) -> None:
-    """Replaces the entry that the task would use, and keeps the others. Tuners may share a file."""
+    """Replaces the entry that the task would use, and keeps all else. Tuners may share a file."""
     path = path.resolve()
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        own = task.rounded().fields()
-        entries = [entry for other, entry in read(path) if other.rounded().fields() != own]
+        document = _document(path)
+        entries = [entry for entry in document.pop("entries") if not _is_for(task, entry)]
         entries.append({**task.fields(), **results})
         lines = ",\n".join(f"  {json.dumps(entry)}" for entry in entries)
-        draft = path.with_name(f"{path.name}.{os.getpid()}")
-        draft.write_text(f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n')
-        draft.replace(path)
+        _replace(path, f'{json.dumps(document)[:-1]}, "entries": [\n{lines}\n]}}\n')
     finally:
         os.close(folder)
+
+
+def _is_for(task: _compiler.Task, entry: Any) -> bool:
+    """One that this release cannot use may be a later one's."""
+    try:
+        return _task_of(entry, "").rounded().fields() == task.rounded().fields()
+    except ValueError:
+        return False
+
+
+def _replace(path: Path, text: str) -> None:
+    """Neither a full disk nor a crash leaves less than the whole of one version."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            print(text, end="", file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _task_of(entry: Any, where: str) -> _compiler.Task:
@@ -92,12 +140,14 @@ def _task_of(entry: Any, where: str) -> _compiler.Task:
         traits = _field(entry, "traits", list, str)
         task = _compiler.Task(operator, target, processors, dtype, shape, traits)
         configuration = _field(entry, "configuration", dict, int)
+        try:
+            task.check(configuration)
+        except RuntimeError as error:
+            raise ValueError(f"configuration.{error}") from None
     except (RuntimeError, ValueError) as error:
         raise ValueError(f"{where}.{error}") from None
-    try:
-        task.check(configuration)
-    except RuntimeError as error:
-        raise ValueError(f"{where}.configuration.{error}") from None
+    except TypeError:  # The compiler takes only strings that UTF-8 can spell.
+        raise ValueError(f"{where} has a name that is not valid Unicode.") from None
     return task
 
 
@@ -114,5 +164,6 @@ def _field(record: Entry, name: str, kind: type, inner: type | None = None) -> A
 
 def _expect(value: Any, kind: type, name: str) -> None:
     if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**31):
-        wanted = {dict: "an object", list: "a list", str: "a string", int: "a count below 2**31"}
-        raise ValueError(f"{name} is {json.dumps(value)[:60]}. Give {wanted[kind]}.")
+        wanted = {dict: "an object", list: "a list", str: "a string", int: "a plain whole number"}
+        limit = " from 0 to 2**31 - 1" * (kind is int)
+        raise ValueError(f"{name} is {json.dumps(value)[:60]}. Give {wanted[kind]}{limit}.")
