@@ -297,21 +297,78 @@ def test_attention_on_dtensors(across):
     across(2, sharded_attention)
 
 
-def sharded_dropout(place):
+def check_dropout(place, mesh, layout, heads, attention):
+    """Equal scores, and the identity for values, show the weights that are kept."""
     from torch.distributed.tensor import distribute_tensor
 
+    def spread(tensor):
+        return distribute_tensor(tensor.to(place.device), mesh, placements(layout))
+
+    q, k = (spread(torch.zeros(4, count, 16, 16)) for count in heads)
+    v = spread(torch.eye(16).repeat(4, heads[1], 1, 1)).requires_grad_()
+    out = attention(q, k, v)
+    weights = whole(out).detach()
+    assert 0.45 < weights.ne(0).float().mean() < 0.55, layout
+    assert len(weights.flatten(0, 1).unique(dim=0)) == 4 * heads[0], layout
+    copies = [torch.empty_like(weights) for _ in range(dist.get_world_size())]
+    dist.all_gather(copies, weights)
+    assert all(torch.equal(weights, each_copy) for each_copy in copies), layout
+
+    # The backward drops the same weights, however its gradient is divided.
+    grad_out = torch.arange(weights.numel()).view(weights.shape).sin().to(place.device)
+    expected = (weights.mT @ grad_out).unflatten(1, (heads[1], -1)).sum(2)
+    for letter in "R01":
+        given = distribute_tensor(grad_out, mesh, placements(letter * mesh.ndim))
+        (dv,) = torch.autograd.grad(out, v, given, retain_graph=True)
+        assert_close(whole(dv), expected)
+
+
+def sharded_dropout(place, seeded_alike, layouts):
+    torch.manual_seed(0 if seeded_alike else dist.get_rank())
+    mesh = mesh_of(place, *[2] * len(layouts[0]))
+    operator = partial(flash_attn, dropout_p=0.5)
+    for layout in layouts:
+        for heads in ((4, 4), (6, 3)):  # Two shards cannot divide three groups.
+            check_dropout(place, mesh, layout, heads, operator)
+
+    def with_lse(*inputs):
+        return torch.ops.tilelang.flash_attn_with_lse(*inputs, dropout_p=0.5)[0]
+
+    def length_first(*inputs):
+        out = tlt.flash_attn_func(*(x.transpose(1, 2) for x in inputs), dropout_p=0.5)
+        return out.transpose(1, 2)
+
+    drop_in = partial(F.scaled_dot_product_attention, dropout_p=0.5)
+    with tlt.enabled(strict=True):
+        for attention in (with_lse, length_first, drop_in):
+            check_dropout(place, mesh, layouts[0], (4, 4), attention)
+
+
+@each("seeded_alike", [True, False])
+@on("cpu", "gpu")
+def test_dropout_differs_between_shards_and_not_between_replicas(across, seeded_alike):
+    across(2, sharded_dropout, seeded_alike, ["1", "0", "R", "2"])
+
+
+def compiled_dropout(place):
+    from torch.distributed.tensor import distribute_tensor
+
+    torch.manual_seed(0)
     spread = partial(distribute_tensor, device_mesh=mesh_of(place), placements=placements("1"))
-    q, k, v = (spread(each).requires_grad_() for each in attention_inputs(place, 4, 2))
-    out = flash_attn(q, k, v, dropout_p=0.5)
-    assert not torch.allclose(whole(out), whole(flash_attn(q, k, v)))
-    # The result is linear in v, so this holds only if the backward drops the same weights.
-    (dv,) = torch.autograd.grad(out.full_tensor().sum(), v)
-    assert_close((whole(dv) * whole(v)).sum(), whole(out).sum())
+    q = spread(torch.zeros(1, 4, 16, 16, device=place.device))
+    v = spread(torch.eye(16, device=place.device).repeat(1, 4, 1, 1)).requires_grad_()
+    attention = passes_only(partial(F.scaled_dot_product_attention, dropout_p=0.5))
+    with our_kernels():
+        out = attention(q, q, v)
+    weights = whole(out)
+    assert len(weights[0].unique(dim=0)) == 4
+    (dv,) = torch.autograd.grad(weights.sum(), v)
+    assert_close(whole(dv), weights.mT @ torch.ones_like(weights))
 
 
 @on("cpu", "gpu")
-def test_dropout_on_dtensors(across):
-    across(2, sharded_dropout)
+def test_compiled_dropout_differs_between_shards(across):
+    across(2, compiled_dropout)
 
 
 def sharded_length(place):
@@ -390,6 +447,8 @@ def two_dimensional_mesh(place):
 @on("cpu", "gpu")
 def test_a_mesh_of_two_dimensions(across):
     across(4, two_dimensional_mesh)
+    for seeded_alike in (True, False):
+        across(4, sharded_dropout, seeded_alike, ["01", "11", "R1", "0R"])
 
 
 # The ring
@@ -446,6 +505,38 @@ def test_every_process_has_the_same_work_at_each_step(size):
 
     for step in range(1, size):
         assert {scores(rank, step) for rank in range(size)} == {10 * 10 // 2}
+
+
+def gathered_gradient(place, balanced):
+    x, *grad_outs = place.randn(3, 2, 8, 4, dtype=torch.float32)
+    own = shard_sequence(x, 1, balanced=balanced).requires_grad_()
+    gathered = gather_sequence(own, 1, balanced=balanced)
+    (own.sum() + (gathered * grad_outs[dist.get_rank()]).sum()).backward()
+    expected = shard_sequence(1 + sum(grad_outs), 1, balanced=balanced)
+    assert_close((gathered, own.grad), (x, expected))
+
+
+@each("balanced", [False, True])
+@on("cpu", "gpu")
+def test_a_gathered_sequence_has_a_gradient(across, balanced):
+    across(2, gathered_gradient, balanced)
+
+
+def ring_flops(place):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def count(attention, x):
+        with FlopCounterMode(display=False) as counter:
+            attention(x, x, x.requires_grad_(), is_causal=True).sum().backward()
+        return counter.get_total_flops()
+
+    x = place.randn(1, 2, 8, 16, dtype=torch.float32)
+    assert 2 * count(ring_attention, shard_sequence(x, 2)) == count(flash_attn, x) > 0
+
+
+@on("cpu", "gpu")
+def test_each_process_counts_its_share_of_the_flops(across):
+    across(2, ring_flops)
 
 
 def ring_under_autocast_and_misused(place):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,16 +20,31 @@ LARGEST_HEAD_SIZE = 512
 LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
 
 
-def draw_seed(q: Tensor, dropout_p: float) -> Tensor | None:
-    """From PyTorch's generator, so that `manual_seed`, checkpointing and graphs govern dropout."""
-    return torch.randint(2**62, (), device=q.device) if 0 < dropout_p < 1 else None
+def draw_seed(q: Tensor, dropout_p: float, k: Tensor | None = None) -> Tensor | None:
+    """From PyTorch's generator, so that `manual_seed`, checkpointing and graphs govern dropout.
+
+    DTensors get a seed for each shard. With `k`, the shards may also divide the heads.
+    """
+    if not 0 < dropout_p < 1:
+        return None
+    seed = torch.randint(2**62, (), device=q.device)
+    if type(q).__name__ != "DTensor":  # Its module is slow to import.
+        return seed
+    from ..distributed._seeds import spread
+
+    return spread(seed, q, k)
 
 
 def named(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
     """A call's arguments, with the defaults that the dispatcher leaves out."""
+    names, defaults = _parameters_of(operator)
+    return dict(zip(names, (*arguments, *defaults[len(arguments) :]), strict=True))
+
+
+@cache
+def _parameters_of(operator: Any) -> tuple[list[str], list[Any]]:
     parameters = operator._schema.arguments
-    defaults = (each.default_value for each in parameters[len(arguments) :])
-    return dict(zip((each.name for each in parameters), (*arguments, *defaults), strict=True))
+    return [each.name for each in parameters], [each.default_value for each in parameters]
 
 
 def unit_of_maxima(
@@ -66,7 +82,7 @@ def composite_flash_attn(
     lower_right: bool = False,
     **options: Any,
 ) -> Tensor:
-    seed = draw_seed(q, dropout_p)
+    seed = draw_seed(q, dropout_p, k)
     out: Tensor = flash_attn_forward(
         q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
     )[0]

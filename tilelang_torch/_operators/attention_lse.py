@@ -45,7 +45,7 @@ def _with_lse(
     lower_right: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    seed = draw_seed(q, dropout_p)
+    seed = draw_seed(q, dropout_p, k)
     out, maxima, sums = flash_attn_forward(
         q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
     )

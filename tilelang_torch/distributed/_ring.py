@@ -9,13 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._operators import autocast
+from .._operators import autocast, flops
 from .._operators.attention_lse import flash_attn_backward_from_lse, flash_attn_with_lse
 from .._operators.library import library
 from ._sequences import rank_in, require_two_chunks
@@ -193,6 +194,17 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> Any:
     return *backward(grad_out, *ctx.saved_tensors, *ctx.options), *(None for _ in ctx.options)
 
 
+def _flops(call: flops.Call, *, backward: bool) -> flops.Count:
+    """This process's queries, against every process's keys."""
+    return Ring(call["group"]).size * flops.attention(call, backward=backward)
+
+
+flops.register(
+    {
+        torch.ops.tilelang._ring_attention.default: partial(_flops, backward=False),
+        torch.ops.tilelang._ring_attention_backward.default: partial(_flops, backward=True),
+    }
+)
 library.impl("_ring_attention", _forward, "CompositeExplicitAutograd")
 library.impl("_ring_attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("tilelang::_ring_attention", _fake_forward, lib=library)

@@ -9,6 +9,8 @@ sequence into two chunks for each process, and deals them out and back again:
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -33,19 +35,39 @@ def shard_sequence(
 def gather_sequence(
     tensor: Tensor, dim: int, *, group: dist.ProcessGroup | None = None, balanced: bool = True
 ) -> Tensor:
-    """The whole sequence, from each process's part. It has no gradient."""
+    """The whole sequence, from each process's part.
+
+    A part's gradient is the sum of what every process's backward gives it, so each must run one.
+    """
     rank_in(group)
-    size = dist.get_world_size(group)
     if balanced:
         require_two_chunks("gather_sequence", tensor.shape[dim])
-    own = tensor.detach().contiguous()
-    parts = [torch.empty_like(own) for _ in range(size)]
-    dist.all_gather(parts, own, group)
-    chunks: dict[int, Tensor] = {}
-    for rank, part in enumerate(parts):
-        numbers = _chunks_of(rank, size, balanced)
-        chunks.update(zip(numbers, part.tensor_split(len(numbers), dim), strict=True))
-    return torch.cat([chunks[number] for number in sorted(chunks)], dim)
+    whole: Tensor = _Gather.apply(tensor, dim, group, balanced)  # type: ignore[no-untyped-call]
+    return whole
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, dim: int, group: dist.ProcessGroup | None, balanced: bool
+    ) -> Tensor:
+        ctx.dim, ctx.group, ctx.balanced = dim, group, balanced
+        own, size = tensor.contiguous(), dist.get_world_size(group)
+        parts = [torch.empty_like(own) for _ in range(size)]
+        dist.all_gather(parts, own, group)
+        chunks: dict[int, Tensor] = {}
+        for rank, part in enumerate(parts):
+            numbers = _chunks_of(rank, size, balanced)
+            chunks.update(zip(numbers, part.tensor_split(len(numbers), dim), strict=True))
+        return torch.cat([chunks[number] for number in sorted(chunks)], dim)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=ctx.group)
+        own = shard_sequence(total, ctx.dim, group=ctx.group, balanced=ctx.balanced)
+        return own, None, None, None
 
 
 def rank_in(group: dist.ProcessGroup | None) -> int:

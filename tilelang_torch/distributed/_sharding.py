@@ -4,7 +4,6 @@ A split gives the placement, on one dimension of the mesh, of each tensor by its
 A lone result has the empty name. A call never uses a split that leaves out one of its tensors.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,11 +13,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from ._seeds import BATCH, HEADS, keeps_groups_whole, shards_along
+
 Split = dict[str, Placement]
 Arguments = dict[str, Any]
 """A call's arguments by name, with an OpStrategy, which has a shape, for each tensor."""
 
-_BATCH, _HEADS = 0, 1
 _LIKE_QUERIES = "q", "out", "maxima", "sums", "grad_out", "grad_sums", "dq"
 _ONE_FOR_EACH_HEAD = "alibi_slopes", "sinks"
 
@@ -58,9 +58,10 @@ def _decomposed(operator: Any, arguments: Any, options: Any) -> Any:
 
 
 def _attention_splits(call: Arguments) -> Iterator[Split]:
-    for dimension in (_BATCH, _HEADS):
+    for dimension in (BATCH, HEADS):
         split: Split = dict.fromkeys(_LIKE_QUERIES, Shard(dimension))
-        split["seed"] = Replicate()
+        if call.get("seed") is not None and call["seed"].ndim == 2:  # One would repeat in each.
+            split["seed"] = Shard(dimension)
         split |= {name: _lined_up(call.get(name), dimension - 2) for name in _ONE_FOR_EACH_HEAD}
         # Every shard of the queries reads what is broadcast, and adds a part to its gradient.
         for name, gradient in {"k": "dk", "v": "dv", "attn_mask": "dmask"}.items():
@@ -73,16 +74,17 @@ def _attention_splits(call: Arguments) -> Iterator[Split]:
 
 
 def _sinks_splits(call: Arguments) -> Iterator[Split]:
-    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(_BATCH)), "sinks": Replicate(), "": Partial()}
-    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(_HEADS)), "sinks": Shard(0), "": Shard(0)}
+    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(BATCH)), "sinks": Replicate(), "": Partial()}
+    yield {**dict.fromkeys(_LIKE_QUERIES, Shard(HEADS)), "sinks": Shard(0), "": Shard(0)}
 
 
-def _keeps_groups_whole(call: Arguments, placements: dict[str, Any], mesh: Any) -> bool:
-    """A shard's query heads must find their KV heads in the same shard."""
-    if "q" not in call or call["k"].shape[_HEADS] in (1, call["q"].shape[_HEADS]):
-        return True
-    shards = [mesh.size(i) for i, each in enumerate(placements["q"]) if each.is_shard(_HEADS)]
-    return bool(call["k"].shape[_HEADS] % math.prod(shards) == 0)
+def _suits_attention(call: Arguments, placements: dict[str, Any], mesh: Any) -> bool:
+    if "seed" in placements and call["seed"].ndim == 2:
+        (given,) = call["seed"].strategies
+        if placements["seed"] != given.output_spec.placements:
+            return False
+    shards = shards_along(HEADS, placements["q"], mesh)
+    return keeps_groups_whole(call["q"].shape[HEADS], call["k"].shape[HEADS], shards)
 
 
 def _product_splits(call: Arguments) -> Iterator[Split]:
@@ -128,7 +130,7 @@ def _strategy(splits: Callable[[Arguments], Iterator[Split]], traced: OpSchema) 
 
     def is_valid(specs: Any) -> bool:
         placements = {name: spec.placements for name, spec in zip(inputs, specs, strict=True)}
-        return _keeps_groups_whole(call, placements, mesh)
+        return "q" not in call or _suits_attention(call, placements, mesh)
 
     # PyTorch can filter these too, but the option's name differs between its releases.
     every = expand_to_full_mesh_op_strategy(mesh, traced, rows, input_index=len(schema.returns))
