@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nested._internal import ops as jagged_operators
 from torch.nn.attention.bias import CausalBias, causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as bound_before
 
@@ -112,6 +113,75 @@ def test_pytorchs_modules(place, name, mode):
         _accuracy.check(result, lambda x: run(copy.deepcopy(module).to(x.dtype), x), x)
 
 
+def check_as_without_us(module, call, x):
+    """Every position counts, padded or not."""
+    with tlt.enabled(strict=True), our_kernels():
+        out = call(module, x)
+    with none_of_our_kernels():
+        _accuracy.check(out, lambda x: call(copy.deepcopy(module).to(x.dtype), x), x)
+    return out
+
+
+def encoder_layer(**options):
+    return torch.nn.TransformerEncoderLayer(128, 2, 64, batch_first=True, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@each("mode", ["no_grad", "inference"])
+@each("case", ["plain", "norm", "hook", "not_nested", "padded_on_the_left", "transformer"])
+@on("cpu", "gpu")
+def test_an_encoder_gives_what_pytorchs_gives_at_padding(place, case, mode):
+    def call(module, x):
+        if case == "transformer":  # Its decoder reads the encoder's padding.
+            return module(x, x, src_key_padding_mask=padding)
+        return module(x, src_key_padding_mask=padding)
+
+    norm = torch.nn.LayerNorm(128) if case == "norm" else None
+    module = torch.nn.TransformerEncoder(encoder_layer(), 2, norm, case != "not_nested")
+    if case == "norm":
+        torch.nn.init.normal_(norm.bias)
+    if case == "hook":  # The layer then calls its attention module, with a nested tensor.
+        module.layers[0].register_forward_hook(lambda *_: None)
+    if case == "transformer":
+        module = torch.nn.Transformer(128, 2, 1, 1, 64, batch_first=True)
+    padding = (torch.arange(10) >= torch.tensor([[9], [4], [1]])).to(place.device)
+    padding = padding.flip(1) if case == "padded_on_the_left" else padding
+    with MODES[mode]():
+        x = place.randn(3, 10, 128, dtype=torch.float32)
+        out = check_as_without_us(module.to(place.device).eval(), call, x)
+    assert (out[padding] == 0).all() == (case in ("plain", "hook"))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@on("cpu", "gpu")
+def test_modules_take_nested_tensors_and_give_weights(place):
+    def attend(module, x):
+        nested = torch.nested.as_nested_tensor([x[0], x[1, :4]])
+        return torch.cat(module(nested, nested, nested, need_weights=False)[0].unbind())
+
+    module = encoder_layer().self_attn.to(place.device).eval()
+    x = place.randn(2, 9, 128, dtype=torch.float32)
+    with torch.no_grad():
+        check_as_without_us(module, attend, x)
+        expected = module(x, x, x), attend(copy.deepcopy(module).double(), x.double())
+        before = tlt.stats().fallbacks
+        with tlt.enabled():
+            assert module(x, x, x, need_weights=False)[1] is None
+            results = module(x, x, x), attend(module.double(), x.double())
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    assert tlt.stats().fallbacks == before + 1
+
+
+@on("cpu", "gpu")
+def test_a_layer_adds_a_float_mask_in_evaluation_as_in_training(place):
+    layer = encoder_layer(dropout=0.0, norm_first=True, activation="gelu").to(place.device)
+    x, mask = (place.randn(*shape, dtype=torch.float32) for shape in ((2, 9, 128), (9, 9)))
+    with torch.no_grad():
+        with tlt.enabled(), our_kernels():
+            out = layer.eval()(x, mask)
+        _accuracy.check(out, lambda x, mask: layer.train().to(x.dtype)(x, mask), x, mask)
+
+
 @each("mode", list(MODES))
 @each("name", ["function", "module"])
 @on("cpu", "gpu")
@@ -171,11 +241,12 @@ def test_disable_restores_everything(fast_path):
         operator = torch.ops.aten.scaled_dot_product_attention.default
         return (
             torch._C._dispatch_dump(operator.name()),
+            torch._C._dispatch_dump("aten::_transformer_encoder_layer_fwd"),
             torch._C._dispatch_dump("tilelang::flash_attn_forward"),
             dict(operator.py_kernels),
             F.scaled_dot_product_attention,
             vars(CausalBias)["_dispatch"],
-            torch.nested._internal.ops.jagged_scaled_dot_product_attention,
+            jagged_operators.jagged_scaled_dot_product_attention,
             torch.backends.mha.get_fastpath_enabled(),
             torch.compiler.config.cache_key_tag,
         )
@@ -205,10 +276,100 @@ def test_a_block_restores_the_state_before_it_even_if_it_raises():
         bound_before(q, q, q)
 
 
+def state_here():
+    """The switch, as this thread's calls find it."""
+    q, before = torch.ones(1, 1, 2, 8, dtype=torch.float64), tlt.stats().fallbacks
+    try:
+        bound_before(q, q, q)
+    except RuntimeError:
+        return "strict"
+    return "on" if tlt.stats().fallbacks > before else "off"
+
+
+STEPS = {
+    "enter": lambda blocks: blocks.append(entered(tlt.enabled())),
+    "strict": lambda blocks: blocks.append(entered(tlt.enabled(strict=True))),
+    "leave": lambda blocks: blocks.pop().__exit__(None, None, None),
+    "leave_outer": lambda blocks: blocks.pop(0).__exit__(None, None, None),
+    "enable": lambda blocks: tlt.enable(),
+    "enable_strict": lambda blocks: tlt.enable(strict=True),
+    "disable": lambda blocks: tlt.disable(),
+}
+
+
+def entered(block):
+    block.__enter__()
+    return block
+
+
+# Each line has a thread, its step, and the states of threads a and b after it.
+SCRIPTS = {
+    "overlapping": "a enter on on, b enter on on, a leave on on, b leave off off",
+    "contained": "a enter on on, b strict on strict, b leave on on, a leave off off",
+    "strict": "a strict strict on, b enter strict on, a leave on on, b leave off off",
+    "enable_meanwhile": "a enter on on, b enable on on, a leave on on, a disable off off",
+    "disable_meanwhile": "b enable on on, a strict strict on, b disable strict on, a leave off off",
+    "strict_process": "b enable_strict strict strict, a enter on strict, a leave strict strict",
+    "enable_within": "a enter on on, a enable_strict strict on, a leave off off",
+    "disable_within": "a enable on on, a enter on on, a disable off off, a leave on on",
+    "disable_within_one": "a enter on on, b enter on on, a disable off on, b leave off off,"
+    "a leave off off",
+    "out_of_order": "a enter on on, a strict strict on, a leave_outer strict on, a leave off off",
+}
+
+
+@each("script", list(SCRIPTS))
+def test_blocks_and_switches_in_two_threads(script):
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:
+        threads, blocks = {"a": a, "b": b}, {"a": [], "b": []}
+        for line in SCRIPTS[script].split(","):
+            name, step, *states = line.split()
+            threads[name].submit(STEPS[step], blocks[name]).result()
+            assert [thread.submit(state_here).result() for thread in (a, b)] == states, line
+
+
+@on("cpu", "gpu")
+def test_strict_follows_a_call_to_the_thread_of_its_backward(place):
+    q = place.randn(1, 2, 9, 64).requires_grad_()
+    with tlt.enabled(strict=True), ThreadPoolExecutor(1) as other:
+        (gradient,) = torch.autograd.grad(bound_before(q, q, q).sum(), q, create_graph=True)
+        with pytest.raises(RuntimeError, match="second derivative"):
+            other.submit(gradient.sum().backward).result()
+
+
+def test_a_block_may_end_while_other_threads_are_in_a_call():
+    script = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        def attend():
+            out = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+            torch.testing.assert_close(out, q)
+
+        def keep_attending():
+            while not done.is_set():
+                attend()
+
+        q, done = torch.ones(1, 1, 4, 64), threading.Event()
+        with tlt.enabled():
+            attend()
+        with ThreadPoolExecutor(3) as pool:
+            callers = [pool.submit(keep_attending) for _ in range(3)]
+            for _ in range(300):
+                with tlt.enabled():
+                    attend()
+            done.set()
+        print([caller.result() for caller in callers])
+    """
+    spoil_what_is_freed = {"MALLOC_PERTURB_": 165, "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert output_of(start_script(script, **spoil_what_is_freed)).strip() == "[None, None, None]"
+
+
 def test_enabling_first_in_a_new_process_is_silent():
     script = """
         import sys, warnings
-        assert not {"transformers", "torch._dynamo"} & set(sys.modules), "a slow import"
+        slow = {"transformers", "torch._dynamo", "torch.utils.flop_counter"}
+        assert not slow & set(sys.modules)
         warnings.simplefilter("error", UserWarning)
         tlt.enable()
         q = torch.ones(1, 2, 9, 64, dtype=torch.bfloat16)

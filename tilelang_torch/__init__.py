@@ -5,6 +5,7 @@ and `attn_implementation="tilelang"` for transformers.
 It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
+from . import _checkpoints as _checkpoints
 from . import _transformers as _transformers
 from . import (
     _tuning_file,

@@ -3,18 +3,19 @@
 import math
 import numbers
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _fallbacks, _jagged, _shapes
+from . import _fallbacks, _jagged, _shapes, _switch
 from ._extension import TORCH_RELEASE
 from ._formulas import causal_mask, plain_attention, widened
 from ._operators import autocast
 from ._operators.attention import draw_seed, flash_attn, keep_mask
-from ._operators.attention_autograd import within_drop_in
+from ._operators.attention_autograd import drop_in_caller
 
 aten_attention = torch.ops.aten.scaled_dot_product_attention.default
 _dispatch: Callable[..., Tensor] = flash_attn._op  # One Python frame fewer, but not for Dynamo.
@@ -117,11 +118,11 @@ def _call_operator(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tenso
         # Autograd's kernel, which is Python, would take microseconds to find nothing to record.
         with torch._C._AutoDispatchBelowAutograd():
             return _dispatch(*arguments, **options)
-    token = within_drop_in.set(True)
+    token = drop_in_caller.set(get_ident())
     try:
         return _dispatch(*arguments, **options)
     finally:
-        within_drop_in.reset(token)
+        drop_in_caller.reset(token)
 
 
 def attend_with_rules(
@@ -190,7 +191,7 @@ def _hand_over(
         out = torch._scaled_dot_product_attention_math(q, k, v, mask, *arguments[4:], **options)[0]
     elif torch.compiler.is_dynamo_compiling() or torch.jagged in (q.layout, k.layout, v.layout):
         out = F.scaled_dot_product_attention(*arguments, **options)
-        if _fallbacks.enabled_with is not None:
+        if _switch.is_routed:
             return out  # The call came back to us, and was recorded then.
     else:  # PyTorch's own kernel, whatever `enable()` has put in front of it.
         composite = torch.DispatchKey.CompositeImplicitAutograd

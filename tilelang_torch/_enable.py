@@ -1,32 +1,15 @@
 """The switch that brings PyTorch's own attention calls to our kernels."""
 
-import hashlib
-import inspect
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from . import _fallbacks, _jagged, _verify
-from ._attention import aten_attention, scaled_dot_product_attention
-from ._fallbacks import Options
-
-# Autograd's keys alone would miss inference mode. The last key comes before `torch.func`'s
-# transforms, of which vmap would call PyTorch's kernel directly.
-_DISPATCH_KEYS = (
-    *("CPU", "CUDA", "NestedTensorCPU", "NestedTensorCUDA"),
-    *("AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"),
-    "FuncTorchDynamicLayerFrontMode",
-)
+from . import _routes, _switch, _verify
+from ._switch import Block, Options
 
 _lock = threading.RLock()
-_routes = ExitStack()
-_verification = ExitStack()
+_routing = ExitStack()
+_verification: ExitStack | None = None
 
 
 def enable(*, strict: bool = False, verify: bool = False) -> None:
@@ -39,109 +22,65 @@ def enable(*, strict: bool = False, verify: bool = False) -> None:
 
 
 def disable() -> None:
-    """Restores everything that `enable()` changed. Does nothing if it was not called."""
+    """Restores everything that `enable()` changed. Another thread's open block stays on."""
     _switch_to(None)
 
 
 @contextmanager
 def enabled(*, strict: bool = False, verify: bool = False) -> Iterator[None]:
-    """`enable()` for a block, after which the earlier state returns. It affects every thread."""
-    previous = _switch_to(Options(strict, verify))
+    """`enable()` for a block, after which the earlier state returns.
+
+    Every thread's attention is ours while any block is open. `strict` binds only this thread.
+    """
+    with inside(Block(Options(strict, verify))):
+        yield
+
+
+@contextmanager
+def inside(block: Block) -> Iterator[None]:
+    """Blocks may end in any order."""
     try:
+        with _lock:
+            _switch.blocks += (block,)
+            _comply()
         yield
     finally:
-        _switch_to(previous)
+        with _lock:
+            _switch.blocks = tuple(each for each in _switch.blocks if each is not block)
+            _comply()
 
 
-def _switch_to(options: Options | None) -> Options | None:
+def _switch_to(options: Options | None) -> None:
+    """Inside a block of this thread's, it lasts until that block's end."""
     with _lock:
-        previous = _fallbacks.enabled_with
-        if options is None:
-            _routes.close()
-        elif previous is None:
-            with ExitStack() as undo:  # A failure leaves nothing half installed.
-                _route_compiled_code(undo)
-                _route_eager_code(undo)
-                _routes.push(undo.pop_all())
+        if (own := _switch.users_blocks().get(threading.get_ident())) is None:
+            _switch.outside_blocks = options
+        else:
+            own.options = options
+        _comply()
+
+
+def _comply() -> None:
+    """Installs and removes what the switch now calls for."""
+    global _verification
+    asked = _asked_by(_switch.innermost(_switch.blocks))
+    _switch.is_unanimous = all(asked) and _switch.without_a_block() is not None
+    if any(asked) and not _switch.is_routed:
+        _routing.push(_routes.install())
+        _switch.is_routed = True
+    elif _switch.is_routed and not any(asked):
+        _switch.is_routed = False
+        _routing.close()
+
+    verifies = any(options and options.verify for options in _asked_by(_switch.users_blocks()))
+    if verifies and _verification is None:
+        checks = ExitStack()
+        checks.enter_context(_verify.new_kernels())
+        _verification = checks
+    elif _verification is not None and not verifies:
         _verification.close()
-        if options is not None and options.verify:
-            _verification.enter_context(_verify.new_kernels())
-        _fallbacks.enabled_with = options
-        return previous
+        _verification = None
 
 
-def _route_eager_code(undo: ExitStack) -> None:
-    # These take a second or two to import, which `import tilelang_torch` should not.
-    from torch.nested._internal import ops as jagged_operators
-    from torch.nn.attention.bias import CausalBias
-
-    # Replacing the operator's kernel, not the function, also catches names that are already bound.
-    library = torch.library.Library("aten", "IMPL")
-    undo.callback(library._destroy)
-    for key in _DISPATCH_KEYS:
-        library.impl(aten_attention, scaled_dot_product_attention, key)
-
-    # In evaluation, MultiheadAttention and TransformerEncoderLayer would call fused operators.
-    undo.callback(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
-
-    # Two subclasses take the call before the dispatcher sees it.
-    _replace(undo, CausalBias, "_dispatch", staticmethod(scaled_dot_product_attention))
-    jagged_attention = vars(jagged_operators)["jagged_scaled_dot_product_attention"]
-
-    def routed_jagged_attention(*arguments: Any, **options: Any) -> Tensor:
-        call = dict(zip(("query", "key", "value", "attn_mask"), arguments, strict=False)) | options
-        if _jagged.suit_our_kernels(
-            call["query"], call["key"], call["value"], call.get("attn_mask")
-        ):
-            return scaled_dot_product_attention(*arguments, **options)
-        return _fallbacks.recorded(jagged_attention(*arguments, **options), _fallbacks.NESTED)
-
-    _replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)
-
-    # In inference mode, so does DTensor.
-    if torch.distributed.is_available():
-        from .distributed._sharding import decompose_on_dtensors
-
-        undo.callback(decompose_on_dtensors(aten_attention))
-
-
-def _route_compiled_code(undo: ExitStack) -> None:
-    """A compiler traces through the operator, so what it has cached holds the earlier choice."""
-    import torch._dynamo
-
-    def forget_traces() -> None:
-        aten_attention._dispatch_cache.clear()
-        torch._subclasses.FakeTensorMode.cache_clear()
-        torch._dynamo.reset_code_caches()
-
-    forget_traces()
-    undo.callback(forget_traces)
-
-    # Where autograd is off, tracers decompose the operator by this table and not by the dispatcher.
-    composite = torch.DispatchKey.CompositeImplicitAutograd
-    aten_attention.py_impl(composite)(scaled_dot_product_attention)
-    undo.callback(aten_attention.py_kernels.pop, composite)
-
-    # Assigning to the setting would reach only this thread.
-    config: Any = torch.compiler.config
-    _replace(
-        undo,
-        config._config["cache_key_tag"],
-        "env_value_force",
-        config.cache_key_tag + cache_tag(),
-    )
-
-
-@cache
-def cache_tag() -> str:
-    """Keeps the disk caches' graphs apart from PyTorch's own, and from other versions' of ours."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return f"+tilelang_torch-{hashlib.sha256(sources).hexdigest()[:16]}"
-
-
-def _replace(undo: ExitStack, owner: object, name: str, replacement: object) -> None:
-    undo.callback(setattr, owner, name, inspect.getattr_static(owner, name))
-    setattr(owner, name, replacement)
+def _asked_by(innermost: dict[int, Block]) -> list[Options | None]:
+    return [block.options for block in innermost.values()] or [_switch.outside_blocks]

@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from . import _switch
 from ._operators.attention import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT
 from ._operators.library import library
 
@@ -21,15 +21,6 @@ FORWARD_MODE = "a forward-mode derivative is taken"
 NESTED = "an input is a nested tensor"
 WIDE_GRADIENT = f"a gradient is needed at a head size above {LARGEST_HEAD_SIZE_WITH_GRADIENT}"
 
-
-@dataclass(frozen=True)
-class Options:
-    strict: bool
-    verify: bool
-
-
-enabled_with: Options | None = None
-"""What `enable()` was given, or None while attention is PyTorch's."""
 
 _logger = logging.getLogger("tilelang_torch")
 _lock = threading.Lock()
@@ -80,9 +71,12 @@ def _reason_for_subclass(q: Any) -> str | None:
     return None
 
 
-def record(reason: str) -> None:
-    """Counts one call, and logs the first with each reason. Under `strict`, raises instead."""
-    options = enabled_with
+def record(reason: str, thread: int | None = None) -> None:
+    """Counts one call, and logs the first with each reason. Under `strict`, raises instead.
+
+    A backward, which may run on a thread of autograd's, names the `thread` of its forward.
+    """
+    options = _switch.options_of(thread or threading.get_ident())
     if options is not None and options.strict:
         raise RuntimeError(
             f"tilelang_torch does not run this attention call: {reason}. "

@@ -4,7 +4,6 @@ The pass only redirects calls. Each decides for itself while it is traced, when 
 the autocast state and the grad mode that it will run with.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -15,9 +14,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from .. import _fast_paths
 from .._attention import scaled_dot_product_attention
 from .._operators import autocast
-from . import fast_paths, policy, report
+from . import policy, report
 from .nodes import hint
 
 aten = torch.ops.aten
@@ -80,17 +80,13 @@ class Site:
         return out, weights
 
     def fused_attention(self, *arguments: Any, **options: Any) -> Any:
-        operator = aten._native_multi_head_attention.default
-        return self._unfused(operator, fast_paths.self_attention, arguments, options)
+        return self._unfused(aten._native_multi_head_attention.default, arguments, options)
 
     def fused_encoder_layer(self, *arguments: Any, **options: Any) -> Any:
-        operator = aten._transformer_encoder_layer_fwd.default
-        return self._unfused(operator, fast_paths.encoder_layer, arguments, options)
+        return self._unfused(aten._transformer_encoder_layer_fwd.default, arguments, options)
 
-    def _unfused(
-        self, operator: Any, spelled_out: Callable[..., Any], arguments: Any, options: Any
-    ) -> Any:
-        call = fast_paths.Call(operator, arguments, options)
+    def _unfused(self, operator: Any, arguments: Any, options: Any) -> Any:
+        call = _fast_paths.Call(operator, arguments, options)
         heads = call.x if call.x.is_nested else call.in_heads(call.x)
         reason = self._reason_to_leave(heads, heads, heads, None, 0.0, False)
         if reason is None and not call.is_self_attention:
@@ -98,7 +94,7 @@ class Site:
         if reason is None and call.needs_weights:
             reason = _WEIGHTS_ARE_NEEDED
         if reason is None:
-            return spelled_out(call, self.attention)
+            return call.results(_fast_paths.in_steps(call, self.attention), call.x.new_empty(0))
         self._report(heads, reason)
         return operator(*arguments, **options)
 

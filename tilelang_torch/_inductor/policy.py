@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import _compiler, _fallbacks, _ranking, _tuning_file
+from .. import _compiler, _fallbacks, _ranking, _switch, _tuning_file
 from .._operators.gemm import FLOAT8_FORMATS, gemm
 from .nodes import hint
 
@@ -53,7 +53,7 @@ def reason_to_leave_attention(
 ) -> str | None:
     if (reason := _fallbacks.reason_for(q, k, v, mask)) is not None:
         return reason
-    if force or _fallbacks.enabled_with is not None:
+    if force or _switch.is_routed:
         return None
     trains = _fallbacks.may_need_gradient(q, k, v, mask)
     target = _target(q.device)

@@ -20,8 +20,8 @@ from .attention import (
 )
 from .autograd import below_autograd, recorder, register, with_packed_rows
 
-within_drop_in = ContextVar("within_drop_in", default=False)
-"""Whether the call being recorded may hand its second derivative to PyTorch, or must raise."""
+drop_in_caller: ContextVar[int | None] = ContextVar("drop_in_caller", default=None)
+"""The thread, if the call being recorded may hand its second derivative to PyTorch."""
 
 _NAMES = {
     operator: [argument.name for argument in operator._schema.arguments]
@@ -44,13 +44,15 @@ class FlashAttention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         q, k, v, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:9]
+        # A checkpoint that keeps the results would still draw a saved seed again, perhaps another.
+        ctx.seed = seed
         ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q = arguments[9:15]
         block_table, sinks, ctx.deterministic = arguments[15:]
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
-        ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, seed, sinks, slopes, *offsets)
+        ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, sinks, slopes, *offsets)
         ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
-        ctx.within_drop_in = within_drop_in.get()
+        ctx.drop_in_caller = drop_in_caller.get()
         ctx.is_paged = block_table is not None
         return out, maxima, sums
 
@@ -59,7 +61,7 @@ class FlashAttention(_SingleLevelFunction):
         grad_out, _, grad_sums = gradients
         if grad_out is None and grad_sums is None:
             return _gradients_by_name(flash_attn_forward)
-        q, k, v, out, maxima, sums, attn_mask, seed, sinks, slopes, *offsets = ctx.saved_tensors
+        q, k, v, out, maxima, sums, attn_mask, sinks, slopes, *offsets = ctx.saved_tensors
         needs = dict(zip(_NAMES[flash_attn_forward], ctx.needs_input_grad, strict=True))
         if ctx.is_paged:
             raise NotImplementedError(
@@ -72,15 +74,15 @@ class FlashAttention(_SingleLevelFunction):
         deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
 
         # A second derivative by the formula would miss the sinks, which this call is not given.
-        token = within_drop_in.set(ctx.within_drop_in and sinks is None)
+        token = drop_in_caller.set(ctx.drop_in_caller if sinks is None else None)
         try:
             dq, dk, dv, dmask = flash_attn_backward(
-                *(grad_out, q, k, v, out, maxima, sums, attn_mask, ctx.dropout_p, seed),
+                *(grad_out, q, k, v, out, maxima, sums, attn_mask, ctx.dropout_p, ctx.seed),
                 *(*ctx.options, needs["attn_mask"], deterministic, grad_sums),
                 *(ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q),
             )
         finally:
-            within_drop_in.reset(token)
+            drop_in_caller.reset(token)
         dsinks = None
         if needs["sinks"]:
             unit = unit_of_maxima(q, attn_mask, ctx.options[1], ctx.softcap, slopes)
@@ -106,14 +108,14 @@ class FlashAttentionGradient(_SingleLevelFunction):
         grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:15]
         _, ctx.window_size, ctx.softcap, _, query_offsets, *_ = arguments[15:]
         ctx.save_for_backward(grad_out, q, k, v, attn_mask, seed)
-        ctx.within_drop_in = within_drop_in.get() and query_offsets is None
+        ctx.drop_in_caller = drop_in_caller.get() if query_offsets is None else None
         return below_autograd(flash_attn_backward, *arguments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        if not ctx.within_drop_in:
+        if ctx.drop_in_caller is None:
             _refuse("second derivative")
-        _fallbacks.record("a second derivative is taken")
+        _fallbacks.record("a second derivative is taken", ctx.drop_in_caller)
         grad_out, q, k, v, attn_mask, seed = ctx.saved_tensors
         is_causal, scale, lower_right, mask_grad, _ = ctx.options
         keep = keep_mask(q, k, ctx.dropout_p, seed)
