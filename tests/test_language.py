@@ -251,7 +251,7 @@ def test_run_time_extents_and_unequal_slices(place):
             tile = T.alloc_shared((8, 128), "float32")
             for i, j in T.Parallel(m, stop):
                 out[0, i, j] = x[i, j] + 1
-            T.copy(x[0:4, :], tile)  # The tile's extents count.
+            T.copy(x[0:4, :], tile)
             T.copy(tile, out[1, 0 : stop // 20, :])
             T.copy(tile, out[2, 1:3, 0:5])
             T.fill(out[3, 1:m, 2:stop], 7)

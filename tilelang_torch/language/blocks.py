@@ -5,8 +5,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .errors import Location
-from .expressions import Expr, Integer, all_of, text_of
+from .expressions import Expr, Integer, all_of, is_literal, text_of
 from .text import Name, Speller, Text, commas, quoted
+
+
+class Store(NamedTuple):
+    """The elements that a statement sets, whatever they held."""
+
+    buffer: Name
+    ranges: Sequence[tuple[Integer, Integer]]  # The start and the extent in each dimension.
 
 
 @dataclass
@@ -15,6 +22,7 @@ class Line:
     location: Location | None = None
     depth: int = 0
     opens_block: bool = False
+    store: Store | None = None
 
     def lines(self, depth: int) -> Iterator["Line"]:
         yield replace(self, depth=depth)
@@ -83,10 +91,17 @@ class Block:
             yield from statement.lines(depth)
 
 
+class Branch(Block):
+    def __init__(self, condition: Expr) -> None:
+        super().__init__("if", condition.text)
+        self.bounds = condition.bounds
+
+
 class SerialLoop(Block):
     def __init__(self, counter: Name, start: Integer, end: Integer, kind: Text = ()) -> None:
         super().__init__("for", (counter, " in ", *text_of(start), " .. ", *text_of(end), *kind))
         self.names.append(counter)
+        self.index = Index(counter, end) if is_literal(start, 0) else None
         self.preamble = Block()
         self.conditions: list[Expr] = []  # It ends early unless all hold.
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
-from .blocks import Line
+from .blocks import Line, Store
 from .builder import current
 from .errors import TraceError, not_built
 from .expressions import Expr, Integer, Scalar, as_integer, as_type, is_literal, simplified, text_of
@@ -11,6 +11,11 @@ from .text import Name, Text, commas, sketch
 
 Shape: TypeAlias = "Sequence[Integer] | Integer"
 Indices: TypeAlias = Sequence[Integer]
+
+_SPACES = {
+    **{"shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment"},
+    **{"local": "local", "local.var": "local"},
+}
 
 
 class Span(NamedTuple):
@@ -67,7 +72,8 @@ class Buffer:
             self.alias.store(indices, value, operator)
         else:
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
-            current().emit(f"a store to `{self}`", text)
+            store = Store(self.name, [(index, 1) for index in indices])
+            current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
 
     def note_fill(self) -> None:
         """Every element has just been set."""
@@ -106,6 +112,14 @@ class Buffer:
     def __repr__(self) -> str:
         return sketch((self.name,))
 
+    def _from_the_start(self, index: Integer) -> Integer:
+        if isinstance(index, int) and index < 0:
+            raise TraceError(
+                f"`{self}` has the index {index}, but indices do not count from the end. "
+                f"Subtract {-index} from the size."
+            )
+        return index
+
     def _span(self, index: object, size: Integer) -> Span:
         role = f"an index of `{self}`"
         if not isinstance(index, slice):
@@ -115,11 +129,11 @@ class Buffer:
                     f"the index {at} leaves `{self}`, which has shape {self.shape}. "
                     f"Use 0 to {size - 1} in that dimension."
                 )
-            return Span(at)
+            return Span(self._from_the_start(at))
         if index.step is not None and not is_literal(index.step, 1):
             raise not_built(f"a slice of `{self}` with step {index.step}", "Use T.Parallel.")
-        start = 0 if index.start is None else as_integer(index.start, role)
-        stop = size if index.stop is None else as_integer(index.stop, role)
+        start = 0 if index.start is None else self._from_the_start(as_integer(index.start, role))
+        stop = size if index.stop is None else self._from_the_start(as_integer(index.stop, role))
         extent = stop if is_literal(start, 0) else stop - start
         if isinstance(length := simplified(extent), int) and length <= 0:
             raise TraceError(f"`{self}[{start}:{stop}]` is empty. Put its stop after its start.")
@@ -143,6 +157,15 @@ class Region:
     @property
     def shape(self) -> tuple[Integer, ...]:
         return tuple(span.extent for span in self.spans if span.extent is not None)
+
+    @property
+    def store(self) -> Store:
+        """Of a statement that sets the region. A range that may end early counts as empty."""
+        ranges = [
+            (start, 0 if end is not None else 1 if extent is None else extent)
+            for start, extent, end in self.spans
+        ]
+        return Store(self.buffer.name, ranges)
 
     def element(self, within: Indices) -> "Element":
         """`within` has an index for each dimension of the region's shape."""
@@ -223,19 +246,26 @@ def declare(user: str, buffer: Buffer) -> None:
     kernel.names.append(buffer.name)
 
 
+def space_of(user: str, scope: str) -> str:
+    """The IR's word for one of TileLang's scopes on chip."""
+    if scope not in _SPACES:
+        raise TraceError(f"{user} got scope={scope!r}. On chip, use {', '.join(_SPACES)}.")
+    return _SPACES[scope]
+
+
 def alloc_shared(shape: Shape, dtype: object, scope: str = "shared.dyn") -> Buffer:
     """A tile in the block's shared memory."""
-    return allocate("T.alloc_shared", "shared", shape, dtype)
+    return allocate("T.alloc_shared", space_of("T.alloc_shared", scope), shape, dtype)
 
 
 def alloc_fragment(shape: Shape, dtype: object, scope: str = "local.fragment") -> Buffer:
     """A tile spread over the registers of the block's threads."""
-    return allocate("T.alloc_fragment", "fragment", shape, dtype)
+    return allocate("T.alloc_fragment", space_of("T.alloc_fragment", scope), shape, dtype)
 
 
 def alloc_local(shape: Shape, dtype: object, scope: str = "local") -> Buffer:
     """An array private to each thread."""
-    return allocate("T.alloc_local", "local", shape, dtype)
+    return allocate("T.alloc_local", space_of("T.alloc_local", scope), shape, dtype)
 
 
 def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = None) -> Any:
@@ -243,6 +273,9 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
     values = [value for value in (*args, init) if value is not None and not isinstance(value, str)]
     if len(values) > 1:
         raise TraceError(f"T.alloc_var got the initial values {values}. Give at most one.")
+    for name in (scope, *(value for value in args if isinstance(value, str))):
+        if space_of("T.alloc_var", name) != "local":
+            raise not_built(f"T.alloc_var with scope={name!r}", "Allocate a tile of one element.")
     variable = Variable(allocate("T.alloc_var", "local", 1, dtype), [0])
     variable.store(values[0] if values else 0)
     return variable

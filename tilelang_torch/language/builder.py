@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
-from .blocks import Block, KernelBlock, Line, ParallelLoop
+from .blocks import Block, Branch, KernelBlock, Line, ParallelLoop, Store
 from .errors import TraceError, caller
 from .expressions import Expr
 from .text import Name, Speller, Symbol, Text, identifier, names_in
@@ -22,6 +22,7 @@ class Builder:
         self.parameters: list[Parameter] = []
         self.assertions: list[Assertion] = []  # Those outside the kernels.
         self.failures: list[str] = []  # The message of each assertion inside them.
+        self.layouts: dict[Name, int] = {}  # The fingerprint of each that a tensor was given.
         self.kernels: list[KernelBlock] = []
         self.blocks: list[Block] = []  # The open ones, outermost first.
         self.launch_conditions: list[Expr] = []  # Of the `if`s around the next kernel.
@@ -41,7 +42,7 @@ class Builder:
             raise TraceError(f"{user} is outside any kernel. Put it under `with T.Kernel(...)`.")
         return self.kernels[-1]
 
-    def line(self, text: Text) -> Line:
+    def line(self, text: Text, store: Store | None = None) -> Line:
         for name in names_in(text):
             if not name.is_visible:
                 raise TraceError(
@@ -53,12 +54,12 @@ class Builder:
                 "a statement runs inside a symbolic `and`, `or` or conditional expression, or in "
                 "the test of a `while`. Use an `if` statement."
             )
-        return Line(text, caller())
+        return Line(text, caller(), store=store)
 
-    def emit(self, user: str, text: Text) -> None:
+    def emit(self, user: str, text: Text, store: Store | None = None) -> None:
         """Adds a statement on behalf of `user`, which errors name."""
         self.kernel(user)
-        self.blocks[-1].add(self.line(text))
+        self.blocks[-1].add(self.line(text, store))
 
     def let(self, value: Expr, hint: str | None = None) -> Expr:
         name = Name(hint, definition=None if value.reads_memory else value.text)
@@ -87,7 +88,7 @@ class Builder:
     def branch(self, condition: Expr | bool) -> Iterator[None]:
         """Adds an `if`, unless the condition is `True`."""
         if isinstance(condition, Expr):
-            with self.nested("`if`", Block("if", condition.text)):
+            with self.nested("`if`", Branch(condition)):
                 yield
         else:
             yield

@@ -19,7 +19,7 @@ from .expressions import (
     text_of,
 )
 from .loops import parallel_nest
-from .scalars import if_then_else
+from .scalars import if_then_else, min
 
 
 def copy(
@@ -74,7 +74,7 @@ def _fetch_and_add(target: object, value: object) -> Expr:
         raise not_built(f"return_prev=True for `{target}`", "Add to one element of a buffer.")
     previous = allocate("T.atomic_add", "local", 1, target.dtype, "previous")
     text = (*target.text, " += ", *text_of(value), " returning ", previous.name)
-    current().emit("T.atomic_add", text)
+    current().emit("T.atomic_add", text, Region(previous).store)
     return current().let(previous[0])
 
 
@@ -127,7 +127,7 @@ def _copy(
         source = _region_from(user, source, as_region(user, target))
     elif isinstance(target, Element):
         target = _region_from(user, target, as_region(user, source))
-    source, target = _matched(as_region(user, source), as_region(user, target))
+    source, target = _matched(user, as_region(user, source), as_region(user, target))
     if rows is not None:
         if not (source.buffer.is_global or target.buffer.is_global):
             raise TraceError(f"{user} got `rows`, but neither side is a tensor. Leave it out.")
@@ -135,7 +135,8 @@ def _copy(
     if needs_a_loop(source) or needs_a_loop(target):
         _copy_elements(user, source, target, "+=" if is_atomic else "=")
     else:
-        current().emit(user, ("copy ", *source.text, " -> ", *target.text, " atomic" * is_atomic))
+        text = ("copy ", *source.text, " -> ", *target.text, " atomic" * is_atomic)
+        current().emit(user, text, None if is_atomic else target.store)
 
 
 def _region_from(user: str, start: Element, like: Region) -> Region:
@@ -161,7 +162,7 @@ def _wide_spans(region: Region) -> list[int]:
     ]
 
 
-def _matched(source: Region, target: Region) -> tuple[Region, Region]:
+def _matched(user: str, source: Region, target: Region) -> tuple[Region, Region]:
     """Settles slices of unequal extents, as docs/language.md describes.
 
     What is still unequal afterwards is an error that the compiler reports, or a run-time extent.
@@ -170,31 +171,41 @@ def _matched(source: Region, target: Region) -> tuple[Region, Region]:
     if (source.is_whole and target.is_whole) or len(from_places) != len(to_places):
         return source, target
     is_load = source.buffer.is_global and not target.buffer.is_global
+    is_store = target.buffer.is_global and not source.buffer.is_global
+    takes_a_part = is_store or (source.is_whole and not is_load)
+    refusal = _disagreement(user, source, target)
     for here, there in zip(from_places, to_places, strict=True):
         given: Any = source.spans[here].extent
         wanted: Any = target.spans[there].extent
         if isinstance(given, int) and isinstance(wanted, int):
-            extent = max(given, wanted) if is_load else min(given, wanted)
-            source = _resized(source, here, extent)
-            target = target if is_load else _resized(target, there, extent)
+            if given < wanted and is_load:
+                source = _cut_short(source, here, wanted)
+            elif given > wanted and takes_a_part:
+                source = _changed(source, here, Span(source.spans[here].start, wanted))
+            elif given != wanted:
+                raise TraceError(refusal)
         elif source.buffer.is_global and is_run_time(given) and not is_run_time(wanted):
             source = _cut_short(source, here, wanted)
         elif target.buffer.is_global and is_run_time(wanted) and not is_run_time(given):
             target = _cut_short(target, there, given)
+        elif is_load and is_run_time(wanted) and text_of(given) != text_of(wanted):
+            source = _cut_short(source, here, wanted)
     return source, target
+
+
+def _disagreement(user: str, source: Region, target: Region) -> str:
+    return (
+        f"{user}: `{source}` has shape {source.shape}, but `{target}` has {target.shape}. "
+        "Make the two agree."
+    )
 
 
 def _changed(region: Region, place: int, span: Span) -> Region:
     return Region(region.buffer, [*region.spans[:place], span, *region.spans[place + 1 :]])
 
 
-def _resized(region: Region, place: int, extent: int) -> Region:
-    span = region.spans[place]
-    return region if span.extent == extent else _changed(region, place, Span(span.start, extent))
-
-
 def _cut_short(region: Region, place: int, extent: Integer) -> Region:
-    """A tensor's slice with a run-time stop, as one of `extent` in a tensor that ends there."""
+    """A tensor's slice, as one of `extent` in a tensor that ends at its stop."""
     span: Any = region.spans[place]
     stop = span.start + span.extent
     ends_anyway = is_literal(simplified(region.buffer.shape[place] - stop), 0)
@@ -205,8 +216,9 @@ def _first_rows(region: Region, rows: Integer) -> Region:
     if not region.buffer.is_global:
         return region
     first = next(place for place, span in enumerate(region.spans) if span.extent is not None)
-    start, extent, _ = region.spans[first]
-    return _changed(region, first, Span(start, extent, start + as_integer(rows, "`rows`")))
+    start, extent, end = region.spans[first]
+    stop = start + as_integer(rows, "`rows`")
+    return _changed(region, first, Span(start, extent, stop if end is None else min(stop, end)))
 
 
 def _copy_elements(user: str, source: Region, target: Region, operator: str) -> None:
@@ -219,10 +231,7 @@ def _copy_elements(user: str, source: Region, target: Region, operator: str) -> 
         isinstance(given, int) and isinstance(wanted, int) and given != wanted
         for given, wanted in pairs
     ):
-        raise TraceError(
-            f"{user}: `{source}` has shape {source.shape}, but `{target}` has {target.shape}. "
-            "Make the two agree."
-        )
+        raise TraceError(_disagreement(user, source, target))
     extents = [wanted if is_run_time(given) else given for given, wanted in pairs]
     with parallel_nest(extents or [1]) as indices:
         inside = [

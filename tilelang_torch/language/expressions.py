@@ -77,6 +77,7 @@ class Expr:
         self.precedence = precedence
         self.known_type = None if dtype is None else as_type(dtype)
         self.terms: Terms = {text: 1}  # Only to find the extent of `x[i * 8 : (i + 1) * 8]`.
+        self.bounds: list[tuple[Terms, Terms]] = []  # If it is `a < b and c < d ...`, the pairs.
 
     @property
     def dtype(self) -> "ElementType":
@@ -88,7 +89,7 @@ class Expr:
         """The `let` that holds this value."""
         held = Expr((name,), dtype=self.known_type)
         if not self.reads_memory:
-            held.terms = self.terms
+            held.terms, held.bounds = self.terms, self.bounds
         return held
 
     @property
@@ -227,11 +228,15 @@ def binary(left: object, operator: str, right: object) -> Expr:
     rank = _PRECEDENCE[operator]
     left_rank = rank + 1 if rank == _PRECEDENCE["=="] else rank  # Comparisons do not chain.
     result = Expr((*text_of(left, left_rank), f" {operator} ", *text_of(right, rank + 1)), rank)
-    result.terms = _combine(_terms(left), operator, _terms(right)) or result.terms
+    result.terms = _combine(terms_of(left), operator, terms_of(right)) or result.terms
+    if operator == "<":
+        result.bounds = [(terms_of(left), terms_of(right))]
+    elif operator == "&&" and as_expr(left).bounds and as_expr(right).bounds:
+        result.bounds = as_expr(left).bounds + as_expr(right).bounds
     return result
 
 
-def _terms(value: object) -> Terms:
+def terms_of(value: object) -> Terms:
     return {(): int(value)} if isinstance(value, numbers.Integral) else as_expr(value).terms
 
 

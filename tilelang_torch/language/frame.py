@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from .blocks import Block
+from .blocks import Block, Branch
 from .buffers import Buffer, Element, Variable
 from .builder import current
 from .debugging import device_assert
@@ -164,7 +164,7 @@ class Frame:
         if not isinstance(condition, Expr):
             yield bool(condition)
         elif builder.in_kernel:
-            with builder.nested("`if`", Block("if", condition.text)) as block:
+            with builder.nested("`if`", Branch(condition)) as block:
                 yield True
             if has_else:
                 with builder.scope(Block("else")) as block.otherwise:

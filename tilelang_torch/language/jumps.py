@@ -11,7 +11,7 @@ The IR has neither. A jump clears a flag, and the rest of the body runs only whi
 from collections.abc import Iterable, Iterator
 
 from .blocks import Block, SerialLoop
-from .buffers import Element, allocate
+from .buffers import Element, Region, allocate
 from .builder import current
 from .errors import TraceError, not_built
 
@@ -67,7 +67,7 @@ def _jump(keyword: str, body: Block) -> None:
     builder = current()
     hint = "running" if keyword == "break" else "continuing"
     flag = Element(allocate(f"`{keyword}`", "local", 1, "bool", hint), [0])
-    raised = builder.line((*flag.text, " = true"))
+    raised = builder.line((*flag.text, " = true"), Region(flag.buffer).store)
     if keyword == "continue":
         body.body.insert(0, raised)
     elif isinstance(body, SerialLoop):

@@ -88,6 +88,14 @@ class Layout(_Function):
         ]
         return tuple(max(values) + 1 for values in zip(*edges, strict=True))
 
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        """Equal for two spellings of one function, whatever the tensor's sizes."""
+        axes = range(len(self.shape))
+        edges = ([n * (each == axis) for each in axes] for axis in axes for n in range(256))
+        inner = ([n * (2 * each + 3) % 257 for each in axes] for n in range(256))
+        return hash(repr([self(*point) for point in itertools.chain(edges, inner)]))
+
     def annotation(self, shape: Indices, subject: str) -> Text:
         places = self._tabulate(shape, subject, lambda point: tuple(self(*point)))
         extents = [max(values) + 1 for values in zip(*places.values(), strict=True)]

@@ -49,7 +49,7 @@ def _fill(user: str, tile: object, value: Scalar) -> None:
         with parallel_nest(region.shape) as indices:
             region.element(indices).store(value)
     else:
-        current().emit(user, ("fill ", *region.text, ", ", *text_of(value)))
+        current().emit(user, ("fill ", *region.text, ", ", *text_of(value)), region.store)
     region.buffer.note_fill()
 
 
@@ -86,4 +86,5 @@ def gemm(
         declared("T.gemm", B, "shared") as b,
         declared("T.gemm", C, "fragment", is_written=True) as c,
     ):
-        current().emit("T.gemm", ("gemm ", *a.text, ", ", *b.text, " -> ", *c.text, *flags))
+        text = ("gemm ", *a.text, ", ", *b.text, " -> ", *c.text, *flags)
+        current().emit("T.gemm", text, c.store if clear_accum else None)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from .buffers import Buffer, Shape, allocate, as_shape
+from .buffers import Buffer, Shape, allocate, as_shape, space_of
 from .builder import current
 from .errors import Location, TraceError, not_built
 from .expressions import (
@@ -152,20 +152,15 @@ def empty(*shape: Any, dtype: object = "float32") -> Any:
 
 
 def alloc_global(shape: Shape, dtype: object, scope: str = "global") -> Buffer:
-    """A workspace in global memory, which lasts for one call and starts uninitialised."""
-    return _allocated(shape, dtype, "workspace")
+    """A workspace in global memory, which lasts for one call and starts as zeros."""
+    return alloc_buffer(shape, dtype, scope)
 
 
 def alloc_buffer(shape: Shape, dtype: object = "float32", scope: str = "global") -> Buffer:
     """A buffer in the memory that `scope` names."""
     if scope == "global":
-        return alloc_global(shape, dtype)
-    spaces = {"shared": "shared", "shared.dyn": "shared", "local.fragment": "fragment"}
-    if scope != "local" and scope not in spaces:
-        raise TraceError(
-            f"T.alloc_buffer got scope={scope!r}. Use global, {', '.join(spaces)} or local."
-        )
-    return allocate("T.alloc_buffer", spaces.get(scope, scope), shape, dtype)
+        return _allocated(shape, dtype, "workspace")
+    return allocate("T.alloc_buffer", space_of("T.alloc_buffer", scope), shape, dtype)
 
 
 def _allocated(shape: Shape, dtype: object, role: Role) -> Buffer:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, overload
@@ -10,10 +10,11 @@ from typing import Any, overload
 from .builder import Builder, building, tracing
 from .errors import TraceError
 from .expressions import Expr, TypeConstant
+from .first_uses import clear_tiles_read_first, overwritten
 from .frame import Frame
 from .parameters import Assertion, Parameter, declare_parameter
 from .rewrite import rewrite
-from .text import KEYWORDS, MODIFIERS, Symbol, identifier
+from .text import KEYWORDS, MODIFIERS, Name, Symbol, identifier
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class PrimFunc:
     assertions: tuple[Assertion, ...] = field(default=(), compare=False, repr=False)
     failures: tuple[str, ...] = field(default=(), repr=False)
     """The message for each parameter that is a status."""
+    overwritten: frozenset[Name] = field(default=frozenset(), compare=False, repr=False)
+    """The tensors whose every element it surely sets before it reads any."""
+    layouts: Mapping[Name, int] = field(default_factory=dict, compare=False, repr=False)
+    """The fingerprint of each tensor's layout, if it has one."""
 
     def script(self) -> str:
         return self.ir
@@ -73,6 +78,9 @@ def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = Fa
 def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
     if not builder.kernels:
         raise TraceError(f"`{builder.name}` launches nothing. Add `with T.Kernel(...)`.")
+    for kernel in builder.kernels:
+        clear_tiles_read_first(kernel)
+    shapes = {each.handle: each.shape for each in builder.parameters if each.shape}
     return PrimFunc(
         builder.name,
         builder.program_text(),
@@ -80,6 +88,8 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         results,
         tuple(builder.assertions),
         tuple(builder.failures),
+        frozenset(overwritten(builder.kernels, shapes)),
+        builder.layouts,
     )
 
 

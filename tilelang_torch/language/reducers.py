@@ -12,7 +12,7 @@ from typing import Any
 
 from . import scalars
 from .blocks import Block
-from .buffers import Buffer, Element, Indices, Shape, Tile, allocate, declare
+from .buffers import Buffer, Element, Indices, Region, Shape, Tile, allocate, declare
 from .builder import current
 from .copies import copy
 from .errors import TraceError, not_built
@@ -68,7 +68,7 @@ class Reducer(Buffer):
         if key not in self._parts and self._start:
             self._parts[key] = allocate("a reducer", "fragment", shape, self.dtype, f"{self}_parts")
             text = ("fill ", self._parts[key].name, ", ", *text_of(self.identity))
-            self._start.add(builder.line(text))
+            self._start.add(builder.line(text, Region(self._parts[key]).store))
         return Element(self._parts[key], [*indices, *(index.value for index in others)])
 
     def finalize(self) -> None:

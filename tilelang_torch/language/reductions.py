@@ -45,7 +45,9 @@ class Reduction:
             propagates = nan_propagate and self._kind != "sum"
             nans = _find_nans(user, source, result, dimension, clear) if propagates else None
             operands = (*source.text, " -> ", *result.text, f" along {dimension}{accumulate}")
-            current().emit(user, (f"reduce {self._kind} ", *operands))
+            current().emit(
+                user, (f"reduce {self._kind} ", *operands), result.store if clear else None
+            )
             if nans:
                 with parallel_nest(result.shape) as at:
                     kept, found = result.element(at), nans.element(at)

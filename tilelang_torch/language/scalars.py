@@ -86,6 +86,8 @@ def cast(
     """Converts a value. A float rounds to the nearest float, and towards zero to an integer."""
     if round not in ("", "rn") or rbits is not None:
         raise not_built(f"T.cast with round={round!r}", "Leave `round` and `rbits` out.")
+    if not sat and "float8" in str(as_type(dtype)):
+        raise not_built("T.cast to an 8-bit float with sat=False", "Leave `sat` out, to saturate.")
     return as_type(dtype)(value)
 
 

@@ -179,5 +179,16 @@ def _permute(tensor: Buffer, layout: Layout) -> None:
             f"the layout of `{tensor}` spreads its {present} elements over the shape "
             f"{layout.output_shape}. Make each size a multiple of what the layout divides it by."
         )
+    builder = current()
+    if builder.layouts.get(tensor.name) == layout.fingerprint:
+        return
+    if tensor.alias and tensor.name not in builder.layouts:
+        raise not_built(f"a layout for `{tensor}`, a view of a tensor,", "Annotate the tensor.")
+    if any(tensor.name in line.text for kernel in builder.kernels for line in kernel.lines(0)):
+        raise TraceError(
+            f"`{tensor}` has already been used with its elements in other places. Give it one "
+            "layout, before its first use."
+        )
+    builder.layouts[tensor.name] = layout.fingerprint
     base = tensor.alias.base if isinstance(tensor.alias, _Permuted) else copy.copy(tensor)
     tensor.alias = _Permuted(tensor, base, layout)
