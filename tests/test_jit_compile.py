@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
-from helpers import on
+from helpers import each, on, output_of, start_script
 from user_kernels import accumulate, make_add, scale
 
 pytestmark = on("cpu", "gpu")
@@ -90,6 +90,58 @@ def test_export(place):
     assert torch.equal(exported.module()(x), 3 * x)
 
 
+class Noisy(torch.nn.Module):
+    """Its program's text has what a string in C++ or in Python cannot."""
+
+    @staticmethod
+    @tlt.jit
+    def kernel(x):
+        x: T.Tensor((4,))
+        out = T.empty((4,))
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                out[i] = x[i] + i % 3
+            if x[0] < 0:
+                T.print('"""\'\\ */ %41 ??/ {} \u00e9')
+        return out
+
+    @staticmethod
+    @tlt.jit
+    def only_writes(x):
+        x: T.Tensor((4,))
+        with T.Kernel(1):
+            x[3] = 7
+
+    def forward(self, x):
+        out = self.kernel(x)
+        self.only_writes(out)
+        return out
+
+
+@each("strict", [False, True])
+def test_an_exported_program_carries_its_kernel(place, strict, tmp_path):
+    program = torch.export.export(Noisy(), (randn(place, 4),), strict=strict)
+    torch.export.save(program, tmp_path / "plain.pt2")
+    torch.export.save(program.run_decompositions(), tmp_path / "decomposed.pt2")
+    script = f"""
+        for name in ("plain", "decomposed"):
+            model = torch.export.load(f"{tmp_path}/{{name}}.pt2").module()
+            print(model(torch.ones(4, device="{place.device}")).tolist())
+    """
+    assert output_of(start_script(script)).splitlines() == ["[1.0, 2.0, 3.0, 7.0]"] * 2
+
+
+def test_a_package_of_aot_inductor_carries_its_kernel(place, tmp_path):
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Noisy(), (randn(place, 4),)), package_path=str(tmp_path / "model.pt2")
+    )
+    script = f"""
+        model = torch._inductor.aoti_load_package("{package}")
+        print(model(torch.ones(4, device="{place.device}")).tolist())
+    """
+    assert output_of(start_script(script)).splitlines() == ["[1.0, 2.0, 3.0, 7.0]"]
+
+
 def test_an_eager_function_as_an_operator_with_a_backward(place):
     def backward(ctx, gradient):
         return operator(gradient, ctx.scalars[0]), None, None
@@ -130,5 +182,14 @@ def test_an_operator_must_declare_its_writes(place):
     total = x.clone()
     assert torch.equal(honest(total, x, 1), x)
     assert torch.equal(total, 2 * x)
+
+    def adds(total: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return accumulate(total, x, 1)
+
+    with pytest.raises(RuntimeError, match=r"writes to \['total'\].*mutates_args"):
+        tlt.custom_op(f"tests::secretly_adds_{place.name}", adds)(x.clone(), x)
+    both = torch.stack([x, x])
+    tlt.custom_op(f"tests::openly_adds_{place.name}", adds, mutates_args=["total"])(*both)
+    assert torch.equal(both[0], 2 * x)
     with pytest.raises(TypeError, match="nested style"):
         tlt.custom_op("tests::nested", make_add)

@@ -199,12 +199,15 @@ class Placement:
     element_bytes: int
     places: list[list[int]]  # Each element's warp, lane, register and offset, in row-major order.
 
-def register_program(digest: int, ir: str) -> list[bool]:
-    """Lets `_launch` find the program. Returns whether it writes each of its tensors."""
+class UserProgram:
+    def __init__(self, ir: str) -> None:
+        """Raises for whatever is wrong with the program on every target."""
+    def written(self) -> list[bool]:
+        """Whether it writes each of its tensors."""
+    def specialization(
+        self, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
+    ) -> Specialization: ...
 
-def user_specialization(
-    digest: int, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
-) -> Specialization: ...
 def translate(ir: str, specialization: Specialization, target: str) -> Translation:
     """Runs our compiler, and not the vendor's."""
 

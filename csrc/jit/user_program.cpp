@@ -1,6 +1,7 @@
 #include "jit/user_program.h"
 
 #include <algorithm>
+#include <charconv>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -95,9 +96,20 @@ bool fits(int64_t value, DType type) {
   return value >= lowest && value < lowest + (int64_t{1} << bits);
 }
 
-OnceMap<int64_t, std::unique_ptr<UserProgram>>& registry() {
-  static auto& programs = *new OnceMap<int64_t, std::unique_ptr<UserProgram>>;
-  return programs;
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    auto byte = static_cast<unsigned char>(text[i]);
+    if (byte == '%') {
+      const std::string digits(text.substr(i + 1, 2));
+      const char* first = digits.c_str();
+      require(std::from_chars(first, first + digits.size(), byte, 16).ptr - first == 2,
+              "the text of a tile program is damaged. Export the model again.");
+      i += 2;
+    }
+    decoded += static_cast<char>(byte);
+  }
+  return decoded;
 }
 
 }  // namespace
@@ -191,15 +203,10 @@ void UserProgram::settle_strides(const Tensor& declared, TensorArgument& tensor,
   }
 }
 
-const UserProgram& register_program(int64_t digest, const std::string& ir) {
-  return *registry().get(digest, [&] { return std::make_unique<UserProgram>(ir); });
-}
-
-const UserProgram& registered_program(int64_t digest) {
-  return *registry().get(digest, [&]() -> std::unique_ptr<UserProgram> {
-    fail("this graph launches a tile program (", digest, ") that this process has not traced. ",
-         "Define and compile the same kernel before you run the graph.");
-  });
+const UserProgram& program_to_launch(const std::string& encoded_ir) {
+  static auto& programs = *new OnceMap<std::string, std::unique_ptr<UserProgram>>;
+  return *programs.get(encoded_ir,
+                       [&] { return std::make_unique<UserProgram>(percent_decoded(encoded_ir)); });
 }
 
 }  // namespace tlt::jit

@@ -1,4 +1,4 @@
-// A tile program that a user traced in this process.
+// A tile program that a user traced.
 //
 // A shipped program's operator knows what its tensors must be. For a user's, the declarations in
 // the IR are all there is, so each call is checked against them:
@@ -66,9 +66,8 @@ class UserProgram {
   std::vector<Scalar> scalars_;
 };
 
-/// Keeps a program for as long as the process lasts. `digest` is a hash of `ir`, so that it means
-/// the same in every process: PyTorch's caches of compiled graphs hold it.
-const UserProgram& register_program(int64_t digest, const std::string& ir);
-const UserProgram& registered_program(int64_t digest);
+/// The program whose IR this is, percent-encoded as in a URL. It lasts as long as the process, as
+/// its loaded kernels must: a GPU's graph may replay them at any time. So ask only to launch it.
+const UserProgram& program_to_launch(const std::string& encoded_ir);
 
 }  // namespace tlt::jit

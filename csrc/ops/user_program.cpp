@@ -1,7 +1,8 @@
-// torch.ops.tilelang._launch, which runs every user's program.
+// torch.ops.tilelang._run_program, which runs every user's program.
 #include "jit/user_program.h"
 
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 
@@ -13,16 +14,28 @@
 namespace tlt::ops {
 namespace {
 
+/// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
+std::string take_string(StringHandle handle) {
+  const char* characters = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+  std::string text = characters;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
+}
+
 /// The program's tensors come in two lists, since a schema must say which ones change. Python
-/// allocates the results, so that tracing sees their shapes.
-void launch(int64_t digest, const std::vector<Tensor>& read, const std::vector<Tensor>& written,
-            const std::vector<int64_t>& integers, const std::vector<double>& reals) {
-  const jit::UserProgram& program = jit::registered_program(digest);
+/// allocates the results, so that tracing sees their shapes. The first of `integers` is no
+/// scalar, but a mask of the tensors in `written` that hold no values yet. AOTInductor passes None
+/// for an empty list of either kind, so `read` may also end in a tensor that is not used.
+void run_program(StringHandle encoded_ir, const std::vector<Tensor>& read,
+                 const std::vector<Tensor>& written, const std::vector<int64_t>& integers,
+                 const std::vector<double>& reals) {
+  const jit::UserProgram& program = jit::program_to_launch(take_string(encoded_ir));
   const auto writes =
       std::ranges::count(program.tensors(), true, &jit::UserProgram::Tensor::written);
-  require(std::cmp_equal(written.size(), writes) &&
-              read.size() + written.size() == program.tensors().size(),
-          program.name(), " got the wrong number of tensors. Call the kernel itself.");
+  require(!integers.empty() && std::cmp_equal(written.size(), writes) &&
+              read.size() + written.size() >= program.tensors().size(),
+          program.name(), " got the wrong number of arguments. Call the kernel itself.");
 
   std::vector<TensorArgument> tensors;
   tensors.reserve(program.tensors().size());
@@ -35,19 +48,26 @@ void launch(int64_t digest, const std::vector<Tensor>& read, const std::vector<T
     input.require_same_place_as(first ? *first : first.emplace(input));
     tensors.push_back(input);
   }
-  const jit::Call call = program.call(tensors, integers, reals);
+  const jit::Call call = program.call(tensors, std::span(integers).subspan(1), reals);
   const Destination destination = destination_for(first ? first->place : Place{});
   jit::launch(call, destination.device, destination.queue);
+  if (!destination.device.absent) return;
+  // No kernel ran, and a result must not show what its memory held before.
+  int64_t unset = integers.front();
+  for (Tensor tensor : written) {
+    if (unset % 2 != 0) torch::stable::zero_(tensor);
+    unset /= 2;
+  }
 }
 
 // Exported programs hold this schema, so it only ever grows at its end.
 STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
   library.def(
-      "_launch(int digest, Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] reals)"
-      " -> ()");
+      "_run_program(str program, Tensor[] read, Tensor(a!)[] written, SymInt[] integers, "
+      "float[] reals) -> ()");
 }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CompositeExplicitAutograd, library) {
-  library.impl("_launch", TORCH_BOX(&launch));
+  library.impl("_run_program", TORCH_BOX(&run_program));
 }
 
 }  // namespace

@@ -26,19 +26,19 @@ struct Placement {
   std::vector<std::array<int64_t, 4>> places{};
 };
 
-std::vector<bool> written_tensors(int64_t digest, const std::string& ir) {
+std::vector<bool> written_tensors(const jit::UserProgram& program) {
   std::vector<bool> written;
-  for (const auto& tensor : jit::register_program(digest, ir).tensors())
-    written.push_back(tensor.written);
+  for (const auto& tensor : program.tensors()) written.push_back(tensor.written);
   return written;
 }
 
-Specialization specialization_for(int64_t digest, const std::vector<py::object>& tensors,
+Specialization specialization_for(const jit::UserProgram& program,
+                                  const std::vector<py::object>& tensors,
                                   const std::vector<int64_t>& integers,
                                   const std::vector<double>& reals) {
   std::vector<TensorArgument> arguments(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) arguments[i] = describe(tensors[i]);
-  return jit::registered_program(digest).call(arguments, integers, reals).key().specialization();
+  return program.call(arguments, integers, reals).key().specialization();
 }
 
 Translation translate(const std::string& ir, const Specialization& specialization,
@@ -88,8 +88,10 @@ void bind_user_programs(py::module_& module) {
       .def_readonly("is_shared", &Placement::is_shared)
       .def_readonly("element_bytes", &Placement::element_bytes)
       .def_readonly("places", &Placement::places);
-  module.def("register_program", written_tensors);
-  module.def("user_specialization", specialization_for);
+  py::class_<jit::UserProgram>(module, "UserProgram")
+      .def(py::init<std::string>())
+      .def("written", written_tensors)
+      .def("specialization", specialization_for);
   module.def("translate", translate, py::call_guard<py::gil_scoped_release>());
   module.def("placement", placement_of);
   module.def("tile_graph",

@@ -1,5 +1,7 @@
 """A user's kernel as a torch.library operator."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from ..language.expressions import DType
 from ..language.parameters import Parameter
+from . import no_derivative
 from .function import JITFunction
 from .kernel import JITKernel
 
@@ -32,7 +35,6 @@ def custom_op(
     Without the second, `ctx.saved_tensors` has the tensor inputs and then the results, and
     `ctx.scalars` has the other inputs. Gradients arrive contiguous.
     """
-    schema = None
     if isinstance(kernel, JITFunction):
         schema, kernel = _from_eager(kernel, settings, mutates_args)
     elif settings:
@@ -45,6 +47,9 @@ def custom_op(
             _schema(kernel.inputs, mutates_args, len(kernel.out_idx), {}),
             kernel.__call__,
         )
+    else:
+        schema = torch.library.infer_schema(kernel, mutates_args=mutates_args)
+        kernel = _with_writes_checked(name, kernel, mutates_args)
 
     operator = torch.library.custom_op(name, kernel, mutates_args=mutates_args, schema=schema)
     operator.register_fake(kernel)  # On fake tensors a kernel only allocates its results.
@@ -53,7 +58,30 @@ def custom_op(
             lambda ctx, *gradients: backward(ctx, *map(_packed, gradients)),
             setup_context=setup_context or _save_everything,
         )
+    _tell_autograd_of_writes(name, operator)
     return operator
+
+
+def _tell_autograd_of_writes(name: str, operator: CustomOpDef) -> None:
+    """PyTorch's own kernel for autograd drops tangents, and the gradient of what is written."""
+    positions = [n for n, x in enumerate(operator._opoverload._schema.arguments) if x.is_write]
+
+    def kernel(inner: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        written = _tensors([args[n] for n in positions if n < len(args)])
+        sources = no_derivative.sources(_tensors(args), written)
+        result = inner.call_boxed(keys, *args, **kwargs)
+        if sources:
+            no_derivative.mark(written, sources, name)
+        return result
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        inner = torch.library.get_kernel(name, key)
+        operator._lib.impl(operator._name, functools.partial(kernel, inner), key, with_keyset=True)
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    items = (x for each in values for x in (each if isinstance(each, list) else [each]))
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 def _from_eager(
@@ -78,6 +106,32 @@ def _from_eager(
         return kernel(*operands)
 
     return _schema(parameters, mutates_args, function.eager.result_count(), function.defaults), run
+
+
+def _with_writes_checked(
+    name: str, function: Callable[..., Any], mutated: Sequence[str]
+) -> Callable[..., Any]:
+    """A compiled graph would lose a write that the schema does not declare."""
+    names = list(inspect.signature(function).parameters)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        tensors = [
+            (key, x) for key, value in zip(names, args, strict=False) for x in _tensors([value])
+        ]
+        declared = [x.untyped_storage() for key, x in tensors if key in mutated]
+        versions = [
+            (key, x, x._version)
+            for key, x in tensors
+            if not x.is_inference() and not (declared and x.untyped_storage() in declared)
+        ]
+        result = function(*args, **kwargs)
+        if unlisted := [key for key, x, version in versions if x._version != version]:
+            raise RuntimeError(
+                f"{name} writes to {unlisted}. Give custom_op those names as mutates_args."
+            )
+        return result
+
+    return function if mutated == "unknown" else run
 
 
 def _schema(

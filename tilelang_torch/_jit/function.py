@@ -7,24 +7,21 @@ The nested style has no constants to read, and returns the kernel. The eager sty
 
 import functools
 import inspect
-import itertools
 import operator
-import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from .._imports import after_import
 from ..language import PrimFunc
 from ..language.eager import EagerFunc, is_eager
-from ..language.expressions import DType, Expr
+from .capture import Request, captured, enrol
 from .kernel import JITKernel
 from .sizes import Reading
+from .variants import MOST_KERNELS, Variant, Variants
 
 
 def compile(
@@ -41,16 +38,6 @@ def compile(
     return JITKernel(func, out_idx, target)
 
 
-@dataclass(eq=False)
-class Variant:
-    """What one choice of settings has led to."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    readings: list[Reading] | None = None  # Of the constants, once a call has tensors.
-    kernels: dict[tuple[int, ...], JITKernel] = field(default_factory=dict)
-
-
 class JITFunction:
     """A function under `@jit`."""
 
@@ -60,7 +47,9 @@ class JITFunction:
         out_idx: Sequence[int] | int | None = None,
         target: object = None,
         debug_root_path: str | None = None,
+        watched: Sequence[object] = (),
     ) -> None:
+        """`watched` has whatever else a trace may run or read, beside `func` and its settings."""
         is_open = not isinstance(func, EagerFunc) and is_eager(func)
         self.func = EagerFunc(func) if is_open else func
         self.eager = self.func if isinstance(self.func, EagerFunc) else None
@@ -74,16 +63,14 @@ class JITFunction:
             for name in self._operands
             if (default := self.signature.parameters[name].default) is not inspect.Parameter.empty
         }
-        self._variants: dict[Hashable, Variant] = {}
+        self.variants = Variants(self.eager.function if self.eager else func, *watched)
+        self.requests = deque[Request](maxlen=2 * MOST_KERNELS)  # Those of compiled graphs.
         self._name = getattr(self, "__name__", repr(func))
-        self._label = f"{self._name} {next(_serials)}"
-        _functions[self._label] = self
+        self._label = enrol(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.eager is None:
-            if torch.compiler.is_compiling():
-                return getattr(_traced, _trace_kernel(self._label, (), *_flattened(args, kwargs)))
-            return self._kernel(self._variant(args, kwargs), ())
+            return self._kernel_for(args, kwargs)
         kernel, operands = self.specialize(args, kwargs)
         return kernel(*operands)
 
@@ -95,24 +82,21 @@ class JITFunction:
         if len(operands) < len(self._operands) and len(operands) < len(self._present(settings)):
             self.signature.bind(*args, **{k: v for k, v in kwargs.items() if k in self._names})
         if torch.compiler.is_compiling():
-            flat = _flattened((), settings)
-            sizes = self._read(
-                getattr(_traced, _trace_readings(self._label, *flat)), settings, operands
-            )
-            return getattr(_traced, _trace_kernel(self._label, sizes, *flat)), operands
-        variant = self._variant((), settings)
-        sizes = self._read(self._readings(variant), settings, operands)
-        return self._kernel(variant, sizes, operands), operands
+            sizes = self._read(captured(self._label, None, (), settings), settings, operands)
+            return captured(self._label, sizes, (), settings), operands
+        variant = self.variants.find((), settings)
+        sizes = self._read(self.readings(variant, settings), settings, operands)
+        return self.kernel(variant, sizes, (), settings, operands), operands
 
     def compile(self, *args: Any, **kwargs: Any) -> JITKernel:
         """The kernel for these arguments. In the eager style, keywords may stand in for tensors."""
         if self.eager is None:
-            return self._kernel(self._variant(args, kwargs), ())
+            return self._kernel_for(args, kwargs)
         settings, operands = self._split(args, kwargs)
         if any(isinstance(operand, Tensor) for operand in operands):
             return self.specialize(args, kwargs)[0]
         absent = {name: None for name in self._operands if self.defaults.get(name, 0) is None}
-        return self._kernel(self._variant((), {**absent, **settings}), ())
+        return self._kernel_for((), {**absent, **settings})
 
     def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
         """The traced program."""
@@ -154,16 +138,16 @@ class JITFunction:
         operands = [given.pop(name) for name in self._operands if given.get(name) is not None]
         return given, operands
 
-    def _variant(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Variant:
-        values = (*args, *kwargs.values())
-        types = tuple(map(type, values))  # 1, 1.0 and True are equal, but trace differently.
-        key = (values if _PLAIN_TYPES.issuperset(types) else _frozen(values), types, *kwargs)
-        return self._variants.get(key) or self._variants.setdefault(key, Variant(args, kwargs))
+    def _kernel_for(self, args: Sequence[Any], kwargs: dict[str, Any]) -> JITKernel:
+        if torch.compiler.is_compiling():
+            kernel: JITKernel = captured(self._label, (), args, kwargs)
+            return kernel
+        return self.kernel(self.variants.find(args, kwargs), (), args, kwargs)
 
-    def _readings(self, variant: Variant) -> list[Reading]:
+    def readings(self, variant: Variant, settings: dict[str, Any]) -> list[Reading]:
         if variant.readings is None:
-            present = self._present(variant.kwargs)
-            _, sources = self.eager.probe(self.complete(variant.kwargs)) if self.eager else ((), ())
+            present = self._present(settings)
+            _, sources = self.eager.probe(self.complete(settings)) if self.eager else ((), ())
             variant.readings = [
                 Reading(constant, present.index(operand), dimension, is_stride)
                 for constant, operand, is_stride, dimension in sources
@@ -187,14 +171,23 @@ class JITFunction:
     def _present(self, settings: dict[str, Any]) -> list[str]:
         return [name for name in self._operands if name not in settings]
 
-    def _kernel(
-        self, variant: Variant, sizes: tuple[int, ...], operands: Sequence[Any] = ()
+    def kernel(
+        self,
+        variant: Variant,
+        sizes: tuple[int, ...],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        operands: Sequence[Any] = (),
     ) -> JITKernel:
-        if sizes not in variant.kernels:
-            readings = self._readings(variant) if sizes else []
+        """`variant` is that of the settings `args` and `kwargs`."""
+        kernel = variant.use(sizes)
+        if kernel is None:
+            readings = self.readings(variant, kwargs) if sizes else []
             constants = {reading.key: size for reading, size in zip(readings, sizes, strict=True)}
-            variant.kernels[sizes] = self.build(variant.args, variant.kwargs | constants, operands)
-        return variant.kernels[sizes]
+            kernel = variant.kernels[sizes] = self.build(args, kwargs | constants, operands)
+            variant.use(sizes)
+            self.variants.trim()
+        return kernel
 
 
 @overload
@@ -217,8 +210,9 @@ def jit(  # type: ignore[misc]
 ) -> Any:
     """Marks a function that makes a tile program (the nested style), or is one (the eager style).
 
-    A call of the first returns a kernel; a call of the second runs one. Each is traced once for
-    each choice of its compile-time values. `debug_root_path` receives every kernel's dumps.
+    A call of the first returns a kernel; a call of the second runs one. Each is traced for each
+    choice of its compile-time values, and again when a value that it reads has changed.
+    `debug_root_path` receives every kernel's dumps.
     """
     if func is None:
         return functools.partial(
@@ -227,88 +221,3 @@ def jit(  # type: ignore[misc]
     if isinstance(func, PrimFunc):
         return JITKernel(func, out_idx, target)
     return JITFunction(func, out_idx, target, debug_root_path)
-
-
-_PLAIN_TYPES = frozenset({bool, int, float, str, type(None), DType, torch.dtype})
-
-
-def _frozen(value: Any) -> object:
-    """A key that is equal for equal settings."""
-    if isinstance(value, tuple | list):
-        return tuple((type(item), _frozen(item)) for item in value)
-    if isinstance(value, Mapping):
-        return _frozen(list(value.items()))
-    if isinstance(value, Expr):
-        return repr(value), value.known_type
-    if isinstance(value, Tensor) or not isinstance(value, Hashable):
-        raise TypeError(
-            f"a {type(value).__name__} is passed as a compile-time value. Use numbers, strings, "
-            "types and containers of them; annotate a tensor as `x: T.Tensor(shape, dtype)`."
-        )
-    return value
-
-
-# ---- Under torch.compile ----
-#
-# Dynamo runs the `_trace_` functions instead of tracing them, and guards on their arguments, which
-# must be constants. It can only use an object that it can find again, so they leave theirs in
-# `_traced`, and return its name there.
-
-_traced = ModuleType(f"{__name__}._traced")
-_DTYPE_MARK = "<element type>"
-_serials = itertools.count()
-_functions: weakref.WeakValueDictionary[str, JITFunction] = weakref.WeakValueDictionary()
-
-
-def _traced_variant(label: str, keywords: tuple[str, ...], *values: Any) -> Variant:
-    split, values = len(values) - len(keywords), _restored(values)
-    return _functions[label]._variant(
-        values[:split], dict(zip(keywords, values[split:], strict=True))
-    )
-
-
-def _published(value: object) -> str:
-    name = f"value_{id(value)}"
-    setattr(_traced, name, value)
-    return name
-
-
-def _trace_readings(label: str, *flat: Any) -> str:
-    return _published(_functions[label]._readings(_traced_variant(label, *flat)))
-
-
-def _trace_kernel(label: str, sizes: tuple[int, ...], *flat: Any) -> str:
-    return _published(_functions[label]._kernel(_traced_variant(label, *flat), sizes))
-
-
-def _flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    return (tuple(kwargs), *[_specialized(value) for value in (*args, *kwargs.values())])
-
-
-def _specialized(value: Any) -> Any:
-    """A size that PyTorch has made symbolic gets its value back, under a guard."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import.
-
-    if type(value) in (tuple, list, torch.Size):
-        return tuple([_specialized(item) for item in value])
-    if isinstance(value, DType):
-        return _DTYPE_MARK, value._name
-    is_number = type(value) in (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
-    return guard_scalar(value) if is_number else value
-
-
-def _restored(value: Any) -> Any:
-    """The element types that `_specialized` spelt out are objects again."""
-    if type(value) is not tuple:
-        return value
-    if value and isinstance(value[0], str) and value[0] == _DTYPE_MARK:
-        return DType(value[1])
-    return tuple(map(_restored, value))
-
-
-def _mark_for_dynamo(dynamo: Any) -> None:
-    for function in (_trace_readings, _trace_kernel):
-        dynamo.assume_constant_result(function)
-
-
-after_import("torch._dynamo", _mark_for_dynamo)

@@ -1,7 +1,7 @@
 """A traced program as a function of tensors."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from ..language import PrimFunc
 from ..language.expressions import DType
 from ..language.parameters import Parameter
 from ..profiler import Profiler, TensorSupplyType
+from . import tensor_layouts
 from .explanation import Explanation
-from .launch import launch, register
+from .launch import encode, launch
 from .sizes import Allocation, Sizes, evaluator, key_of, keys_in, readings_of
 from .targets import default_device, resolve_target
 
@@ -38,7 +39,8 @@ class JITKernel:
             raise TypeError(f"{func!r} is not a tile program. Mark it with @T.prim_func.")
         self.prim_func = func
         self._target = target
-        self._digest, is_written = register(func.ir)
+        is_written = _compiler.UserProgram(func.ir).written()
+        self._program = encode(func.ir)
 
         # A call has a list of values: its arguments, and then the tensors that it allocates.
         self.params = [each for each in func.parameters if each.role in ("argument", "result")]
@@ -60,10 +62,16 @@ class JITKernel:
         self._statuses = list(zip(statuses, func.failures, strict=True))
         self._given_tensors = [place[each] for each in self.inputs if each.shape]
         self.mutated = [each for each in self.inputs if each in written]
-        self._mutated = [place[each] for each in self.mutated]
+        self.mutated_positions = [place[each] for each in self.mutated]
 
         readings = readings_of(self.inputs)
-        self._allocations = [Allocation(each, set(readings)) for each in allocated]
+        allocations = {
+            each: Allocation(each, set(readings), each.handle in func.overwritten)
+            for each in allocated
+        }
+        self._allocations = list(allocations.values())
+        unset = [each for each, allocation in allocations.items() if allocation.is_unset]
+        self._unset = sum(1 << number for number, each in enumerate(written) if each in unset)
         conditions = [assertion.condition for assertion in func.assertions]
         self._conditions = evaluator(conditions) if conditions else None
         needed = keys_in(conditions).union(*(each.keys for each in self._allocations))
@@ -73,6 +81,13 @@ class JITKernel:
                 "of a tensor that you pass, or pass the result yourself."
             )
         self._readings = [readings[key] for key in sorted(needed)]
+        self._layouts_read = {
+            place[each]: (each, func.layouts.get(each.handle))
+            for each in self.inputs
+            if each.shape and each.handle not in func.overwritten
+        }
+        self._layouts_written = {place[each]: func.layouts.get(each.handle) for each in written}
+        self._has_layouts = bool(func.layouts)
         self._ranks = [len(each.shape) for each in self.inputs]
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
@@ -95,20 +110,34 @@ class JITKernel:
             values.append(allocation(sizes, device))
         for position, _ in self._statuses:
             values[position].fill_(1)
+        minds_layouts = not torch.compiler.is_compiling() and (
+            self._has_layouts or tensor_layouts.laid_out
+        )
+        if minds_layouts:
+            tensor_layouts.check(self.prim_func.name, self._layouts_read, values)
+        integers, mutated = [self._unset], self.mutated_positions
+        for position in self._integers:
+            integers.append(self._integer(position, values[position]))
         launch(
-            self._digest,
+            self._program,
             [values[position] for position in self._read],
             [values[position] for position in self._written],
-            self._integers and [self._integer(each, values[each]) for each in self._integers],
+            [values[position] for position in mutated] if mutated else [],
+            integers,
             self._reals and [self._real(each, values[each]) for each in self._reals],
         )
+        if minds_layouts:
+            tensor_layouts.note(self.prim_func.name, self._layouts_written, values)
         for position, message in self._statuses:
             torch._assert_async(values[position], message)
-        if self._mutated and not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version([values[each] for each in self._mutated])
         if len(self._results) == 1:
             return values[self._results[0]]
         return tuple([values[position] for position in self._results]) or None
+
+    @property
+    def behaviour(self) -> Hashable:
+        """Equal for two kernels that do the same."""
+        return self.prim_func, repr(self.prim_func.assertions), tuple(self.out_idx)
 
     def _in_order(self, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Any, ...]:
         names = [each.name for each in self.inputs]
@@ -161,7 +190,8 @@ class JITKernel:
         ]
         integers = [values.get(key_of(self.inputs[each].handle), 1) for each in self._integers]
         reals = [1.0] * len(self._reals)
-        specialization = _compiler.user_specialization(self._digest, tensors, integers, reals)
+        program = _compiler.UserProgram(self.prim_func.ir)
+        specialization = program.specialization(tensors, integers, reals)
         return Explanation(
             self.prim_func.ir, specialization, resolve_target(target or self._target)
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..language.expressions import Expr, Integer, text_of
 from ..language.parameters import Parameter
+from ..language.parameters import Tensor as TensorType
 from ..language.text import TYPES, Name, Symbol, names_in
 
 Sizes = Mapping[str, Any]
@@ -72,11 +73,18 @@ def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
 
 
 class Allocation:
-    """Makes a tensor as a parameter declares it. Strides that are not `known` are packed."""
+    """Makes a tensor as a parameter declares it. Strides that are not `known` are packed.
 
-    def __init__(self, parameter: Parameter, known: set[str]) -> None:
+    It holds zeros, unless it `is_overwritten` and has no gaps.
+    """
+
+    def __init__(self, parameter: Parameter, known: set[str], is_overwritten: bool = False) -> None:
         self.dtype: torch.dtype = getattr(torch, str(parameter.dtype))
         strides = parameter.strides if keys_in(parameter.strides) <= known else ()
+        packed = TensorType(parameter.shape).strides
+        if list(map(text_of, strides)) == list(map(text_of, packed)):
+            strides = ()
+        self.is_unset = is_overwritten and not strides
         self.keys = keys_in([*parameter.shape, *strides])
         self._rank = len(parameter.shape)
         self._geometry = evaluator([*parameter.shape, *strides])
@@ -84,8 +92,11 @@ class Allocation:
 
     def __call__(self, sizes: Sizes, device: torch.device) -> Tensor:
         numbers, rank = self._geometry(sizes), self._rank
-        if self._is_strided:
-            return torch.empty_strided(
-                numbers[:rank], numbers[rank:], dtype=self.dtype, device=device
-            )
-        return torch.empty(numbers, dtype=self.dtype, device=device)
+        if self.is_unset:
+            return torch.empty(numbers, dtype=self.dtype, device=device)
+        if not self._is_strided:
+            return torch.zeros(numbers, dtype=self.dtype, device=device)
+        shape, strides = numbers[:rank], numbers[rank:]
+        last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
+        memory = torch.zeros(torch.sym_max(last + 1, 0), dtype=self.dtype, device=device)
+        return memory.as_strided(shape, strides)
