@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ._jit.judge import Reference, outcome
+from ._jit.reference import copies
 from ._jit.sizes import Allocation, key_of
 from ._jit.targets import default_device
+from ._jit.tolerances import Tolerances
 from .language.expressions import DType
-from .testing import torch_assert_close
 
 if TYPE_CHECKING:
     from ._jit.kernel import JITKernel
@@ -105,19 +107,24 @@ class TensorSupplyType(enum.Enum):
     Auto = 7
 
 
-def _draw(kind: TensorSupplyType, like: Tensor) -> Tensor:
+def _draw(kind: TensorSupplyType, like: Tensor, generator: torch.Generator) -> Tensor:
     values = torch.empty_like(like, dtype=torch.float32)
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         return values.fill_(kind is TensorSupplyType.One)
     if kind is TensorSupplyType.Integer or not like.is_floating_point():
         is_signed = like.dtype != torch.bool and like.dtype.is_signed
-        return values.random_(-2, 3) if is_signed else values.random_(0, 2)
+        return values.random_(*((-2, 3) if is_signed else (0, 2)), generator=generator)
     is_normal = kind in (TensorSupplyType.Normal, TensorSupplyType.Randn)
-    return values.normal_() if is_normal else values.uniform_(-1, 1)
+    if is_normal:
+        return values.normal_(generator=generator)
+    return values.uniform_(-1, 1, generator=generator)
 
 
 class Profiler:
-    """What `kernel.get_profiler()` returns. Each method makes up inputs unless it is given some."""
+    """What `kernel.get_profiler()` returns. Each method makes up inputs unless it is given some.
+
+    The kernel writes only to copies of those, and no generator of PyTorch's moves.
+    """
 
     def __init__(self, kernel: "JITKernel", supply_type: TensorSupplyType) -> None:
         self.func = kernel
@@ -129,6 +136,8 @@ class Profiler:
         sizes = dict(dynamic_symbolic_constraints or {})
         scalars = {each: sizes.get(each.name, 1) for each in self.func.inputs if not each.shape}
         sizes |= {key_of(each.handle): value for each, value in scalars.items()}
+        device = default_device()
+        generator = torch.Generator(device).manual_seed(torch.initial_seed())
         inputs: list[Any] = []
         for parameter in self.func.inputs:
             if not parameter.shape:
@@ -142,8 +151,8 @@ class Profiler:
                     f"`{parameter}` has the dynamic size `{min(unknown)}`, so no input can be made "
                     "up for it. Give input tensors, or sizes as dynamic_symbolic_constraints."
                 )
-            tensor = allocation(sizes, default_device())
-            inputs.append(tensor.copy_(_draw(self.supply_type, tensor)))
+            tensor = allocation(sizes, device)
+            inputs.append(tensor.copy_(_draw(self.supply_type, tensor, generator)))
         return inputs
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
@@ -162,6 +171,7 @@ class Profiler:
     ) -> Any:
         """Times the kernel, or `func` on the kernel's inputs. `options` go to `do_bench`."""
         inputs = input_tensors or self._get_inputs(dynamic_symbolic_constraints)
+        inputs = copies(inputs, self.func.mutated_positions)
         devices = [each.device for each in inputs if isinstance(each, Tensor)]
         options.setdefault("device", devices[0] if devices else None)
         timed = func or self.func
@@ -171,20 +181,16 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 1e-2,
-        rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
-        """A result that the reference gives as None is not compared."""
-        found, wanted = self._beside(reference_program, input_tensors)
-        if len(found) != len(wanted):
-            raise AssertionError(
-                f"the kernel has {len(found)} results, but the reference has {len(wanted)}"
-            )
-        for number, (ours, theirs) in enumerate(zip(found, wanted, strict=True)):
-            if theirs is not None:
-                name = f"result {number}"
-                torch_assert_close(ours, theirs, rtol, atol, max_mismatched_ratio, base_name=name)
+        """Judges by the accuracy rule, or element by element if any tolerance is given.
+
+        A result that the reference gives as None is not compared.
+        """
+        tolerances = Tolerances(atol, rtol, max_mismatched_ratio)
+        self._reference(reference_program, input_tensors).check(self.func, tolerances)
 
     def manual_assert_close(
         self,
@@ -195,28 +201,14 @@ class Profiler:
         """`manual_check_prog` gets a list of the kernel's results, and one of the reference's."""
         if manual_check_prog is None:
             raise TypeError("manual_assert_close lacks manual_check_prog. Or use assert_allclose.")
-        manual_check_prog(*self._beside(reference_program, input_tensors))
+        manual_check_prog(*self._reference(reference_program, input_tensors).beside(self.func))
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Looks for a race: every run on the same inputs must give the same results."""
         inputs = self._get_inputs()
-        first = self._results(self.func, inputs)
+        first = outcome(self.func, inputs)
         for _ in range(repeat):
-            torch.testing.assert_close(self._results(self.func, inputs), first, equal_nan=True)
+            torch.testing.assert_close(outcome(self.func, inputs), first, equal_nan=True)
 
-    def _beside(
-        self, reference: Callable[..., Any], inputs: Sequence[Any] | None
-    ) -> tuple[list[Any], list[Any]]:
-        inputs = inputs or self._get_inputs()
-        return self._results(self.func, inputs), self._results(reference, inputs)
-
-    def _results(self, function: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
-        """What a function returns, or failing that, its copies of what the kernel writes to."""
-        pairs = zip(self.func.inputs, inputs, strict=True)
-        copies = {
-            name: value.clone() if name in self.func.mutated else value for name, value in pairs
-        }
-        returned = function(*copies.values())
-        if returned is None:
-            return [copies[each] for each in self.func.mutated]
-        return list(returned) if isinstance(returned, tuple | list) else [returned]
+    def _reference(self, function: Callable[..., Any], inputs: Sequence[Any] | None) -> Reference:
+        return Reference(function, inputs or self._get_inputs(), self.func.mutated_positions)

@@ -2,9 +2,12 @@
 
 import random
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+
+from ._jit.tolerances import Tolerances
 
 __all__ = ["set_random_seed", "torch_assert_close"]
 
@@ -22,26 +25,36 @@ def torch_assert_close(
     tensor_b: Tensor,
     rtol: float = 1e-2,
     atol: float = 1e-3,
-    max_mismatched_ratio: float = 0.001,
+    max_mismatched_ratio: float | None = None,
     *,
+    verbose: bool = False,
     equal_nan: bool = True,
+    check_device: bool = False,
+    check_dtype: bool = False,
+    check_layout: bool = False,
+    check_stride: bool = False,
     base_name: str = "the result",
     ref_name: str = "the reference",
-    **unchecked: object,
+    **unknown: object,
 ) -> None:
-    """Compares values, whatever their types and devices, and lets a share of them differ."""
-    if tensor_a.shape != tensor_b.shape:
-        raise AssertionError(
-            f"{base_name} has shape {tuple(tensor_a.shape)}, but {ref_name} has "
-            f"{tuple(tensor_b.shape)}"
-        )
-    found, wanted = tensor_a.detach().double(), tensor_b.detach().to(tensor_a.device).double()
-    differs = ~torch.isclose(found, wanted, rtol, atol, equal_nan)
-    count = int(differs.sum())
-    if count > max_mismatched_ratio * differs.numel():
-        first = tuple(differs.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{base_name} differs from {ref_name} in {count} of {differs.numel()} elements, and "
-            f"{max_mismatched_ratio:.2%} may. At {first} it has {found[first]:g}, against "
-            f"{wanted[first]:g}."
-        )
+    """Compares values, and lets the share `max_mismatched_ratio` of them miss the tolerance.
+
+    Without it 0.1% may, but only so narrowly that each row is within the tolerance as a whole.
+    A NaN or an infinity that the other tensor lacks always fails.
+    """
+    if unknown:
+        raise ValueError(f"torch_assert_close has no option {min(unknown)!r}. Check its spelling.")
+    attributes: dict[str, tuple[bool, Callable[[Tensor], object]]] = {
+        "device": (check_device, lambda tensor: tensor.device),
+        "dtype": (check_dtype, lambda tensor: tensor.dtype),
+        "layout": (check_layout, lambda tensor: tensor.layout),
+        "strides": (check_stride, Tensor.stride),
+    }
+    for name, (is_checked, read) in attributes.items():
+        if is_checked and read(tensor_a) != read(tensor_b):
+            raise AssertionError(
+                f"{base_name} has the {name} {read(tensor_a)}, but {ref_name} has {read(tensor_b)}"
+            )
+    Tolerances(atol, rtol, max_mismatched_ratio).check(
+        tensor_a, tensor_b, base_name, ref_name, usual_share=0.001, equal_nan=equal_nan
+    )
