@@ -12,6 +12,7 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
@@ -21,6 +22,9 @@ from tilelang_torch._jit import variants
 GAIN = 2.0
 SIZE = 8
 THIS = sys.modules[__name__]
+needs_new_dynamo = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="Dynamo refuses such a value as a constant"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +70,11 @@ def applied(x, function):
         for j in T.Parallel(8):
             out[j] = function(x[j])
     return out
+
+
+class Settings:
+    def __init__(self, gain):
+        self.gain = gain
 
 
 def set_global(value):
@@ -270,7 +279,7 @@ def test_a_compiled_graph_follows_the_value(source, style, place):
 
 @each("source", ["global", "attribute", "item", "cell"])
 def test_a_value_that_the_compiled_function_itself_changes(source):
-    config, table, cell = types.SimpleNamespace(gain=1.0), [1.0], 1.0
+    config, table, cell = Settings(1.0), [1.0], 1.0
     kernel = eager(lambda: GAIN * config.gain * table[0] * cell / 2)
 
     def write(value):
@@ -295,6 +304,21 @@ def test_a_value_that_the_compiled_function_itself_changes(source):
     assert [model(torch.ones(8))[0] for _ in range(2)] == [5, 5]
 
 
+def test_other_writes_and_a_checkpoint_leave_a_graph_whole():
+    config, log = Settings(2.0), []
+    kernel = eager(lambda: config.gain)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def model(x):
+        config.last_input = x
+        log.append(x)
+        return checkpoint(lambda x: x * kernel(x.detach()), x, use_reentrant=False)
+
+    x = torch.ones(8, requires_grad=True)
+    model(x).sum().backward()
+    assert x.grad.tolist() == [2] * 8
+
+
 def test_a_compiled_graph_tells_two_closures_of_one_function_apart():
     def times(gain):
         return lambda value: value * gain
@@ -305,6 +329,7 @@ def test_a_compiled_graph_tells_two_closures_of_one_function_apart():
     assert [model(torch.ones(8), each)[0] for each in functions * 2] == [2, 3] * 4
 
 
+@needs_new_dynamo
 def test_a_lambda_that_a_compiled_function_makes():
     @torch.compile(fullgraph=True, backend="aot_eager")
     def model(x):
@@ -407,7 +432,7 @@ def test_inline_lambdas_share_a_kernel_by_their_closures(traces):
     assert len(traces) == 2
 
 
-@each("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=needs_new_dynamo)])
 def test_no_setting_is_kept_alive(is_compiled):
     class Model:
         def __call__(self, value):

@@ -10,13 +10,15 @@ import functools
 import itertools
 import weakref
 from collections.abc import Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._imports import after_import
 from ..language.expressions import DType
+from .kinds import definer
+from .snapshot import reach
 
 if TYPE_CHECKING:
     from .function import JITFunction
@@ -42,7 +44,7 @@ def captured(label: str, sizes: Sizes, args: Sequence[Any], kwargs: dict[str, An
     if not torch.compiler.is_dynamo_compiling():
         return Request(label, sizes, *flat).answer
     torch._dynamo.comptime.comptime(_guard_closures)
-    if _reads_a_deferred_write(label, *flat):
+    if _reads_a_deferred_write(label, *flat[1:]):
         torch._dynamo.graph_break("a kernel reads a Python value that this function has changed")
     return getattr(_published, _publish(label, sizes, *flat))
 
@@ -56,7 +58,9 @@ class Request:
         self.answer = self._ask()
 
     def _ask(self) -> Any:
-        args, kwargs = _split(self._keywords, [each.get() for each in self._values])
+        values = [each.get() for each in self._values]
+        count = len(values) - len(self._keywords)
+        args, kwargs = values[:count], dict(zip(self._keywords, values[count:], strict=True))
         variant = self._function.variants.find(args, kwargs)
         if self._sizes is None:
             return self._function.readings(variant, kwargs)
@@ -70,13 +74,12 @@ class Request:
 
 
 class _Held:
-    """Refers weakly to an object such as a model. Dynamo may have just made a function."""
+    """Refers weakly to an object such as a model. Dynamo may have just made any other value."""
 
     def __init__(self, value: Any) -> None:
-        is_made = isinstance(value, FunctionType | MethodType | DType | functools.partial)
-        self.get = (
-            weakref.ref(value) if type(value).__weakrefoffset__ and not is_made else lambda: value
-        )
+        kind = type(value)
+        is_made = definer(kind, "__eq__") is not object or kind in (FunctionType, functools.partial)
+        self.get = weakref.ref(value) if kind.__weakrefoffset__ and not is_made else lambda: value
 
 
 def _publish(label: str, sizes: Sizes, *flat: Any) -> str:
@@ -117,28 +120,26 @@ def _guard_closures(context: Any) -> None:
     )
 
 
-def _reads_a_deferred_write(label: str, keywords: tuple[str, ...], *values: Any) -> bool:
+def _reads_a_deferred_write(label: str, *values: Any) -> bool:
     """Dynamo carries out assignments to Python objects only where a graph ends."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables import PythonModuleVariable
 
-    snapshot = _functions[label].variants.find(*_split(keywords, _restored(values))).snapshot
     translator = InstructionTranslator.current_tx()
     effects = translator.output.side_effects
-    global_ids = set(map(id, translator.symbolic_globals.values()))
-    for address, variable in effects.id_to_variable.items():
-        names = effects.store_attr_mutations.get(variable)
-        is_scope = address in global_ids or type(variable) is PythonModuleVariable
-        is_reached = address in snapshot.object_ids or is_scope
-        is_read = not names or not names.keys().isdisjoint({*snapshot.names, "cell_contents"})
-        if is_reached and is_read and effects.is_modified(variable):
+    changed = {
+        key: each for key, each in effects.id_to_variable.items() if effects.is_modified(each)
+    }
+    if not changed:
+        return False
+    addresses, read = reach(_functions[label].variants.functions, _restored(values))
+    addresses |= set(map(id, translator.symbolic_globals.values()))
+    for address, variable in changed.items():
+        names = effects.store_attr_mutations.get(variable)  # None of a container.
+        is_reached = address in addresses or type(variable) is PythonModuleVariable
+        if is_reached and (not names or not names.keys().isdisjoint({*read, "cell_contents"})):
             return True
     return False
-
-
-def _split(keywords: Sequence[str], values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-    count = len(values) - len(keywords)
-    return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 def _specialized(value: Any) -> Any:

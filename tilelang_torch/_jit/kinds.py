@@ -1,7 +1,7 @@
 """Sorts the objects that a function may read, by how one can tell that they have changed."""
 
 import functools
-import site
+import re
 import sys
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence, Set
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 _OURS = __name__.partition(".")[0]
 
 _CONTAINERS = (Mapping, Sequence, Set, deque, nn.ModuleDict, nn.ModuleList, nn.Sequential)
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _packages_with_kernels: set[str] = set()
 
 
@@ -43,7 +43,7 @@ def is_users(thing: FunctionType | type | ModuleType) -> bool:
     scope = getattr(sys.modules.get(name) or sys.modules.get(package), "__dict__", {})
     return (
         package in _packages_with_kernels
-        or not str(scope.get("__file__")).startswith(_INSTALLED)
+        or not _INSTALLED.search(str(scope.get("__file__")))
         or any(map(is_our_module, list(scope.values())))
     )
 

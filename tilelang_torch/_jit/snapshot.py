@@ -71,22 +71,30 @@ _MOST_COMPARED_ELEMENTS = 256
 _MISSING = object()
 
 
-class Snapshot:
+Snapshot = Callable[[Sequence[object], Sequence[object]], bool]
+"""Whether these functions and arguments lead to the values that it was taken of."""
+
+
+def take_snapshot(functions: Sequence[object], arguments: Sequence[object]) -> Snapshot:
     """Take it before the functions run. Plain arguments are the caller's to compare."""
+    snapshot: Snapshot = _walk(functions, arguments).checks.compiled()
+    return snapshot
 
-    holds: Callable[[Sequence[object], Sequence[object]], bool]
-    """Takes what the constructor does."""
 
-    def __init__(self, functions: Sequence[object], arguments: Sequence[object]) -> None:
-        count_as_users(functions[0])
-        mentions, analysed = Mentions(), dict[int, Mentions]()
-        while True:  # A function found late may mention an attribute of an object found early.
-            known = len(mentions)
-            walk = _Walk(functions, arguments, mentions, analysed)
-            if len(mentions) == known:
-                break
-        self.holds = walk.checks.compiled()
-        self.object_ids, self.names = frozenset(walk.variables), frozenset(walk.names)
+def reach(functions: Sequence[object], arguments: Sequence[object]) -> tuple[set[int], set[str]]:
+    """The addresses of the objects that a snapshot covers, and the names that it reads in them."""
+    walk = _walk(functions, arguments)
+    return set(walk.variables), walk.names
+
+
+def _walk(functions: Sequence[object], arguments: Sequence[object]) -> "_Walk":
+    count_as_users(functions[0])
+    mentions, analysed = Mentions(), dict[int, Mentions]()
+    while True:  # A function found late may mention an attribute of an object found early.
+        known = len(mentions)
+        walk = _Walk(functions, arguments, mentions, analysed)
+        if len(mentions) == known:
+            return walk
 
 
 class _Walk:
@@ -291,7 +299,7 @@ class _Walk:
         if isinstance(value, ModuleType):
             names |= {"__getattr__"} & namespace.keys() if is_own else set()
         elif not is_own:
-            names |= _CALLBACKS
+            names |= _CALLBACKS | (self._mentions.words & namespace.keys())  # As in `get("name")`.
         if is_record(kind) or (is_open and self._is_reflective):
             names |= slots | (set(namespace) if is_record(kind) else _public_data(namespace))
             self._follow(f"len(getattr({variable}, '__dict__', ()))")

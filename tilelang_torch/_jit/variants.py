@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .kernel import JITKernel
 from .sizes import Reading
-from .snapshot import PLAIN_TYPES, Snapshot
+from .snapshot import PLAIN_TYPES, Snapshot, take_snapshot
 
 MOST_KERNELS = 1024
 
@@ -22,7 +22,7 @@ class Variant:
     """What one choice of settings, and one state of all else that the function reads, led to."""
 
     key: Hashable
-    snapshot: Snapshot
+    holds: Snapshot
     readings: list[Reading] | None = None  # Of the constants, once a call has tensors.
     kernels: dict[tuple[int, ...], JITKernel] = field(default_factory=dict)
     last_uses: dict[tuple[int, ...], int] = field(default_factory=lambda: {(): next(_clock)})
@@ -37,7 +37,7 @@ class Variants:
     """Keeps `MOST_KERNELS`. It takes no lock: threads that race only trace once more."""
 
     def __init__(self, *functions: object) -> None:
-        self._functions = functions
+        self.functions = functions
         self._by_key: dict[Hashable, tuple[Variant, ...]] = {}
 
     def find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Variant:
@@ -46,11 +46,11 @@ class Variants:
         key = (values if _EXACT_TYPES.issuperset(types) else _outline(values), types, *kwargs)
         known = self._by_key.get(key, ())
         for variant in known:
-            if variant.snapshot.holds(self._functions, values):
+            if variant.holds(self.functions, values):
                 if variant is not known[0]:
                     self._by_key[key] = (variant, *self._without(variant))
                 return variant
-        variant = Variant(key, Snapshot(self._functions, values))
+        variant = Variant(key, take_snapshot(self.functions, values))
         self._by_key[key] = (variant, *known)
         self.trim()
         return variant
