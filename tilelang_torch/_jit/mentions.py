@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
@@ -35,9 +36,15 @@ class Mentions:
 
 def mentions_of(function: FunctionType) -> Mentions:
     """Those of the functions that it defines count too."""
+    return _analysed(function.__code__, id(function.__code__))
+
+
+@functools.lru_cache(maxsize=1024)
+def _analysed(code: CodeType, address: int) -> Mentions:
+    """Equal code may have other annotations, so its address is part of the key."""
     found = Mentions()
-    for code in (function.__code__, *_annotations(function)):
-        _add(found, code)
+    for each in (code, *_annotations(code)):
+        _add(found, each)
     return found
 
 
@@ -65,10 +72,10 @@ def _add(found: Mentions, code: CodeType) -> None:
         found.uses.add((name, following.argval if following.opname in _ATTRIBUTE_LOADS else WHOLE))
 
 
-def _annotations(function: FunctionType) -> Iterator[CodeType]:
+def _annotations(code: CodeType) -> Iterator[CodeType]:
     """The tracer evaluates those in a body, which Python leaves out of the bytecode."""
     with suppress(OSError, SyntaxError):  # Then the tracer cannot read them either.
-        source = "" if function.__name__ == "<lambda>" else inspect.getsource(function.__code__)
+        source = "" if code.co_name == "<lambda>" else inspect.getsource(code)
         for node in ast.walk(ast.parse("if True:\n" * source[:1].isspace() + source)):
             if isinstance(node, ast.AnnAssign | ast.arg) and (annotation := node.annotation):
                 is_quoted = isinstance(annotation, ast.Constant)

@@ -89,26 +89,22 @@ def reach(functions: Sequence[object], arguments: Sequence[object]) -> tuple[set
 
 def _walk(functions: Sequence[object], arguments: Sequence[object]) -> "_Walk":
     count_as_users(functions[0])
-    mentions, analysed = Mentions(), dict[int, Mentions]()
+    mentions = Mentions()
     while True:  # A function found late may mention an attribute of an object found early.
         known = len(mentions)
-        walk = _Walk(functions, arguments, mentions, analysed)
+        walk = _Walk(functions, arguments, mentions)
         if len(mentions) == known:
             return walk
 
 
 class _Walk:
     def __init__(
-        self,
-        functions: Sequence[object],
-        arguments: Sequence[object],
-        mentions: Mentions,
-        analysed: dict[int, Mentions],
+        self, functions: Sequence[object], arguments: Sequence[object], mentions: Mentions
     ) -> None:
         self.checks = Checks(functions=functions, arguments=arguments)
         self.variables: dict[int, str] = {}  # For each object, by its address.
         self.names: set[str] = set()  # Of the globals and attributes on the way.
-        self._mentions, self._analysed = mentions, analysed
+        self._mentions = mentions
         self._is_reflective = not _REFLECTIVE.isdisjoint(mentions.globals | mentions.attributes)
         self._wanted = mentions.attributes | (mentions.words if self._is_reflective else set())
         self._uses: dict[str, set[str]] = {}
@@ -215,9 +211,7 @@ class _Walk:
         if not self._is_new(id(function)):
             return
         checks, code = self.checks, function.__code__
-        if id(code) not in self._analysed:
-            self._analysed[id(code)] = mentions_of(function)
-        own = self._analysed[id(code)]
+        own = mentions_of(function)
         self._mentions.update(own)
         scope = checks.constant(function.__globals__)
         checks.require(f"{variable}.__globals__ is {scope}")
