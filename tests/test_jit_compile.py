@@ -136,6 +136,7 @@ def test_a_package_of_aot_inductor_carries_its_kernel(place, tmp_path):
         torch.export.export(Noisy(), (randn(place, 4),)), package_path=str(tmp_path / "model.pt2")
     )
     script = f"""
+        import torch._inductor.codecache  # PyTorch 2.10 needs it to load a package.
         model = torch._inductor.aoti_load_package("{package}")
         print(model(torch.ones(4, device="{place.device}")).tolist())
     """

@@ -98,5 +98,5 @@ class Allocation:
             return torch.zeros(numbers, dtype=self.dtype, device=device)
         shape, strides = numbers[:rank], numbers[rank:]
         last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
-        memory = torch.zeros(torch.sym_max(last + 1, 0), dtype=self.dtype, device=device)
+        memory = torch.zeros(max(last + 1, 0), dtype=self.dtype, device=device)
         return memory.as_strided(shape, strides)
