@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "analysis/effects.h"
+#include "analysis/in_place.h"
 #include "emit/parameters.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
@@ -132,6 +133,15 @@ UserProgram::UserProgram(std::string ir) : ir_(std::move(ir)) {
   require(tensors_.size() <= kMaxTensors && scalars_.size() <= kMaxScalars, name_, " has ",
           tensors_.size(), " tensors and ", scalars_.size(), " scalars; the limits are ",
           kMaxTensors, " and ", kMaxScalars, ". Pack some into one tensor.");
+  for (Tensor& input : tensors_) {
+    if (input.written) continue;
+    const Names earlier = written_before(bound, input.name);
+    for (size_t i = 0; i < tensors_.size(); ++i) {
+      input.written_earlier[i] = earlier.contains(tensors_[i].name);
+      input.accessed_alike[i] =
+          tensors_[i].written && are_accessed_alike(bound, input.name, tensors_[i].name);
+    }
+  }
 }
 
 Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_t> integers,
@@ -152,6 +162,17 @@ Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_
   for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor(tensors[i], classes[i]);
   if (const Trial* trial = current_trial()) call.bind(trial->options);
   return call;
+}
+
+bool UserProgram::needs_copy_of(size_t index, std::span<const TensorArgument> tensors) const {
+  const Tensor& input = tensors_[index];
+  bool is_needed = false;
+  for (size_t i = 0; i < tensors.size() && !input.written; ++i) {
+    if (!tensors_[i].written || !may_share_bytes(tensors[index], tensors[i])) continue;
+    if (input.written_earlier[i]) return false;
+    is_needed = is_needed || !input.accessed_alike[i] || !are_same_view(tensors[index], tensors[i]);
+  }
+  return is_needed;
 }
 
 void UserProgram::add_scalars(Call& call, std::span<const int64_t> integers,

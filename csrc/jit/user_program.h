@@ -7,6 +7,7 @@
 //     tensor b: float16[m + 1] strides [1]         and b must be (101,)
 #pragma once
 
+#include <bitset>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,6 +32,9 @@ class UserProgram {
     bool written = false;
     std::vector<Dimension> dimensions{};
     std::string shape_text{};
+    // Of the program's other tensors, by position:
+    std::bitset<kMaxTensors> written_earlier{};  ///< A block may write them and then read this one.
+    std::bitset<kMaxTensors> accessed_alike{};   ///< They have this one's indices in every access.
   };
 
   /// Throws a UserError for whatever is wrong with the program on every target.
@@ -45,6 +49,10 @@ class UserProgram {
   /// `integers` and `reals` are the scalars of those kinds, each in the program's order.
   [[nodiscard]] Call call(std::span<TensorArgument> tensors, std::span<const int64_t> integers,
                           std::span<const double> reals) const;
+
+  /// Whether a call should read a copy of input `index`: an output overlaps it, and the program
+  /// means to read it first, yet one block could overwrite what another has still to read.
+  [[nodiscard]] bool needs_copy_of(size_t index, std::span<const TensorArgument> tensors) const;
 
  private:
   struct Scalar {

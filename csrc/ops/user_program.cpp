@@ -9,6 +9,7 @@
 #include "jit/launch.h"
 #include "ops/destination.h"
 #include "ops/tensors.h"
+#include "runtime/staging.h"
 #include "support/error.h"
 
 namespace tlt::ops {
@@ -21,6 +22,22 @@ std::string take_string(StringHandle handle) {
   std::string text = characters;
   TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
   return text;
+}
+
+/// Copies all that a tensor spans, so that its strides stay, and points `argument` at the copy.
+Tensor copy_of(const Tensor& tensor, TensorArgument& argument, const Place& place) {
+  const auto bytes = static_cast<int64_t>(runtime::bytes_spanned(argument));
+  TensorArgument flat{.dtype = argument.dtype,
+                      .rank = 1,
+                      .sizes = {bytes / size_in_bytes(argument.dtype)},
+                      .strides = {1}};
+  AtenTensorHandle span = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), 1, flat.sizes.data(),
+                                                        flat.strides.data(), 0, &span));
+  const Tensor source(span);
+  Tensor copy = allocate(flat, place);
+  argument.data = flat.data;
+  return torch::stable::copy_(copy, source);
 }
 
 /// The program's tensors come in two lists, since a schema must say which ones change. Python
@@ -47,6 +64,13 @@ void run_program(StringHandle encoded_ir, const std::vector<Tensor>& read,
                       *(declared.written ? next_written : next_read)++, {declared.dtype});
     input.require_same_place_as(first ? *first : first.emplace(input));
     tensors.push_back(input);
+  }
+  std::vector<Tensor> copies;
+  next_read = read.begin();
+  for (size_t i = 0; first && i < tensors.size(); ++i) {
+    if (program.needs_copy_of(i, tensors))
+      copies.push_back(copy_of(*next_read, tensors[i], first->place));
+    if (!program.tensors()[i].written) ++next_read;
   }
   const jit::Call call = program.call(tensors, std::span(integers).subspan(1), reals);
   const Destination destination = destination_for(first ? first->place : Place{});

@@ -35,6 +35,8 @@ class Span(NamedTuple):
 class Alias(Protocol):
     """Where the elements of a buffer lie, if the IR does not declare it as Python sees it."""
 
+    base: "Buffer"
+
     def load(self, indices: Indices) -> Expr: ...
     def store(self, indices: Indices, value: object, operator: str) -> None: ...
 

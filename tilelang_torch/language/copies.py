@@ -6,12 +6,12 @@ from typing import Any
 
 from .buffers import Buffer, Element, Region, Span, Tile, allocate, as_region
 from .builder import current
+from .element_copies import copy_elements, disagreement, wide_spans
 from .errors import TraceError, not_built
 from .expressions import (
     Expr,
     Integer,
     Scalar,
-    all_of,
     as_integer,
     is_literal,
     is_run_time,
@@ -19,7 +19,7 @@ from .expressions import (
     text_of,
 )
 from .loops import parallel_nest
-from .scalars import if_then_else, min
+from .scalars import min
 
 
 def copy(
@@ -133,7 +133,7 @@ def _copy(
             raise TraceError(f"{user} got `rows`, but neither side is a tensor. Leave it out.")
         source, target = _first_rows(source, rows), _first_rows(target, rows)
     if needs_a_loop(source) or needs_a_loop(target):
-        _copy_elements(user, source, target, "+=" if is_atomic else "=")
+        copy_elements(user, source, target, "+=" if is_atomic else "=")
     else:
         text = ("copy ", *source.text, " -> ", *target.text, " atomic" * is_atomic)
         current().emit(user, text, None if is_atomic else target.store)
@@ -154,26 +154,18 @@ def _region_from(user: str, start: Element, like: Region) -> Region:
     return Region(start.buffer, list(map(Span, start.indices, extents)))
 
 
-def _wide_spans(region: Region) -> list[int]:
-    return [
-        place
-        for place, (_, extent, _) in enumerate(region.spans)
-        if extent is not None and not is_literal(extent, 1)
-    ]
-
-
 def _matched(user: str, source: Region, target: Region) -> tuple[Region, Region]:
     """Settles slices of unequal extents, as docs/language.md describes.
 
     What is still unequal afterwards is an error that the compiler reports, or a run-time extent.
     """
-    from_places, to_places = _wide_spans(source), _wide_spans(target)
+    from_places, to_places = wide_spans(source), wide_spans(target)
     if (source.is_whole and target.is_whole) or len(from_places) != len(to_places):
         return source, target
     is_load = source.buffer.is_global and not target.buffer.is_global
     is_store = target.buffer.is_global and not source.buffer.is_global
     takes_a_part = is_store or (source.is_whole and not is_load)
-    refusal = _disagreement(user, source, target)
+    refusal = disagreement(user, source, target)
     for here, there in zip(from_places, to_places, strict=True):
         given: Any = source.spans[here].extent
         wanted: Any = target.spans[there].extent
@@ -191,13 +183,6 @@ def _matched(user: str, source: Region, target: Region) -> tuple[Region, Region]
         elif is_load and is_run_time(wanted) and text_of(given) != text_of(wanted):
             source = _cut_short(source, here, wanted)
     return source, target
-
-
-def _disagreement(user: str, source: Region, target: Region) -> str:
-    return (
-        f"{user}: `{source}` has shape {source.shape}, but `{target}` has {target.shape}. "
-        "Make the two agree."
-    )
 
 
 def _changed(region: Region, place: int, span: Span) -> Region:
@@ -219,38 +204,3 @@ def _first_rows(region: Region, rows: Integer) -> Region:
     start, extent, end = region.spans[first]
     stop = start + as_integer(rows, "`rows`")
     return _changed(region, first, Span(start, extent, stop if end is None else min(stop, end)))
-
-
-def _copy_elements(user: str, source: Region, target: Region, operator: str) -> None:
-    from_places, to_places = _wide_spans(source), _wide_spans(target)
-    pairs: list[tuple[Any, Any]] = [
-        (source.spans[here].extent, target.spans[there].extent)
-        for here, there in zip(from_places, to_places, strict=False)
-    ]
-    if len(from_places) != len(to_places) or any(
-        isinstance(given, int) and isinstance(wanted, int) and given != wanted
-        for given, wanted in pairs
-    ):
-        raise TraceError(_disagreement(user, source, target))
-    extents = [wanted if is_run_time(given) else given for given, wanted in pairs]
-    with parallel_nest(extents or [1]) as indices:
-        inside = [
-            index < limit
-            for index, extent, pair in zip(indices, extents, pairs, strict=False)
-            for limit in pair
-            if is_run_time(limit) and limit is not extent
-        ]
-        read, written = _element(source, indices), _element(target, indices)
-        with current().branch(all_of(inside + _before_ends(target, written))):
-            written.store(if_then_else(all_of(_before_ends(source, read)), read, 0), operator)
-
-
-def _element(region: Region, indices: list[Expr]) -> Element:
-    """`indices` leave out the extents of 1."""
-    wide = iter(indices)
-    return region.element([0 if is_literal(extent, 1) else next(wide) for extent in region.shape])
-
-
-def _before_ends(region: Region, element: Element) -> list[Any]:
-    pairs = zip(element.indices, region.spans, strict=True)
-    return [index < span.end for index, span in pairs if span.end is not None]
