@@ -21,6 +21,11 @@ class TensorClass:
         short_strides: bool = False,
     ) -> None: ...
 
+class Options:
+    holds_operands: bool
+    cluster: list[int]
+    optimizes: bool
+
 class Specialization:
     constants: list[tuple[str, int]]
     tensors: list[TensorClass]
@@ -178,6 +183,7 @@ class Until(Enum):
 
 class Trial:
     task: Task | None  # That of the last call.
+    options: Options  # For users' programs.
     @overload
     def __init__(self, until: Until = ...) -> None: ...
     @overload

@@ -163,7 +163,10 @@ def bundle() -> Iterator[Finding]:
 
 def tuning_file() -> Iterator[Finding]:
     path = _tuning_file.default_path()
-    yield Finding("tuning", f"{path}: {len(_tuning_file.read(path))} tuned shapes")
+    usable, problems = _tuning_file.survey(path)
+    yield Finding("tuning", f"{path}: {len(usable)} tuned shapes")
+    for problem in problems:
+        yield Finding("tuning", problem, Verdict.NOTE)
 
 
 def settings() -> Iterator[Finding]:

@@ -37,7 +37,7 @@ def flash_attn_func(
     _check_shapes("flash_attn_func", q, k, v, _BATCHED, _BATCHED)
     q, k, v = (autocast.cast(tensor).transpose(1, 2) for tensor in (q, k, v))
     out, maxima, sums = flash_attn_forward(
-        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p), causal, softmax_scale, True),
+        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p, k), causal, softmax_scale, True),
         *(_window(window_size), softcap, alibi_slopes, None, None, 0, None, sinks, deterministic),
     )
     if not return_attn_probs:
@@ -79,7 +79,7 @@ def flash_attn_varlen_func(
         for tensor in (q, k, v)
     )
     out, maxima, sums = flash_attn_forward(
-        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p), causal, softmax_scale, True),
+        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p, k), causal, softmax_scale, True),
         *(_window(window_size), softcap, alibi_slopes, cu_seqlens_q, cu_seqlens_k),
         *(_longest(max_seqlen_q, q.shape[2]), block_table, sinks, deterministic),
     )
