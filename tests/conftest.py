@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import subprocess
 import tempfile
 from collections import defaultdict
 
@@ -10,14 +11,24 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from helpers import CACHE_VARIABLE, PLACES, Place
+from helpers import CACHE_VARIABLE, PLACES, ROOT, Place
 from tilelang_torch import _compiler, _tuning_file
+
+
+def commit():
+    """Each commit draws its own sample. A tree that has no history draws that of seed 0."""
+    head = ["git", "-C", ROOT, "rev-parse", "--short=8", "HEAD"]
+    return subprocess.check_output(head, text=True).strip() if (ROOT / ".git").exists() else "0"
+
+
+def pytest_report_header(config):
+    return f"sweeps: --sweep-seed {config.getoption('sweep_seed')}"
 
 
 def pytest_addoption(parser):
     parser.addoption("--whole-sweeps", action="store_true", help="run every case, not a sample")
     parser.addoption("--nvidia", default="sm_90a", help="the target to simulate in place of sm_90a")
-    parser.addoption("--sweep-seed", default="0", help="draws another sample")
+    parser.addoption("--sweep-seed", default=commit(), help="draws another sample")
     parser.addoption(
         "--require-tools", action="store_true", help="fail a test that lacks a compiler or a model"
     )
@@ -62,6 +73,15 @@ def seed():
 def lacking(request):
     """Call it with the reason when a compiler or a model is absent."""
     return pytest.fail if request.config.getoption("require_tools") else pytest.skip
+
+
+@pytest.fixture
+def nvrtc(lacking):
+    """Its name."""
+    try:
+        return _compiler.toolchain("sm_90a").name
+    except RuntimeError as error:
+        lacking(str(error))
 
 
 @pytest.fixture(params=PLACES)

@@ -7,24 +7,21 @@ configuration. Its calls then differ in their lengths and data, so they need few
 Inputs and references stay on the CPU, which leaves a shared GPU to the kernels.
 """
 
-import argparse
 import contextlib
 import math
 import random
 import re
-import signal
 import sys
-import time
 from collections import Counter
 from functools import partial
-from itertools import accumulate, takewhile
+from itertools import accumulate
 
 import torch
 
 import tilelang_torch as tlt
-from helpers import DTYPES, Place, amid_nan, our_kernels_into_nan
+from helpers import DTYPES, amid_nan, our_kernels_into_nan
 from oracle import check_with_gradients, with_gradients
-from seed_workers import Failure, outcomes
+from seed_workers import run_command
 from tilelang_torch import _compiler, _ranking, _references
 from tilelang_torch._gemm_formulas import ACTIVATIONS, plain_fused_gemm
 from tilelang_torch._operators.attention import (
@@ -548,39 +545,5 @@ def check_seed(place, seed, note=print, calls=CALLS):
     return Counter(calls=runner.launches, compilations=compiles, refusals=runner.refusals)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--place", default="cpu", help="cpu, gpu, or a target to simulate")
-    parser.add_argument("--seeds", default="0:16", help="FIRST:END, or a list such as 3,17")
-    parser.add_argument("--calls", type=int, default=CALLS, help="for each seed")
-    parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--patience", type=float, default=60, help="seconds for one call")
-    parser.add_argument("--seconds", type=float, default=math.inf, help="no seed starts later")
-    options = parser.parse_args()
-    numbers = map(int, re.split("[:,]", options.seeds))
-    seeds = range(*numbers) if ":" in options.seeds else list(numbers)
-
-    torch.set_num_threads(1)
-    start, totals = time.monotonic(), Counter()
-    in_time = takewhile(lambda _: time.monotonic() - start < options.seconds, seeds)
-    check = partial(check_seed, Place(options.place), calls=options.calls)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # An interrupted run still counts.
-    found = outcomes(check, in_time, options.processes, options.patience)
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(found):
-        for seed, outcome in found:
-            if isinstance(outcome, Failure):
-                print(
-                    f"seed {seed} FAILED: {outcome.reason:.1000}\n  at {outcome.note}", flush=True
-                )
-                outcome = Counter(failures=1)
-            totals += outcome + Counter(seeds=1)
-    print(
-        f"{totals['calls']} right calls in {totals['seeds'] - totals['failures']} seeds, and "
-        f"{totals['failures']} seeds that failed, in {time.monotonic() - start:.0f} s. "
-        f"{totals['compilations']} compilations; {totals['refusals']} configurations were refused."
-    )
-    return totals["failures"] > 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command(check_seed, __doc__, calls=CALLS))

@@ -1,12 +1,22 @@
 """Runs a function on many seeds in worker processes, and outlives those that crash or hang."""
 
+import argparse
 import contextlib
+import math
 import multiprocessing
 import os
+import re
 import signal
 import time
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from multiprocessing.connection import wait
+
+import torch
+
+from helpers import Place
 
 
 @dataclass
@@ -87,3 +97,37 @@ def outcomes(function, seeds, processes, patience):
     finally:
         for worker in workers:
             worker.stop()
+
+
+def run_command(check_seed, description, **numbers):
+    """Adds up the Counters of `check_seed(place, seed, note, **numbers)`, and prints failures."""
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("--place", default="cpu", help="cpu, gpu, or a target to simulate")
+    parser.add_argument("--seeds", default="0:16", help="FIRST:END, or a list such as 3,17")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--patience", type=float, default=60, help="seconds for one launch")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="no seed starts later")
+    for name, default in numbers.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="for each seed")
+    options = parser.parse_args()
+    given = map(int, re.split("[:,]", options.seeds))
+    seeds = range(*given) if ":" in options.seeds else list(given)
+
+    torch.set_num_threads(1)
+    start, totals = time.monotonic(), Counter()
+    in_time = takewhile(lambda _: time.monotonic() - start < options.seconds, seeds)
+    check = partial(check_seed, Place(options.place), **{n: vars(options)[n] for n in numbers})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # An interrupted run still counts.
+    found = outcomes(check, in_time, options.processes, options.patience)
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(found):
+        for seed, outcome in found:
+            if isinstance(outcome, Failure):
+                print(
+                    f"seed {seed} FAILED: {outcome.reason:.1000}\n  at {outcome.note}", flush=True
+                )
+                outcome = Counter(failures=1)
+            totals += outcome + Counter(seeds=1)
+    count, failures = totals.pop("seeds", 0), totals.pop("failures", 0)
+    counts = "".join(f", {number} {name}" for name, number in totals.items())
+    print(f"{count} seeds, {failures} failed{counts}, in {time.monotonic() - start:.0f} s")
+    return failures > 0

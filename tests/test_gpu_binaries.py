@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
+import wgmma_operands
 from helpers import DTYPES, HALF_DTYPES, each
 from tilelang_torch import _compiler, _hot_loop, _inspect
 
@@ -43,6 +44,7 @@ def check_gfx942(kernel, lacking):
 
 def check_sm_90a(kernel, dtype, is_elaborate):
     assert kernel.resources.warnings == []  # Such as ptxas serialising wgmma.
+    assert wgmma_operands.faults_in(kernel.source) == []
     assert kernel.resources.shared_bytes <= 227 * 1024
     if dtype in HALF_DTYPES:  # A mask or dropout spills a few registers from head size 128 on.
         assert kernel.resources.scratch_bytes <= 64 * is_elaborate

@@ -44,7 +44,7 @@ def test_every_kind_of_call_notices_a_wrong_row(place, number, monkeypatch):
 def test_the_command_counts_its_calls():
     options = "--seeds", "1,7", "--calls", 3, "--processes", 2
     output = output_of(start_python(ROOT / "tests/random_calls.py", *options))
-    assert output.startswith("6 right calls in 2 seeds, and 0 seeds that failed")
+    assert output.startswith("2 seeds, 0 failed, 6 calls")
 
 
 def misbehave(number, note):

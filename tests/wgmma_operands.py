@@ -41,17 +41,24 @@ def disassembler():
     return next(file.locate() for file in files if file.name == "nvdisasm")
 
 
-def ptx_of(source):
-    """From the NVRTC that the product has loaded."""
+def compiled(source):
+    """The PTX and the binary, from the NVRTC that the product has loaded."""
     major = re.search(r"\d+", _compiler.toolchain("sm_90a").name)[0]
     nvrtc, program, size = ctypes.CDLL(f"libnvrtc.so.{major}"), ctypes.c_void_p(), ctypes.c_size_t()
-    options = [b"-arch=compute_90a", b"-std=c++17", b"-default-device"]
+    options = (ctypes.c_char_p * 3)(b"-arch=sm_90a", b"-std=c++17", b"-default-device")
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
-    assert nvrtc.nvrtcCompileProgram(program, 3, (ctypes.c_char_p * 3)(*options)) == 0
-    nvrtc.nvrtcGetPTXSize(program, ctypes.byref(size))
-    nvrtc.nvrtcGetPTX(program, text := ctypes.create_string_buffer(size.value))
+    assert nvrtc.nvrtcCompileProgram(program, len(options), options) == 0
+    results = []
+    for kind in ("PTX", "CUBIN"):
+        getattr(nvrtc, f"nvrtcGet{kind}Size")(program, ctypes.byref(size))
+        results.append(ctypes.create_string_buffer(size.value))
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, results[-1])
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    return text.value.decode()
+    return results[0].value.decode(), results[1].raw
+
+
+def has_operands(source):
+    return "wgmma_rs" in source.partition("\nKERNEL(")[2]
 
 
 def machine_code_of(binary):
@@ -170,10 +177,11 @@ class Listing:
                 seen |= steps
 
 
-def faults_in(source, binary):
-    if "wgmma_rs" not in source.partition("\nKERNEL(")[2]:
+def faults_in(source):
+    if not has_operands(source):
         return []
-    ptx = re.sub(r"//.*", "", ptx_of(source)).partition(".entry")[2]
+    ptx, binary = compiled(source)
+    ptx = re.sub(r"//.*", "", ptx).partition(".entry")[2]
     lines = re.findall(r"^(\.L\w+:)$|^\s+/\*\w+\*/(.*;)", machine_code_of(binary), re.MULTILINE)
     asked = Listing(parse(ptx, decode_ptx))
     made = Listing(parse("\n".join(map("".join, lines)), decode_machine_code))

@@ -1,0 +1,69 @@
+"""Runs random tile programs, with optimisations and without, beside their plain evaluation.
+
+python tests/check_programs.py --place gpu --seeds 0:2000 --processes 14
+"""
+
+import contextlib
+import sys
+from collections import Counter
+
+import torch
+
+import tilelang_torch as tlt
+from random_programs import draw_program
+from seed_workers import run_command
+from tilelang_torch import _compiler, _ranking
+from tilelang_torch._jit import launch
+
+
+def trial_of(options):
+    trial = _compiler.Trial()
+    for name, value in options.items():
+        setattr(trial.options, name, value)
+    return _ranking.trial(trial)
+
+
+def results_of(program, place, options):
+    """What each storage holds after a launch."""
+    writes = _compiler.UserProgram(program.ir).written()
+    storages = [storage.to(place.device, copy=True) for storage in program.storages]
+    tensors = [tensor.view_of(storages) for tensor in program.tensors]
+    read, written = (
+        [t for t, w in zip(tensors, writes, strict=True) if w == kind] for kind in (False, True)
+    )
+    simulation = tlt.simulate(place.name) if place.simulated else contextlib.nullcontext()
+    with simulation, trial_of(options):
+        launch.run_program(launch.encode(program.ir), read, written, [0], [])
+    return [storage.cpu().double() for storage in storages]
+
+
+def source_of(program, target):
+    tensors = [tensor.view_of(program.storages) for tensor in program.tensors]
+    with trial_of(program.options):
+        specialization = _compiler.UserProgram(program.ir).specialization(tensors, [], [])
+    return _compiler.sources(program.ir, specialization, target)[0]
+
+
+def lacks_shared_memory(error):
+    return "Use smaller tiles or fewer stages" in str(error)
+
+
+def check_seed(place, seed, note=print):
+    """Raises at a wrong result. A target may refuse a program for want of shared memory."""
+    program = draw_program(seed)
+    for options in (program.options, {"optimizes": False}):
+        note(f"seed {seed}, under {options}")
+        try:
+            results = results_of(program, place, options)
+        except RuntimeError as error:
+            if lacks_shared_memory(error):
+                return Counter(refusals=1)
+            raise
+        for storage, (found, wanted) in enumerate(zip(results, program.expected, strict=True)):
+            names = [tensor.name for tensor in program.tensors if tensor.storage == storage]
+            assert torch.equal(found, wanted), f"{names} differ:\n{program.ir}"
+    return Counter(programs=1)
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(check_seed, __doc__))
