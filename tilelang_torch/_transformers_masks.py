@@ -27,11 +27,12 @@ class DeferredMask(Tensor):
     def __new__(
         cls,
         shape: Sequence[int],
+        dtype: torch.dtype,
         device: Any,
         build: Callable[[], Tensor],
         shows: Rule | None = None,
     ) -> "DeferredMask":
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=device)
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask._build, mask._shows, mask._answers = build, shows, {}
         return mask
 
@@ -43,8 +44,9 @@ class DeferredMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, _: Any, arguments: Any, options: Any = None) -> Any:
-        if operator is torch.ops.aten.detach.default and (mask := arguments[0])._shows:
-            return cls(mask.shape, mask.device, mask._build, mask._shows)  # As checkpointing needs.
+        if operator is torch.ops.aten.detach.default and (mask := arguments[0])._is_unread():
+            # As checkpointing needs.
+            return cls(mask.shape, mask.dtype, mask.device, mask._build, mask._shows)
         arguments, options = tree_map_only(cls, lambda mask: mask.built, (arguments, options or {}))
         return operator(*arguments, **options)
 
@@ -54,11 +56,16 @@ class DeferredMask(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], _: None, shape: Any, __: Any) -> Tensor:
-        return DeferredMask(shape, inner["built"].device, lambda: inner["built"])
+        built = inner["built"]
+        return DeferredMask(shape, built.dtype, built.device, lambda: built)
+
+    def _is_unread(self) -> bool:
+        """Whatever has read it may also have written to it, and its recipe would not show that."""
+        return self._shows is not None and "built" not in vars(self)
 
     def is_causal_within(self, window: int | None, offsets: Tensor | None) -> bool:
         """Whether, of its own packed sequence, a query sees just the latest `window` keys."""
-        if self._shows is None:
+        if self._shows is None or not self._is_unread():
             return False
         if window not in self._answers or self._answers[window][0] is not offsets:
             # Some models' masks part the sequences, and others leave that to the offsets.
@@ -89,10 +96,12 @@ def sequence_numbers(offsets: Tensor, batch: int, length: int) -> Tensor:
     return torch.searchsorted(offsets, tokens, right=True) - 1
 
 
-def deferring(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`build` is transformers' `sdpa_mask`."""
+def deferring(build: Callable[..., Tensor], additive: bool = False) -> Callable[..., Tensor]:
+    """`build` is transformers' `sdpa_mask` or, if `additive`, its `eager_mask`."""
 
     def mask_function(*arguments: Any, **recipe: Any) -> Tensor:
+        if additive:
+            recipe["allow_is_causal_skip"] = False
         if arguments or torch.compiler.is_compiling() or not _may_defer(recipe):
             return build(*arguments, **recipe)
 
@@ -102,7 +111,8 @@ def deferring(build: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
         shape = recipe["batch_size"], 1, recipe["q_length"], recipe["kv_length"]
         whole = recipe | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        return DeferredMask(shape, recipe["device"], partial(build, **whole), shows)
+        dtype = recipe.get("dtype", torch.float32) if additive else torch.bool
+        return DeferredMask(shape, dtype, recipe["device"], partial(build, **whole), shows)
 
     return mask_function
 

@@ -1,0 +1,67 @@
+"""What a class's methods mention, read from their compiled code, so that no source is needed."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+
+@dataclass
+class Mentions:
+    """Of one method, and of the methods and functions that it names."""
+
+    names: set[str] = field(default_factory=set)
+    """Of globals and attributes."""
+    strings: set[str] = field(default_factory=set)
+    """The keywords of its calls are among them."""
+    parameters: set[str] = field(default_factory=set)
+    values: list[Any] = field(default_factory=list)
+    """Of the globals, and of the variables that it closes over."""
+
+
+def mentions(owner: type, method: str) -> Mentions:
+    return _mentions(owner, getattr(owner, method))
+
+
+@lru_cache(maxsize=1024)
+def _mentions(owner: type, method: Any) -> Mentions:
+    found, waiting, seen = Mentions(), [method], set()
+    while waiting:
+        function = inspect.unwrap(waiting.pop())
+        if not isinstance(function, FunctionType) or function in seen or _is_library(function):
+            continue
+        seen.add(function)
+        parts = list(_parts(function.__code__))
+        names = {name for part in parts if isinstance(part, CodeType) for name in part.co_names}
+        values = [function.__globals__[name] for name in names & function.__globals__.keys()]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                values.append(cell.cell_contents)
+
+        found.names |= names
+        found.strings |= {part for part in parts if isinstance(part, str)}
+        found.parameters |= inspect.signature(function).parameters.keys()
+        found.values += values
+        waiting += [value for value in values if isinstance(value, FunctionType)]
+        for name in names:
+            members = [vars(base)[name] for base in owner.__mro__ if name in vars(base)]
+            reached = members if "super" in names else members[:1]
+            waiting += [each for each in reached if isinstance(each, FunctionType | staticmethod)]
+    return found
+
+
+def _parts(constant: Any) -> Iterator[Any]:
+    """The constant, and all that are nested in it."""
+    yield constant
+    inner = constant.co_consts if isinstance(constant, CodeType) else constant
+    if isinstance(inner, tuple | frozenset):
+        for each in inner:
+            yield from _parts(each)
+
+
+def _is_library(function: FunctionType) -> bool:
+    package, _, rest = (function.__module__ or "").partition(".")
+    return package == "torch" or (package == "transformers" and not rest.startswith("models."))
