@@ -10,6 +10,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import tilelang_torch as tlt
 
@@ -20,19 +21,19 @@ import transformers
 
 import tiny_models
 
-PADDING = 7
+WRONG_IN_EAGER = ("NemotronAsrStreaming", "Nemotron3_5Asr")
+"""These take an additive mask for one of bools, and so invert it. "sdpa" is their reference."""
 
 
 def forward(model, inputs, padded=False, **options):
     """Every tensor that the model returns, but for the positions of padding."""
     first = inputs.get("input_ids", next(iter(inputs.values())))
-    real = torch.ones(first.shape[:2], dtype=torch.long)
+    real = torch.ones(len(first), max(first.shape[1:3]), dtype=torch.long)
     if padded:
-        real[1, -max(PADDING, first.shape[1] // 4) :] = 0
+        real[1, -real.shape[1] // 4 :] = 0
         options["attention_mask"] = real
     output = model(**inputs, **options)
-    results = output.values() if isinstance(output, dict) else output
-    tensors = [each for each in results if isinstance(each, torch.Tensor)]
+    tensors = [each for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
     return [x[real.bool()] if x.shape[:2] == real.shape else x for x in tensors]
 
 
@@ -98,7 +99,8 @@ def small_copy(name):
         try:
             model_class, config = getattr(transformers, name), configuration()
             assert tiny_models.is_small(model_class, config), "it stays large"
-            eager = tiny_models.built(model_class, config, "eager")
+            reference = "sdpa" if name.startswith(WRONG_IN_EAGER) else "eager"
+            eager = tiny_models.built(model_class, config, reference)
             return model_class, config, eager_results(eager)
         except Exception as error:
             reasons.append(repr(error)[:200])

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+from functools import partial
 
 import torch
 import transformers
@@ -14,17 +15,17 @@ MOST_PARAMETERS = 60e6
 _SIZES = {
     1: "n_group topk_group n_shared_experts num_shared_experts first_k_dense_replace mamba_n_groups"
     " n_groups attn_layer_offset expert_layer_offset num_dense_layers moe_layer_start_index"
-    " cross_attention_frequency cross_layer_interval o_groups num_kv_shared_layers",
+    " cross_attention_frequency cross_layer_interval o_groups num_codebooks",
     HEADS: "num_attention_heads num_heads n_head n_heads attention_heads encoder_attention_heads"
     " decoder_attention_heads decoder_num_attention_heads encoder_num_attention_heads"
     " swa_num_attention_heads index_n_heads indexer_n_heads linear_num_key_heads"
     " linear_num_value_heads num_experts_per_tok moe_topk moe_k top_k_experts attn_layer_period"
-    " num_encoder_attention_heads num_decoder_attention_heads",
+    " num_encoder_attention_heads num_decoder_attention_heads index_num_heads index_kpool",
     4: "num_experts n_routed_experts num_local_experts moe_num_experts mamba_n_heads"
     " mamba_num_heads zero_expert_num index_block_size",
-    WINDOW: "sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
+    WINDOW: "num_queries sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
     " indexer_budget attention_window_size local_radius mamba_chunk_size mamba_d_state"
-    " ssm_state_size state_size",
+    " ssm_state_size state_size prediction_length",
     16: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     WIDTH // HEADS: "head_dim d_kv v_head_dim swa_head_dim global_head_dim dim_head d_head"
     " kv_channels attention_head_dim index_head_dim indexer_head_dim linear_key_head_dim"
@@ -34,15 +35,31 @@ _SIZES = {
     " hidden_dim out_hidden_size projection_dim text_hidden_size encoder_hidden_size output_dim"
     " decoder_hidden_size cross_attention_hidden_size word_embed_proj_dim pooler_hidden_size"
     " projector_hidden_size lru_width encoder_hidden_dim backbone_hidden_size d_ff n_inner mlp_dim"
-    " d_inner dff output_proj_dims vision_hidden_size",
+    " d_inner dff output_proj_dims vision_hidden_size upsample_groups",
     2 * WIDTH: "mamba_d_ssm",
-    1.0: "attn_logit_softcapping",
+    1.5: "attn_logit_softcapping",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+OFTEN_UNSET = (
+    "head_dim num_experts_per_tok n_routed_experts n_shared_experts num_key_value_heads vocab_size"
+    " pad_token_id image_token_index image_token_id prediction_length"
+).split()
 DEPTHS = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_|decoder_num_hidden_)?layers?|depth")
 KEY_HEADS = re.compile(r".*(key_value|kv)_heads")
 INNER_WIDTHS = re.compile(r".*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)")
 TOKENS = re.compile(r".*(token_id|token_index)|pad_index")
+
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+_SERIES = {"context_length": 16, "lags_sequence": [1, 2], "num_time_features": 1}
+NEEDED = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": _HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "chameleon": {"vocabulary_map": {"<image>": 99}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
+    **dict.fromkeys(["autoformer", "informer", "time_series_transformer"], _SERIES),
+}
+"""What these families' defaults lack."""
 
 _MAIN_TASKS = "", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_TEXT_TO_TEXT"
 
@@ -60,46 +77,46 @@ def class_names():
     return sorted({name for names in families.values() for name in names})
 
 
-def _shrunk(default, tokens, narrow):
-    """The options that make a configuration small. `tokens` numbers the special ones anew."""
+def _shrunk(default, tokens, scale, shallow):
+    """The options that make a configuration small. `tokens` numbers the special ones anew.
+
+    `scale` multiplies the widths. If it is None, they stay as they are.
+    """
     values, options = default.to_dict(), {}
-    heads = values.get("num_attention_heads")
     for name, value in values.items():
-        if isinstance(vars(default).get(name), transformers.PreTrainedConfig):
-            inner = getattr(default, name)
+        if isinstance(inner := vars(default).get(name), transformers.PreTrainedConfig):
             usual = type(inner)().to_dict()
             chosen = {key: each for key, each in inner.to_dict().items() if each != usual.get(key)}
-            options[name] = chosen | _shrunk(inner, tokens, narrow)
+            options[name] = chosen | _shrunk(inner, tokens, scale, shallow)
             options[name]["model_type"] = inner.model_type
-        elif type(value) not in (int, float):
+        elif type(value) not in (int, float) and not (value is None and name in OFTEN_UNSET):
             continue
         elif DEPTHS.fullmatch(name):
-            options |= _fewer_layers(values, name)
-        elif not narrow:
-            continue
-        elif name in SIZES and value:
-            options[name] = SIZES[name]
-        elif KEY_HEADS.fullmatch(name):
-            options[name] = HEADS if value == heads else 1
-        elif INNER_WIDTHS.fullmatch(name):
-            options[name] = WIDTH
-        elif name.startswith("vocab_size") and value > 2 * VOCABULARY:
+            options |= _fewer_layers(values, name) if shallow else {}
+        elif name.startswith("vocab_size") and (value is None or value > 2 * VOCABULARY):
             options[name] = VOCABULARY
-        elif TOKENS.fullmatch(name) and value >= 100:
+        elif name == "pad_token_id" and value is None:
+            options[name] = 0
+        elif TOKENS.fullmatch(name) and (value is None or value >= 100):
             options[name] = tokens.setdefault(value, 100 + len(tokens))
         elif name == "image_size" and type(values.get("patch_size")) is int:
-            options[name] = min(value, 8 * values["patch_size"]) if "depths" not in values else value
-    if narrow:
-        options |= {name: SIZES[name] for name in ("head_dim",) if values.get(name, 0) is None}
-        if values.get("pad_token_id", 0) is None:
-            options["pad_token_id"] = 0
-        for name in ("rope_parameters", "rope_scaling"):
-            if "mrope_section" in (values.get(name) or {}):
-                share = values[name].get("partial_rotary_factor", 1)
-                pairs = int(WIDTH // HEADS * share) // 2
-                sections = [pairs // 4, pairs // 4, pairs // 2]
-                options[name] = values[name] | {"mrope_section": sections}
+            options[name] = value if "depths" in values else min(value, 8 * values["patch_size"])
+        elif scale is None or value == 0:
+            continue
+        elif name in SIZES:
+            size = SIZES["qk_rope_head_dim" if _is_latent(name, values) else name]
+            options[name] = size * scale if size > WINDOW else size
+        elif KEY_HEADS.fullmatch(name):
+            is_grouped = value not in (None, values.get("num_attention_heads"))
+            options[name] = 1 if is_grouped and "kv_lora_rank" not in values else HEADS
+        elif INNER_WIDTHS.fullmatch(name):
+            options[name] = WIDTH
     return options
+
+
+def _is_latent(name, values):
+    """In latent attention, `head_dim` is the part of a head that is rotated."""
+    return name == "head_dim" and values[name] == values.get("qk_rope_head_dim", 0)
 
 
 def _fewer_layers(values, depth):
@@ -116,16 +133,17 @@ def _fewer_layers(values, depth):
 def configurations(name):
     """Functions that give a small configuration, the smallest first."""
 
-    def configuration(narrow):
-        model_class = getattr(transformers, name)
-        default = model_class.config_class()
-        options = _shrunk(default, {}, narrow)
+    def configuration(scale, shallow):
+        config_class = getattr(transformers, name).config_class
+        default = config_class()
+        options = _shrunk(default, {}, scale, shallow)
         if name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
             options |= {"is_decoder": True} if hasattr(default, "is_decoder") else {}
-        return model_class.config_class(**options)
+        return config_class(**options | NEEDED.get(default.model_type, {}))
 
-    yield lambda: configuration(narrow=True)
-    yield lambda: configuration(narrow=False)
+    # Rotary sections are often fixed for heads of size 128, and patterns of layers for a depth.
+    for scale, shallow in ((1, True), (4, True), (1, False), (None, True)):
+        yield partial(configuration, scale, shallow)
 
 
 def built(model_class, config, implementation):
@@ -181,11 +199,19 @@ def _media(model):
         for shape in ((2, bins, frames), (2, 128, bins)):
             sound = {"input_features": torch.randn(shape)}
             yield sound
-            for name in {"input_features_mask", "feature_attention_mask"} & takes.keys():
-                yield sound | {name: torch.ones(2, max(shape[1:]), dtype=torch.long)}
+            for name in sorted({"input_features_mask", "feature_attention_mask"} & takes.keys()):
+                for length in shape[1:]:
+                    yield sound | {name: torch.ones(2, length, dtype=torch.long)}
     if "past_values" in takes:
         length = _setting(config, "context_length", 64)
         yield {"past_values": torch.randn(2, length, 1)}
+        yield {
+            "past_values": torch.randn(2, length + 2),
+            "past_time_features": torch.randn(2, length + 2, 1),
+            "past_observed_mask": torch.ones(2, length + 2),
+            "future_values": torch.randn(2, WINDOW),
+            "future_time_features": torch.randn(2, WINDOW, 1),
+        }
         yield {"past_values": torch.randn(2, length), "freq": torch.zeros(2, dtype=torch.long)}
 
 
@@ -208,7 +234,12 @@ def inputs(model):
     takes = inspect.signature(model.forward).parameters
     tokens = torch.randint(3, 30, (2, LENGTH))
     text = {"input_ids": tokens} if "input_ids" in takes else {}
-    target = {"decoder_input_ids": tokens.flip(1)} if "decoder_input_ids" in takes else {}
+    others = {
+        "decoder_input_ids": tokens.flip(1),
+        "qformer_input_ids": tokens,
+        "image_attention_mask": torch.ones(2, LENGTH, 1, dtype=torch.bool),
+    }
+    target = {name: tensor for name, tensor in others.items() if name in takes}
     guesses = {"text": [lambda: text | target]} if text else {}
     for media in _media(model):
         given = media | target

@@ -5,9 +5,11 @@ name's masks, whether or not they call that name's attention. So each part, whic
 that share a configuration, is judged by what its classes declare and by what their code mentions.
 """
 
+import traceback
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import wraps
+from types import FunctionType
 from typing import Any, NoReturn
 
 from torch.nn import Module
@@ -101,26 +103,41 @@ def _parts_of(root: Any, base: type[Any]) -> list[_Part]:
 def _settle(parts: list[_Part], base: type[Any]) -> None:
     """Raises, or leaves each part that asked for our attention with masks that it reads rightly."""
     ours = [part for part in parts if part.implementation in (NAME, WITH_EAGER_MASKS)]
+    root = parts[0].models[0]
+    if _only_takes_masks(ours, base) and not _is_being_built_into_another(root, base):
+        _refuse(root, "its layers compute attention themselves")
     for part in ours:
         if not _reads_sdpa_masks(part, base):
             part.config._attn_implementation_internal = WITH_EAGER_MASKS
     for part in ours:
-        _check(part, base)
+        _check_keywords(part)
         _tell_layers(part, parts[0].config)
         # Such a part may make the masks for others.
-        is_wrapper = not part.attention_layers and _makes_masks(part)
+        is_wrapper = not part.attention_layers and _mask_makers(part)
         if is_wrapper and any(other.implementation != NAME for other in parts):
             part.config._attn_implementation_internal = WITH_EAGER_MASKS
 
 
-def _check(part: _Part, base: type[Any]) -> None:
-    kinds = _kinds_of_layer(part, base)
-    attending = [kind for kind in kinds if _calls_interface(kind)]
-    if not attending and _makes_masks(part) and any(map(_computes_attention, kinds)):
-        _refuse(part.models[0], "its layers compute attention themselves")
-    for kind in attending:
+def _check_keywords(part: _Part) -> None:
+    for kind in {type(layer) for layer in part.attention_layers}:
         for keyword in keywords.REFUSED & _forward(kind).strings:
             _refuse(part.models[0], f"{kind.__name__} needs an attention that takes `{keyword}`")
+
+
+def _only_takes_masks(parts: list[_Part], base: type[Any]) -> bool:
+    """Whether they would take our masks, and never call our attention."""
+    kinds = {kind for part in parts for kind in _kinds_of_layer(part, base)}
+    return (
+        not any(map(_calls_interface, kinds))
+        and any(map(_computes_attention, kinds))
+        and any(map(_mask_makers, parts))
+    )
+
+
+def _is_being_built_into_another(model: Any, base: type[Any]) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__init__")
+    return any(isinstance(owner, base) and owner is not model for owner in owners)
 
 
 def _refuse(model: Any, reason: str) -> NoReturn:
@@ -137,13 +154,22 @@ def _reads_sdpa_masks(part: _Part, base: type[Any]) -> bool:
     return (
         all(model._supports_sdpa or model._supports_flash_attn for model in part.models)
         and not any(map(_computes_attention, kinds))
-        and all(
-            hasattr(layer, "is_causal") or "is_causal" in _forward(type(layer)).strings
-            for layer in part.attention_layers
-        )
+        and _knows_if_causal(part)
         # Code that singles out SDPA expects eager attention's masks under another name.
         and not any("sdpa" in _forward(kind).strings for kind in {*kinds, *map(type, part.models)})
     )
+
+
+def _knows_if_causal(part: _Part) -> bool:
+    """Whether `is_causal` can stand in for a mask that is left out."""
+    layers = [
+        layer for layer in part.attention_layers if "is_causal" not in _forward(type(layer)).strings
+    ]
+    if not all(hasattr(layer, "is_causal") for layer in layers):
+        return False
+    makers = " ".join(_mask_makers(part))
+    is_causal = "causal" in makers and "bidirectional" not in makers
+    return not (is_causal and layers) or any(layer.is_causal for layer in layers)
 
 
 def _tell_layers(part: _Part, outermost: Any) -> None:
@@ -208,12 +234,14 @@ def _picks_layers_by_name(model: type, base: type[Any]) -> bool:
     )
 
 
-def _makes_masks(part: _Part) -> bool:
-    return any(
-        getattr(value, "__module__", None) == "transformers.masking_utils"
+def _mask_makers(part: _Part) -> set[str]:
+    """The names of the functions by which it asks transformers for masks."""
+    return {
+        value.__name__
         for kind in {type(module) for module in (*part.models, *part.layers)}
         for value in _forward(kind).values
-    )
+        if isinstance(value, FunctionType) and value.__module__ == "transformers.masking_utils"
+    }
 
 
 def _calls_interface(kind: type) -> bool:
