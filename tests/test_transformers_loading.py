@@ -258,3 +258,17 @@ def test_offsets_part_the_text_of_an_encoder_and_of_a_composite(name):
     positions = torch.cat([torch.arange(10), torch.arange(14)])[None]
     result = ours(TOKENS[:1], position_ids=positions, **offsets_of(0, 10, 24))[0]
     assert_same(result, torch.cat([eager(part)[0] for part in TOKENS[:1].split([10, 14], 1)], 1))
+
+
+def test_offsets_that_end_before_the_row_raise():
+    q = torch.randn(1, 2, 9, 64)
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q ends before"):
+        attention(q, q, q, None, **offsets_of(0, 4, 7))
+
+
+def test_a_layer_may_keep_only_the_last_queries_of_a_packed_row():
+    """Gemma 4 does, under `logits_to_keep`."""
+    q, causal = torch.randn(1, 2, 9, 64), torch.ones(9, 9).tril().bool()[-3:]
+    out = attention(q[:, :, -3:], q, q, causal, **offsets_of(0, 4, 9))
+    mask = causal & (torch.arange(9) >= 4)
+    _accuracy.check(out, _accuracy.plain_attention, q[:, :, -3:], q, q, mask)

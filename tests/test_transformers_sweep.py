@@ -57,8 +57,10 @@ def generate(model, inputs, padded=False, **options):
 
 
 def uses(model):
-    yield "padded", partial(forward, padded=True)
-    if "logits_to_keep" in inspect.signature(model.forward).parameters:
+    takes = inspect.signature(model.forward).parameters
+    if "attention_mask" in takes:
+        yield "padded", partial(forward, padded=True)
+    if "logits_to_keep" in takes:
         yield "last logits", partial(forward, logits_to_keep=3)
     if model.can_generate():
         yield "cached", generate

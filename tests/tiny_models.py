@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 WIDTH, HEADS, LENGTH, WINDOW, VOCABULARY = 64, 2, 24, 8, 320
-MOST_PARAMETERS = 60e6
+MOST_PARAMETERS, LARGEST_IMAGE = 30e6, 448
 
 _SIZES = {
     1: "n_group topk_group n_shared_experts num_shared_experts first_k_dense_replace mamba_n_groups"
@@ -20,7 +20,8 @@ _SIZES = {
     " decoder_attention_heads decoder_num_attention_heads encoder_num_attention_heads"
     " swa_num_attention_heads index_n_heads indexer_n_heads linear_num_key_heads"
     " linear_num_value_heads num_experts_per_tok moe_topk moe_k top_k_experts attn_layer_period"
-    " num_encoder_attention_heads num_decoder_attention_heads index_num_heads index_kpool",
+    " num_encoder_attention_heads num_decoder_attention_heads"
+    " index_num_heads index_kpool",
     4: "num_experts n_routed_experts num_local_experts moe_num_experts mamba_n_heads"
     " mamba_num_heads zero_expert_num index_block_size",
     WINDOW: "num_queries sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
@@ -40,10 +41,11 @@ _SIZES = {
     1.5: "attn_logit_softcapping",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
-OFTEN_UNSET = (
-    "head_dim num_experts_per_tok n_routed_experts n_shared_experts num_key_value_heads vocab_size"
-    " pad_token_id image_token_index image_token_id prediction_length"
-).split()
+OFTEN_UNSET = {
+    *("head_dim", "num_key_value_heads", "vocab_size", "prediction_length"),
+    *("num_experts_per_tok", "n_routed_experts", "n_shared_experts"),
+    *("pad_token_id", "image_token_index", "image_token_id"),
+}
 DEPTHS = re.compile(r"(num_|n_)?(hidden_|encoder_|decoder_|decoder_num_hidden_)?layers?|depth")
 KEY_HEADS = re.compile(r".*(key_value|kv)_heads")
 INNER_WIDTHS = re.compile(r".*(intermediate_size|ffn_dim|ffn_hidden_size|intermediate_size_mlp)")
@@ -55,8 +57,15 @@ NEEDED = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": _HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "dory": {"initializer_range": 1.0},  # Its scores grow with the inverse square of this.
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "xmod": {"default_language": "en_XX"},
+    "swin2sr": {"image_size": 16},
     "chameleon": {"vocabulary_map": {"<image>": 99}},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64},
+    },
     **dict.fromkeys(["autoformer", "informer", "time_series_transformer"], _SERIES),
 }
 """What these families' defaults lack."""
@@ -101,6 +110,8 @@ def _shrunk(default, tokens, scale, shallow):
             options[name] = tokens.setdefault(value, 100 + len(tokens))
         elif name == "image_size" and type(values.get("patch_size")) is int:
             options[name] = value if "depths" in values else min(value, 8 * values["patch_size"])
+        elif name == "image_size" and value > LARGEST_IMAGE:
+            options[name] = 128
         elif scale is None or value == 0:
             continue
         elif name in SIZES:
@@ -141,13 +152,13 @@ def configurations(name):
             options |= {"is_decoder": True} if hasattr(default, "is_decoder") else {}
         return config_class(**options | NEEDED.get(default.model_type, {}))
 
-    # Rotary sections are often fixed for heads of size 128, and patterns of layers for a depth.
-    for scale, shallow in ((1, True), (4, True), (1, False), (None, True)):
+    # Rotary sections are often fixed for heads of size 64 or 128, and patterns of layers for a depth.
+    for scale, shallow in ((1, True), (2, True), (4, True), (1, False), (None, True)):
         yield partial(configuration, scale, shallow)
 
 
 def built(model_class, config, implementation):
-    """The same weights for every implementation, large enough that attention is far from uniform."""
+    """The weights are the same each time, and large enough that attention is far from uniform."""
     config = copy.deepcopy(config)
     torch.manual_seed(0)
     model = model_class._from_config(config, attn_implementation=implementation).float().eval()
@@ -178,11 +189,17 @@ def _media(model):
     """Guesses at the images, the sound or the series that the model takes."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     if "pixel_values" in takes or "grid_thw" in takes or "pixel_values_videos" in takes:
-        name = next(n for n in ("pixel_values", "hidden_states", "pixel_values_videos") if n in takes)
+        name = next(
+            n for n in ("pixel_values", "hidden_states", "pixel_values_videos") if n in takes
+        )
         side, patch = _setting(config, "image_size", 128), _setting(config, "patch_size", 16)
+        side = side if side <= LARGEST_IMAGE else 128
         image = _setting(config, "num_channels", 3), side, side
         if grid := next((n for n in ("image_grid_thw", "grid_thw") if n in takes), None):
-            frames, sizes = _setting(config, "temporal_patch_size", 1), torch.tensor([[1, 4, 4]] * 2)
+            frames, sizes = (
+                _setting(config, "temporal_patch_size", 1),
+                torch.tensor([[1, 4, 4]] * 2),
+            )
             for shape in ((3 * frames * patch * patch,), (3, patch, patch)):
                 yield {name: torch.randn(32, *shape), grid: sizes}
         yield {name: torch.randn(2, *image)}
@@ -237,6 +254,7 @@ def inputs(model):
     others = {
         "decoder_input_ids": tokens.flip(1),
         "qformer_input_ids": tokens,
+        "bbox": torch.arange(4).expand(2, LENGTH, 4),
         "image_attention_mask": torch.ones(2, LENGTH, 1, dtype=torch.bool),
     }
     target = {name: tensor for name, tensor in others.items() if name in takes}

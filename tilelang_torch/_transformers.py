@@ -67,13 +67,15 @@ def attention(
         query, key, value = map(autocast.cast, (query, key, value))
     if offsets is not None:
         key_offsets = offsets if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
+        skipped = offsets[-1] - query.shape[0] * queries  # A layer may keep only the last queries.
+        torch._assert_async(skipped >= 0, "cu_seq_lens_q ends before the row of tokens does.")
         is_plain = mask is None and options.get("sinks") is None
         if is_plain and _fallbacks.reason_for(query, key, value, None) is None:
             q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
             layout = offsets.int(), key_offsets.int(), options.get("max_length_q") or queries, keys
             out = flash_attn_varlen_func(q, k, v, *layout, dropout, scaling, causal, **rules)
             return out.unflatten(0, (-1, queries)), None
-        rows = sequence_numbers(offsets, query.shape[0], queries)[:, None, :, None]
+        rows = sequence_numbers(offsets - skipped, query.shape[0], queries)[:, None, :, None]
         mask = _joined(
             mask, rows == sequence_numbers(key_offsets, key.shape[0], keys)[:, None, None]
         )

@@ -112,10 +112,15 @@ def _settle(parts: list[_Part], base: type[Any]) -> None:
     for part in ours:
         _check_keywords(part)
         _tell_layers(part, parts[0].config)
-        # Such a part may make the masks for others.
-        is_wrapper = not part.attention_layers and _mask_makers(part)
-        if is_wrapper and any(other.implementation != NAME for other in parts):
+        if _mask_makers(part) and any(_may_get_masks_from(part, other) for other in parts):
             part.config._attn_implementation_internal = WITH_EAGER_MASKS
+
+
+def _may_get_masks_from(maker: _Part, other: _Part) -> bool:
+    """Whether another part, which needs eager attention's masks, may be handed the maker's."""
+    if other.implementation not in ("eager", WITH_EAGER_MASKS):
+        return False
+    return not maker.attention_layers or other.models[0] in maker.models
 
 
 def _check_keywords(part: _Part) -> None:
@@ -167,6 +172,8 @@ def _knows_if_causal(part: _Part) -> bool:
     ]
     if not all(hasattr(layer, "is_causal") for layer in layers):
         return False
+    if any("is_causal" in _forward(type(model)).strings for model in part.models):
+        return True
     makers = " ".join(_mask_makers(part))
     is_causal = "causal" in makers and "bidirectional" not in makers
     return not (is_causal and layers) or any(layer.is_causal for layer in layers)
