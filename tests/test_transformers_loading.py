@@ -80,13 +80,14 @@ def llava_with(text_model):
 @each("request_", ["tilelang", {"text_config": "tilelang", "vision_config": "tilelang"}])
 def test_a_part_that_computes_attention_itself_gets_its_own_masks(request_, switched):
     config = llava_with("MptModel")
+    config.vision_config.image_size = 28  # Four patches.
     ours, eager = pair("LlavaForConditionalGeneration", config, "eager" if switched else request_)
     if switched:
         ours.set_attn_implementation(request_)
-    tokens = TOKENS.clone()
-    tokens[0, :4], image = config.image_token_id, torch.randn(1, 3, 28, 28)
+    tokens, image = TOKENS.clone(), torch.randn(1, 3, 28, 28)
+    tokens[0, :4] = config.image_token_id
     with our_kernels():
-        check_logits(ours, eager, tokens, pixel_values=image, interpolate_pos_encoding=True)
+        check_logits(ours, eager, tokens, pixel_values=image)
 
 
 def test_a_dictionary_can_leave_out_a_part_that_is_refused():

@@ -33,6 +33,8 @@ def forward(model, inputs, padded=False, **options):
         real[1, -real.shape[1] // 4 :] = 0
         options["attention_mask"] = real
     output = model(**inputs, **options)
+    if isinstance(output, dict):  # Only eager attention forms the weights.
+        output = [value for name, value in output.items() if not name.endswith("attentions")]
     tensors = [each for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
     return [x[real.bool()] if x.shape[:2] == real.shape else x for x in tensors]
 

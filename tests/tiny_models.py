@@ -21,9 +21,9 @@ _SIZES = {
     " swa_num_attention_heads index_n_heads indexer_n_heads linear_num_key_heads"
     " linear_num_value_heads num_experts_per_tok moe_topk moe_k top_k_experts attn_layer_period"
     " num_encoder_attention_heads num_decoder_attention_heads"
-    " index_num_heads index_kpool",
+    " index_num_heads index_kpool linear_num_heads",
     4: "num_experts n_routed_experts num_local_experts moe_num_experts mamba_n_heads"
-    " mamba_num_heads zero_expert_num index_block_size",
+    " mamba_num_heads zero_expert_num index_block_size num_frames",
     WINDOW: "num_queries sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
     " indexer_budget attention_window_size local_radius mamba_chunk_size mamba_d_state"
     " ssm_state_size state_size prediction_length",
@@ -31,7 +31,7 @@ _SIZES = {
     WIDTH // HEADS: "head_dim d_kv v_head_dim swa_head_dim global_head_dim dim_head d_head"
     " kv_channels attention_head_dim index_head_dim indexer_head_dim linear_key_head_dim"
     " linear_value_head_dim query_pre_attn_scalar q_lora_rank kv_lora_rank o_lora_rank"
-    " mamba_d_head mamba_head_dim hidden_size_per_layer_input",
+    " mamba_d_head mamba_head_dim hidden_size_per_layer_input linear_head_dim",
     WIDTH: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim"
     " hidden_dim out_hidden_size projection_dim text_hidden_size encoder_hidden_size output_dim"
     " decoder_hidden_size cross_attention_hidden_size word_embed_proj_dim pooler_hidden_size"
@@ -57,6 +57,7 @@ NEEDED = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": _HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "codegen": {"n_head": 4, "n_embd": 128},
     "dory": {"initializer_range": 1.0},  # Its scores grow with the inverse square of this.
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "xmod": {"default_language": "en_XX"},
