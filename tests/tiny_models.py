@@ -24,9 +24,9 @@ _SIZES = {
     " index_num_heads index_kpool linear_num_heads",
     4: "num_experts n_routed_experts num_local_experts moe_num_experts mamba_n_heads"
     " mamba_num_heads zero_expert_num index_block_size num_frames",
-    WINDOW: "num_queries sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
+    WINDOW: "sliding_window sliding_window_size attention_chunk_size local_attention index_topk"
     " indexer_budget attention_window_size local_radius mamba_chunk_size mamba_d_state"
-    " ssm_state_size state_size prediction_length",
+    " ssm_state_size state_size prediction_length num_queries",
     16: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     WIDTH // HEADS: "head_dim d_kv v_head_dim swa_head_dim global_head_dim dim_head d_head"
     " kv_channels attention_head_dim index_head_dim indexer_head_dim linear_key_head_dim"
@@ -153,7 +153,7 @@ def configurations(name):
             options |= {"is_decoder": True} if hasattr(default, "is_decoder") else {}
         return config_class(**options | NEEDED.get(default.model_type, {}))
 
-    # Rotary sections are often fixed for heads of size 64 or 128, and patterns of layers for a depth.
+    # Rotary sections often need heads of size 64 or 128, and patterns of layers the whole depth.
     for scale, shallow in ((1, True), (2, True), (4, True), (1, False), (None, True)):
         yield partial(configuration, scale, shallow)
 

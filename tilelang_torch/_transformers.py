@@ -44,16 +44,17 @@ def attention(
         "softcap": options.get("softcap") or 0.0,
         "sinks": options.get("s_aux"),
     }
+    query_sinks = options.get("sinks")
     queries, keys = query.shape[2], key.shape[2]
 
     # A mask holds causality, padding and windows. Without one, a lone query stands at the last key.
-    mask, lower_right = attention_mask, attention_mask is not None or queries == 1
+    mask, lower_right = attention_mask, attention_mask is None and queries == 1
     causal = is_causal and mask is None and queries > 1
     if isinstance(mask, DeferredMask):
         window = options.get("sliding_window")
-        may_ask = is_causal and not torch.compiler.is_compiling()
-        if may_ask and mask.is_causal_within(window, offsets):
-            mask, causal = None, True
+        may_ask = is_causal and query_sinks is None and not torch.compiler.is_compiling()
+        if may_ask and isinstance(window, int | None) and mask.is_causal_within(window, offsets):
+            mask, causal, lower_right = None, True, True
             if window is not None and keys > window:
                 rules["window_size"] = window - 1, 0
         else:
@@ -69,7 +70,7 @@ def attention(
         key_offsets = offsets if options.get("cu_seq_lens_k") is None else options["cu_seq_lens_k"]
         skipped = offsets[-1] - query.shape[0] * queries  # A layer may keep only the last queries.
         torch._assert_async(skipped >= 0, "cu_seq_lens_q ends before the row of tokens does.")
-        is_plain = mask is None and options.get("sinks") is None
+        is_plain = mask is None and query_sinks is None
         if is_plain and _fallbacks.reason_for(query, key, value, None) is None:
             q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
             layout = offsets.int(), key_offsets.int(), options.get("max_length_q") or queries, keys
@@ -80,14 +81,11 @@ def attention(
             mask, rows == sequence_numbers(key_offsets, key.shape[0], keys)[:, None, None]
         )
 
-    if options.get("sinks") is not None:
+    if query_sinks is not None:
         # The kernels take one sink for a head. One for each query is a key of zeros, with a bias.
         if causal:
-            mask = _joined(mask, causal_mask(query, key, keys - queries if lower_right else 0))
-        if "window_size" in rules:
-            mask = _joined(mask, ~causal_mask(query, key, keys - queries - window))
-            del rules["window_size"]
-        mask, causal = _with_sinks(mask, options["sinks"].to(query.dtype), query, keys), False
+            mask, causal = _joined(mask, causal_mask(query, key, 0)), False
+        mask = _with_sinks(mask, query_sinks.to(query.dtype), query, keys)
         key, value = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
 
     arguments = query, key, value, mask, dropout, causal, scaling
