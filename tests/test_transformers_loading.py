@@ -156,6 +156,16 @@ def test_chosen_keys_and_eager_masks(place, name):
         check_logits(*pair(name, device=place.device), tokens, **target)
 
 
+@torch.no_grad()
+def test_left_padding_that_a_convolution_carries_to_the_tokens():
+    config = list(tiny_models.configurations("RecurrentGemmaModel"))[3]()  # With every layer.
+    models = pair("RecurrentGemmaModel", config)
+    real = REAL.flip(1)
+    inputs = {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).clamp(min=0)}
+    with our_kernels():
+        assert_same(*(model(TOKENS, **inputs, use_cache=False)[0] for model in models))
+
+
 def attention(*arguments, **options):
     function = transformers.AttentionInterface()["tilelang"]
     return function(None, *arguments, **options)[0].transpose(1, 2)

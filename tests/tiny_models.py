@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 WIDTH, HEADS, LENGTH, WINDOW, VOCABULARY = 64, 2, 24, 8, 320
-MOST_PARAMETERS, LARGEST_IMAGE = 30e6, 448
+MOST_PARAMETERS, LARGEST_IMAGE = 60e6, 448
 
 _SIZES = {
     1: "n_group topk_group n_shared_experts num_shared_experts first_k_dense_replace mamba_n_groups"

@@ -1,5 +1,6 @@
 """What a class's methods mention, read from their compiled code, so that no source is needed."""
 
+import dis
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Mentions:
 
 
 def mentions(owner: type, method: str) -> Mentions:
-    return _mentions(owner, getattr(owner, method))
+    return _mentions(owner, getattr(owner, method, None))  # A scripted class has no `forward`.
 
 
 @lru_cache(maxsize=1024)
@@ -51,6 +52,13 @@ def _mentions(owner: type, method: Any) -> Mentions:
             reached = members if "super" in names else members[:1]
             waiting += [each for each in reached if isinstance(each, FunctionType | staticmethod)]
     return found
+
+
+def reads_variable(owner: type, method: str, word: str) -> bool:
+    """Whether the method itself reads a variable whose name holds the word."""
+    instructions = dis.get_instructions(inspect.unwrap(getattr(owner, method)))
+    loads = (each for each in instructions if "LOAD_FAST" in each.opname)
+    return any(word in each.argrepr for each in loads)
 
 
 def _parts(constant: Any) -> Iterator[Any]:

@@ -12,10 +12,10 @@ from functools import wraps
 from types import FunctionType
 from typing import Any, NoReturn
 
-from torch.nn import Module
+from torch.nn import Conv1d, Module
 
 from . import _transformers_keywords as keywords
-from ._transformers_code import Mentions, mentions
+from ._transformers_code import Mentions, mentions, reads_variable
 
 NAME = "tilelang"
 """Gives SDPA's masks: of bools, or None where `is_causal` says it all."""
@@ -160,6 +160,7 @@ def _reads_sdpa_masks(part: _Part, base: type[Any]) -> bool:
         all(model._supports_sdpa or model._supports_flash_attn for model in part.models)
         and not any(map(_computes_attention, kinds))
         and _knows_if_causal(part)
+        and not _spreads_padding(part)
         # Code that singles out SDPA expects eager attention's masks under another name.
         and not any("sdpa" in _forward(kind).strings for kind in {*kinds, *map(type, part.models)})
     )
@@ -177,6 +178,22 @@ def _knows_if_causal(part: _Part) -> bool:
     makers = " ".join(_mask_makers(part))
     is_causal = "causal" in makers and "bidirectional" not in makers
     return not (is_causal and layers) or any(layer.is_causal for layer in layers)
+
+
+def _spreads_padding(part: _Part) -> bool:
+    """Whether a convolution may carry the results of left padding, which sees no key, to tokens.
+
+    Those results are zeros under SDPA's masks, and the mean of the values under eager attention's.
+    """
+    convolving = {
+        type(layer)
+        for layer in part.layers
+        if any(
+            isinstance(child, Conv1d) and child.kernel_size != (1,) for child in layer.children()
+        )
+    }
+    is_blind = any(not reads_variable(kind, "forward", "mask") for kind in convolving)
+    return is_blind and any("causal" in name for name in _mask_makers(part))
 
 
 def _tell_layers(part: _Part, outermost: Any) -> None:
