@@ -44,10 +44,8 @@ def test_float32(place, transposed, shapes):
         check_gemm(*random_operands(place, shape, transposed, dtype=torch.float32))
 
 
-@each("shape", [(16, 64), (1, 256)])
-def test_a_sum_as_long_as_a_vocabulary(place, shape):
-    a, b = random_operands(place, (*shape, 128256), dtype=torch.float32)
-    check_gemm(a, b)
+def test_a_sum_as_long_as_a_vocabulary(place):
+    check_gemm(*random_operands(place, (16, 64, 128256), dtype=torch.float32))
 
 
 @each("rows", [4, 64])

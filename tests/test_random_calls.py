@@ -17,7 +17,8 @@ from seed_workers import Failure, outcomes
 @each("number", range(400))
 @on("cpu", "gfx942", "sm_90a", "sm_80")
 def test_random_calls(place, number):
-    check_seed(place, number, calls=4 if place.simulated else 12)
+    if not check_seed(place, number, calls=4 if place.simulated else 12)["calls"]:
+        pytest.skip("the target multiplies no 8-bit floats")
 
 
 @each("number", range(3 * len(KINDS)))
