@@ -197,7 +197,8 @@ struct StatementText {
                branch.otherwise.empty() ? "" : " else " + braces(branch.otherwise));
   }
   std::string operator()(const For& loop) const {
-    static constexpr std::array kMacros{"NO_UNROLL", "UNROLL", "VECTORIZE", "NO_UNROLL"};
+    static constexpr std::array kMacros{"NO_UNROLL", "UNROLL", "VECTORIZE", "NO_UNROLL",
+                                        "NO_UNROLL"};
     const std::string name = identifier(loop.name);
     return cat(kMacros.at(static_cast<size_t>(loop.kind)), " for (",
                source_name(loop.variable()->type), " ", name, " = ", print_source(loop.start), "; ",

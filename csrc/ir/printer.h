@@ -11,8 +11,8 @@ namespace tlt {
 
 /// The keywords of each enumeration, in its order.
 inline constexpr std::array<std::string_view, 3> kSymbolKinds{"const", "dynamic", "scalar"};
-inline constexpr std::array<std::string_view, 4> kLoopKinds{"", "unrolled", "vectorized",
-                                                            "pipelined"};
+inline constexpr std::array<std::string_view, 5> kLoopKinds{"", "unrolled", "vectorized",
+                                                            "pipelined", "independent"};
 inline constexpr std::array<std::string_view, 3> kSplits{"", "rows", "columns"};
 inline constexpr std::array<std::string_view, 2> kBands{"columns", "rows"};
 inline constexpr std::array<std::string_view, 4> kReductions{"sum", "max", "min", "absmax"};

@@ -193,6 +193,14 @@ Expr simplify_division(Op op, const Expr& dividend, int64_t divisor) {
   return op == Op::Modulo ? remainder % divisor : whole.expr() + remainder / divisor;
 }
 
+Expr rounded_up_quotient(const Expr& a, const Expr& b) {
+  if (!is_unsigned(a->type) && b->facts.min < 0)
+    return (a + b - maximum(minimum(b, 1), -1)) / b;  // Less the divisor's sign.
+  // A size leaves room below its type's end. A number of which nothing is known may not.
+  const bool is_unknown = a->op == Op::Load || (a->op == Op::Variable && a->facts.min < -INT32_MAX);
+  return is_unsigned(a->type) || is_unknown ? a / b + minimum(a % b, 1) : (a + b - 1) / b;
+}
+
 /// What the range of a - b decides.
 Expr simplify_order(Op op, const Expr& a, const Expr& b) {
   Linear difference = Linear::of(a);
@@ -256,8 +264,7 @@ Expr simplify(const Node& node) {
     case Op::Highest:
       return finite_end(node.type, op == Op::Highest);
     case Op::CeilDivide:
-      if (is_unsigned(node.type) || b->facts.min >= 0) return (a + b - 1) / b;
-      return (a + b - maximum(minimum(b, 1), -1)) / b;  // Less the divisor's sign.
+      return rounded_up_quotient(a, b);
     case Op::Select:
       if (a->op == Op::Integer) return a.is(1) ? node.operands[1] : b;
       return node.operands[1] == b ? b : Expr();

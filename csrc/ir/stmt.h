@@ -79,7 +79,8 @@ struct If {
 };
 
 struct For {
-  enum class Kind : uint8_t { Serial, Unrolled, Vectorized, Pipelined };
+  /// An independent loop is serial, but no step is meant to see what another stores.
+  enum class Kind : uint8_t { Serial, Unrolled, Vectorized, Pipelined, Independent };
 
   std::string name;
   Expr start;

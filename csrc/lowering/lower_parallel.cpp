@@ -4,6 +4,7 @@
 
 #include "analysis/accesses.h"
 #include "analysis/bounds.h"
+#include "analysis/dataflow.h"
 #include "analysis/effects.h"
 #include "ir/linear.h"
 #include "lowering/lower.h"
@@ -114,10 +115,15 @@ class ParallelLowering {
           threads_, threads_.kernel.buffer(store->buffer), 0, count,
           [&](const Expr& r) { return elements_at(r, boolean(true)).lower(store->value); });
     }
-    // Replicas keep their registers up to date, but leave memory to the first of them.
+    // Replicas keep up to date the registers that outlast the loop, but leave memory to the first
+    // of them.
     const bool writes_registers =
         std::ranges::any_of(effects_of(loop_.body).writes, [&](const std::string& name) {
-          return threads_.kernel.buffer(name).space >= Space::Fragment;
+          const Kernel& kernel = threads_.kernel;
+          const Space space = kernel.buffer(name).space;
+          return space == Space::Fragment ||
+                 (space == Space::Local &&
+                  count_readers(loop_.body, name) != count_readers(kernel.body, name));
         });
     const Expr first = threads_.is_first_replica(layout_);
     return when(writes_registers ? boolean(true) : first,

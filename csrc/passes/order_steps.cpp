@@ -27,8 +27,10 @@ class Steps {
   }
 
   /// Whether each step stores to the same elements from the same threads, or all to other ones.
-  [[nodiscard]] bool keep_apart(const std::vector<Range>& ranges) const {
-    return std::ranges::none_of(ranges, [&](const Range& range) { return changes(range.start); }) ||
+  /// `has_owners` says that only one of a step's iterations can store to a given element.
+  [[nodiscard]] bool keep_apart(const std::vector<Range>& ranges, bool has_owners) const {
+    const auto moves = [&](const Range& range) { return changes(range.start); };
+    return (has_owners && std::ranges::none_of(ranges, moves)) ||
            std::ranges::any_of(ranges, [&](const Range& range) { return moves_on(range); });
   }
 
@@ -79,13 +81,28 @@ class Steps {
   Substitution lets_;
 };
 
+/// Whether a position inside a parallel loop is plain arithmetic on all of that loop's indices.
+bool follows_every_index(const Stmt& stmt, const Exprs& position) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  Names used;
+  for (const Expr& index : position) {
+    for (const Linear::Term& term : Linear::of(index).terms) {
+      if (term.atom->op == Op::Variable) used.insert(term.atom->name);
+    }
+  }
+  return std::ranges::all_of(loop.indices, [&](const Index& index) {
+    return index.extent.is(1) || intersect(variables_following(loop.body, index.name), used);
+  });
+}
+
 /// Whether several threads share a statement's stores, and two steps may store to one element.
 bool meets_itself(const Stmt& stmt, const std::vector<Steps>& loops, const Kernel& kernel) {
-  const auto collides = [&](const std::string& name, const std::vector<Range>& ranges) {
+  const auto collides = [&](const std::string& name, const std::vector<Range>& ranges,
+                            bool has_owners = true) {
     const Buffer& buffer = kernel.buffer(name);
     return buffer.space == Space::Global &&
-           !std::ranges::all_of(loops,
-                                [&](const Steps& loop) { return loop.keep_apart(ranges); }) &&
+           !std::ranges::all_of(
+               loops, [&](const Steps& loop) { return loop.keep_apart(ranges, has_owners); }) &&
            !is_revisited(buffer, kernel);  // Then it gets its barriers anyway.
   };
   bool meets = false;
@@ -100,7 +117,7 @@ bool meets_itself(const Stmt& stmt, const std::vector<Steps>& loops, const Kerne
     if (store == nullptr || store->atomic) return;
     std::vector<Range> ranges;
     for (const Expr& index : store->indices) ranges.push_back({index});
-    meets = meets || collides(store->buffer, ranges);
+    meets = meets || collides(store->buffer, ranges, follows_every_index(stmt, store->indices));
   });
   return meets;
 }

@@ -10,8 +10,8 @@
 namespace tlt {
 namespace {
 
-/// Of a parallel loop whose loads are set aside. Each takes a register, or its place on the stack.
-constexpr int64_t kMostIterations = int64_t{1} << 17;
+/// That are set aside at once. On a GPU each takes a register, or its place on a thread's stack.
+constexpr int64_t kMostElements = int64_t{1} << 17;
 
 bool ends_before(const Range& a, const Range& b) {
   return at_most(a.start + (a.extent ? a.extent : 1), b.start).is(1);
@@ -23,56 +23,113 @@ bool are_apart(const Region& a, const Region& b) {
   });
 }
 
-/// Moves a parallel loop's loads of some tensors to a loop of their own, which fills fragments.
+/// Whether two regions are either the same or disjoint: they differ only in single indices.
+bool are_in_step(const Region& a, const Region& b) {
+  return std::ranges::equal(a.ranges, b.ranges, [](const Range& x, const Range& y) {
+    return x == y || (!x.extent && !y.extent);
+  });
+}
+
+/// Moves those of a parallel loop's loads that another iteration could overwrite, under another
+/// name, to a loop of their own, which fills fragments.
 class LoadHoister {
  public:
-  LoadHoister(Kernel& kernel, const Parallel& loop, Names tensors)
-      : kernel_(kernel), shape_(loop.shape()), tensors_(std::move(tensors)) {
-    for (const Index& index : loop.indices) at_.push_back(index.variable());
+  LoadHoister(Kernel& kernel, const Stmt& stmt)
+      : kernel_(kernel),
+        location_(stmt.location),
+        loop_(*stmt.as<Parallel>()),
+        unknown_(with_aliases(effects_of(stmt), kernel).writes),
+        inner_(declared_names({stmt})) {
+    walk(stmt, [&](const Stmt& inner) {
+      const auto* store = inner.as<Store>();
+      if (store != nullptr && kernel.buffer(store->buffer).memory > 0) stores_.push_back(*store);
+    });
   }
 
-  /// Fills `early` with the loads, and the lets and branches around them. It stops, and returns
-  /// false, at a serial loop or at a statement that reads what the iteration has written.
-  bool hoist(Block& block, Block& early) {
+  Names hoisted;
+
+  /// Fills `early` with the loads, and with the lets and branches around them that it can follow.
+  /// Where it cannot follow a branch, `is_exact` is false, and it loads on both sides.
+  void hoist(Block& block, Block& early, bool is_exact = true) {
     for (Stmt& stmt : block) {
-      const Effects effects = with_aliases(own_effects(stmt), kernel_);
-      if (stmt.as<For>() != nullptr || intersect(effects.reads, written_)) return false;
-      for (Expr* root : exprs_of(stmt))
+      bool is_known = is_exact;
+      for (Expr* root : exprs_of(stmt)) {
         *root = rewrite(*root, [&](const Expr& expr) { return saved(expr, early); });
-      written_.insert(effects.writes.begin(), effects.writes.end());
-      if (stmt.as<Let>() != nullptr) early.push_back(stmt);
-      if (auto* branch = stmt.as<If>()) {
-        If& twin = *early.emplace_back(Stmt{If{branch->condition}}).as<If>();
-        const Names before = written_;
-        const bool goes_on = hoist(branch->then, twin.then);
-        Names by_first_side = std::exchange(written_, before);
-        if (!hoist(branch->otherwise, twin.otherwise) || !goes_on) return false;
-        written_.merge(by_first_side);
+        is_known = is_known && !intersect(names_in(*root), unknown_);
+      }
+      if (const auto* store = stmt.as<Store>()) passed_.push_back(*store);
+      if (const auto* loop = stmt.as<For>()) unknown_.insert(loop->name);
+      if (const auto* let = stmt.as<Let>()) {
+        if (is_known) early.push_back(stmt);
+        if (!is_known) unknown_.insert(let->name);
+      }
+      if (auto* branch = stmt.as<If>(); branch != nullptr && is_known) {
+        If twin{branch->condition};
+        hoist(branch->then, twin.then);
+        hoist(branch->otherwise, twin.otherwise);
+        early.push_back({std::move(twin)});
+      } else {
+        for (Block* inner : blocks_of(stmt)) hoist(*inner, early, false);
       }
     }
-    return true;
   }
 
  private:
+  [[nodiscard]] bool is_same_element(const Expr& element, const Store& store) const {
+    const auto is_fixed = [&](const Expr& index) { return is_stable(index, kernel_); };
+    return are_same_view(kernel_.buffer(element->name), kernel_.buffer(store.buffer)) &&
+           element->operands == store.indices && std::ranges::all_of(store.indices, is_fixed);
+  }
+
+  [[nodiscard]] bool may_overwrite(const Store& store, const Expr& element) const {
+    const Buffer& from = kernel_.buffer(element->name);
+    const Buffer& to = kernel_.buffer(store.buffer);
+    if (from.name == to.name || !may_overlap(from, to) || is_same_element(element, store))
+      return false;
+    // An index that is the same in all iterations may tell the two apart.
+    const auto may_meet = [&](const Expr& a, const Expr& b) {
+      return intersect(names_in(a), inner_) || !is_stable(a, kernel_) || !equal(a, b).is(0);
+    };
+    return !are_same_view(from, to) ||
+           std::ranges::equal(element->operands, store.indices, may_meet);
+  }
+
   Expr saved(const Expr& expr, Block& early) {
-    if (expr->op != Op::Load || !tensors_.contains(expr->name)) return expr;
+    if (expr->op != Op::Load) return expr;
+    const auto endangers = [&](const Store& store) { return may_overwrite(store, expr); };
+    const auto is_read_back = [&](const Store& store) { return is_same_element(expr, store); };
+    if (std::ranges::none_of(stores_, endangers) || std::ranges::any_of(passed_, is_read_back))
+      return expr;
+    Exprs at;
+    for (const Index& index : loop_.indices) at.push_back(index.variable());
     const Buffer& fragment =
-        kernel_.add_buffer(expr->name + "_before", Space::Fragment, expr->type, shape_);
-    early.push_back({Store{fragment.name, at_, expr}});
-    return load(fragment.name, expr->type, at_);
+        kernel_.add_buffer(expr->name + "_before", Space::Fragment, expr->type, loop_.shape());
+    const auto is_known = [&](const Expr& index) { return !intersect(names_in(index), unknown_); };
+    require(fragment.elements() <= kMostElements && std::ranges::all_of(expr->operands, is_known),
+            location_, "this loop may overwrite `", expr,
+            "` under another name before it reads it. ",
+            "Pass tensors that do not overlap, such as a clone of `", expr->name, "`.");
+    hoisted.insert(expr->name);
+    early.push_back({Store{fragment.name, at, expr}});
+    return load(fragment.name, expr->type, at);
   }
 
   Kernel& kernel_;
-  std::vector<int64_t> shape_;
-  Names tensors_;
-  Exprs at_;
-  Names written_;
+  Location location_;
+  const Parallel& loop_;
+  Names unknown_;  ///< What has no value before the loop has run.
+  Names inner_;
+  std::vector<Store> stores_;  ///< To tensors that overlap others.
+  std::vector<Store> passed_;  ///< Those that come before the statement at hand.
 };
 
 class Reader {
  public:
   Reader(Kernel& kernel, Context& context)
-      : kernel_(kernel), context_(context), divergent_(divergent_names(kernel)) {}
+      : kernel_(kernel),
+        context_(context),
+        divergent_(divergent_names(kernel)),
+        has_aliases_(std::ranges::any_of(kernel.signature->tensors, &Buffer::memory)) {}
 
   /// `is_private` says that single threads run the block, each for itself.
   void run(Block& block, bool is_private) {
@@ -85,7 +142,7 @@ class Reader {
       if (auto* copy = stmt.as<Copy>()) set_aside(stmt, copy->source, copy->target, is_own, before);
       if (auto* reduce = stmt.as<Reduce>())
         set_aside(stmt, reduce->source, reduce->result, is_own, before);
-      if (is_parallel && !is_own) load_aliases(stmt, before);
+      if (is_parallel && !is_own && has_aliases_) load_aliases(stmt, before);
       for (Block* inner : blocks_of(stmt)) run(*inner, is_own || is_parallel);
       for (Stmt& part : before) part.location = stmt.location;
       append(result, std::move(before));
@@ -114,46 +171,32 @@ class Reader {
     const Buffer& to = kernel_.buffer(target.buffer);
     if (!may_overlap(from, to) || source.shape().empty()) return;
     if (are_same_view(from, to) && are_apart(source, target)) return;
+    // A GPU moves each element by itself. A CPU may clear the target first.
+    const bool is_gpu = context_.target.platform != Platform::Cpu;
+    if (is_gpu && stmt.as<Copy>() != nullptr && are_same_view(from, to) &&
+        are_in_step(source, target))
+      return;
     const Space space = is_private || from.space == Space::Local ? Space::Local
                         : from.space == Space::Fragment          ? Space::Shared
                                                                  : Space::Fragment;
     Buffer& aside = kernel_.add_buffer(from.name + "_before", space, from.dtype(), source.shape());
+    require(!is_gpu || aside.elements() <= kMostElements / (space == Space::Local ? 64 : 1),
+            stmt.location, "`", from.name, "` may overlap `", to.name, "`, and its ",
+            aside.elements(),
+            " elements are too many to read first. Copy smaller pieces, in an order that is safe.");
     aside.transient = space == Space::Shared;
     context_.note(stmt.location, "`", from.name, "` is read whole before `", to.name,
                   "` is written: the two regions may overlap");
     before.push_back({Copy{std::exchange(source, aside.whole()), aside.whole()}});
   }
 
-  /// The tensors that a loop loads, where it stores to the same memory under another name and
-  /// perhaps in another iteration.
-  [[nodiscard]] Names endangered_by(const Stmt& loop) const {
-    Names tensors;
-    walk(loop, [&](const Stmt& stmt) {
-      const auto* store = stmt.as<Store>();
-      if (store == nullptr || kernel_.buffer(store->buffer).memory == 0) return;
-      const Buffer& to = kernel_.buffer(store->buffer);
-      walk_exprs(loop, [&](const Expr& expr) {
-        if (expr->op != Op::Load || expr->name == to.name) return;
-        const Buffer& from = kernel_.buffer(expr->name);
-        if (may_overlap(from, to) && !(are_same_view(from, to) && expr->operands == store->indices))
-          tensors.insert(from.name);
-      });
-    });
-    return tensors;
-  }
-
   void load_aliases(Stmt& stmt, Block& before) {
-    const Names tensors = endangered_by(stmt);
-    if (tensors.empty()) return;
     Parallel& loop = *stmt.as<Parallel>();
-    int64_t iterations = 1;
-    for (const int64_t extent : loop.shape()) iterations *= extent;
-    require(iterations <= kMostIterations, stmt.location, "this loop overwrites `",
-            *tensors.begin(), "` under another name, and its ", iterations,
-            " iterations are too many to read first. Pass a clone of that tensor.");
     Parallel early{loop.indices};
-    LoadHoister(kernel_, loop, tensors).hoist(loop.body, early.body);
-    context_.note(stmt.location, "this loop loads ", join(tensors),
+    LoadHoister hoister(kernel_, stmt);
+    hoister.hoist(loop.body, early.body);
+    if (hoister.hoisted.empty()) return;
+    context_.note(stmt.location, "this loop loads ", join(hoister.hoisted),
                   " before it stores: the tensors overlap");
     before.push_back({std::move(early)});
   }
@@ -161,6 +204,7 @@ class Reader {
   Kernel& kernel_;
   Context& context_;
   Names divergent_;
+  bool has_aliases_;
 };
 
 }  // namespace

@@ -13,8 +13,9 @@
 namespace tlt {
 
 /// Requires: `hoist_conditions`.
-/// Ensures: no copy or reduction overwrites its own source, and no
+/// Ensures: no copy or reduction overwrites an element that it has yet to read, and no
 /// tile operation or loop changes what its positions, bounds or value are loaded from.
+/// Throws a UserError where loads cannot go first: they are too many, or stand in an inner loop.
 void read_first(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -20,6 +20,7 @@ class Spreader {
 
   void run() {
     if (divergent_.empty()) return;
+    if (!kernel_.thread.empty()) refuse_ambiguous_atomics(kernel_.body);
     spread(kernel_.body);
     for (Buffer& buffer : kernel_.buffers) {
       if (is_array(buffer.name)) buffer.sizes.insert(buffer.sizes.begin(), kernel_.threads);
@@ -70,13 +71,42 @@ class Spreader {
            });
   }
 
+  /// Threads share a tile operation, unless it is on their own variables or each has its own
+  /// target.
+  [[nodiscard]] bool is_shared(const Stmt& stmt) const {
+    const std::vector<const Region*> regions = regions_of(stmt);
+    const auto is_local = [&](const Region* each) { return kernel_.space(*each) == Space::Local; };
+    const auto is_own = [&](const Range& range) {
+      return !kernel_.thread.empty() && intersect(names_in(range.start), divergent_);
+    };
+    return !regions.empty() && std::ranges::none_of(regions, is_local) &&
+           std::ranges::none_of(regions.back()->ranges, is_own);
+  }
+
+  /// Outside parallel loops, an atomic add that is the same in all threads runs once. Where code
+  /// for single threads then uses what it found, its author may have meant one for each.
+  void refuse_ambiguous_atomics(const Block& block) {
+    for (const Stmt& stmt : block) {
+      if (diverges(stmt, divergent_)) {
+        require(
+            !intersect(names_in(stmt), found_), stmt.location,
+            "a single thread uses what an atomic add found, but that add names no thread, so it "
+            "runs once for the block. For one in each thread, put it in a T.Parallel loop. For "
+            "one in all, pass its result through a shared tile.");
+        continue;
+      }
+      if (stmt.as<Parallel>() != nullptr) continue;
+      const auto* store = stmt.as<Store>();
+      if (store != nullptr && !store->previous.empty()) found_.insert(store->previous);
+      if (const auto* let = stmt.as<Let>(); let != nullptr && intersect(names_in(stmt), found_))
+        found_.insert(let->name);
+      for (const Block* inner : blocks_of(stmt)) refuse_ambiguous_atomics(*inner);
+    }
+  }
+
   Stmt in_each_thread(Stmt stmt) {
     const Index thread{kernel_.fresh_name("t"), kernel_.threads};
-    // Threads share a tile operation, unless it is on their own variables.
-    const bool is_shared = std::ranges::none_of(regions_of(stmt), [&](const Region* region) {
-      return kernel_.space(*region) == Space::Local;
-    });
-    if (is_shared) write_out(stmt, Spread::Parallel);
+    if (is_shared(stmt)) write_out(stmt, Spread::Parallel);
     if (auto* loop = stmt.as<Parallel>())
       stmt.node = share_of(std::move(*loop), thread.variable(), kernel_.thread_count());
 
@@ -146,6 +176,7 @@ class Spreader {
   Kernel& kernel_;
   const Target& target_;
   Names divergent_;
+  Names found_;  ///< The results of the block's own atomic adds, and the lets that follow them.
 };
 
 }  // namespace

@@ -5,6 +5,7 @@ Its first argument is the program itself, so a graph needs nothing else to run i
 
 import functools
 import hashlib
+import re
 import urllib.parse
 from collections import OrderedDict
 from typing import Any
@@ -25,7 +26,8 @@ _by_digest: OrderedDict[int, str] = OrderedDict()
 def encode(ir: str) -> str:
     """The operator's first argument. Inductor pastes it into source, so it has no quote in it."""
     program = urllib.parse.quote(ir, safe=" !&()*+,:<=>@[]|")
-    digest = int.from_bytes(hashlib.sha256(ir.encode()).digest()[:8], "little") >> 2
+    hashed = re.sub(r" independent(?= @| while )", "", ir)  # Exports' hashes predate that word.
+    digest = int.from_bytes(hashlib.sha256(hashed.encode()).digest()[:8], "little") >> 2
     _by_digest.pop(digest, None)
     _by_digest[digest] = program
     if len(_by_digest) > _MOST_DIGESTS:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .buffers import Buffer, Element, Region, Span, Tile, allocate, as_region
 from .builder import current
-from .element_copies import copy_elements, disagreement, wide_spans
+from .element_copies import copy_elements, disagreement, fill_elements, wide_spans
 from .errors import TraceError, not_built
 from .expressions import (
     Expr,
@@ -18,7 +18,6 @@ from .expressions import (
     simplified,
     text_of,
 )
-from .loops import parallel_nest
 from .scalars import min
 
 
@@ -63,9 +62,7 @@ def atomic_add(
     elif isinstance(value, Buffer | Region | Element):
         _copy("T.atomic_add", value, dst, is_atomic=True)
     else:
-        region = as_region("T.atomic_add", dst)
-        with parallel_nest(region.shape) as indices:
-            region.element(indices).store(value, "+=")
+        fill_elements("T.atomic_add", as_region("T.atomic_add", dst), value, "+=")
     return None
 
 

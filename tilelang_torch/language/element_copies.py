@@ -1,17 +1,20 @@
-"""Copies that the IR's `copy` cannot express, as loops over their elements."""
+"""Copies and fills that the IR's own cannot express, as loops over their elements."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from .buffers import Buffer, Element, Region, allocate
+from .buffers import Buffer, Element, Region, Span, allocate
 from .builder import current
 from .errors import TraceError, not_built
-from .expressions import Expr, Integer, all_of, is_literal, is_run_time, simplified
+from .expressions import Expr, Integer, Scalar, all_of, is_literal, is_run_time, simplified
 from .loops import parallel_nest, serial_loop
 from .scalars import ceildiv, if_then_else
+from .text import names_in
 
-_PIECE = 64, 8  # Of a run-time extent that overlaps its target: the last one, and any other.
+_MOST_AT_ONCE = 256  # Of an extent that may overlap its target. A longer one goes in pieces,
+_PIECE = 64, 8  # which are this long in the last dimension, and in any other.
 
 
 def wide_spans(region: Region) -> list[int]:
@@ -30,6 +33,7 @@ def disagreement(user: str, source: Region, target: Region) -> str:
 
 
 def copy_elements(user: str, source: Region, target: Region, operator: str) -> None:
+    source, target = _settled(source, target), _settled(target, target)
     from_places, to_places = wide_spans(source), wide_spans(target)
     pairs: list[tuple[Any, Any]] = [
         (source.spans[here].extent, target.spans[there].extent)
@@ -58,23 +62,59 @@ def copy_elements(user: str, source: Region, target: Region, operator: str) -> N
             written.store(value, operator)
 
     if not (extents and _may_overlap(source, target)):
-        with parallel_nest(extents or [1]) as indices:
+        with _nest_over(user, extents or [1], source, target) as indices:
             store(indices, value_at(indices))
         return
     # Code that a single thread may run cannot share a fragment.
-    is_private = bool(current().parallel_loops or current().kernel(user).thread)
+    is_private = bool(current().parallel_loops or current().kernel(user).thread) or _is_local(
+        source
+    )
     with _pieces(user, source, target, extents) as (corner, shape):
         aside = allocate(user, "local" if is_private else "fragment", shape, source.buffer.dtype)
         for is_reading in (True, False):
             with _serial_nest(user, shape) if is_private else parallel_nest(shape) as within:
                 indices = [start + index for start, index in zip(corner, within, strict=True)]
                 held = Element(aside, within)
-                limits = zip(indices, extents, strict=True)
-                with current().branch(all_of([i < n for i, n in limits if is_run_time(n)])):
+                limits = zip(indices, extents, shape, strict=True)
+                with current().branch(all_of([i < n for i, n, size in limits if size is not n])):
                     if is_reading:
                         held.store(value_at(indices))
                     else:
                         store(indices, held)
+
+
+def fill_elements(user: str, region: Region, value: Scalar, operator: str = "=") -> None:
+    value, region = _read_before(value, region), _settled(region, region)
+    with _nest_over(user, region.shape, region) as indices:
+        region.element(indices).store(value, operator)
+
+
+def _read_before(value: Any, target: Region) -> Any:
+    """A scalar, under a name of its own if it is loaded from what a loop is about to write."""
+    is_loaded = isinstance(value, Expr) and _memory_of(target.buffer).name in names_in(value.text)
+    return current().let(value) if is_loaded else value
+
+
+def _settled(region: Region, target: Region) -> Region:
+    """The region, with every bound that is loaded from the target read beforehand."""
+    spans = [Span(*(_read_before(part, target) for part in span)) for span in region.spans]
+    return Region(region.buffer, spans)
+
+
+def _nest_over(
+    user: str, extents: Sequence[Integer], *regions: Region
+) -> AbstractContextManager[list[Expr]]:
+    """Threads share the elements, unless each has a region of its own."""
+    thread, target = current().kernel(user).thread, regions[-1]
+    starts = [span.start for span in target.spans if isinstance(span.start, Expr)]
+    is_own = any(thread in names_in(start.without_lets().text) for start in starts)
+    if not current().parallel_loops and (is_own or any(map(_is_local, regions))):
+        return _serial_nest(user, extents)
+    return parallel_nest(extents)
+
+
+def _is_local(region: Region) -> bool:
+    return region.buffer.scope == "local"
 
 
 def _memory_of(buffer: Buffer) -> Buffer:
@@ -84,6 +124,11 @@ def _memory_of(buffer: Buffer) -> Buffer:
 def _may_overlap(source: Region, target: Region) -> bool:
     if source.buffer is not target.buffer:
         return _memory_of(source.buffer).name is _memory_of(target.buffer).name
+    if all(
+        a.extent is b.extent is None or a.text == b.text
+        for a, b in zip(source.spans, target.spans, strict=True)
+    ):
+        return False  # They are disjoint, or each element goes to its own place.
     for first, second in (source.spans, target.spans), (target.spans, source.spans):
         for (start, extent, _), (later, _, _) in zip(first, second, strict=True):
             gap = simplified(later - start - (1 if extent is None else extent))
@@ -99,21 +144,25 @@ def _pieces(
     """Each piece's corner, and their shape. No piece overwrites the source of a later one."""
     corner: list[Any] = [0] * len(extents)
     shape, places = list(extents), wide_spans(source)
+    is_shift = source.buffer is target.buffer and places == wide_spans(target)
     with ExitStack() as loops:
         for i, extent in enumerate(extents):
-            if not is_run_time(extent):
+            if not is_shift:
+                shape[i] = source.buffer.shape[places[i]] if is_run_time(extent) else extent
                 continue
-            if source.buffer is not target.buffer or places != wide_spans(target):
-                raise not_built(
-                    f"{user} of a run-time extent between `{source}` and `{target}`, which share "
-                    "memory along different dimensions,",
-                    "Copy through another buffer.",
-                )
+            if isinstance(extent, int) and extent <= _MOST_AT_ONCE:
+                continue
             shape[i] = _PIECE[i < len(extents) - 1]
             count = current().let(ceildiv(extent, shape[i]), "pieces")
             step = loops.enter_context(serial_loop(user, 0, count, "piece"))
             moves_up = source.spans[places[i]].start < target.spans[places[i]].start
             corner[i] = if_then_else(moves_up, count - 1 - step, step) * shape[i]
+        if any(map(is_run_time, shape)) or math.prod(shape) > _MOST_AT_ONCE**2:  # type: ignore[operator,arg-type]
+            raise not_built(
+                f"{user} of so much between `{source}` and `{target}`, which share memory along "
+                "different dimensions,",
+                "Copy through another buffer.",
+            )
         yield corner, shape
 
 

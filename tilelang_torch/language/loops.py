@@ -27,6 +27,8 @@ from .text import Name, Text, identifier
 
 _MOST_ITERATIONS = 2**31 - 1
 
+_INDEPENDENT = (" independent",)  # No step of such a loop is meant to see what another stores.
+
 
 def _indices(user: str, extents: Sequence[object]) -> list[Index]:
     return [Index(Name(), as_integer(extent, f"an extent of {user}")) for extent in extents]
@@ -114,7 +116,7 @@ def parallel_nest(
             extent = _bound("T.Parallel", extent)
             piece = builder.kernel("T.Parallel").thread_count if place == len(indices) - 1 else 4
             step = stack.enter_context(
-                serial_loop("T.Parallel", 0, ceildiv(extent, piece), "piece")
+                serial_loop("T.Parallel", 0, ceildiv(extent, piece), "piece", _INDEPENDENT)
             )
             indices[place] = Index(name, piece)
             values[place] += step * piece
@@ -225,7 +227,7 @@ def Persistent(
     rows: Any = math.prod(outer)
     group = columns if group_size is None else group_size
     waves = ceildiv(rows * columns - index, wave_size)
-    with serial_loop("T.Persistent", 0, waves, "wave") as wave:
+    with serial_loop("T.Persistent", 0, waves, "wave", _INDEPENDENT) as wave:
         tile = current().let(wave * wave_size + index, "tile")
         first_column = current().let(tile // (rows * group) * group, "first_column")
         width = min(group, columns - first_column)

@@ -9,9 +9,9 @@ import enum
 from .buffers import Element, Tile, as_region
 from .builder import current
 from .copies import declared, needs_a_loop
+from .element_copies import fill_elements
 from .errors import TraceError, not_built
 from .expressions import Expr, Scalar, text_of
-from .loops import parallel_nest
 from .text import Text
 
 
@@ -46,8 +46,7 @@ def _fill(user: str, tile: object, value: Scalar) -> None:
         return
     region = as_region(user, tile)
     if needs_a_loop(region):
-        with parallel_nest(region.shape) as indices:
-            region.element(indices).store(value)
+        fill_elements(user, region, value)
     else:
         current().emit(user, ("fill ", *region.text, ", ", *text_of(value)), region.store)
     region.buffer.note_fill()

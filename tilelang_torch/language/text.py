@@ -21,7 +21,7 @@ KEYWORDS = frozenset(TYPES) | {
     *("call", "type", "inf", "nan", "true", "false", "min", "max", "abs", "ceildiv", "exp"),
     *("exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "floor", "select", "cast", "reinterpret"),
     *("lowest", "highest", "sigmoid", "erf", "sin", "cos", "pow", "ceil", "round", "trunc"),
-    *("print", "abort"),
+    *("print", "independent", "abort"),
 }
 
 # Words that can end a declaration or a statement, where the next statement's buffer could stand.
