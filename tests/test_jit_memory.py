@@ -250,6 +250,81 @@ def test_a_tile_that_is_read_first_is_zero(place):
     assert (writes(counting(place, 4, 8), never_cleared) == 1).all()
 
 
+@T.macro
+def summed_under_a_condition(tile, x, count):
+    if count == 0:
+        for j in T.Parallel(64):
+            tile[j] += x[j]
+
+
+@T.macro
+def set_in_part(tile, x, count):
+    T.copy(x[0:16], tile[0:16])
+
+
+@T.macro
+def set_by_a_short_loop(tile, x, count):
+    for j in T.Parallel(16):
+        tile[j] = x[j]
+
+
+@T.macro
+def set_under_a_condition(tile, x, count):
+    for j in T.Parallel(64):
+        if j < count + 16:
+            tile[j] = x[j]
+
+
+@T.macro
+def set_in_a_loop_that_never_runs(tile, x, count):
+    for _ in T.serial(count):
+        T.copy(x, tile)
+
+
+@T.macro
+def set_by_halves(tile, x, count):
+    T.copy(x[0:32], tile[0:32])
+    T.copy(x[32:64], tile[32:64])
+
+
+@T.macro
+def set_by_either_branch(tile, x, count):
+    if count == 0:
+        T.copy(x, tile)
+    else:
+        T.fill(tile, 2)
+
+
+@tlt.jit
+def through_a_tile(x, count: T.int32, body):
+    x: T.Tensor((64,))
+    out = T.empty((64,))
+    with T.Kernel(1, threads=64):
+        tile = T.alloc_shared((64,), "float")
+        body(tile, x, count)
+        T.copy(tile, out)
+    return out
+
+
+SET_ELEMENTS = {
+    **{summed_under_a_condition: 64, set_in_part: 16, set_by_a_short_loop: 16},
+    **{set_under_a_condition: 16, set_in_a_loop_that_never_runs: 0},
+}
+
+
+@each("body", list(SET_ELEMENTS))
+def test_what_a_tile_was_not_given_is_zero(body, place):
+    x = torch.ones(64, device=place.device)
+    through_a_tile(7 * x, 0, set_by_halves)  # Leaves its values in the memory.
+    ones = SET_ELEMENTS[body]
+    assert through_a_tile(x, 0, body).tolist() == [1] * ones + [0] * (64 - ones)
+
+
+@each("body", [set_by_halves, set_by_either_branch])
+def test_a_tile_that_is_set_whole_is_not_cleared_first(body):
+    assert "fill tile, 0" not in through_a_tile.get_tir(torch.ones(64), 0, body).ir
+
+
 @each("is_compiled", [False, True])
 @on("cpu", "gpu")
 def test_a_workspace_and_the_gaps_in_a_result_are_zero(is_compiled, place):

@@ -245,12 +245,12 @@ def test_tile_statements():
         T.atomic_add(y[n], r[0])
         T.clear(c[0, 2:])
 
-    assert trace(body)[3] == "fill r, 0"  # Its first use reads it.
-    assert trace(body)[6:] == lines("""
+    assert trace(body)[5:] == lines("""
         copy x[1, start +: (start + 8) - start, 0 +: 32] -> a
         copy a -> x[n, 8 +: 8, 0 +: 32]
         copy x[0 +: 2, 5, 0 +: 4] -> x[2 +: 2, 6, 0 +: 4]
         gemm a, a -> c transpose_b clear split rows
+        fill r, 0
         reduce absmax c -> r along 1 accumulate
         copy r -> y[n +: 8] atomic
         y[n] += r[0]

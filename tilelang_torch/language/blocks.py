@@ -155,6 +155,7 @@ class KernelBlock(Block):
         self.conditions: list[Expr] = []
         self.band: Text = ()
         self.buffers = Block()
+        self.shapes: dict[Name, Sequence[Integer]] = {}  # Of those buffers.
         self.add(self.buffers)
 
     def header(self) -> Text:

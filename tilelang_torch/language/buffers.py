@@ -245,6 +245,7 @@ def declare(user: str, buffer: Buffer) -> None:
     kernel = builder.kernel(user)
     buffer.declared = builder.line(buffer.declaration)
     kernel.buffers.add(buffer.declared)
+    kernel.shapes[buffer.name] = buffer.shape
     kernel.names.append(buffer.name)
 
 

@@ -7,6 +7,8 @@ A store sets a whole tensor if each index counts through its dimension, as a num
     }
 """
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,14 +49,66 @@ def _uses(kernel: KernelBlock) -> dict[Name, list[_Use]]:
     return uses
 
 
-def clear_tiles_read_first(kernel: KernelBlock) -> None:
-    """Fills with zeros each buffer on chip whose first use, under no condition, reads it."""
+def clear_tiles_read_unset(kernel: KernelBlock) -> None:
+    """Fills with zeros each buffer on chip that a read may find unset, in whole or in part.
+
+    The fill comes as late as it can outside every loop, so that tiles still share memory.
+    """
     uses = _uses(kernel)
-    for declaration in kernel.buffers.body[::-1]:
-        if isinstance(declaration, Line) and (name := next(names_in(declaration.text))) in uses:
-            store, around = uses[name][0]
-            if store is None and not any(block.keyword in ("if", "else") for block in around):
-                kernel.body.insert(1, Line(("fill ", name, ", 0"), declaration.location))
+    for name, shape in kernel.shapes.items():
+        size = math.prod(each for each in shape if isinstance(each, int))
+        if _is_read_unset(uses.get(name, ()), size):
+            place, first = next(
+                (place, line)
+                for place, statement in enumerate(kernel.body[1:], 1)
+                for line in statement.lines(0)
+                if name in line.text
+            )
+            kernel.body.insert(place, Line(("fill ", name, ", 0"), first.location))
+
+
+def _is_read_unset(uses: Sequence[_Use], size: int) -> bool:
+    """Stores that are enough for `size` elements are taken to set different ones."""
+    stores: list[tuple[Store, tuple[Block, ...]]] = []
+    entered: set[Block] = set()
+    for store, around in uses:
+        if store:
+            stores.append((store, around))
+            entered.update(around)
+            continue
+        reached = (
+            _most_set(each, blocks)
+            for each, blocks in stores
+            if all(block in around or _surely_stores(block, entered) for block in blocks)
+        )
+        if all(total < size for total in itertools.accumulate(reached)):
+            return True
+    return False
+
+
+def _surely_stores(block: Block, with_stores: set[Block]) -> bool:
+    """It runs at least once, or is one of two branches that both store."""
+    if block.keyword == "if":
+        return block.otherwise in with_stores
+    if block.keyword == "else":
+        return any(each.otherwise is block for each in with_stores)
+    counts = [count for _, count in _indices(block)]
+    return all(isinstance(x, int) and x > 0 for x in counts) if counts else not block.keyword
+
+
+def _most_set(store: Store, around: Sequence[Block]) -> float:
+    """The number of elements. There is no bound if a thread's index or data choose them."""
+    counts = dict(index for block in around for index in _indices(block))
+    terms = [term for start, _ in store.ranges for term in terms_of(start)]
+    factors = [counts.get(name) for name in {name for term in terms for name in names_in(term)}]
+    factors += [extent for _, extent in store.ranges]
+    return math.prod(each if isinstance(each, int) else math.inf for each in factors)
+
+
+def _indices(block: Block) -> list[Index]:
+    if isinstance(block, ParallelLoop):
+        return block.indices
+    return [block.index] if isinstance(block, SerialLoop) and block.index else []
 
 
 def overwritten(

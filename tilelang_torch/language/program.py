@@ -10,7 +10,7 @@ from typing import Any, overload
 from .builder import Builder, building, tracing
 from .errors import TraceError
 from .expressions import Expr, TypeConstant
-from .first_uses import clear_tiles_read_first, overwritten
+from .first_uses import clear_tiles_read_unset, overwritten
 from .frame import Frame
 from .parameters import Assertion, Parameter, declare_parameter
 from .rewrite import rewrite
@@ -79,7 +79,7 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
     if not builder.kernels:
         raise TraceError(f"`{builder.name}` launches nothing. Add `with T.Kernel(...)`.")
     for kernel in builder.kernels:
-        clear_tiles_read_first(kernel)
+        clear_tiles_read_unset(kernel)
     shapes = {each.handle: each.shape for each in builder.parameters if each.shape}
     return PrimFunc(
         builder.name,
