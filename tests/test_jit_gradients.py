@@ -87,6 +87,14 @@ def test_a_parameter_may_be_updated_but_not_from_another(place):
     assert not parameter.any()
 
 
+def test_an_optimiser_may_update_a_view_of_a_parameter(place):
+    parameter = torch.ones(36, device=place.device, requires_grad=True)
+    accumulate(parameter.view(3, 12), ones(place), -1)
+    assert parameter.is_leaf and not parameter.any()
+    with pytest.raises(RuntimeError, match="writes to a leaf"):
+        accumulate(parameter.view(3, 12), ones(place, requires_grad=True), 1)
+
+
 @each("form", [as_it_is, compiled, exported])
 def test_a_graph_that_writes_to_a_saved_tensor_is_noticed(form, place):
     total = ones(place)

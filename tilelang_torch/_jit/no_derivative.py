@@ -30,16 +30,23 @@ def sources(read: Sequence[Tensor], written: Sequence[Tensor]) -> list[Tensor]:
         return []
     found = [each for each in (*read, *written) if each.requires_grad]
     # A step of an optimiser leaves each parameter a leaf, and so loses no gradient.
-    if all(each.is_leaf and any(each is other for other in written) for each in found):
+    updated = {id(each) for each in map(_parameter_of, written) if each is not None}
+    if all(id(_parameter_of(each)) in updated for each in found):
         return []
-    for each in written:
-        base = each if each._base is None else each._base
-        if base.requires_grad and base.is_leaf:
-            raise RuntimeError(
-                "a kernel writes to a leaf tensor that requires grad, and reads another tensor "
-                "that does. Call it under torch.no_grad()."
-            )
+    if updated:
+        raise RuntimeError(
+            "a kernel writes to a leaf tensor that requires grad, and reads another tensor "
+            "that does. Call it under torch.no_grad()."
+        )
     return found
+
+
+def _parameter_of(tensor: Tensor) -> Tensor | None:
+    """The leaf that requires grad, if the tensor is one or a view of one."""
+    for each in (tensor._base, tensor):
+        if each is not None and each.requires_grad and each.is_leaf:
+            return each
+    return None
 
 
 def mark(written: Sequence[Tensor], sources: Sequence[Tensor], name: str) -> None:
