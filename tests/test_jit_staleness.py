@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import sys
+import threading
 import types
 import weakref
 
@@ -143,6 +144,35 @@ def a_default():
     return read, lambda value: setattr(read, "__defaults__", (value,))
 
 
+def a_threads_own():
+    local = threading.local()
+    local.gain = 2.0
+    return lambda: local.gain, setter(local, "gain")
+
+
+def a_bound_getter():
+    table = {"gain": 2.0}
+    return functools.partial(table.get, "gain"), functools.partial(table.__setitem__, "gain")
+
+
+def a_weak_reference():
+    settings = Settings(2.0)
+    reference = weakref.ref(settings)
+    return lambda: reference().gain, setter(settings, "gain")
+
+
+def a_scheduler():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=2.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=1.0)
+
+    def write(value):
+        optimizer.param_groups[0]["lr"] = value
+        optimizer.step()
+        scheduler.step()
+
+    return lambda: scheduler.get_last_lr()[0], write
+
+
 def containers():
     table = {"layers": [(1, {"gain": 2.0})]}
     inner = table["layers"][0][1]
@@ -236,7 +266,8 @@ SOURCES = [
     *(a_replaced_helper, a_default, containers, an_instance_that_hides_its_class, a_base_class),
     *(a_property_of_a_slot, a_callable_object, a_constructor, a_name_that_is_put_together),
     *(an_attribute_that_appears, a_dataclass_as_a_dictionary, a_member_of_an_enumeration),
-    *(a_buffer_of_a_layer, a_large_tensor, the_environment),
+    *(a_buffer_of_a_layer, a_large_tensor, the_environment, a_threads_own, a_bound_getter),
+    *(a_weak_reference, a_scheduler),
 ]
 
 
@@ -362,6 +393,20 @@ def test_objects_that_cannot_be_inspected_are_known_by_identity(traces):
     odd.append(odd)
     kernel = eager(lambda: len(odd))
     assert [kernel(torch.ones(8))[0], kernel(torch.ones(8))[0], len(traces)] == [5, 5, 1]
+
+
+def test_a_log_that_the_function_only_adds_to_starts_no_trace():
+    log = []
+    kernel = eager(lambda: log.append("traced") or 2.0)
+    for _ in range(3):
+        kernel(torch.ones(8))
+    assert len(log) == 1
+
+
+def test_a_list_that_the_function_adds_to_and_reads_is_followed():
+    log = []
+    kernel = eager(lambda: log.append("traced") or len(log))
+    assert [kernel(torch.ones(8))[0] for _ in range(3)] == [1, 2, 3]
 
 
 def test_a_mutable_setting(traces):

@@ -16,12 +16,15 @@ import functools
 import operator
 import os
 import sys
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import is_dataclass
 from types import (
+    BuiltinMethodType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
@@ -62,11 +65,13 @@ _GETTERS = (
 _REFLECTIVE = frozenset(
     {"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "globals", "eval"}
 )
+_NAMESPACES = (SimpleNamespace, argparse.Namespace, threading.local)
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 _NEVER_READ = frozenset(
     {"__setattr__", "__delattr__", "__del__", "__init_subclass__", "__repr__", "__deepcopy__"}
 )
 _METADATA = frozenset({"shape", "dtype", "device", "ndim", "dim", "size", "stride", "numel"})
+_ADDITIONS = frozenset({"append", "appendleft", "extend", "add"})
 _MOST_COMPARED_ELEMENTS = 256
 _MISSING = object()
 
@@ -145,12 +150,14 @@ class _Walk:
 
     def _visit_object(self, variable: str, value: Any, name: str | None) -> None:
         checks = self.checks
+        uses = self._uses.get(name, {WHOLE}) if name else {WHOLE}
+        if type(value) in (list, set, deque) and uses <= _ADDITIONS and not self._is_reflective:
+            return None  # A log, which each trace changes and none reads.
         if id(value) in self.variables:
             checks.require(f"{variable} is {self.variables[id(value)]}")
         else:
             self.variables[id(value)] = variable
             self._identify(variable, value)
-        uses = self._uses.get(name, {WHOLE}) if name else {WHOLE}
         if isinstance(value, Tensor):
             return self._enter_tensor(variable, value, uses)
         is_whole = WHOLE in uses or WHOLE in self._uses.get("self", ())
@@ -186,6 +193,10 @@ class _Walk:
         elif kind is MethodType:
             self._follow(f"{variable}.__func__")
             self._follow(f"{variable}.__self__", "self")
+        elif kind is BuiltinMethodType and is_container(value.__self__):
+            self._follow(f"{variable}.__self__")
+        elif kind is weakref.ref:
+            self._follow(f"{variable}()")
         elif isinstance(value, functools.partial | functools.partialmethod):
             self._follow(f"({variable}.func, {variable}.args, {variable}.keywords)")
         elif isinstance(value, type):
@@ -275,14 +286,13 @@ class _Walk:
     def _enter_object(self, variable: str, value: Any, is_whole: bool) -> None:
         checks, kind = self.checks, type(value)
         is_own = is_users(value if isinstance(value, ModuleType) else kind)
-        is_open = (
-            is_own or isinstance(value, SimpleNamespace | argparse.Namespace) or is_dataclass(kind)
-        )
+        is_open = is_own or isinstance(value, _NAMESPACES) or is_dataclass(kind)
         if is_users(kind):
             checks.require(f"type({variable}) is {checks.constant(kind)}")
             if self._is_new(id(kind), is_whole, "of an instance"):
                 self._enter_class(checks.constant(kind), kind, is_whole)
-        namespace = vars(value) if kind.__dictoffset__ or "__dict__" in dir(kind) else {}
+        has_dictionary = kind.__dictoffset__ or "__dict__" in dir(kind) or kind is threading.local
+        namespace = vars(value) if has_dictionary else {}
         slots = {
             name
             for base in kind.__mro__
@@ -294,6 +304,8 @@ class _Walk:
             names |= {"__getattr__"} & namespace.keys() if is_own else set()
         elif not is_own:
             names |= _CALLBACKS | (self._mentions.words & namespace.keys())  # As in `get("name")`.
+        if not isinstance(value, ModuleType):
+            names |= _read_by_methods(kind, self._wanted) & namespace.keys()
         if is_record(kind) or (is_open and self._is_reflective):
             names |= slots | (set(namespace) if is_record(kind) else _public_data(namespace))
             self._follow(f"len(getattr({variable}, '__dict__', ()))")
@@ -333,6 +345,17 @@ def _is_computed_setting(value: object, name: str) -> bool:
     if owner is None or is_users(owner) or callable(vars(owner).get(name)):
         return False
     return type(_attribute(value, name)) in PLAIN_TYPES
+
+
+def _read_by_methods(kind: type, names: Set[str]) -> set[str]:
+    """What a library's methods of these names mention, as `get_last_lr` does `_last_lr`."""
+    methods = (vars(base)[name] for base in kind.__mro__ for name in names & vars(base).keys())
+    return {
+        name
+        for method in methods
+        if isinstance(method, FunctionType) and not is_users(method)
+        for name in method.__code__.co_names
+    }
 
 
 def _are_plain(items: Collection[object]) -> bool:
