@@ -210,7 +210,13 @@ def test_a_policy_that_saves_attention_saves_ours(place, operator, how):
     with tlt.enabled():
         least, expected = launches_and_gradient(place, unwrapped)
     if how == "compiled":
-        wrap = torch.compile(wrap, backend="aot_eager", fullgraph=True)
+        # On a GPU, a compiled checkpoint draws from a generator of its own.
+        saving_nothing, wrap = (
+            torch.compile(each, backend="aot_eager", fullgraph=True)
+            for each in (selective([]), wrap)
+        )
+        with tlt.enabled():
+            _, expected = launches_and_gradient(place, saving_nothing)
     with reported() if how == "lowered" else tlt.enabled():
         wrap = passes_only(wrap, fallback_random=True) if how == "lowered" else wrap
         launches, result = launches_and_gradient(place, wrap)

@@ -1,5 +1,6 @@
 """The switch that brings PyTorch's own attention calls to our kernels."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,7 +64,7 @@ def _switch_to(options: Options | None) -> None:
 def _comply() -> None:
     """Installs and removes what the switch now calls for."""
     global _verification
-    asked = _asked_by(_switch.innermost(_switch.blocks))
+    asked = _asked_by(_switch.innermost(_without_those_that_wait(_switch.blocks)))
     _switch.is_unanimous = all(asked) and _switch.without_a_block() is not None
     if any(asked) and not _switch.is_routed:
         _routing.push(_routes.install())
@@ -80,6 +81,23 @@ def _comply() -> None:
     elif _verification is not None and not verifies:
         _verification.close()
         _verification = None
+
+
+def _without_those_that_wait(blocks: tuple[Block, ...]) -> list[Block]:
+    """A GPU's backward runs on a thread of autograd's, while its caller waits.
+
+    A recomputation there is as good as inside the caller's blocks, and must overrule them as it
+    does on a CPU, since compiled code is shared by all threads.
+    """
+    in_regions = {block.thread for block in blocks if block.is_region}
+    others = {block.thread for block in blocks} - in_regions
+    frames = sys._current_frames() if in_regions and others else {}
+    waiting = {
+        thread
+        for thread in others & frames.keys()
+        if frames[thread].f_code.co_name == "_engine_run_backward"
+    }
+    return [block for block in blocks if block.thread not in waiting]
 
 
 def _asked_by(innermost: dict[int, Block]) -> list[Options | None]:

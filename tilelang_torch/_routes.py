@@ -38,6 +38,14 @@ def install() -> ExitStack:
         return undo.pop_all()
 
 
+def register(
+    library: torch.library.Library, operator: Any, kernel: Any, key: str, with_keyset: bool = False
+) -> None:
+    """For a kernel that may be removed while another thread is in it."""
+    library.impl(operator, kernel, key, with_keyset=with_keyset)
+    _recent_kernels.append(torch.library.get_kernel(operator, key))
+
+
 def is_tracing() -> bool:
     """Of this thread, unlike `torch.compiler.is_compiling()`."""
     return torch._guards.TracingContext.try_get() is not None
@@ -94,16 +102,14 @@ def _route_eager_code(undo: ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
 
-    def register(operator: Any, kernel: Any, key: str, with_keyset: bool = False) -> None:
-        library.impl(operator, kernel, key, with_keyset=with_keyset)
-        _recent_kernels.append(torch.library.get_kernel(operator, key))
-
     for key in _DISPATCH_KEYS:
-        register(aten_attention, _attention, key)
+        register(library, aten_attention, _attention, key)
 
     # In evaluation, MultiheadAttention and TransformerEncoderLayer call fused operators.
     for operator in _fast_paths.OPERATORS:
-        register(operator, partial(_fused_module, operator), _BEFORE_THE_BACKEND.name, True)
+        register(
+            library, operator, partial(_fused_module, operator), _BEFORE_THE_BACKEND.name, True
+        )
 
     # Two subclasses take the call before the dispatcher sees it.
     biased_attention = CausalBias._dispatch

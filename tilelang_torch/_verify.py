@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import _references
 from ._operators.attention import composite_flash_attn, flash_attn, flash_attn_forward, named
+from ._routes import register
 from ._state import stats
 
 # Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.
@@ -30,9 +31,11 @@ def new_kernels() -> Iterator[None]:
     passed: set[object] = set()
     library = torch.library.Library("tilelang", "IMPL")
     try:
-        library.impl(flash_attn, composite_flash_attn, _KEY.name)  # So that the seed is seen.
+        register(library, flash_attn, composite_flash_attn, _KEY.name)  # So that the seed is seen.
         for operator in _references.REFERENCES:
-            library.impl(operator, partial(_run, operator, passed), _KEY.name, with_keyset=True)
+            register(
+                library, operator, partial(_run, operator, passed), _KEY.name, with_keyset=True
+            )
         yield
     finally:
         library._destroy()
