@@ -96,14 +96,16 @@ def test_attention_is_right_in_the_last_rows_of_huge_queries(place, shape):
 
 @on("gpu")
 def test_training_is_right_in_the_last_head_of_huge_tensors(place):
-    need(place, 48)
-    x = huge(place, 257, 64, 1024, 128)
+    need(place, 52)
+    x, grad_out = huge(place, 257, 64, 1024, 128), huge(place, 257, 64, 1024, 128)
 
     inputs = [x.detach().requires_grad_() for _ in "qkv"]
     out = flash_attn(*inputs, is_causal=True)
-    results = [each[-1:, -1:] for each in (out.detach(), *torch.autograd.grad(out, inputs, x))]
+    results = [
+        each[-1:, -1:] for each in (out.detach(), *torch.autograd.grad(out, inputs, grad_out))
+    ]
     last, plain = x[-1:, -1:], partial(plain_attention, is_causal=True)
-    check_with_gradients(results, plain, plain, (last, last, last), last)
+    check_with_gradients(results, plain, plain, (last, last, last), grad_out[-1:, -1:])
 
 
 @on("gpu")

@@ -11,8 +11,10 @@ import torch
 
 import tilelang_torch as tlt
 from helpers import check_gemm, each, flash_attn, gemm, on, output_of, start_script
+from oracle import check_with_gradients
 from tilelang_torch import _compiler, _ranking, _tune, _tuning_file
 from tilelang_torch.__main__ import main
+from tilelang_torch._formulas import plain_attention
 
 VERSION_1 = Path(__file__).parent / "data/tuning_version_1.json"
 PROCESSORS = {"sm_90a": 132, "gfx942": 304, "gfx90a": 110, "gfx950": 256, "avx2": 8}
@@ -229,9 +231,9 @@ def test_a_backward_tile_of_any_height_sees_large_shifts(place, block_m, queries
     backward = partial(
         torch.ops.tilelang.flash_attn_backward, q, q, k, v, *results, *options, False, False
     )
-    expected = backward()[:3]
     _ranking.task_of(backward).adopt({"block_m": block_m, "block_n": 64, "threads": 128})
-    torch.testing.assert_close(backward()[:3], expected, rtol=0.02, atol=0.02)
+    plain = partial(plain_attention, attn_mask=mask)
+    check_with_gradients((results[0], *backward()[:3]), plain, plain, (q, k, v), q)
 
 
 ABSENT = object()
