@@ -15,6 +15,8 @@ from seed_workers import run_command
 from tilelang_torch import _compiler, _ranking
 from tilelang_torch._jit import launch
 
+UNOPTIMIZED = {"optimizes": False}
+
 
 def trial_of(options):
     trial = _compiler.Trial()
@@ -37,11 +39,19 @@ def results_of(program, place, options):
     return [storage.cpu().double() for storage in storages]
 
 
-def source_of(program, target):
+def source_of(program, target, options=None):
     tensors = [tensor.view_of(program.storages) for tensor in program.tensors]
-    with trial_of(program.options):
+    with trial_of(options or program.options):
         specialization = _compiler.UserProgram(program.ir).specialization(tensors, [], [])
     return _compiler.sources(program.ir, specialization, target)[0]
+
+
+def is_optimized(program, place):
+    """False if the kernel is the same without optimisations, as it often is on a CPU."""
+    if place.name != "cpu" or len(program.tensors) > len(program.storages):
+        return True
+    target = _compiler.host_target()[0]
+    return source_of(program, target) != source_of(program, target, UNOPTIMIZED)
 
 
 def lacks_shared_memory(error):
@@ -51,7 +61,7 @@ def lacks_shared_memory(error):
 def check_seed(place, seed, note=print):
     """Raises at a wrong result. A target may refuse a program for want of shared memory."""
     program = draw_program(seed)
-    for options in (program.options, {"optimizes": False}):
+    for options in [program.options] + [UNOPTIMIZED] * is_optimized(program, place):
         note(f"seed {seed}, under {options}")
         try:
             results = results_of(program, place, options)

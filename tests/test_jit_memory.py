@@ -78,6 +78,24 @@ def test_a_pipelined_product_of_fewer_heads_than_its_tile_has(place):
     assert torch.equal(products(q, k), expected)
 
 
+def test_a_smaller_source_fills_the_start_of_its_target_and_a_halo_reads_zeros(place):
+    @tlt.jit
+    def copies(x, out):
+        x: T.Tensor((64,))
+        out: T.Tensor((3, 16))
+        with T.Kernel(1):
+            tile = T.alloc_shared(8, "float")
+            T.copy(x[-1:7], tile)
+            T.copy(tile, out[0, 2:])
+            T.copy(x[0:4], out[1, :])
+            T.atomic_add(out[2, :], tile)
+
+    out = torch.full((3, 16), 9.0, device=place.device)
+    copies(counting(place, 64), out)
+    expected = [9, 9, *range(8)], [1, 2, 3, 4], range(9, 17)
+    assert out.tolist() == [[*row, *[9] * (16 - len(row))] for row in expected]
+
+
 @tlt.jit
 def traced(x, y, body):
     x: T.Tensor((64,))
@@ -92,11 +110,7 @@ def traced(x, y, body):
     [
         (lambda x, y, tile, other: T.copy(x[0:48], tile), r"\(48,\), but `tile` has \(32,\)"),
         (lambda x, y, tile, other: T.copy(x, tile[0:16]), "Make the two agree"),
-        (lambda x, y, tile, other: T.copy(tile, y[0:48]), "Make the two agree"),
-        (lambda x, y, tile, other: T.atomic_add(y[0:48], tile), "Make the two agree"),
         (lambda x, y, tile, other: T.copy(x[0:16], y[0:8]), "Make the two agree"),
-        (lambda x, y, tile, other: T.copy(x[0:8], y[0:16]), "Make the two agree"),
-        (lambda x, y, tile, other: T.copy(tile[0:16], other), "Make the two agree"),
         (lambda x, y, tile, other: T.copy(tile[0:16], other[0:8]), "Make the two agree"),
         (lambda x, y, tile, other: T.fill(tile, x[-1]), "do not count from the end"),
         (lambda x, y, tile, other: T.copy(x[-32:], tile), "do not count from the end"),
@@ -322,7 +336,7 @@ def test_what_a_tile_was_not_given_is_zero(body, place):
 
 @each("body", [set_by_halves, set_by_either_branch])
 def test_a_tile_that_is_set_whole_is_not_cleared_first(body):
-    assert "fill tile, 0" not in through_a_tile.get_tir(torch.ones(64), 0, body).ir
+    assert "fill tile, (0)" not in through_a_tile.get_tir(torch.ones(64), 0, body).ir
 
 
 @each("is_compiled", [False, True])

@@ -26,6 +26,19 @@ def test_the_quotient_of_an_integer_with_one_value(place, blocks, length):
     assert found == [min((block + 1) * 128, length) // 64 for block in range(blocks)]
 
 
+def test_a_quotient_is_rounded_up_at_the_end_of_its_type(place):
+    @tlt.jit
+    def quotients(x):
+        x: T.Tensor((2,), T.int32)
+        out = T.empty((2,), T.int32)
+        with T.Kernel(1):
+            out[0], out[1] = T.ceildiv(x[0], 64), T.ceildiv(7, x[1])
+        return out
+
+    x = torch.tensor([2**31 - 1, -2], dtype=torch.int32, device=place.device)
+    assert quotients(x).tolist() == [2**25, -3]
+
+
 @each("reads_back", [False, True])
 @on("cpu", "gfx942", "sm_90a", "sm_80", "gpu")
 def test_a_running_maximum_that_only_some_warps_pass(place, reads_back):

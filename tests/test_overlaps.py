@@ -57,6 +57,102 @@ def test_no_block_overwrites_what_another_has_still_to_read(place, compiled):
     assert torch.equal(x, expected)
 
 
+def reverse_in_a_branch(x, out, n):
+    with T.Kernel(4) as block:
+        for i in T.Parallel(250):
+            if block * 250 + i == 0:
+                out[0] = x[999]
+            else:
+                out[block * 250 + i] = x[999 - block * 250 - i]
+
+
+def reverse_at_run_time(x, out, n):
+    with T.Kernel(1):
+        for i in T.Parallel(n):
+            out[i] = x[n - 1 - i]
+
+
+def reverse_both_halves(x, out, n):
+    with T.Kernel(1):
+        for i in T.Parallel(250):
+            for v in T.vectorized(2):
+                out[2 * i + v] = x[999 - 2 * i - v]
+                out[500 + 2 * i + v] = x[499 - 2 * i - v]
+
+
+def reverse_persistently(x, out, n):
+    with T.Kernel(2) as block:
+        for tile in T.Persistent([8], 2, block):
+            for i in T.Parallel(125):
+                out[tile * 125 + i] = x[999 - tile * 125 - i]
+
+
+def reverse_by_a_variable(x, out, n):
+    with T.Kernel(4) as block:
+        start, held = T.alloc_var("int32", init=block * 250), T.alloc_fragment(250, "float")
+        for i in T.Parallel(250):
+            held[249 - i] = x[start + i]
+        start = 750 - block * 250
+        for i in T.Parallel(250):
+            out[start + i] = held[i]
+
+
+REVERSALS = [
+    *(reverse_in_a_branch, reverse_at_run_time, reverse_both_halves),
+    *(reverse_persistently, reverse_by_a_variable),
+]
+
+
+@each("body", REVERSALS)
+def test_an_input_is_read_first_however_the_program_is_spelt(place, body):
+    traced = T.macro(body)
+
+    @tlt.jit
+    def reverse(x, out, n: T.int32):
+        x: T.Tensor((1000,), T.float32)
+        out: T.Tensor((1000,), T.float32)
+        traced(x, out, n)
+
+    x = torch.arange(1000.0, device=place.device)
+    reverse(x, x, 1000)
+    assert x.tolist() == list(range(999, -1, -1))
+
+
+def test_a_loops_condition_sees_its_body_under_another_name(place):
+    @tlt.jit
+    def count_up(x, out):
+        x: T.Tensor((2,), T.int32)
+        out: T.Tensor((2,), T.int32)
+        with T.Kernel(1):
+            count = T.alloc_var("int32")
+            while x[0] < 5 and count < 100:
+                count += 1
+                out[0] = out[1] = count
+
+    x = torch.zeros(2, dtype=torch.int32, device=place.device)
+    count_up(x, x)
+    assert x.tolist() == [5, 5]
+
+
+def test_loads_that_cannot_go_first_are_refused():
+    @tlt.jit
+    def smooth(x, out):
+        x: T.Tensor((3, 200), T.float32)
+        out: T.Tensor((3, 200), T.float32)
+        with T.Kernel(1):
+            for row in T.serial(3):
+                for i in T.Parallel(200):
+                    total = T.alloc_var("float32")
+                    for k in T.serial(3):
+                        total += x[row, i + k - 1]
+                    out[row, i] = total
+
+    x = torch.ones(3, 200)
+    with pytest.raises(RuntimeError, match="such as a clone of `x`"):
+        smooth(x, x)
+    assert x.sum() == 600
+
+
 def test_a_loop_reads_before_it_writes_under_another_name(place):
     @tlt.jit
     def reverse_rows(x, out):
@@ -143,7 +239,56 @@ def test_a_copy_between_tensors_keeps_to_its_rows(place):
     assert out[:, 0].tolist() == [1] * 5 + [7] * 11
 
 
+def test_a_run_time_copy_reads_its_bounds_and_a_fill_its_value_first(place):
+    @tlt.jit
+    def strip(queue):
+        queue: T.Tensor((2, 400), T.int32)
+        with T.Kernel(1):
+            T.copy(queue[0, 1 : 1 + queue[0, 0]], queue[0, 0 : queue[0, 0]])
+            T.fill(queue[1, 0 : queue[1, 0]], queue[1, 3] + 1)
+
+    queue = torch.arange(300, 700, dtype=torch.int32, device=place.device).repeat(2, 1)
+    strip(queue)
+    rest = [*range(600, 700)]
+    assert queue.tolist() == [[*range(301, 601), *rest], [304] * 300 + rest]
+
+
+@each("through", ["a slice", "a view", "a local"])
+def test_each_thread_copies_all_of_its_own_row(place, through):
+    @tlt.jit
+    def rows(x, n: T.int32):
+        x: T.Tensor((128, 16), T.float32)
+        out = T.empty((128, 16), T.float32)
+        with T.Kernel(1):
+            thread, own = T.get_thread_binding(), T.alloc_local(16, "float")
+            if through == "a local":
+                T.copy(x[thread, 0:n], own[0:n])
+                T.copy(own, out[thread, :])
+            else:
+                T.copy((T.view(x) if through == "a view" else x)[thread, :], out[thread, :])
+        return out
+
+    x = torch.randn(128, 16).to(place.device)
+    assert torch.equal(rows(x, 16), x)
+
+
 # ---- Two steps, or two threads ----
+
+
+def test_the_last_step_that_matches_has_the_last_word(place):
+    @tlt.jit
+    def last_match(x):
+        x: T.Tensor((4, 256), T.int32)
+        out = T.empty((1,), T.int32)
+        with T.Kernel(1, threads=256):
+            for step in T.serial(4):
+                for i in T.Parallel(256):
+                    if x[step, i] == 1:
+                        out[0] = step
+        return out
+
+    x = torch.nn.functional.one_hot(torch.tensor([255, 130, 70, 0]), 256)
+    assert last_match(x.to(place.device, torch.int32)).item() == 3
 
 
 def test_the_later_of_two_steps_has_the_last_word(place):
@@ -193,3 +338,16 @@ def test_an_atomic_add_outside_parallel_loops_runs_once_for_the_block(place):
     counter = torch.zeros(1, dtype=torch.int32, device=place.device)
     assert take_turns(counter).tolist() == [[turn] * 200 for turn in range(10)]
     assert counter.item() == 10
+
+
+def test_an_atomic_add_that_may_be_meant_for_each_thread_is_refused():
+    @tlt.jit
+    def tickets(counter):
+        counter: T.Tensor((1,), T.int32)
+        out = T.empty((128,), T.int32)
+        with T.Kernel(1):
+            out[T.get_thread_binding()] = T.atomic_add(counter[0], 1, return_prev=True)
+        return out
+
+    with pytest.raises(RuntimeError, match="runs once for the block"):
+        tickets(torch.zeros(1, dtype=torch.int32))

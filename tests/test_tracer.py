@@ -250,7 +250,7 @@ def test_tile_statements():
         copy a -> x[n, 8 +: 8, 0 +: 32]
         copy x[0 +: 2, 5, 0 +: 4] -> x[2 +: 2, 6, 0 +: 4]
         gemm a, a -> c transpose_b clear split rows
-        fill r, 0
+        fill r, (0)
         reduce absmax c -> r along 1 accumulate
         copy r -> y[n +: 8] atomic
         y[n] += r[0]

@@ -5,6 +5,7 @@
 
 #include "analysis/divergence.h"
 #include "analysis/effects.h"
+#include "ir/printer.h"
 #include "support/error.h"
 
 namespace tlt {

@@ -19,6 +19,8 @@ from . import no_derivative
 
 run_program = torch.ops.tilelang._run_program.default
 
+# What the tracer adds to a program that the exports which hold a hash did not have.
+_NOT_HASHED = re.compile(r" independent(?= @| while )|^ *fill \w+, \(0\) .*\n", re.MULTILINE)
 _MOST_DIGESTS = 4096
 _by_digest: OrderedDict[int, str] = OrderedDict()
 
@@ -26,7 +28,7 @@ _by_digest: OrderedDict[int, str] = OrderedDict()
 def encode(ir: str) -> str:
     """The operator's first argument. Inductor pastes it into source, so it has no quote in it."""
     program = urllib.parse.quote(ir, safe=" !&()*+,:<=>@[]|")
-    hashed = re.sub(r" independent(?= @| while )", "", ir)  # Exports' hashes predate that word.
+    hashed = _NOT_HASHED.sub("", ir)
     digest = int.from_bytes(hashlib.sha256(hashed.encode()).digest()[:8], "little") >> 2
     _by_digest.pop(digest, None)
     _by_digest[digest] = program

@@ -134,8 +134,13 @@ class Buffer:
             return Span(self._from_the_start(at))
         if index.step is not None and not is_literal(index.step, 1):
             raise not_built(f"a slice of `{self}` with step {index.step}", "Use T.Parallel.")
-        start = 0 if index.start is None else self._from_the_start(as_integer(index.start, role))
-        stop = size if index.stop is None else self._from_the_start(as_integer(index.stop, role))
+        start: Any = 0 if index.start is None else as_integer(index.start, role)
+        stop: Any = size if index.stop is None else as_integer(index.stop, role)
+        self._from_the_start(stop)
+        # A halo starts before its tensor. Counted from the end, that slice would be empty.
+        overlap = simplified(stop - start - size)
+        if index.stop is None or (isinstance(overlap, int) and overlap > 0):
+            self._from_the_start(start)
         extent = stop if is_literal(start, 0) else stop - start
         if isinstance(length := simplified(extent), int) and length <= 0:
             raise TraceError(f"`{self}[{start}:{stop}]` is empty. Put its stop after its start.")

@@ -171,7 +171,9 @@ def _matched(user: str, source: Region, target: Region) -> tuple[Region, Region]
                 source = _cut_short(source, here, wanted)
             elif given > wanted and takes_a_part:
                 source = _changed(source, here, Span(source.spans[here].start, wanted))
-            elif given != wanted:
+            elif given < wanted:
+                target = _changed(target, there, Span(target.spans[there].start, given))
+            elif given > wanted:
                 raise TraceError(refusal)
         elif source.buffer.is_global and is_run_time(given) and not is_run_time(wanted):
             source = _cut_short(source, here, wanted)

@@ -52,9 +52,13 @@ def _uses(kernel: KernelBlock) -> dict[Name, list[_Use]]:
 def clear_tiles_read_unset(kernel: KernelBlock) -> None:
     """Fills with zeros each buffer on chip that a read may find unset, in whole or in part.
 
-    The fill comes as late as it can outside every loop, so that tiles still share memory.
+    The fill comes as late as it can outside every loop, so that tiles still share memory. Its
+    brackets tell it from the author's own fills.
     """
     uses = _uses(kernel)
+    # Only the shipped programs keep constants symbolic, so all their branches would look open.
+    if any(isinstance(name, Symbol) and name.keyword == "const" for name in uses):
+        return
     for name, shape in kernel.shapes.items():
         size = math.prod(each for each in shape if isinstance(each, int))
         if _is_read_unset(uses.get(name, ()), size):
@@ -64,7 +68,7 @@ def clear_tiles_read_unset(kernel: KernelBlock) -> None:
                 for line in statement.lines(0)
                 if name in line.text
             )
-            kernel.body.insert(place, Line(("fill ", name, ", 0"), first.location))
+            kernel.body.insert(place, Line(("fill ", name, ", (0)"), first.location))
 
 
 def _is_read_unset(uses: Sequence[_Use], size: int) -> bool:
