@@ -107,7 +107,7 @@ def _nest_over(
     """Threads share the elements, unless each has a region of its own."""
     thread, target = current().kernel(user).thread, regions[-1]
     starts = [span.start for span in target.spans if isinstance(span.start, Expr)]
-    is_own = any(thread in names_in(start.without_lets().text) for start in starts)
+    is_own = any(thread in start.without_lets().text for start in starts)
     if not current().parallel_loops and (is_own or any(map(_is_local, regions))):
         return _serial_nest(user, extents)
     return parallel_nest(extents)
@@ -157,7 +157,7 @@ def _pieces(
             step = loops.enter_context(serial_loop(user, 0, count, "piece"))
             moves_up = source.spans[places[i]].start < target.spans[places[i]].start
             corner[i] = if_then_else(moves_up, count - 1 - step, step) * shape[i]
-        if any(map(is_run_time, shape)) or math.prod(shape) > _MOST_AT_ONCE**2:  # type: ignore[operator,arg-type]
+        if any(map(is_run_time, shape)) or math.prod(shape) > _MOST_AT_ONCE**2:
             raise not_built(
                 f"{user} of so much between `{source}` and `{target}`, which share memory along "
                 "different dimensions,",
