@@ -120,6 +120,27 @@ def test_an_operand_outlasts_a_step(place, stages, operand):
     assert torch.equal(out.cpu().double(), expected)
 
 
+@on("sm_90a", "gpu")
+def test_a_tile_is_not_refilled_while_a_load_from_it_is_under_way(place):
+    @tlt.jit
+    def sums(x):
+        x: T.Tensor((8, 64, 64), T.float32)
+        out = T.empty((64, 64), T.float32)
+        with T.Kernel(1, threads=512):
+            tile, total = T.alloc_shared((64, 64), "float"), T.alloc_fragment((64, 64), "float")
+            T.clear(total)
+            for step in T.Pipelined(8, num_stages=1):
+                T.copy(x[step, 0, 0], tile)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += tile[j, i]
+            T.copy(total, out)
+        return out
+
+    x = torch.randint(9, (8, 64, 64)).float().to(place.device)
+    assert "tma_load(tile" in sums.compile(x).get_kernel_source(target="sm_90a")
+    assert torch.equal(sums(x), x.sum(0).T)
+
+
 def held_queries(call):
     task = _ranking.task_of(call)
     return _ranking.trial(_compiler.Trial(task, task.chosen() | {"stages": 1, "held_operands": 1}))

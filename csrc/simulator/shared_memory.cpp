@@ -123,6 +123,11 @@ void SharedMemory::write(const Access& access, const Past& past, uint32_t addres
         report_mbarrier_overlap(access, earlier, address, overlap);
       }
       if (!past.covers(earlier.stamp)) report_race(access, earlier, address, overlap);
+      if (is_asynchronous(access.kind) && !is_asynchronous(earlier.kind) &&
+          !past.covers(Ordering::fenced(earlier.stamp))) {
+        fail("race on ", first_byte(address, overlap), ": ", describe(access), " may overtake ",
+             describe(earlier), "; that thread needs a fence_async before it synchronises");
+      }
       touched &= ~mask;  // Whatever is ordered after this write is ordered after `earlier`.
     }
     std::erase_if(*records, [](const Record& record) { return record.bytes == 0; });

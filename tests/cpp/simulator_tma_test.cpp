@@ -104,6 +104,7 @@ TEST(a_ring_needs_every_one_of_its_waits) {
       for (int row = 0; row < (without == 13 ? 5 : 6); ++row) {
         if (without != 4) mbarrier_wait(full + row % 2, row / 2 % 2);
         const f32 value = read_shared(ring + row % 2 * 32 + lane);
+        if (without != 14) fence_async();
         if (without != 5) sync_warp();
         if (lane == 0) mbarrier_arrive(free + row % 2);
         if (lane == 0 && without != 6) tma_wait_read<0>();
@@ -137,6 +138,7 @@ TEST(a_ring_needs_every_one_of_its_waits) {
   CHECK_THROWS(kernel.run(11), "has 1 of 1 arrivals and 128 of 256 bytes");
   CHECK_THROWS(kernel.run(12), "too many bytes");
   CHECK_THROWS(kernel.run(13), "the block ends with the TMA load");
+  CHECK_THROWS(kernel.run(14), "may overtake the load by thread");
   kernel.plan.parameters[1].written = false;
   CHECK_THROWS(kernel.run(0), "not marked as written");
 }

@@ -1,5 +1,6 @@
 #include "backends/cuda/insert_fences.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -32,13 +33,55 @@ void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) 
   block = std::move(result);
 }
 
+bool is_handoff(const Stmt& stmt, Handoff::Kind kind) {
+  return stmt.as<Handoff>() != nullptr && stmt.as<Handoff>()->kind == kind;
+}
+
+bool is_fence(const Stmt& stmt) {
+  return stmt.as<Evaluate>() != nullptr && stmt.as<Evaluate>()->call->name == "fence_async";
+}
+
+/// Whether a fence comes before anything that could wait for another warp, or take long.
+bool reaches_fence(Block::const_iterator from, Block::const_iterator end) {
+  const auto stop = std::find_if(from, end, [](const Stmt& stmt) {
+    return is_fence(stmt) || is_handoff(stmt, Handoff::Kind::Acquire) ||
+           stmt.as<Barrier>() != nullptr || stmt.as<For>() != nullptr || stmt.as<If>() != nullptr;
+  });
+  return stop != end && is_fence(*stop);
+}
+
+/// A release of one of `tiles` waits for a fence that is near, and otherwise gets its own.
+void fence_before_releases(Block& block, const Names& tiles) {
+  Block result;
+  Block waiting;
+  for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+    for (Block* inner : blocks_of(*stmt)) fence_before_releases(*inner, tiles);
+    const bool waits =
+        is_handoff(*stmt, Handoff::Kind::Release) && tiles.contains(stmt->as<Handoff>()->buffer);
+    (waits ? waiting : result).push_back(*stmt);
+    if (waiting.empty()) continue;
+    if (!is_fence(*stmt)) {
+      const auto next = stmt + 1;
+      const bool goes_on = next != block.end() && is_handoff(*next, Handoff::Kind::Release);
+      if (goes_on || reaches_fence(next, block.end())) continue;
+      result.push_back(evaluate("fence_async"));
+    }
+    append(result, std::exchange(waiting, {}));
+  }
+  block = std::move(result);
+}
+
 }  // namespace
 
 void insert_fences(Kernel& kernel, Context& /*context*/) {
   Names operands;
+  Names read_by_threads;
   walk(kernel.body, [&](const Stmt& stmt) {
     const auto* gemm = stmt.as<Gemm>();
-    if (gemm == nullptr || !gemm->plan->asynchronous) return;
+    if (gemm == nullptr || !gemm->plan->asynchronous) {
+      read_by_threads.merge(own_effects(stmt).reads);
+      return;
+    }
     for (const Region* operand : {&gemm->a, &gemm->b}) {
       const Buffer& tile = kernel.buffer(operand->buffer);
       if (tile.space == Space::Shared && tile.ring == 0) operands.insert(tile.name);
@@ -46,6 +89,7 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
   });
   bool unfenced = false;
   fence_before_barriers(kernel.body, operands, unfenced);
+  fence_before_releases(kernel.body, read_by_threads);
 }
 
 }  // namespace tlt
