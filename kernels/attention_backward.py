@@ -84,6 +84,7 @@ ROWS = 32
 MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
 
 # A row's only weight has no slope. After dropout's gain, the rounded output would give it one.
+# If it is dropped, the output holds only the faint rest of the row, whose slope it must balance.
 SOLE_WEIGHT = 1 - 2**-14
 
 Statistic = Callable[[int, Any], Any]
@@ -109,11 +110,12 @@ def differentiate(
     statistic: Statistic,
     rules: Rules,
     through_cap: Any = has_softcap,
-    drops_sole: Any = True,
+    is_summed: Any = False,
 ) -> None:
     """Turns products into the weights that met V, and `slopes` from dP into dS.
 
-    A mask is added after the cap, so its gradient does not go `through_cap`.
+    A mask is added after the cap, so its gradient does not go `through_cap`. Where a row
+    `is_summed`, its weights are left as they were before dropout.
     """
     queries, _ = tile.query_and_key(*tile.shape)
     flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
@@ -146,8 +148,8 @@ def differentiate(
             gain = dropout_gain(i, j)
             excess = slopes[i, j] if through_cap else slopes[i, j] * gain - statistic(DELTA, query)
             is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
-            slopes[i, j] = 0.0 if is_sole and drops_sole else scores[i, j] * excess
-            scores[i, j] *= gain
+            slopes[i, j] = 0.0 if is_sole and gain != 0 and not is_summed else scores[i, j] * excess
+            scores[i, j] *= 1.0 if is_summed else gain
         else:
             excess = slopes[i, j] if through_cap else slopes[i, j] - statistic(DELTA, query)
             slopes[i, j] = scores[i, j] * excess
@@ -348,22 +350,27 @@ def flash_attn_backward(
             scores = T.alloc_fragment((block_m, block_m), T.float32)
             slopes = T.alloc_fragment((block_m, block_m), T.float32)
             total = T.alloc_fragment((block_m, block_m), T.float32)
+            row_slope = T.alloc_fragment((block_m,), T.float32)
+            share = T.alloc_fragment((block_m,), T.float32)
 
             mask_item, mask_head = plane // mask_heads, plane % mask_heads
             shared_heads = heads // mask_heads
             row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
             # One number for a whole row still moves its log-sum-exp, and its weight beside a sink.
-            # A row's sum of P * dP is then taken as its rowsum(dO * O), whose rounding so cancels.
+            # With `share` the keys' weight, its gradient is (1 - share) * rowsum(P * dP), and
+            # share * dLSE. Written so, it does not depend on the rounded output.
             sums_rows = mask_columns == 1
             key_tiles = T.ceildiv(kv_length, block_m) if sums_rows else 1
             T.clear(total)
-            for use in T.serial(batch // mask_batch * shared_heads):
-                item, head = mask_item + use // shared_heads, mask_head + use % shared_heads
+            for use in T.serial(batch // mask_batch * shared_heads * row_tiles):
+                sharer, first_row = use // row_tiles, (row + use % row_tiles) * block_m
+                item, head = mask_item + sharer // shared_heads, mask_head + sharer % shared_heads
                 kv_head = head // (heads // kv_heads)
                 sequence = dense_sequence(item, diagonal)
-                for step in T.serial(row_tiles * key_tiles):
-                    first_row = (row + step // key_tiles) * block_m
-                    first_key = (column + step % key_tiles) * block_m
+                T.clear(row_slope)
+                T.clear(share)
+                for step in T.serial(key_tiles):
+                    first_key = (column + step) * block_m
                     tile = Tile(sequence, head, first_row, first_key, (block_m, block_m))
                     T.copy(q[item, head, first_row, 0], q_tile)
                     T.copy(k[item, kv_head, first_key, 0], k_tile)
@@ -372,24 +379,23 @@ def flash_attn_backward(
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
                     statistic = reader(statistics, tile)
+                    differentiate(scores, slopes, tile, True, statistic, rules, False, sums_rows)
                     if sums_rows:
-                        T.clear(slopes)
-                    differentiate(
-                        scores, slopes, tile, True, statistic, rules, False, not sums_rows
-                    )
-                    if sums_rows and first_key == 0:
+                        T.reduce_sum(slopes, row_slope, dim=1, clear=False)
+                        T.reduce_sum(scores, share, dim=1, clear=False)
+                    else:
                         for i, j in T.Parallel(block_m, block_m):
-                            at = item, head, first_row + i
-                            d_lse = d_sums[at] * sums[at] if has_d_sums and sums[at] != 0 else 0.0
-                            slopes[i, j] += statistic(DELTA, i) + d_lse if j == 0 else 0.0
+                            total[i, j] += slopes[i, j]
+                if sums_rows:
+                    for i in T.Parallel(block_m):
+                        at = item, head, first_row + i
+                        d_lse = d_sums[at] * sums[at] if has_d_sums and sums[at] != 0 else 0.0
+                        delta = statistics[item, head, DELTA, first_row + i]
+                        weighted = row_slope[i] + share[i] * delta
+                        row_slope[i] = (1 - share[i]) * weighted + share[i] * d_lse
                     for i, j in T.Parallel(block_m, block_m):
-                        total[i, j] += slopes[i, j]
+                        total[i, j] += row_slope[i]
 
-            if sums_rows:
-                by_row = T.alloc_fragment((block_m,), T.float32)
-                T.reduce_sum(total, by_row, dim=1)
-                for i, j in T.Parallel(block_m, block_m):
-                    total[i, j] = by_row[i]
             if one_mask_row:
                 summed = T.alloc_fragment((block_m,), T.float32)
                 T.reduce_sum(total, summed, dim=0)

@@ -157,3 +157,11 @@ def test_each_replay_of_a_graph_draws_a_new_mask(place, mode):
         options = {"keep": second[0] != 0, "dropout_p": 0.5}
         formulas = (partial(f, **options) for f in (_accuracy.plain_attention, math_attention))
         check_with_gradients(second, *formulas, (q, q, v), q)
+
+
+@each("dtype", [torch.float16, torch.bfloat16])
+def test_a_dropped_weight_of_almost_one_still_has_a_slope(place, dtype):
+    q, k, v = place.randn(3, 1, 2, 64, 32, dtype=dtype)
+    diagonal = torch.eye(64, device=place.device)
+    mask = (diagonal + 5e-5 * diagonal.roll(1, 1)).log()
+    check_training(q / 64, k, 64 * v, mask, dropout_p=0.5)

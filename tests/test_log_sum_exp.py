@@ -107,3 +107,13 @@ def test_it_follows_autocast_and_tracing(place):
     q = q.bfloat16()
     traced = torch.compile(loss, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(*(torch.autograd.grad(each(q), q) for each in (traced, loss)))
+
+
+def test_beside_a_heavy_sink_a_mask_with_one_column_is_clear_of_the_outputs_rounding(place):
+    q, k, v, grad_out = place.randn(4, 1, 1, 80, 32)
+    mask = torch.zeros(80, 1, device=place.device, requires_grad=True)
+    sinks = torch.full((1,), 8.0, device=place.device)
+    (found,) = torch.autograd.grad(flash_attn(q, k, v, mask, sinks=sinks), mask, grad_out)
+    exact = _accuracy.plain_attention(*(x.double() for x in (q, k, v, mask)), sinks=sinks.double())
+    (wanted,) = torch.autograd.grad(exact, mask, grad_out.double())
+    assert (found - wanted).norm() < 1e-4 * wanted.norm()
