@@ -89,6 +89,7 @@ KNOB_VALUES = {
     "threads": [32, 64, 96, 128, 192, 256, 384, 512, 640, 1024],
     "splits": [1, 2, 3, 5, 16, 64],
 }
+MOST_HELD = 256  # A tile's elements in each thread. Far more take a vendor's compiler minutes.
 OTHER_VALUES = [*range(9), 16, 32]
 
 
@@ -107,7 +108,9 @@ def drawn_configuration(draw, task):
     for knob in draw.sample([*configuration], min(count, len(configuration))):
         changed = [configuration | {knob: value} for value in KNOB_VALUES.get(knob, OTHER_VALUES)]
         configuration = draw.choice([each for each in changed if is_accepted(task, each)])
-    return configuration
+    tile = configuration["block_m"] * configuration["block_n"]
+    held = tile // configuration.get("threads", tile)
+    return configuration if held <= MOST_HELD else drawn_configuration(draw, task)
 
 
 def is_refusal(error):
@@ -279,7 +282,7 @@ class Dense(Attention):
     def check(self, runner, draw):
         heads, kv_heads = self.drawn_heads(draw)
         batch = draw.choice([1, 1, 2, 3])
-        if not runner.place.simulated and draw.random() < 0.06:
+        if draw.random() < 0.06 and not runner.place.simulated:
             batch = 300 // heads  # More tiles than a GPU has processors.
         queries = self.drawn_queries(draw, min(400, 3000 // (batch * heads)))
         most_keys = min(MOST_SCORES // (batch * heads * queries), 3000 // (batch * heads) + 40)

@@ -15,6 +15,10 @@ namespace {
 using Words = std::vector<std::string>;
 
 [[noreturn]] void compilation_failed(const std::string& compiler, const std::string& log) {
+  // ptxas can spill anything but the accumulator of a single wgmma.
+  require(log.find("Insufficient registers") == std::string::npos,
+          "a gemm's result does not fit the registers of its threads. Use a narrower tile, fewer "
+          "threads, or an occupancy of 1.");
   constexpr size_t kLongestLog = 6000;
   // Whole lines, since half of a letter would spoil the message for Python.
   const std::string start =
