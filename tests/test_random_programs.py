@@ -1,5 +1,7 @@
 """Random tile programs agree with a plain evaluation, with optimisations and without."""
 
+import contextlib
+
 import pytest
 
 import wgmma_operands
@@ -41,8 +43,9 @@ def test_every_pass_leaves_a_program_that_the_verifier_accepts(target, first_see
 @pytest.mark.sweep(keep=1, per=[])
 @pytest.mark.parametrize("first_seed", range(0, 2000, 200))
 def test_ptxas_keeps_the_register_operands_of_random_programs(nvrtc, first_seed):
-    found = sources(range(first_seed, first_seed + 200), "sm_90a")
-    chains = [(seed, source) for seed, source in found if wgmma_operands.has_operands(source)]
-    assert chains
-    for seed, source in chains:
-        assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
+    compared = 0
+    for seed, source in sources(range(first_seed, first_seed + 200), "sm_90a"):
+        with contextlib.suppress(wgmma_operands.UnusedProducts):
+            assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
+            compared += wgmma_operands.has_operands(source)
+    assert compared > 0

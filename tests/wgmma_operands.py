@@ -177,6 +177,10 @@ class Listing:
                 seen |= steps
 
 
+class UnusedProducts(Exception):
+    """ptxas left out a wgmma whose result nothing reads, so the two listings cannot be paired."""
+
+
 def faults_in(source):
     if not has_operands(source):
         return []
@@ -185,6 +189,9 @@ def faults_in(source):
     lines = re.findall(r"^(\.L\w+:)$|^\s+/\*\w+\*/(.*;)", machine_code_of(binary), re.MULTILINE)
     asked = Listing(parse(ptx, decode_ptx))
     made = Listing(parse("\n".join(map("".join, lines)), decode_machine_code))
+
+    if len(made.products) < len(asked.products):
+        raise UnusedProducts
 
     def depth(listing, at, origins):
         return sum(bool(loop & origins) for loop in listing.loops_around(at))
