@@ -81,13 +81,12 @@ def compiler_seconds(
     on_gpu = device.type == "cuda"
     target = _compiler.Gpu(runtime).architecture if on_gpu else _compiler.runnable_cpu_targets()[0]
     with _ranking.trial(_compiler.Trial()) as seen:
-        if operator == "gemm":
-            build = _inspect.build_gemm(target, a, a.T)
-        else:
-            build = _inspect.build_flash_attn(target, a, a, a)
+        forward = torch.ops.tilelang.flash_attn_forward.default, a, a, a, None, 0, None, False, None
+        call = (torch.ops.tilelang.gemm.default, a, a.T) if operator == "gemm" else forward
+        (program,) = _inspect.programs_for(target, *call)
     _compiler.forget_tuned_configurations()
     assert seen.task is not None
     start = time.perf_counter()
     seen.task.chosen()
-    _compiler.sources(_compiler.shipped_program(operator), build.specialization, target)
+    _compiler.sources(*program, target)
     return time.perf_counter() - start

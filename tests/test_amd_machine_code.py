@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from helpers import DTYPES, HALF_DTYPES, each
+from programs import build_flash_attn
 from tilelang_torch import _amd_report, _compiler, _hot_loop, _inspect, _ranking
 from tilelang_torch.__main__ import main
 
@@ -111,7 +112,7 @@ def test_the_backward_has_no_scratch(compiler, size, dtype, oddity):
     q, masked = meta(4, 16, 4096, size), oddity == "masked"
     k = meta(4, 16, size, 4096).mT if oddity == "transposed" else q
     options = {"mask": meta(1, 1, 4096, 4096), "dropout": 0.1} if masked else {}
-    build = _inspect.build_flash_attn(
+    build = build_flash_attn(
         "gfx942", q, k, k, True, backward=True, deterministic=oddity == "deterministic", **options
     )
     assert {kernel.resources.scratch_bytes for kernel in build.kernels} == {0}

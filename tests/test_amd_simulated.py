@@ -5,6 +5,7 @@ import re
 import torch
 
 from helpers import ROOT, check_attention, check_gemm, each
+from programs import gemm_program
 from tilelang_torch import _compiler, simulate
 
 
@@ -13,11 +14,11 @@ def randn(*shape, dtype=torch.bfloat16):
 
 
 def gemm_tile(target, m, n, batch=1):
-    a, b, out = (
+    a, b = (
         torch.empty(batch, *shape, dtype=torch.bfloat16, device="meta")
-        for shape in ((m, 512), (512, n), (m, n))
+        for shape in ((m, 512), (512, n))
     )
-    sizes = dict(_compiler.gemm_specialization((a, b, None, out), target).constants)
+    sizes = dict(gemm_program(target, a, b)[1].constants)
     return sizes["block_m"], sizes["block_n"]
 
 
@@ -38,7 +39,7 @@ def test_dies_share_out_every_tile():
 
 def test_long_strides_take_64_bit_addresses():
     a = torch.empty(3, 1 << 20, dtype=torch.bfloat16)[:, :64].copy_(randn(3, 64))
-    key = _compiler.gemm_specialization((a, a.T, None, randn(3, 3)), "gfx942")
+    _, key = gemm_program("gfx942", a, a.T)
     assert [each.short_strides for each in key.tensors[:4]] == [False, False, False, True]
     with simulate("gfx942"):
         check_gemm(a, a.T)

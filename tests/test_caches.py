@@ -11,6 +11,7 @@ import stand_ins
 import tilelang_torch as tlt
 from helpers import check_attention, each, flash_attn, gemm, on, output_of, start_script
 from processes import run_alone
+from programs import attention_program
 from tilelang_torch import _compiler
 
 MOST_TRAINING_PROGRAMS = 10
@@ -36,8 +37,7 @@ def test_decoding_4096_tokens_compiles_at_most_four_times(place):
 
 
 def attention_key(target, q, k):
-    rows = q.new_empty(q.shape[:3], dtype=torch.float32)
-    key = _compiler.attention_specialization((q, k, k, q, rows, rows), 1.0, False, target)
+    _, key = attention_program(target, q, k, k)
     classes = [(each.unit_dimension, each.aligned, each.whole_vectors) for each in key.tensors]
     return str((key.constants, classes))
 

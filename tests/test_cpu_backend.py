@@ -15,6 +15,7 @@ import torch
 
 import tilelang_torch.language as T
 from helpers import HALF_DTYPES, each
+from programs import attention_program, build_flash_attn, gemm_program
 from tilelang_torch import _accuracy, _compiler
 
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-fno-math-errno"]
@@ -84,7 +85,7 @@ def run(request, tmp_path, lacking):
     require(lacking, compiler[0], *emulator)
 
     def run(program, tasks, specialization=None, **arguments):
-        ir = _compiler.shipped_program(program) if isinstance(program, str) else program.ir
+        ir = program if isinstance(program, str) else program.ir
         built = source_for(ir, specialization or _compiler.Specialization([], []), target)
         (kernel,) = built.kernels
         tensors = {k: v for k, v in arguments.items() if isinstance(v, torch.Tensor)}
@@ -159,11 +160,11 @@ def attention_operands(queries, keys, dtype=torch.float32):
 def test_attention(run, request, queries, causal, dtype):
     target = MACHINES[request.node.callspec.params["run"]][0]
     operands = attention_operands(queries, 150, dtype)
-    specialization = _compiler.attention_specialization([*operands.values()], 0.2, causal, target)
+    ir, specialization = attention_program(target, *map(operands.get, "qkv"), causal, 0.2)
     tasks = 2 * math.ceil(queries / tiles_of(specialization)[0])
     sizes = {"batch": 1, "heads": 2, "kv_heads": 2, "q_length": queries, "kv_length": 150}
     run(
-        "flash_attn",
+        ir,
         tasks,
         specialization,
         scale=0.2,
@@ -185,10 +186,10 @@ def test_gemm(run, request, m, dtype):
     a, b = torch.randn(1, m, k).to(dtype), torch.randn(1, n, k).to(dtype).mT
     operands = {"a": a, "b": b, "bias": torch.randn(n).to(dtype).expand(1, m, n)}
     operands["out"] = nans(1, m, n, dtype=dtype)
-    specialization = _compiler.gemm_specialization([*operands.values()], target)
+    ir, specialization = gemm_program(target, a, b, operands["bias"])
     block_m, block_n = tiles_of(specialization)
     tasks = math.ceil(m / block_m) * math.ceil(n / block_n)
-    run("gemm", tasks, specialization, batch=1, m=m, n=n, k=k, **operands)
+    run(ir, tasks, specialization, batch=1, m=m, n=n, k=k, **operands)
     _accuracy.check(operands["out"], _accuracy.plain_gemm, a, b, operands["bias"])
 
 
@@ -204,8 +205,7 @@ def test_gemm(run, request, m, dtype):
 def test_gemms_and_exponentials_use_whole_vectors(lacking, target, compiler, multiply_add, shift):
     require(lacking, compiler)
     operands = [*attention_operands(256, 256).values()]
-    specialization = _compiler.attention_specialization(operands, 0.2, True, target)
-    (kernel,) = source_for(_compiler.shipped_program("flash_attn"), specialization, target).kernels
+    (kernel,) = source_for(*attention_program(target, *operands[:3], True), target).kernels
     command = [compiler, *FLAGS, *X86_FLAGS.get(target, []), "-S", "-xc++", "-", "-o", "-"]
     assembly = subprocess.check_output(command, input=kernel.source, text=True)
     micro_kernels = re.findall(r"^_\w*multiply_block.*?\.cfi_endproc", assembly, re.S | re.M)
@@ -222,8 +222,7 @@ def test_gemms_and_exponentials_use_whole_vectors(lacking, target, compiler, mul
 )
 def test_the_report_says_how_attention_is_oriented(queries, phrases):
     operands = [*attention_operands(queries, 256).values()]
-    specialization = _compiler.attention_specialization(operands, 0.2, False, "generic")
-    built = _compiler.build(_compiler.shipped_program("flash_attn"), specialization, "generic")
+    built = build_flash_attn("generic", *operands[:3])
     assert all(phrase in built.report for phrase in phrases), built.report
 
 

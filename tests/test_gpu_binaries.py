@@ -8,7 +8,8 @@ import torch
 import tilelang_torch as tlt
 import wgmma_operands
 from helpers import DTYPES, HALF_DTYPES, each
-from tilelang_torch import _compiler, _hot_loop, _inspect
+from programs import build_flash_attn, build_gemm, meta
+from tilelang_torch import _compiler, _hot_loop
 
 
 @pytest.fixture(params=["hiprtc", "clang", "nvrtc"])
@@ -50,19 +51,14 @@ def check_sm_90a(kernel, dtype, is_elaborate):
         assert kernel.resources.scratch_bytes <= 64 * is_elaborate
 
 
-def meta(*shape, dtype=torch.bfloat16, offset=0):
-    flat = torch.empty(offset + torch.Size(shape).numel(), dtype=dtype, device="meta")
-    return flat[offset:].view(shape)
-
-
 @each("causal", [False, True])
 def test_the_flagship_attention(compiler, causal):
     q = meta(4, 16, 4096, 128)
-    compiler(_inspect.build_flash_attn, q, q, q, causal=causal)
+    compiler(build_flash_attn, q, q, q, causal=causal)
 
 
 def test_the_flagship_gemm(compiler):
-    compiler(_inspect.build_gemm, meta(4096, 4096), meta(4096, 4096).T)
+    compiler(build_gemm, meta(4096, 4096), meta(4096, 4096).T)
 
 
 @pytest.mark.sweep(keep=1, per=["compiler", "size"])
@@ -72,7 +68,7 @@ def test_the_flagship_gemm(compiler):
 @each("size", [16, 40, 64, 80, 128, 192, 256])
 def test_attention(compiler, size, length, dtype, causal):
     q, k = meta(4, 16, length, size, dtype=dtype), meta(4, 4, 4096, size, dtype=dtype)
-    compiler(_inspect.build_flash_attn, q, k, k, causal=causal)
+    compiler(build_flash_attn, q, k, k, causal=causal)
 
 
 @pytest.mark.sweep(keep=2, per=["compiler"])
@@ -82,7 +78,7 @@ def test_unusual_attention(compiler, size, oddity):
     q = meta(4, 16, 4096, size, offset=int(oddity == "misaligned"))
     k = meta(4, 16, size, 4096).mT if oddity == "transposed" else q
     scale = -1.0 if oddity == "negative_scale" else 1.0
-    compiler(_inspect.build_flash_attn, q, k, k, causal=True, scale=scale)
+    compiler(build_flash_attn, q, k, k, causal=True, scale=scale)
 
 
 @pytest.mark.sweep(keep=1, per=["compiler"])
@@ -93,7 +89,7 @@ def test_attention_with_masks_and_dropout(compiler, size, rules, dtype):
     q = meta(4, 16, 4096, size, dtype=dtype)
     mask = meta(1, 1, 4096, 4096, dtype=torch.bool if "bool" in rules else dtype)
     options = {"mask": mask if "mask" in rules else None, "dropout": 0.1 * ("dropout" in rules)}
-    compiler(_inspect.build_flash_attn, q, q, q, **options)
+    compiler(build_flash_attn, q, q, q, **options)
 
 
 @pytest.mark.sweep(keep=1, per=["compiler"])
@@ -103,7 +99,7 @@ def test_attention_with_masks_and_dropout(compiler, size, rules, dtype):
 def test_attention_for_language_models(compiler, options, backward, size):
     q = meta(1, 16, 16384, size)
     flags = dict.fromkeys(options.split(), True)
-    compiler(_inspect.build_flash_attn, q, q, q, causal=True, backward=backward, **flags)
+    compiler(build_flash_attn, q, q, q, causal=True, backward=backward, **flags)
 
 
 @pytest.mark.sweep(keep=1, per=["compiler"])
@@ -111,7 +107,7 @@ def test_attention_for_language_models(compiler, options, backward, size):
 @each("slots", [16, 64, 256, 8192])
 def test_decoding_from_a_cache(compiler, slots, size):
     def build(target, *tensors):
-        build = _inspect.build_flash_attn(target, *tensors, cached=True, paged=slots < 8192)
+        build = build_flash_attn(target, *tensors, cached=True, paged=slots < 8192)
         assert ("fills `v_tile` by TMA" in build.report) == (target == "sm_90a")
         return build
 
@@ -121,7 +117,7 @@ def test_decoding_from_a_cache(compiler, slots, size):
 @each("rows", [4, 128])
 def test_decoding_that_checks_its_cache_beside_the_gemms(compiler, rows):
     def build(target, *tensors):
-        build = _inspect.build_flash_attn(target, *tensors, cached=True, paged=True)
+        build = build_flash_attn(target, *tensors, cached=True, paged=True)
         assert ["  ABORT(" in kernel.source for kernel in build.kernels] == [True]
         return build
 
@@ -159,7 +155,7 @@ def test_gemm_with_bias(compiler, shape, transposed, dtype):
     m, n, k = shape
     a = meta(k, m, dtype=dtype).T if "a" in transposed else meta(m, k, dtype=dtype)
     b = meta(n, k, dtype=dtype).T if "b" in transposed else meta(k, n, dtype=dtype)
-    compiler(_inspect.build_gemm, a, b, meta(n, dtype=dtype))
+    compiler(build_gemm, a, b, meta(n, dtype=dtype))
 
 
 @pytest.fixture
@@ -231,6 +227,6 @@ def test_clang_makes_code_objects_that_every_rocm_6_loads(monkeypatch, lacking):
         _compiler.toolchain("gfx942")
     except RuntimeError as error:
         lacking(str(error))
-    (kernel,) = _inspect.build_gemm("gfx942", meta(64, 64), meta(64, 64).T).kernels
+    (kernel,) = build_gemm("gfx942", meta(64, 64), meta(64, 64).T).kernels
     elf_abi_version = kernel.binary[8]
     assert elf_abi_version + 2 == 5  # Code object version 2 was ABI version 0.

@@ -7,7 +7,8 @@ import tilelang_torch as tlt
 import tilelang_torch.language as T
 import wgmma_operands
 from helpers import check_attention, each, flash_attn, on
-from tilelang_torch import _compiler, _inspect, _ranking
+from programs import build_flash_attn
+from tilelang_torch import _compiler, _ranking
 
 BY_ROWS = T.GemmWarpPolicy.FullRow
 
@@ -167,7 +168,7 @@ def test_the_machine_code_keeps_those_queries(nvrtc):
             lambda: flash_attn(*(torch.empty_like(x, device="cpu") for x in (q, k, k)))
         )
     with trial:
-        kernel = _inspect.build_flash_attn("sm_90a", q, k, k).kernels[0]
+        kernel = build_flash_attn("sm_90a", q, k, k).kernels[0]
     assert "wgmma_rs_bf16" in kernel.source and "q_tile_held" in kernel.source
     assert wgmma_operands.faults_in(kernel.source) == []
 

@@ -9,6 +9,7 @@ import re
 import pytest
 import torch
 
+from programs import attention_program, gemm_program
 from tilelang_torch import _accuracy, _compiler, _ranking
 
 SYNCHRONISATION = re.compile(r"^ *(sync_\w+|fence_async|\w+_wait\w*)[<(].*;$", re.MULTILINE)
@@ -25,8 +26,9 @@ def randn(*shape):
 
 
 def specialized(specialize, changes):
-    task = _ranking.task_of(specialize)
-    with _ranking.trial(_compiler.Trial(task, task.chosen() | changes)):
+    with _ranking.trial(_compiler.Trial()) as seen:
+        specialize()
+    with _ranking.trial(_compiler.Trial(seen.task, seen.task.chosen() | changes)):
         return specialize()
 
 
@@ -34,16 +36,14 @@ def attention(target):
     q, k, v = randn(1, 4, 60, 64), randn(1, 4, 600, 64), randn(1, 4, 600, 64)
     out, scale = torch.empty_like(q), 64**-0.5
     tensors = [q, k, v, out, torch.empty(1, 4, 60), torch.empty(1, 4, 60)]
-    specialization = specialized(
-        lambda: _compiler.attention_specialization(tensors, scale, False, target),
+    program = specialized(
+        lambda: attention_program(target, q, k, v, False, scale),
         # A held tile's release matters only if the loop is too short to order the next load.
         {"sm_90a": {"held_operands": 0, "stages": 2, "occupancy": 1, "cluster_x": 1}}.get(
             target, {}
         ),
     )
-    kernel = _compiler.EditableKernel(
-        _compiler.shipped_program("flash_attn"), specialization, target
-    )
+    kernel = _compiler.EditableKernel(*program, target)
     # There is no mask, seed or route, so any tensor can stand in their places.
     tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1, 40]
     kernel.simulate(kernel.body, tensors, reals, PROCESSORS)
@@ -54,10 +54,8 @@ def attention(target):
 def gemm(target, **changes):
     a, b = randn(1, 136, 640), randn(1, 640, 136)
     out = torch.empty(1, 136, 136, dtype=torch.bfloat16)
-    specialization = specialized(
-        lambda: _compiler.gemm_specialization([a, b, None, out], target), changes
-    )
-    kernel = _compiler.EditableKernel(_compiler.shipped_program("gemm"), specialization, target)
+    program = specialized(lambda: gemm_program(target, a, b), changes)
+    kernel = _compiler.EditableKernel(*program, target)
     tensors = [a, b, out, out]  # The kernel has no bias, so any tensor can stand in its place.
     kernel.simulate(kernel.body, tensors, [], PROCESSORS)
     _accuracy.check(out, _accuracy.plain_gemm, a, b, None)

@@ -12,6 +12,7 @@ import torch
 import tilelang_torch as tlt
 from helpers import check_gemm, each, flash_attn, gemm, on, output_of, start_script
 from oracle import check_with_gradients
+from programs import gemm_program, meta
 from tilelang_torch import _compiler, _ranking, _tune, _tuning_file
 from tilelang_torch.__main__ import main
 from tilelang_torch._formulas import plain_attention
@@ -80,8 +81,7 @@ def test_each_knob_changes_the_kernel(target, knob, values):
         x = torch.empty(512, 512, dtype=torch.bfloat16, device="meta")
         tile = {"block_m": 64, "block_n": 128, "block_k": 64, "threads": 128}
         with _ranking.trial(_compiler.Trial(task(target, 1, 512, 512, 512), tile | {knob: value})):
-            specialization = _compiler.gemm_specialization((x, x.T, None, x), target)
-        return _compiler.sources(_compiler.shipped_program("gemm"), specialization, target)
+            return _compiler.sources(*gemm_program(target, x, x.T), target)
 
     assert source(values[0]) != source(values[1])
 
@@ -93,9 +93,8 @@ def test_the_recommendation_compiles_for_any_problem(target):
         dtype = draw.choice([torch.float16, torch.float32])
         sizes = [int(2 ** draw.uniform(0, 13)) for _ in range(3)]
         m, n, k = (-(-size // 8) * 8 for size in sizes) if draw.random() < 0.7 else sizes
-        a, b, out = (torch.empty(s, dtype=dtype, device="meta") for s in ((m, k), (k, n), (m, n)))
-        specialization = _compiler.gemm_specialization((a, b, None, out), target)
-        assert _compiler.sources(_compiler.shipped_program("gemm"), specialization, target)
+        a, b = meta(m, k, dtype=dtype), meta(k, n, dtype=dtype)
+        assert _compiler.sources(*gemm_program(target, a, b), target)
 
 
 def test_the_largest_sizes_can_be_ranked():

@@ -66,29 +66,7 @@ def sources(ir: str, specialization: Specialization, target: str) -> list[str]:
     """What our compiler alone makes of each kernel."""
 
 def toolchain(target: str) -> Toolchain: ...
-def shipped_program(name: str) -> str: ...
 def runnable_cpu_targets() -> list[str]: ...
-
-# calls.cpp
-
-def attention_specialization(
-    tensors: Sequence[Tensor],
-    scale: float,
-    causal: bool,
-    target: str,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    gradients: Sequence[Tensor | None] | None = None,
-    deterministic: bool = False,
-    **options: bool,
-) -> Specialization:
-    """`tensors` are the forward operator's three inputs and three results. `mask` has rank 4.
-
-    With `gradients`, those of the output, q, k, v and the mask, it is the backward's.
-    """
-
-def gemm_specialization(tensors: Sequence[Tensor | None], target: str) -> Specialization:
-    """`tensors` are a, b, the bias and the result."""
 
 # offloads.cpp
 
@@ -110,8 +88,9 @@ def take_offloaded_seconds() -> float:
 class Warming:
     """The keys of one thread's calls, for a bundle."""
 
-    def __init__(self, folder: bytes, target: str, processors: int) -> None: ...
-    def __len__(self) -> int: ...
+    def __init__(self, target: str, processors: int, bundle: bytes | None) -> None:
+        """With 0 processors, the card is the flagship."""
+    def programs(self) -> list[tuple[str, Specialization]]: ...
     def store(self, index: int) -> str:
         """Builds one key into the bundle, and gives its entry's name."""
 

@@ -4,57 +4,28 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _compiler
-from ._operators.attention import flash_attn_forward
+from ._operators.attention import flash_attn_backward, flash_attn_forward
 from ._operators.gemm import gemm
 
-
-def build_flash_attn(
-    target: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool = False,
-    scale: float = 1.0,
-    *,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    backward: bool = False,
-    deterministic: bool = False,
-    **options: bool,
-) -> _compiler.Build:
-    """The tensors are on the meta device. Only the signs of `scale` and `dropout` matter.
-
-    The options are `window`, `softcap`, `alibi`, `sinks`, `packed`, `cached` and `paged`.
-    """
-    out, maxima, sums = flash_attn_forward(q, k, v, None, 0.0, None, causal, scale)
-    gradients = None
-    if backward:
-        mask_gradient = mask if mask is not None and mask.requires_grad else None
-        gradients = out, *(each.new_empty(each.shape) for each in (q, k, v)), mask_gradient
-    specialization = _compiler.attention_specialization(
-        (q, k, v, out, maxima, sums),
-        scale,
-        causal,
-        target,
-        mask,
-        dropout,
-        gradients,
-        deterministic,
-        **options,
-    )
-    program = _compiler.shipped_program("flash_attn_backward" if backward else "flash_attn")
-    return _compiler.build(program, specialization, target)
+Program = tuple[str, _compiler.Specialization]
+"""A tile program's IR, and what one call fixes of it."""
 
 
-def build_gemm(target: str, a: Tensor, b: Tensor, bias: Tensor | None = None) -> _compiler.Build:
-    """The tensors are on the meta device."""
-    specialization = _compiler.gemm_specialization((a, b, bias, gemm(a, b, bias)), target)
-    return _compiler.build(_compiler.shipped_program("gemm"), specialization, target)
+def programs_for(target: str, operator: Any, *arguments: Any, **options: Any) -> list[Program]:
+    """What a call of an inner operator would launch, in order. Its tensors may be meta tensors."""
+    warming = _compiler.Warming(target, 0, None)
+    previous = _compiler.exchange_warming(warming)
+    try:
+        operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **options)
+    finally:
+        _compiler.exchange_warming(previous)
+    return warming.programs()
 
 
 def inputs_for_shape(
@@ -83,9 +54,13 @@ def build_for_shape(
         operator, shape, causal, partial(torch.empty, dtype=dtype, device="meta")
     )
     if operator == "gemm":
-        return build_gemm(target, *inputs)
-    q, k, v = inputs
-    return build_flash_attn(target, q, k, v, causal, backward=operator == "flash_attn_backward")
+        return _compiler.build(*programs_for(target, gemm, *inputs)[-1], target)
+    options = None, 0.0, None, causal, None, False
+    call = flash_attn_forward, *inputs, *options
+    if operator == "flash_attn_backward":
+        out, *rows = flash_attn_forward(*inputs, *options)
+        call = flash_attn_backward, out, *inputs, out, *rows, *options, False, False
+    return _compiler.build(*programs_for(target, *call)[-1], target)
 
 
 def write_files(build: _compiler.Build, folder: Path) -> None:

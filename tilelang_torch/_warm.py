@@ -30,19 +30,20 @@ def warm(
     if processors is not None and not 0 < processors < 2**16:
         raise ValueError(f"warm: processors is {processors}. Give 1 to 65535.")
     path = os.fsencode(Path(folder).absolute())
-    warming = _compiler.Warming(path, target, processors or usual_processors)
+    warming = _compiler.Warming(target, processors or usual_processors, path)
     previous = _compiler.exchange_warming(warming)
     try:
         yield
     finally:
         _compiler.exchange_warming(previous)
-    if len(warming) == 0:
+    count = len(warming.programs())
+    if count == 0:
         raise RuntimeError(
             "warm: no kernel was called. Make the calls on CPU tensors, in this thread."
         )
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS)) as pool:
-        for done, name in enumerate(pool.map(warming.store, range(len(warming))), 1):
-            print(f"  {done:2}/{len(warming)} {name}", file=sys.stderr, flush=True)
+        for done, name in enumerate(pool.map(warming.store, range(count)), 1):
+            print(f"  {done:2}/{count} {name}", file=sys.stderr, flush=True)
 
 
 def _find_card(card: str) -> tuple[str, int]:

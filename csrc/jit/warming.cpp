@@ -12,11 +12,12 @@ thread_local Warming* current = nullptr;
 
 }  // namespace
 
-Warming::Warming(std::string folder, const Target& target, int processors)
-    : folder_(std::move(folder)),
-      device_{.target = &target, .processors = processors, .absent = true},
-      source_suffix_(toolchain_for(device_).source_suffix) {
-  prepare_bundle(folder_);
+Warming::Warming(const Target& target, int processors, std::optional<std::string> bundle)
+    : bundle_(std::move(bundle)),
+      device_{.target = &target, .processors = processors, .absent = true} {
+  if (!bundle_) return;
+  source_suffix_ = toolchain_for(device_).source_suffix;
+  prepare_bundle(*bundle_);
 }
 
 void Warming::note(const Key& key) {
@@ -26,7 +27,8 @@ void Warming::note(const Key& key) {
 std::string Warming::store(size_t index) const {
   const Key& key = keys_.at(index);
   const EntryKey stored = entry_key(key, device_);
-  add_to_bundle(folder_, stored, read_or_compile(key, device_, stored), source_suffix_);
+  add_to_bundle(bundle_.value_or(""), stored, read_or_compile(key, device_, stored),
+                source_suffix_);
   return stored.name();
 }
 

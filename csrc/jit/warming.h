@@ -1,7 +1,8 @@
-// Filling a bundle for a card that need not be present. While a thread warms, its calls on CPU
-// tensors choose their kernels as on that card, and run nothing.
+// Finding the kernels that calls would need on a card that need not be present. While a thread
+// warms, its calls on CPU tensors choose their kernels as on that card, and run nothing.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -13,14 +14,16 @@ namespace tlt::jit {
 
 class Warming {
  public:
-  /// Throws a UserError if the target's compiler is missing, or `folder` cannot be a bundle.
-  Warming(std::string folder, const Target& target, int processors);
+  /// With a `bundle`, throws a UserError if the target's compiler is missing, or that folder cannot
+  /// be one. Without, tensors may be on the meta device, and results are.
+  Warming(const Target& target, int processors, std::optional<std::string> bundle);
 
   [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] bool has_bundle() const { return bundle_.has_value(); }
 
   void note(const Key& key);
-  /// The number of different keys noted.
-  [[nodiscard]] size_t size() const { return keys_.size(); }
+  /// The different keys, in the order of their first calls.
+  [[nodiscard]] const std::vector<Key>& keys() const { return keys_; }
 
   /// Builds one key into the bundle, and gives its entry's name. Threads may each take one.
   [[nodiscard]] std::string store(size_t index) const;
@@ -30,7 +33,7 @@ class Warming {
     size_t operator()(const Key& key) const { return key.hash(); }
   };
 
-  std::string folder_;
+  std::optional<std::string> bundle_;
   Device device_;
   std::string source_suffix_;
   std::unordered_set<Key, Hash> seen_;

@@ -64,10 +64,15 @@ DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<D
        ". Convert it to ", join(others), others.empty() ? "" : " or ", last, ".");
 }
 
+/// Whether this thread only asks which kernels its calls would need.
+bool takes_meta_tensors() {
+  return jit::current_warming() != nullptr && !jit::current_warming()->has_bundle();
+}
+
 /// No kernel writes the results of a thread that warms, so they would show what the heap last held.
 /// A trial that stops short of the launch has promised not to read them.
 bool returns_unwritten_results() {
-  if (jit::current_warming() == nullptr) return false;
+  if (jit::current_warming() == nullptr || takes_meta_tensors()) return false;
   const jit::Trial* trial = jit::current_trial();
   return trial == nullptr || trial->until == jit::Trial::Until::Launched;
 }
@@ -89,7 +94,7 @@ std::string to_text(const Shape& shape) {
 Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
              std::initializer_list<DType> dtypes)
     : operator_name(operator_name), name(name) {
-  if (!tensor.is_cpu()) {
+  if (!tensor.is_cpu() && !takes_meta_tensors()) {
     require(tensor.is_cuda(), operator_name, ": ", name,
             " is neither on the CPU nor on a CUDA or ROCm GPU. Move it to one of those.");
     place = {.is_gpu = true, .index = tensor.get_device_index()};
@@ -132,8 +137,9 @@ bool is_empty(const TensorArgument& tensor) {
 }
 
 Tensor allocate(TensorArgument& layout, const Place& place) {
-  const int32_t device_type =
-      place.is_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  const int32_t device_type = place.is_gpu           ? aoti_torch_device_type_cuda()
+                              : takes_meta_tensors() ? aoti_torch_device_type_meta()
+                                                     : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
   const AOTITorchError status =
       aoti_torch_empty_strided(layout.rank, layout.sizes.data(), layout.strides.data(),

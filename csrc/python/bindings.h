@@ -16,9 +16,6 @@ TensorArgument describe(const py::handle& tensor);
 /// Specialisations, and building a program without running it.
 void bind_builds(py::module_& module);
 
-/// What the operators would compile for given tensors.
-void bind_calls(py::module_& module);
-
 /// The switches for offloading and for warming a bundle, and what a runtime says of its GPU.
 void bind_offloads(py::module_& module);
 

@@ -1,6 +1,5 @@
 #include "jit/build.h"
 #include "python/bindings.h"
-#include "support/embedded.h"
 
 namespace tlt::python {
 namespace {
@@ -104,8 +103,6 @@ void bind_builds(py::module_& module) {
   module.def("toolchain", [](const std::string& target) {
     return jit::toolchain_for(jit::flagship_device(target_named(target)));
   });
-  module.def("shipped_program",
-             [](const std::string& name) { return embedded_program(name + ".tile"); });
   module.def("runnable_cpu_targets", runtime::runnable_cpu_targets);
 }
 

@@ -30,10 +30,17 @@ runtime::Gpu describe_gpu(const std::string& runtime, int device) {
 void bind_warming(py::module_& module) {
   using jit::Warming;
   py::class_<Warming>(module, "Warming")
-      .def(py::init([](const std::string& folder, const std::string& target, int processors) {
-        return Warming(folder, target_named(target), processors);
+      .def(py::init([](const std::string& name, int processors, std::optional<std::string> bundle) {
+        const Target& target = target_named(name);
+        return Warming(target, processors > 0 ? processors : target.processors, std::move(bundle));
       }))
-      .def("__len__", &Warming::size)
+      .def("programs",
+           [](const Warming& self) {
+             py::list programs;
+             for (const jit::Key& key : self.keys())
+               programs.append(py::make_tuple(key.program->ir, key.specialization()));
+             return programs;
+           })
       .def("store", &Warming::store, py::call_guard<py::gil_scoped_release>());
   module.def("exchange_warming", jit::exchange_warming, py::return_value_policy::reference);
   module.def("cpu_target", [] { return jit::cpu_target().name; });

@@ -4,8 +4,26 @@
 #include "jit/device.h"
 #include "jit/user_program.h"
 #include "python/bindings.h"
+#include "support/error.h"
 
 namespace tlt::python {
+
+TensorArgument describe(const py::handle& tensor) {
+  const auto sizes = tensor.attr("shape").cast<std::vector<int64_t>>();
+  const auto strides = tensor.attr("stride")().cast<std::vector<int64_t>>();
+  const std::string type_name = py::str(tensor.attr("dtype"));
+  const std::optional<DType> dtype = dtype_named(type_name.substr(type_name.find('.') + 1));
+  if (!dtype) fail("a tensor has dtype ", type_name, ". Use float16, bfloat16 or float32.");
+  require(sizes.size() <= kMaxRank, "a tensor has ", sizes.size(), " dimensions; the limit is ",
+          kMaxRank, ". Flatten its leading ones.");
+  TensorArgument argument{.data = PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr()),
+                          .dtype = *dtype,
+                          .rank = static_cast<int>(sizes.size())};
+  std::ranges::copy(sizes, argument.sizes.begin());
+  std::ranges::copy(strides, argument.strides.begin());
+  return argument;
+}
+
 namespace {
 
 using Pass = std::tuple<std::string, std::string, std::string>;
