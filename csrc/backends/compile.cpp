@@ -8,14 +8,14 @@
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
-#include "passes/accept_layouts.h"
-#include "passes/bind.h"
-#include "passes/hoist_conditions.h"
-#include "passes/order_steps.h"
-#include "passes/read_first.h"
-#include "passes/settle_atomics.h"
-#include "passes/spread_threads.h"
-#include "passes/start_sums.h"
+#include "passes/meaning/accept_layouts.h"
+#include "passes/meaning/bind.h"
+#include "passes/meaning/hoist_conditions.h"
+#include "passes/meaning/order_steps.h"
+#include "passes/meaning/read_first.h"
+#include "passes/meaning/settle_atomics.h"
+#include "passes/meaning/spread_threads.h"
+#include "passes/savings/start_sums.h"
 
 namespace tlt {
 namespace {

@@ -14,7 +14,7 @@
 #include "jit/once_map.h"
 #include "jit/overlaps.h"
 #include "jit/tensor_class.h"
-#include "passes/bind.h"
+#include "passes/meaning/bind.h"
 #include "support/error.h"
 
 namespace tlt::jit {

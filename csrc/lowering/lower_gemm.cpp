@@ -1,9 +1,9 @@
 // A gemm on fragments becomes a matrix instruction for each of the warp's tiles.
-// passes/gemm_plans.h says how their registers are numbered.
+// passes/layouts/gemm_plans.h says how their registers are numbered.
 #include <utility>
 
 #include "lowering/lower.h"
-#include "passes/gemm_plans.h"
+#include "passes/layouts/gemm_plans.h"
 
 namespace tlt {
 namespace {

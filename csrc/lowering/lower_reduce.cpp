@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "lowering/lower.h"
-#include "passes/infer_layouts.h"
+#include "passes/layouts/infer_layouts.h"
 
 namespace tlt {
 namespace {

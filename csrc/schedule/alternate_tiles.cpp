@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "analysis/dataflow.h"
-#include "passes/plan_shared.h"
+#include "passes/placement/plan_shared.h"
 
 namespace tlt {
 

@@ -6,8 +6,8 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
-#include "passes/order_blocks.h"
-#include "passes/plan_shared.h"
+#include "passes/placement/order_blocks.h"
+#include "passes/placement/plan_shared.h"
 
 namespace tlt {
 namespace {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "ir/visit.h"
-#include "passes/remove_unused.h"
+#include "passes/savings/remove_unused.h"
 
 namespace tlt {
 

@@ -6,7 +6,7 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "analysis/vectors.h"
-#include "passes/plan_shared.h"
+#include "passes/placement/plan_shared.h"
 
 namespace tlt {
 namespace {

@@ -2,7 +2,7 @@
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
-#include "passes/bind.h"
+#include "passes/meaning/bind.h"
 #include "support/error.h"
 
 /// Any text is a program that prints and binds, or a UserError.

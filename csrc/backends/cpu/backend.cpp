@@ -16,8 +16,8 @@
 #include "backends/cpu/widen_tiles.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
-#include "passes/guard_masks.h"
-#include "passes/remove_unused.h"
+#include "passes/savings/guard_masks.h"
+#include "passes/savings/remove_unused.h"
 #include "support/embedded.h"
 
 namespace tlt {

@@ -5,7 +5,7 @@
 #include "analysis/bounds.h"
 #include "backends/cpu/tiles.h"
 #include "ir/visit.h"
-#include "passes/tile_loops.h"
+#include "passes/layouts/tile_loops.h"
 
 namespace tlt::cpu {
 namespace {

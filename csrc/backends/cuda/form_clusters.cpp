@@ -4,7 +4,7 @@
 
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
-#include "passes/order_blocks.h"
+#include "passes/placement/order_blocks.h"
 
 namespace tlt {
 namespace {

@@ -8,7 +8,7 @@
 #include "backends/cuda/form_clusters.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
-#include "passes/plan_shared.h"
+#include "passes/placement/plan_shared.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

@@ -9,7 +9,7 @@
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "lowering/lower.h"
-#include "passes/plan_shared.h"
+#include "passes/placement/plan_shared.h"
 #include "schedule/assign_rings.h"
 
 namespace tlt {

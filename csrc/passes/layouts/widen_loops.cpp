@@ -1,4 +1,4 @@
-#include "passes/widen_loops.h"
+#include "passes/layouts/widen_loops.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "analysis/accesses.h"
 #include "ir/linear.h"
 #include "ir/visit.h"
-#include "passes/tile_loops.h"
+#include "passes/layouts/tile_loops.h"
 
 namespace tlt {
 namespace {

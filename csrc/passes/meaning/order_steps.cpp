@@ -1,4 +1,4 @@
-#include "passes/order_steps.h"
+#include "passes/meaning/order_steps.h"
 
 #include <algorithm>
 #include <cmath>

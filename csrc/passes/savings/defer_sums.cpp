@@ -1,4 +1,4 @@
-#include "passes/defer_sums.h"
+#include "passes/savings/defer_sums.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/remove_unused.h"
+#include "passes/savings/remove_unused.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/tile_loops.h"
+#include "passes/layouts/tile_loops.h"
 
 #include <utility>
 

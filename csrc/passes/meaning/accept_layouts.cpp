@@ -1,4 +1,4 @@
-#include "passes/accept_layouts.h"
+#include "passes/meaning/accept_layouts.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/spread_threads.h"
+#include "passes/meaning/spread_threads.h"
 
 #include <algorithm>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "analysis/divergence.h"
 #include "analysis/effects.h"
 #include "ir/printer.h"
-#include "passes/tile_loops.h"
+#include "passes/layouts/tile_loops.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 

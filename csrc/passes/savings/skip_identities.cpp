@@ -1,10 +1,10 @@
-#include "passes/skip_identities.h"
+#include "passes/savings/skip_identities.h"
 
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "ir/visit.h"
-#include "passes/warp_vote.h"
+#include "passes/savings/warp_vote.h"
 
 namespace tlt {
 namespace {

@@ -1,4 +1,4 @@
-#include "passes/stage_loads.h"
+#include "passes/layouts/stage_loads.h"
 
 #include <optional>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/plan_shared.h"
+#include "passes/placement/plan_shared.h"
 
 #include <algorithm>
 #include <limits>

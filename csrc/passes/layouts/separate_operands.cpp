@@ -1,4 +1,4 @@
-#include "passes/separate_operands.h"
+#include "passes/layouts/separate_operands.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/hoist_conditions.h"
+#include "passes/meaning/hoist_conditions.h"
 
 #include <utility>
 

@@ -1,14 +1,14 @@
-#include "passes/convert_layouts.h"
+#include "passes/layouts/convert_layouts.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
-#include "passes/gemm_plans.h"
-#include "passes/infer_layouts.h"
-#include "passes/share_scalars.h"
-#include "passes/tile_loops.h"
+#include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/infer_layouts.h"
+#include "passes/layouts/tile_loops.h"
+#include "passes/meaning/share_scalars.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

@@ -1,4 +1,4 @@
-#include "passes/stage_copies.h"
+#include "passes/layouts/stage_copies.h"
 
 #include <algorithm>
 #include <utility>

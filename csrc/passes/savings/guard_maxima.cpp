@@ -1,10 +1,10 @@
-#include "passes/guard_maxima.h"
+#include "passes/savings/guard_maxima.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "analysis/dataflow.h"
-#include "passes/warp_vote.h"
+#include "passes/savings/warp_vote.h"
 
 namespace tlt {
 namespace {

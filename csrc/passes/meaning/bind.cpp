@@ -1,4 +1,4 @@
-#include "passes/bind.h"
+#include "passes/meaning/bind.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "passes/share_scalars.h"
+#include "passes/meaning/share_scalars.h"
 
 #include <algorithm>
 #include <utility>

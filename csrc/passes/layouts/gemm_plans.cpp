@@ -1,4 +1,4 @@
-#include "passes/gemm_plans.h"
+#include "passes/layouts/gemm_plans.h"
 
 #include <algorithm>
 

@@ -1,9 +1,9 @@
-#include "passes/settle_atomics.h"
+#include "passes/meaning/settle_atomics.h"
 
 #include <utility>
 
 #include "ir/visit.h"
-#include "passes/tile_loops.h"
+#include "passes/layouts/tile_loops.h"
 
 namespace tlt {
 

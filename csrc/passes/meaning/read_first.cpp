@@ -1,4 +1,4 @@
-#include "passes/read_first.h"
+#include "passes/meaning/read_first.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "passes/regularize.h"
+#include "passes/layouts/regularize.h"
 
 #include <algorithm>
 #include <functional>
@@ -7,10 +7,10 @@
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
-#include "passes/gemm_plans.h"
-#include "passes/share_scalars.h"
-#include "passes/tile_loops.h"
-#include "passes/widen_loops.h"
+#include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/tile_loops.h"
+#include "passes/layouts/widen_loops.h"
+#include "passes/meaning/share_scalars.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 

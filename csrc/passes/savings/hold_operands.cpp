@@ -1,4 +1,4 @@
-#include "passes/hold_operands.h"
+#include "passes/savings/hold_operands.h"
 
 #include "analysis/dataflow.h"
 

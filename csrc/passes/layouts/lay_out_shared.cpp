@@ -1,4 +1,4 @@
-#include "passes/lay_out_shared.h"
+#include "passes/layouts/lay_out_shared.h"
 
 #include <algorithm>
 #include <limits>

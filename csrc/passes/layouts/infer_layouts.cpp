@@ -1,4 +1,4 @@
-#include "passes/infer_layouts.h"
+#include "passes/layouts/infer_layouts.h"
 
 #include <algorithm>
 #include <tuple>
@@ -7,7 +7,7 @@
 #include "analysis/accesses.h"
 #include "analysis/vectors.h"
 #include "ir/visit.h"
-#include "passes/gemm_plans.h"
+#include "passes/layouts/gemm_plans.h"
 
 namespace tlt {
 namespace {

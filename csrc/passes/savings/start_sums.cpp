@@ -1,4 +1,4 @@
-#include "passes/start_sums.h"
+#include "passes/savings/start_sums.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "passes/order_blocks.h"
+#include "passes/placement/order_blocks.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "passes/warp_vote.h"
+#include "passes/savings/warp_vote.h"
 
 #include <utility>
 

@@ -1,9 +1,9 @@
-#include "passes/slice_gemms.h"
+#include "passes/layouts/slice_gemms.h"
 
 #include <utility>
 
 #include "ir/visit.h"
-#include "passes/gemm_plans.h"
+#include "passes/layouts/gemm_plans.h"
 
 namespace tlt {
 namespace {

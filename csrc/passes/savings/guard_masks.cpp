@@ -1,4 +1,4 @@
-#include "passes/guard_masks.h"
+#include "passes/savings/guard_masks.h"
 
 #include <utility>
 
