@@ -19,14 +19,16 @@ import latency
 import torch
 from suites import SUITES, TRITON, Case, Setting
 
-from tilelang_torch import _compiler, _demo, _timing
+from tilelang_torch import _compiler
 from tilelang_torch.__main__ import sizes
+from tilelang_torch._base import timing
+from tilelang_torch._commands import demo
 
 NAMES = [*SUITES, "host", "first"]
 
 
 def measure(case: Case, scale: float, arguments: argparse.Namespace) -> dict[str, Any]:
-    seconds = _timing.race(case.calls, arguments.device, arguments.rounds, arguments.sustained)
+    seconds = timing.race(case.calls, arguments.device, arguments.rounds, arguments.sustained)
     rates = {name: case.work / each / scale for name, each in seconds.items()}
     best = max((name for name in rates if name not in ("ours", TRITON)), key=rates.__getitem__)
     ratio = rates["ours"] / rates[best]
@@ -60,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(NAMES))
     parser.add_argument("--shape", action="append", type=sizes, help="may be repeated")
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
-    parser.add_argument("--device", type=torch.device, default=_demo.best_device())
+    parser.add_argument("--device", type=torch.device, default=demo.best_device())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--triton", action="store_true", help="also FlexAttention and Inductor's GEMM"
@@ -91,7 +93,7 @@ def main() -> None:
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
     setting = Setting(partial(torch.randn, dtype=dtype, device=device), arguments.triton)
     torch.manual_seed(0)
-    heading = f"{_demo.describe(device)}; PyTorch {torch.__version__}; {str(dtype).split('.')[1]}"
+    heading = f"{demo.describe(device)}; PyTorch {torch.__version__}; {str(dtype).split('.')[1]}"
     print(heading)
 
     # A backward runs on its forward's stream, and the default one cannot be captured.

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import tilelang_torch as tlt
-from tilelang_torch import _timing
+from tilelang_torch._base import timing
 
 STEPS_A_ROUND = 3
 
@@ -57,7 +57,7 @@ def rotated(x: Tensor, turns: Tensor) -> Tensor:
     return x * turns[0] + torch.cat([-second, first], -1) * turns[1]
 
 
-def timer_of(step: Callable[[], object], device: torch.device) -> _timing.Timer:
+def timer_of(step: Callable[[], object], device: torch.device) -> timing.Timer:
     """By the wall clock, so that the host's time counts as it does in training."""
 
     def steps() -> None:
@@ -67,7 +67,7 @@ def timer_of(step: Callable[[], object], device: torch.device) -> _timing.Timer:
             torch.cuda.synchronize(device)
 
     steps()
-    timer = _timing.host_timer(steps, 1)
+    timer = timing.host_timer(steps, 1)
     return lambda: timer() / STEPS_A_ROUND
 
 
@@ -115,7 +115,7 @@ def main() -> None:
         raise SystemExit(f"The results are too far from eager PyTorch's: {errors}")
 
     timers = {name: timer_of(partial(step, model), device) for name, model in models.items()}
-    seconds = _timing.medians(timers, given.rounds)
+    seconds = timing.medians(timers, given.rounds)
     for name in models:
         print(f"{name}  {seconds[name] * 1e3:9.3f} ms a step, {errors[name]:.1e} from eager")
     print(f"{seconds['inductor'] / seconds['tilelang']:.3f}x Inductor, with {launches} launches")

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilelang_torch as tlt
-from tilelang_torch import _accuracy, _timing
+from tilelang_torch._base import accuracy, timing
+from tilelang_torch._families.attention.formulas import plain_attention
 
 HEAD_SIZE = 128
 Random = Callable[..., Tensor]
-Rivals = dict[str, tuple[_timing.Call, float]]
+Rivals = dict[str, tuple[timing.Call, float]]
 """Our call and another, each with its floating-point operations."""
 Case = tuple[str, Rivals]
 
@@ -24,7 +25,7 @@ Case = tuple[str, Rivals]
 def check(out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
     """One sequence's last head, by the accuracy rule. Each is (length, heads, head size)."""
     out, *inputs = (tensor[:, -1] for tensor in (out, q, k, v))
-    _accuracy.check(out, _accuracy.plain_attention, *inputs, diagonal=len(k) - len(q), **options)
+    accuracy.check(out, plain_attention, *inputs, diagonal=len(k) - len(q), **options)
 
 
 def with_backward(attention: Callable[..., Tensor], *qkv: Tensor) -> object:
@@ -144,7 +145,7 @@ def main() -> None:
     for suite in options.suites or SUITES:
         for label, rivals in SUITES[suite](randn, shrink):
             calls = {name: call for name, (call, _) in rivals.items()}
-            seconds = _timing.race(calls, device, options.rounds)
+            seconds = timing.race(calls, device, options.rounds)
             rates = {name: work / seconds[name] / 1e12 for name, (_, work) in rivals.items()}
             ours, other = rates.values()
             figures = (

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tilelang_torch as tlt
-from tilelang_torch import _compiler, _inspect, _ranking, _timing
+from tilelang_torch import _compiler
+from tilelang_torch._base import ranking, timing
+from tilelang_torch._commands import inspect
 
 FIRST_CALL = """
 import time, torch, tilelang_torch
@@ -32,7 +34,7 @@ FIRST_CALLS = {
 def report_warm_calls(randn: Callable[..., Tensor], rounds: int) -> None:
     """Few enough calls that a GPU's queue never fills, so the host never waits for it."""
     q, x = randn(1, 1, 64, 64), randn(64, 64)
-    calls: dict[str, _timing.Call] = {
+    calls: dict[str, timing.Call] = {
         "flash_attn": partial(torch.ops.tilelang.flash_attn, q, q, q),
         "our sdpa": partial(tlt.scaled_dot_product_attention, q, q, q),
         "PyTorch's sdpa": partial(F.scaled_dot_product_attention, q, q, q),
@@ -40,17 +42,17 @@ def report_warm_calls(randn: Callable[..., Tensor], rounds: int) -> None:
         "mm": partial(torch.mm, x, x.T),
     }
 
-    def after_draining(call: _timing.Call) -> float:
+    def after_draining(call: timing.Call) -> float:
         call()
         if q.is_cuda:
             torch.cuda.synchronize()
-        return _timing.host_timer(call, 200)()
+        return timing.host_timer(call, 200)()
 
     print("host: microseconds a call")
     timers = {name: partial(after_draining, call) for name, call in calls.items()}
     for mode in (torch.inference_mode, torch.no_grad):
         with mode():
-            seconds = _timing.medians(timers, 3 * rounds)
+            seconds = timing.medians(timers, 3 * rounds)
         times = "  ".join(f"{name} {each * 1e6:.1f}" for name, each in seconds.items())
         print(f"  {mode.__name__:16} {times}")
 
@@ -80,10 +82,10 @@ def compiler_seconds(
     runtime = "hip" if torch.version.hip else "cuda"
     on_gpu = device.type == "cuda"
     target = _compiler.Gpu(runtime).architecture if on_gpu else _compiler.runnable_cpu_targets()[0]
-    with _ranking.trial(_compiler.Trial()) as seen:
+    with ranking.trial(_compiler.Trial()) as seen:
         forward = torch.ops.tilelang.flash_attn_forward.default, a, a, a, None, 0, None, False, None
         call = (torch.ops.tilelang.gemm.default, a, a.T) if operator == "gemm" else forward
-        (program,) = _inspect.programs_for(target, *call)
+        (program,) = inspect.programs_for(target, *call)
     _compiler.forget_tuned_configurations()
     assert seen.task is not None
     start = time.perf_counter()

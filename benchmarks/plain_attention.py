@@ -10,7 +10,9 @@ from pathlib import Path
 
 import torch
 
-from tilelang_torch import _accuracy, _demo, _timing
+from tilelang_torch._base import accuracy, timing
+from tilelang_torch._commands import demo
+from tilelang_torch._families.attention.formulas import plain_attention
 
 EXAMPLE = Path(__file__).parents[1] / "examples/kernels/flash_attention.py"
 TILES = [(128, 64, 2, 256), (128, 128, 2, 256)]  # The example's, and TileLang's choice on Hopper.
@@ -22,7 +24,7 @@ def integers(text: str) -> tuple[int, ...]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default=_demo.best_device())
+    parser.add_argument("--device", type=torch.device, default=demo.best_device())
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16")
     parser.add_argument("--shape", type=integers, default=(4, 16, 4096, 128))
     parser.add_argument(
@@ -34,9 +36,9 @@ def main() -> None:
     make_kernel = runpy.run_path(str(EXAMPLE))["flash_attention"]
     dtype = getattr(torch, options.dtype)
     q, k, v = torch.randn(3, *options.shape, dtype=dtype, device=options.device)
-    print(f"{_demo.describe(options.device)}; {options.dtype}, shape {options.shape}")
+    print(f"{demo.describe(options.device)}; {options.dtype}, shape {options.shape}")
     for is_causal in (False, True):
-        calls: dict[str, _timing.Call] = {
+        calls: dict[str, timing.Call] = {
             "shipped": partial(torch.ops.tilelang.flash_attn, q, k, v, is_causal=is_causal),
             "PyTorch": partial(
                 torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=is_causal
@@ -45,9 +47,9 @@ def main() -> None:
         for tiles in options.tiles or TILES:
             kernel = make_kernel(*options.shape, is_causal, options.dtype, *tiles)
             out, *inputs = (each[:1, :1] for each in (kernel(q, k, v), q, k, v))
-            _accuracy.check(out, _accuracy.plain_attention, *inputs, None, is_causal=is_causal)
+            accuracy.check(out, plain_attention, *inputs, None, is_causal=is_causal)
             calls[f"plain {','.join(map(str, tiles))}"] = partial(kernel, q, k, v)
-        seconds = _timing.race(calls, options.device, options.rounds)
+        seconds = timing.race(calls, options.device, options.rounds)
         for name, each in seconds.items():
             print(
                 f"  {'causal' if is_causal else 'full':7}{name:22}{each * 1e6:10.1f} us"

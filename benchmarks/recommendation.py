@@ -10,7 +10,8 @@ from functools import partial
 import torch
 
 import tilelang_torch as tlt
-from tilelang_torch import _compiler, _demo, _inspect
+from tilelang_torch import _compiler
+from tilelang_torch._commands import demo, inspect
 
 UNSEEN = [
     ("gemm", (3072, 3072, 3072), False),
@@ -27,13 +28,13 @@ UNSEEN = [
 
 
 def main() -> None:
-    device = _demo.best_device()
+    device = demo.best_device()
     randn = partial(torch.randn, dtype=torch.bfloat16, device=device)
     _compiler.forget_tuned_configurations()
-    print(f"{_demo.describe(device)}; the recommendation's time over the tuner's best")
+    print(f"{demo.describe(device)}; the recommendation's time over the tuner's best")
     ratios = []
     for operator, shape, causal in UNSEEN:
-        inputs = _inspect.inputs_for_shape(operator, shape, causal, randn)
+        inputs = inspect.inputs_for_shape(operator, shape, causal, randn)
         options = {"is_causal": True} if causal else {}
         with tempfile.TemporaryDirectory() as folder:
             found = tlt.tune(operator, *inputs, file=f"{folder}/tuning.json", seconds=60, **options)

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tilelang_torch as tlt
-from tilelang_torch import _accuracy
-from tilelang_torch._gemm_formulas import plain_fused_gemm
-from tilelang_torch._timing import Call
+from tilelang_torch._base import accuracy
+from tilelang_torch._base.timing import Call
+from tilelang_torch._families.attention.formulas import plain_attention, rounding_terms
+from tilelang_torch._families.gemm.formulas import plain_fused_gemm, plain_gemm
 
 Shape = tuple[int, ...]
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -135,7 +136,7 @@ def forward_case(
     assert out.isfinite().all(), "the result is not finite"
     mask, causal = options.get("attn_mask"), options.get("is_causal", False)
     inputs = *map(last_head, qkv), mask
-    _accuracy.check(last_head(out), _accuracy.plain_attention, *inputs, is_causal=causal)
+    accuracy.check(last_head(out), plain_attention, *inputs, is_causal=causal)
     if setting.triton and "is_causal" in options:
         functions[TRITON] = flex_attention(q, causal)
     return Case(label, work, {name: partial(each, q, k, v) for name, each in functions.items()})
@@ -185,13 +186,13 @@ def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
             functions[TRITON] = flex_attention(qkv[0], causal)
         with torch._functorch.config.patch(donated_buffer=False):
             calls = {name: prepared(each, *qkv, grad_out) for name, each in functions.items()}
-        formula = partial(_accuracy.plain_attention, is_causal=causal)
+        formula = partial(plain_attention, is_causal=causal)
         head = [last_head(each) for each in (*qkv, grad_out)]
         plain = prepared(formula, *head)()
         q, k, v, change = (each.double() for each in head)
         exact = prepared(formula, q, k, v, change)()
-        terms = _accuracy.rounding_terms(change, formula(q, k, v), q, k, is_causal=causal)
-        _accuracy.check_gradients(list(map(last_head, calls["ours"]())), plain, exact, terms)
+        terms = rounding_terms(change, formula(q, k, v), q, k, is_causal=causal)
+        accuracy.check_gradients(list(map(last_head, calls["ours"]())), plain, exact, terms)
         yield Case(f"{shape}{' causal' * causal}", 5 * products(shape, causal), dict(calls))
 
 
@@ -204,7 +205,7 @@ def product_case(label: str, a: Tensor, b: Tensor, setting: Setting) -> Case:
             return torch.matmul(a, b)
 
     ours = partial(torch.ops.tilelang.gemm, a, b)
-    _accuracy.check(ours(), _accuracy.plain_gemm, a, b)
+    accuracy.check(ours(), plain_gemm, a, b)
     libraries = {"rocBLAS": "hipblas", "hipBLASLt": "hipblaslt"} if on_rocm(a) else {"matmul": None}
     calls: dict[str, Call] = {"ours": ours}
     calls |= {name: partial(by_library, library) for name, library in libraries.items()}
@@ -232,7 +233,7 @@ def linear_silu(shape: Shape, setting: Setting) -> Iterator[Case]:
     m, n, k = shape
     x, w, bias = setting.randn(m, k), setting.randn(n, k) / k**0.5, setting.randn(n)
     ours = partial(torch.ops.tilelang.gemm, x, w.T, bias, "silu")
-    _accuracy.check(ours(), plain_fused_gemm, x, w.T, bias, activation="silu")
+    accuracy.check(ours(), plain_fused_gemm, x, w.T, bias, activation="silu")
     yield Case(
         str(shape), 2 * m * n * k, {"ours": ours, "eager": lambda: F.silu(F.linear(x, w, bias))}
     )
@@ -242,7 +243,7 @@ def swiglu(shape: Shape, setting: Setting) -> Iterator[Case]:
     m, n, k = shape
     x, (gate, up) = setting.randn(m, k), setting.randn(2, n, k) / k**0.5
     ours = partial(torch.ops.tilelang.gemm, x, gate.T, None, "silu", None, up.T)
-    _accuracy.check(ours(), plain_fused_gemm, x, gate.T, None, None, up.T, activation="silu")
+    accuracy.check(ours(), plain_fused_gemm, x, gate.T, None, None, up.T, activation="silu")
     calls: dict[str, Call] = {"ours": ours, "eager": lambda: F.silu(x @ gate.T) * (x @ up.T)}
     yield Case(str(shape), 4 * m * n * k, calls)
 
@@ -257,7 +258,7 @@ def float8(shape: Shape, setting: Setting) -> Iterator[Case]:
         options: Any = {"out_dtype": torch.bfloat16, "use_fast_accum": fast}
         ours = partial(torch.ops.tilelang.scaled_gemm, x, w.T, one, one, **options)
         theirs = partial(torch._scaled_mm, x, w.T, one, one, **options)
-        _accuracy.check_result(ours()[-256:], theirs()[-256:], x[-256:].double() @ w.double().T)
+        accuracy.check_result(ours()[-256:], theirs()[-256:], x[-256:].double() @ w.double().T)
         yield Case(f"{shape}{' fast' * fast}", 2 * m * n * k, {"ours": ours, "_scaled_mm": theirs})
 
 

@@ -10,9 +10,10 @@ from collections import Counter
 import torch
 
 import tilelang_torch as tlt
-from random_programs import draw_program
-from seed_workers import run_command
-from tilelang_torch import _compiler, _ranking
+from support.random_programs import draw_program
+from support.seed_workers import run_command
+from tilelang_torch import _compiler
+from tilelang_torch._base import ranking
 from tilelang_torch._jit import launch
 
 UNOPTIMIZED = {"optimizes": False}
@@ -22,7 +23,7 @@ def trial_of(options):
     trial = _compiler.Trial()
     for name, value in options.items():
         setattr(trial.options, name, value)
-    return _ranking.trial(trial)
+    return ranking.trial(trial)
 
 
 def results_of(program, place, options):

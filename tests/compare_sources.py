@@ -19,8 +19,8 @@ from pathlib import Path
 import torch
 
 from check_programs import source_of
-from programs import attention_programs, meta, operators, programs_for
-from random_programs import draw_program
+from support.programs import attention_programs, meta, operators, programs_for
+from support.random_programs import draw_program
 from tilelang_torch import _compiler
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from helpers import CACHE_VARIABLE, PLACES, ROOT, Place
-from tilelang_torch import _compiler, _tuning_file
+from support.helpers import CACHE_VARIABLE, PLACES, ROOT, Place
+from tilelang_torch import _compiler
+from tilelang_torch._base import tuning_file
 
 
 def commit():
@@ -40,7 +41,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="tilelang-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ[CACHE_VARIABLE] = folder.name
-    os.environ[_tuning_file.VARIABLE] = f"{os.environ[CACHE_VARIABLE]}/no tuning"
+    os.environ[tuning_file.VARIABLE] = f"{os.environ[CACHE_VARIABLE]}/no tuning"
     _compiler.forget_tuned_configurations()  # Those of whoever runs the tests.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))

@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from helpers import gemm, our_kernels
-from oracle import check_training, check_with_gradients, with_gradients
+from support.helpers import gemm, our_kernels
+from support.oracle import check_training, check_with_gradients, with_gradients
 
 
 def addmm(bias, a, b, beta=1, alpha=1):

@@ -19,19 +19,21 @@ from itertools import accumulate
 import torch
 
 import tilelang_torch as tlt
-from helpers import DTYPES, amid_nan, our_kernels_into_nan
-from oracle import check_with_gradients, with_gradients
-from seed_workers import run_command
-from tilelang_torch import _compiler, _ranking, _references
-from tilelang_torch._gemm_formulas import ACTIVATIONS, plain_fused_gemm
-from tilelang_torch._operators.attention import (
+from support.helpers import DTYPES, amid_nan, our_kernels_into_nan
+from support.oracle import check_with_gradients, with_gradients
+from support.seed_workers import run_command
+from tilelang_torch import _compiler
+from tilelang_torch._base import ranking
+from tilelang_torch._base.references import judge_of
+from tilelang_torch._families.attention.cache import flash_attn_with_kvcache
+from tilelang_torch._families.attention.operators import (
     flash_attn_backward,
     flash_attn_forward,
     flash_attn_sinks_backward,
     unit_of_maxima,
 )
-from tilelang_torch._operators.attention_cache import flash_attn_with_kvcache
-from tilelang_torch._operators.gemm import FLOAT8_FORMATS, gemm, scaled_gemm
+from tilelang_torch._families.gemm.formulas import ACTIVATIONS, plain_fused_gemm
+from tilelang_torch._families.gemm.operators import FLOAT8_FORMATS, gemm, scaled_gemm
 
 CALLS = 25  # Of a seed.
 MOST_SCORES = 100_000  # Of a call, to keep its references cheap.
@@ -103,7 +105,7 @@ def is_accepted(task, configuration):
 
 def drawn_configuration(draw, task):
     """One of the tuner's, with some knobs then set to any value that a tuning file accepts."""
-    configuration = draw.choice(_ranking.candidates(task)).configuration
+    configuration = draw.choice(ranking.candidates(task)).configuration
     count = draw.choice([0, 1, 2, 2, 3, 3, len(configuration)])
     for knob in draw.sample([*configuration], min(count, len(configuration))):
         changed = [configuration | {knob: value} for value in KNOB_VALUES.get(knob, OTHER_VALUES)]
@@ -133,7 +135,7 @@ class Runner:
         ]
         results = self.run(operator, arguments, operator is not flash_attn_sinks_backward)
         assert all(each.float().isfinite().all() for each in results), "a result is not finite"
-        _references.judge_of(operator, arguments, given.get("sinks"))(results)
+        judge_of(operator, arguments, given.get("sinks"))(results)
         return results
 
     def run(self, function, arguments, has_knobs=True):
@@ -146,7 +148,7 @@ class Runner:
         ):
             trial = self.trial_for(call) if has_knobs and self.is_tuned else _compiler.Trial()
             self.note(self.configurations)
-            with _ranking.trial(trial), our_kernels_into_nan():
+            with ranking.trial(trial), our_kernels_into_nan():
                 results = call()
         if function is flash_attn_with_kvcache:
             for cache, copy in zip(arguments[1:3], copies[1:3], strict=True):
@@ -155,7 +157,7 @@ class Runner:
         return [each.cpu() for each in ([results] if torch.is_tensor(results) else results)]
 
     def trial_for(self, call):
-        task = _ranking.task_of(call)
+        task = ranking.task_of(call)
         program = task.fields()["operator"]
         while self.refusals < MOST_REFUSALS:
             if program not in self.configurations:
@@ -163,7 +165,7 @@ class Runner:
             self.note(self.configurations)
             trial = partial(_compiler.Trial, task, self.configurations[program])
             try:
-                with _ranking.trial(trial(_compiler.Until.COMPILED)):
+                with ranking.trial(trial(_compiler.Until.COMPILED)):
                     call()
             except RuntimeError as error:
                 if not is_refusal(error):
@@ -508,7 +510,7 @@ class ScaledGemm(Product):
         target = runner.place.name
         if target == "gpu":
             one = torch.ones(1, 1, device="cuda")
-            target = _ranking.task_of(partial(gemm, one, one)).fields()["target"]
+            target = ranking.task_of(partial(gemm, one, one)).fields()["target"]
         if target != "cpu" and target not in FLOAT8_FORMATS:
             return
         call = {"out_dtype": self.out_dtype, "use_fast_accum": self.is_fast}

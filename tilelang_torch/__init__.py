@@ -5,22 +5,14 @@ and `attn_implementation="tilelang"` for transformers.
 It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
-from . import _checkpoints as _checkpoints
-from . import _transformers as _transformers
-from . import (
-    _tuning_file,
-    autotuner,
-    distributed,
-    language,
-    layout,
-    math,
-    profiler,
-    testing,
-    transform,
-)
-from ._attention import scaled_dot_product_attention
-from ._enable import disable, enable, enabled
-from ._flash_attn import (
+from . import autotuner, distributed, language, layout, math, profiler, testing, transform
+from ._base import tuning_file
+from ._base.offload import offload
+from ._base.state import Stats, simulate, stats
+from ._commands.tune import Tuning, tune
+from ._commands.warm import warm
+from ._families import registrations as _registrations  # noqa: F401
+from ._integrations.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -29,15 +21,14 @@ from ._flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from ._inductor.backend import inductor_options
+from ._integrations.inductor.backend import inductor_options
+from ._integrations.sdpa import checkpoints as _checkpoints  # noqa: F401
+from ._integrations.sdpa.enable import disable, enable, enabled
+from ._integrations.sdpa.function import scaled_dot_product_attention
+from ._integrations.transformers import attention as _transformers  # noqa: F401
 from ._jit.custom_op import custom_op
 from ._jit.function import compile, jit
 from ._jit.kernel import JITKernel
-from ._offload import offload
-from ._operators import registrations as _registrations  # noqa: F401
-from ._state import Stats, simulate, stats
-from ._tune import Tuning, tune
-from ._warm import warm
 from .autotuner import autotune
 from .math import cdiv, next_power_of_2
 from .profiler import TensorSupplyType
@@ -82,4 +73,4 @@ __all__ = [
     "warm",
 ]
 
-_tuning_file.adopt(_tuning_file.default_path())
+tuning_file.adopt(tuning_file.default_path())

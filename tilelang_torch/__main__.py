@@ -9,20 +9,14 @@ from pathlib import Path
 
 import torch
 
-from . import (
-    _amd_report,
-    _cache,
-    _compiler,
-    _demo,
-    _doctor,
-    _hot_loop,
-    _inspect,
-    _ranking,
-    _tune,
-    _warm,
-    _warm_shapes,
-)
-from ._selftest import runner as _selftest
+from . import _compiler
+from ._base import ranking as _ranking
+from ._commands import amd_report, demo, doctor, hot_loop, warm_shapes
+from ._commands import cache as _cache
+from ._commands import inspect as _inspect
+from ._commands import selftest as _selftest
+from ._commands import tune as _tune
+from ._commands import warm as _warm
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -61,8 +55,8 @@ def inspect(arguments: argparse.Namespace) -> None:
     if arguments.out:
         _inspect.write_files(build, arguments.out)
         (arguments.out / "ranking.txt").write_text(ranking)
-    if target in _hot_loop.ARCHITECTURES:
-        counts = _amd_report.describe(seen.task, arguments.shape, build)
+    if target in hot_loop.ARCHITECTURES:
+        counts = amd_report.describe(seen.task, arguments.shape, build)
         print(counts, end="")
         if arguments.out:
             (arguments.out / "hot_loop.txt").write_text(counts)
@@ -71,7 +65,7 @@ def inspect(arguments: argparse.Namespace) -> None:
 
 
 def tune(arguments: argparse.Namespace) -> None:
-    device = arguments.device or _demo.best_device()
+    device = arguments.device or demo.best_device()
     randn = partial(torch.randn, dtype=getattr(torch, arguments.dtype), device=device)
     operator, deadline = arguments.operator, time.monotonic() + arguments.seconds
     options = {} if operator == "gemm" else {"is_causal": arguments.causal}
@@ -85,7 +79,7 @@ def tune(arguments: argparse.Namespace) -> None:
 
 def warm(arguments: argparse.Namespace) -> None:
     dtype, options = getattr(torch, arguments.dtype), (arguments.causal, arguments.bias)
-    calls = _warm_shapes.Calls(
+    calls = warm_shapes.Calls(
         arguments.operator, dtype, arguments.shape, *options, arguments.kv_heads
     )
     calls.check()
@@ -125,10 +119,10 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True)
 
     command = commands.add_parser("demo", help="run attention and GEMM beside PyTorch")
-    command.set_defaults(run=lambda _: _demo.run())
+    command.set_defaults(run=lambda _: demo.run())
 
     command = commands.add_parser("doctor", help="show the devices, compilers and caches found")
-    command.set_defaults(run=lambda _: _doctor.run())
+    command.set_defaults(run=lambda _: doctor.run())
 
     command = commands.add_parser("inspect", help="compile a kernel for any target; needs no GPU")
     command.set_defaults(run=inspect)

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import _compiler, _ranking
+from . import _compiler
+from ._base import ranking
 from ._jit.function import JITFunction
 from ._jit.judge import Reference, check_agreement, outcome
 from ._jit.kernel import JITKernel
@@ -193,7 +194,7 @@ def _compile_together(kernels: list[JITKernel], inputs: Callable[[JITKernel], li
     @torch.no_grad()
     def compile_one(kernel: JITKernel, arguments: list[Any]) -> None:
         # A kernel's turn to be timed will report its failure.
-        with suppress(*_FAILURES), _ranking.trial(_compiler.Trial(_compiler.Until.COMPILED)):
+        with suppress(*_FAILURES), ranking.trial(_compiler.Trial(_compiler.Until.COMPILED)):
             kernel(*arguments)
 
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers import CACHE_VARIABLE, ROOT
-from processes import new_process
+from support.helpers import CACHE_VARIABLE, ROOT
+from support.processes import new_process
 from tilelang_torch import _compiler
 
 FOLDER = Path(__file__).parent

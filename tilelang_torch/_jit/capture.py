@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._imports import after_import
+from .._base.imports import after_import
 from ..language.expressions import DType
 from .kinds import definer
 from .snapshot import reach

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import _accuracy
+from .._base import accuracy
 from .reference import copies, results_of, run_in_float64, run_reference
 from .tolerances import Tolerances
 
@@ -97,13 +97,13 @@ def _check_by_rule(
 ) -> None:
     plain = plain.detach().to(found.device)
     if found.shape != plain.shape or not found.is_floating_point():
-        _accuracy.check_against(_as_if_rounded_alike(kernel, found, plain), plain, name=name)
+        accuracy.check_against(_as_if_rounded_alike(kernel, found, plain), plain, name=name)
         return
     precision = _precision(kernel, found.dtype)
-    coarser = max(precision, _accuracy.precision_of(plain.dtype))
+    coarser = max(precision, accuracy.precision_of(plain.dtype))
     found, plain = found.double(), plain.double()
     if not isinstance(exact, Tensor) or exact.shape != plain.shape:
-        _accuracy.check_against(found, plain, name=name, precision=coarser)
+        accuracy.check_against(found, plain, name=name, precision=coarser)
         return
     exact = exact.detach().to(found.device, torch.float64)
     # Where the reference overflows or has no value, the kernel may do the same.
@@ -111,12 +111,12 @@ def _check_by_rule(
     found, plain, exact = (each.masked_fill(agreed, 0) for each in (found, plain, exact))
     distance, size = (each.nan_to_num(0, 0, 0).norm() for each in (plain - exact, exact))
     if distance <= _MOST_PLAIN_ERROR * size:
-        _accuracy.check_result(found, plain, exact, name=name, precision=precision)
+        accuracy.check_result(found, plain, exact, name=name, precision=precision)
         return
     with suppress(AssertionError):
-        _accuracy.check_against(found, exact, name=name, precision=precision)
+        accuracy.check_against(found, exact, name=name, precision=precision)
         return
-    _accuracy.check_against(found, plain, name=name, precision=coarser)
+    accuracy.check_against(found, plain, name=name, precision=coarser)
 
 
 def _as_if_rounded_alike(kernel: "JITKernel", found: Tensor, plain: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ def _precision(kernel: "JITKernel", result: torch.dtype) -> float:
     ir = kernel.prim_func.ir
     held = set(re.findall(r"(?:: |, )(b?float16|float8)", ir))
     dtypes = [torch.float16 if name == "float16" else torch.bfloat16 for name in held]
-    precision = _accuracy.precision_of(result, *dtypes)
+    precision = accuracy.precision_of(result, *dtypes)
     if re.search(r" \+= | atomic @", ir):
         return max(_ATOMIC_ROUNDINGS * precision, _LEAST_ATOMIC_PRECISION)
     return precision

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._operators.library import library
+from .._base.library import library
 from . import no_derivative
 
 run_program = torch.ops.tilelang._run_program.default

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from .._operators.library import library
+from .._base.library import library
 
 _REMEDY = "Give it one with tilelang_torch.custom_op(..., backward=...), or detach its inputs."
 

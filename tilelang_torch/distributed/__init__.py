@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from .._imports import after_import
+from .._base.imports import after_import
 from ._ring import ring_attention
 from ._sequences import gather_sequence, shard_sequence
 

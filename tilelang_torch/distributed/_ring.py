@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._operators import autocast, flops
-from .._operators.attention_lse import flash_attn_backward_from_lse, flash_attn_with_lse
-from .._operators.library import library
+from .._base import autocast
+from .._base.library import library
+from .._families import flops
+from .._families.attention.lse import flash_attn_backward_from_lse, flash_attn_with_lse
 from ._sequences import rank_in, require_two_chunks
 
 _OPTIONS = "bool is_causal, float? scale, str group, bool balanced"

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from ._seeds import BATCH, HEADS, keeps_groups_whole, shards_along
+from .._families.attention.seeds import BATCH, HEADS, keeps_groups_whole, shards_along
 
 Split = dict[str, Placement]
 Arguments = dict[str, Any]

@@ -19,7 +19,7 @@
 //
 // The read also stops ptxas before 13.3 from merging an operand with the registers that it was
 // copied from, which may be overwritten while the gemm is in flight.
-// tests/wgmma_operands.py looks for both faults in the machine code.
+// tests/support/wgmma_operands.py looks for both faults in the machine code.
 #pragma once
 
 #include "passes/context.h"

@@ -1,0 +1,79 @@
+"""The command line, the benchmarks and the README's example."""
+
+import importlib.util
+import re
+
+import pytest
+
+from support.helpers import ROOT, on, output_of, start_python
+from tilelang_torch import _compiler
+from tilelang_torch.__main__ import main
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "target", "suffixes"),
+    [
+        ("flash_attn", "4,32,4096,128", "gfx942", [".hip", ".hsaco"]),
+        ("gemm", "4096,4096,4096", "sm_90a", [".cu", ".cubin"]),
+        ("gemm", "64,64,64", "generic", [".cpp", ".so"]),
+    ],
+)
+def test_inspect_writes_every_stage(tmp_path, capsys, lacking, operator, shape, target, suffixes):
+    try:
+        _compiler.toolchain(target)
+    except RuntimeError as error:
+        lacking(str(error))
+    main(["inspect", operator, "--target", target, "--shape", shape, "--out", str(tmp_path)])
+
+    source, binary = (tmp_path / (operator + suffix) for suffix in suffixes)
+    assert f" tilelang_{operator}(" in source.read_text()
+    assert binary.read_bytes().startswith(b"\x7fELF")
+    assert len(list(tmp_path.glob(f"{operator}.*.tile"))) > 1
+    assert (tmp_path / "report.txt").read_text() in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("gemm --shape 1,2", "Give M,N,K"),
+        ("gemm --shape 1,2,3 --causal", "--causal is an option of flash_attn"),
+        ("flash_attn --shape 1,1,1,600", "up to 512"),
+        ("flash_attn_backward --shape 1,1,1,300", "up to 256"),
+        ("gemm --shape 1,2,3 --target gfx1100", "gfx1100.*gfx942"),
+    ],
+)
+def test_inspect_explains_bad_arguments(words, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["inspect", *words.split()])
+
+
+def test_the_demo(capsys):
+    main(["demo"])
+    output = capsys.readouterr().out
+    assert (output.count("first call"), output.count("error"), output.count("speed")) == (3, 3, 2)
+    assert re.search(r"executed +[1-9]\d* MFMAs", output)
+
+
+@on("cpu", "gpu")
+def test_the_benchmarks(place, tmp_path, lacking):
+    results, picture = tmp_path / "results.json", tmp_path / "speed.png"
+    options = f"--device {place.device} --shape 1,4,64,64 --shape 64,64,64 --rounds 1 --json"
+    suites = ["forward", "backward", "mask", "decode", "gemm", "gradients", "host"]
+    command = ROOT / "benchmarks/compare.py", *suites, *options.split(), results
+    output = output_of(start_python(*command))
+    assert len(re.findall(r"\dx \w+ +ours", output)) == 9
+    assert "inference_mode" in output
+    if importlib.util.find_spec("matplotlib") is None:
+        lacking("the plot needs matplotlib")
+    output_of(start_python(ROOT / "benchmarks/plot.py", results, picture))
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", "docs/api.md", "docs/drop_in.md", "docs/tuning.md", "docs/language_models.md"],
+)
+def test_the_examples_in_the_documentation_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert examples
+    exec("\n".join(examples), {})

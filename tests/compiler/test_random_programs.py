@@ -1,0 +1,51 @@
+"""Random tile programs agree with a plain evaluation, with optimisations and without."""
+
+import contextlib
+
+import pytest
+
+from check_programs import check_seed, lacks_shared_memory, source_of
+from support import wgmma_operands
+from support.helpers import on
+from support.random_programs import draw_program
+
+GROUP = 4  # Programs in a case.
+
+
+def sources(seeds, target):
+    for seed in seeds:
+        try:
+            yield seed, source_of(draw_program(seed), target)
+        except RuntimeError as error:
+            assert lacks_shared_memory(error), f"seed {seed}"
+
+
+@pytest.mark.sweep(keep=3, per=["place"])
+@pytest.mark.parametrize("first_seed", range(0, 2000, GROUP))
+@on("cpu", "gfx942", "sm_90a", "sm_80")
+def test_random_programs(place, first_seed):
+    assert sum(check_seed(place, first_seed + i)["programs"] for i in range(GROUP)) > 0
+
+
+@pytest.mark.parametrize("first_seed", range(0, 200, GROUP))
+@on("gpu")
+def test_random_programs_on_a_gpu(place, first_seed):
+    assert sum(check_seed(place, first_seed + i)["programs"] for i in range(GROUP)) > 0
+
+
+@pytest.mark.sweep(keep=1, per=["target"])
+@pytest.mark.parametrize("first_seed", range(0, 2000, 200))
+@pytest.mark.parametrize("target", ["gfx942", "sm_90a"])
+def test_every_pass_leaves_a_program_that_the_verifier_accepts(target, first_seed):
+    assert len(list(sources(range(first_seed, first_seed + 200), target))) > 190
+
+
+@pytest.mark.sweep(keep=1, per=[])
+@pytest.mark.parametrize("first_seed", range(0, 2000, 200))
+def test_ptxas_keeps_the_register_operands_of_random_programs(nvrtc, first_seed):
+    compared = 0
+    for seed, source in sources(range(first_seed, first_seed + 200), "sm_90a"):
+        with contextlib.suppress(wgmma_operands.UnusedProducts):
+            assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
+            compared += wgmma_operands.has_operands(source)
+    assert compared > 0

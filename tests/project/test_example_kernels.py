@@ -1,0 +1,56 @@
+"""The kernels in examples/kernels and in the documentation, which check themselves."""
+
+import functools
+import re
+import runpy
+import sys
+
+from support.helpers import ROOT, each, on, our_kernels, our_kernels_into_nan
+from tilelang_torch import _compiler
+
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples/kernels").glob("*.py"))
+
+
+@functools.cache
+def main_of(example):
+    return runpy.run_path(str(ROOT / f"examples/kernels/{example}.py"))["main"]
+
+
+@each("example", EXAMPLES)
+def test_it_matches_pytorch(example, place):
+    with our_kernels_into_nan():
+        main_of(example)(place.device)
+
+
+@each("target", ["gfx942", "sm_90a"])
+@each("example", EXAMPLES)
+def test_the_vendors_compile_it_without_spills(example, target, lacking):
+    try:
+        _compiler.toolchain(target)
+    except RuntimeError as error:
+        lacking(str(error))
+    report = main_of(example)("cpu").explain(target).compile()
+    assert set(re.findall(r"registers a thread, (\d+) bytes of scratch", report)) == {"0"}
+
+
+def test_an_unchanged_maximum_rescales_nothing():
+    explained = main_of("flash_attention")("cpu").explain("sm_90a")
+    assert "skipped while `decay` is 1" in explained.report
+    assert re.search(r"exp2_f32\(\(old_top\[\w+\] - top\[\w+\]\) \* ", explained.source)
+
+
+@each("page", ["tutorial", "kernels"])
+def test_the_code_of_a_page_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    script = tmp_path / f"{page}.py"
+    script.write_text("\n".join(blocks))
+    with our_kernels():
+        runpy.run_path(str(script))
+
+
+@on("cpu", "gpu")
+def test_the_benchmark_of_plain_attention(place, monkeypatch, capsys):
+    options = f"--device {place.device} --dtype float16 --shape 1,2,150,64 --rounds 1"
+    monkeypatch.setattr(sys, "argv", ["plain_attention.py", *options.split()])
+    runpy.run_path(str(ROOT / "benchmarks/plain_attention.py"), run_name="__main__")
+    assert len(re.findall(r"plain 128,64,2,256 .*\dx the shipped", capsys.readouterr().out)) == 2

@@ -1,0 +1,69 @@
+"""Folders and modules depend in one direction only."""
+
+import ast
+import graphlib
+import re
+
+import pytest
+
+from support.helpers import ROOT
+
+CSRC, PACKAGE = ROOT / "csrc", ROOT / "tilelang_torch"
+
+
+def includes():
+    """Each C++ file's path under csrc/, with each header that it names."""
+    for path in [*CSRC.rglob("*.h"), *CSRC.rglob("*.cpp")]:
+        for header in re.findall(r'^ *# *include [<"](.*?)[>"]', path.read_text(), re.M):
+            yield path.relative_to(CSRC).as_posix(), header
+
+
+def folder_of(path):
+    return path.split("/")[0]
+
+
+def test_a_folder_uses_only_those_above_it_in_the_manual():
+    table = (ROOT / "docs/architecture.md").read_text().split("| `csrc/` |")[1].split("\n\n")[0]
+    rows = [re.findall(r"`(\w+)`", line.split("|")[1]) for line in table.splitlines()[2:]]
+    rank = {folder: number for number, folders in enumerate(rows) for folder in folders}
+    assert set(rank) == {folder.name for folder in CSRC.iterdir()}
+
+    uses = [(file, header) for file, header in includes() if (CSRC / header).exists()]
+    across = [(file, header) for file, header in uses if folder_of(file) != folder_of(header)]
+    assert across
+    assert not [use for use in across if rank[folder_of(use[1])] >= rank[folder_of(use[0])]]
+    assert not [use for use in includes() if ".." in use[1]]
+
+
+def test_no_back_end_uses_another():
+    pattern = r"backends/(\w+)/\S+ backends/(\w+)/"
+    pairs = {found.groups() for use in includes() if (found := re.match(pattern, " ".join(use)))}
+    assert pairs == {("cpu", "cpu"), ("cuda", "cuda"), ("hip", "hip")}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "folders"),
+    [
+        ("torch/|ATen/|c10/", {"ops"}),
+        ("pybind11/|Python.h", {"python"}),
+        ("cuda|hip/|nvrtc", set()),
+    ],
+)
+def test_only_one_folder_includes_pytorch_or_python_and_none_a_vendor(pattern, folders):
+    assert {folder_of(file) for file, header in includes() if re.match(pattern, header)} == folders
+
+
+def imported_modules(path):
+    """The files of the package that a module imports as it loads."""
+    found = set()
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            found |= {base, *(base / name.name for name in node.names)}
+    return {each.with_suffix(".py") for each in found if each.with_suffix(".py").exists()}
+
+
+def test_python_modules_have_no_cycle():
+    graph = {path: imported_modules(path) for path in PACKAGE.rglob("*.py")}
+    order = list(graphlib.TopologicalSorter(graph).static_order())
+    assert order.index(PACKAGE / "_base/extension.py") < order.index(PACKAGE / "__init__.py")

@@ -1,0 +1,66 @@
+"""Holds an inner operator's results to the accuracy rule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from . import accuracy
+from .accuracy import Accuracy, in_float64, precision_of
+from .library import named
+
+Call = dict[str, Any]
+Precision = Callable[[Any], Any]
+Results = dict[str, Tensor]
+
+
+def _as_given(tensor: Any) -> Any:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How one operator is judged."""
+
+    formula: Callable[[Call, Precision], Results]
+    """The results by name, from inputs that have gone through the precision."""
+    observed: Callable[[Call, Sequence[Tensor]], Sequence[Tensor]] = lambda call, results: results
+    """The same, from what the operator gave."""
+    terms: Callable[[Call], Results] = lambda call: {}
+    least_precision: Callable[[Call], float] = lambda call: precision_of(call["q"].dtype)
+    """The rule's `e` for a result that is wider than the numbers which it came from."""
+
+
+REFERENCES: dict[Any, Reference] = {}
+
+
+def judge_of(
+    operator: Any, arguments: Sequence[Any], sinks: Tensor | None = None
+) -> Callable[[Any], list[Accuracy]]:
+    """A function that raises an AssertionError unless it is given the call's results.
+
+    A step of decoding must have run already, since its keys are read from the caches.
+    Attention's backward has no argument for its forward's `sinks`, so give them here.
+    """
+    call, reference = {"sinks": sinks} | named(operator, arguments), REFERENCES[operator]
+    plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))
+    terms, least_precision = reference.terms(call), reference.least_precision(call)
+
+    def check(name: str, result: Tensor) -> Accuracy:
+        # Where the inputs or an overflow leave PyTorch without a number, nothing can be compared.
+        known = plain[name].double().isfinite() & exact[name].isfinite()
+        return accuracy.check_result(
+            result.double().where(known, 0),
+            plain[name].double().where(known, 0),
+            exact[name].where(known, 0),
+            name=name,
+            precision=max(least_precision, precision_of(result.dtype)),
+            term=terms.get(name),
+        )
+
+    def judge(results: Any) -> list[Accuracy]:
+        observed = reference.observed(call, [results] if isinstance(results, Tensor) else results)
+        return list(map(check, plain, observed))
+
+    return judge

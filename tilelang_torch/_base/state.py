@@ -1,0 +1,41 @@
+"""The process's counters, and each thread's switch for the simulator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .. import _compiler
+from . import fallbacks as _fallbacks
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since the process started."""
+
+    compiles: int
+    """Programs compiled."""
+    disk_hits: int
+    """Programs read from the disk cache instead."""
+    launches: int
+    """Kernels launched."""
+    fallbacks: int
+    """Calls handed to PyTorch."""
+
+
+def stats() -> Stats:
+    """A snapshot of the counters."""
+    return Stats(**_compiler.counters(), fallbacks=_fallbacks.count())
+
+
+@contextmanager
+def simulate(target: str) -> Iterator[None]:
+    """Runs this thread's calls on CPU tensors as a GPU's kernels, in the simulator.
+
+    `target` is a GPU's, such as "gfx942" or "sm_90a". The simulator runs the very source that
+    the GPU's compiler would get, and raises on a race, a deadlock or an access out of bounds.
+    """
+    previous = _compiler.exchange_simulated_target(target)
+    try:
+        yield
+    finally:
+        _compiler.exchange_simulated_target(previous)

@@ -1,0 +1,1 @@
+"""What `python -m tilelang_torch` runs. `tune` and `warm` are public functions too."""

@@ -1,0 +1,181 @@
+"""The `doctor` command: what this machine has, and what to do about what it lacks."""
+
+import importlib.metadata
+import itertools
+import os
+import platform
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .. import _compiler
+from .._base import tuning_file as _tuning_file
+from . import cache as _cache
+from . import inspect
+
+BUNDLE_VARIABLE = "TILELANG_TORCH_BUNDLE"
+RUNTIMES = {"hip": ("ROCm", "gfx942"), "cuda": ("CUDA", "sm_90a")}
+
+
+class Verdict(Enum):
+    FINE = "ok"
+    NOTE = "note"  # This machine can do without.
+    PROBLEM = "PROBLEM"
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    verdict: Verdict = Verdict.FINE
+
+
+Gpus = dict[str, list[_compiler.Gpu]]
+
+
+def run() -> None:
+    """Raises a RuntimeError at the end if something that this machine needs is amiss."""
+    gpus: Gpus = {}
+    sections = {
+        "Software": software(),
+        "Runtimes": runtimes(gpus),
+        "Devices": devices(gpus),
+        "Compilers": compilers(gpus),
+        "Files": itertools.chain(cache(), bundle(), tuning_file()),
+        "Settings": settings(),
+    }
+    problems = []
+    for title, findings in sections.items():
+        print(title)
+        for subject, text, verdict in findings:
+            lines = textwrap.indent(text, " " * 23).strip()
+            print(f"  {verdict.value:9}{subject:11} {lines}", flush=True)
+            problems += [subject] * (verdict is Verdict.PROBLEM)
+    if problems:
+        raise RuntimeError(f"there is a problem with {', '.join(problems)}. The remedy is above.")
+
+
+def software() -> Iterator[Finding]:
+    try:
+        release = importlib.metadata.version("tilelang_torch")
+    except importlib.metadata.PackageNotFoundError:
+        release = "not installed"
+    where = Path(__file__).parents[1]
+    yield Finding("package", f"{release}, compiler {_compiler.source_digest()} ({where})")
+    runtime = pytorchs_runtime()
+    yield Finding(
+        "PyTorch", f"{torch.__version__}, for {RUNTIMES[runtime][0] if runtime else 'no GPU'}"
+    )
+    yield Finding("Python", f"{platform.python_version()} on {platform.platform()}")
+
+
+def pytorchs_runtime() -> str | None:
+    return "hip" if torch.version.hip else "cuda" if torch.version.cuda else None
+
+
+def runtimes(gpus: Gpus) -> Iterator[Finding]:
+    """Also fills `gpus`."""
+    for runtime in RUNTIMES:
+        found = gpus[runtime] = []
+        try:
+            while True:  # Until the runtime refuses a number.
+                found.append(_compiler.Gpu(runtime, len(found)))
+        except RuntimeError as error:
+            yield (
+                Finding(runtime, found[0].driver)
+                if found
+                else Finding(runtime, str(error), Verdict.NOTE)
+            )
+
+
+def devices(gpus: Gpus) -> Iterator[Finding]:
+    threads = torch.get_num_threads()
+    yield Finding("cpu", as_card(_compiler.cpu_target(), threads))
+    for runtime, found in gpus.items():
+        for index, gpu in enumerate(found):
+            subject, card = f"{runtime}:{index}", as_card(gpu.architecture, gpu.processors)
+            if gpu.architecture not in _compiler.flagship_gpus():
+                supported = ", ".join(_compiler.flagship_gpus())
+                remedy = f"Kernels exist for {supported}; the drop-in hands others to PyTorch."
+                yield Finding(subject, f"{gpu.name} is {gpu.architecture}. {remedy}", Verdict.NOTE)
+            elif runtime != pytorchs_runtime() or not torch.cuda.is_available():
+                remedy = f"Install a {RUNTIMES[runtime][0]} build of PyTorch that suits the driver."
+                text = f"{gpu.name}, {card}\nThis PyTorch cannot use it. {remedy}"
+                yield Finding(subject, text, Verdict.PROBLEM)
+            else:
+                yield Finding(subject, f"{gpu.name}, {card}")
+
+
+def as_card(target: str, processors: int) -> str:
+    return f"for `warm`: --card {target} --processors {processors}"
+
+
+def compilers(gpus: Gpus) -> Iterator[Finding]:
+    """A compiler for a device that is present must prove itself on a small kernel."""
+    architectures = {gpu.architecture for found in gpus.values() for gpu in found}
+    present = [target for target in _compiler.flagship_gpus() if target in architectures]
+    cpu = _compiler.cpu_target()
+    needed = [] if os.environ.get(BUNDLE_VARIABLE) else present or [cpu]
+    for target in dict.fromkeys([cpu, *present, *(usual for _, usual in RUNTIMES.values())]):
+        try:
+            text = _compiler.toolchain(target).name
+            if target in (cpu, *present):
+                inspect.build_for_shape("gemm", target, torch.bfloat16, (16, 16, 16), False)
+                text += ", which compiled a kernel"
+        except RuntimeError as error:
+            yield Finding(target, str(error), Verdict.PROBLEM if target in needed else Verdict.NOTE)
+        else:
+            yield Finding(target, text)
+
+
+def cache() -> Iterator[Finding]:
+    try:
+        text = _cache.describe(_compiler.list_cache())
+        folder = Path(_cache.folder()).absolute()
+        with tempfile.TemporaryFile(
+            dir=next(filter(os.path.exists, [folder, *folder.parents]))
+        ) as file:
+            file.write(b"room")
+    except RuntimeError as error:
+        yield Finding("cache", str(error), Verdict.NOTE)
+    except OSError as error:
+        remedy = "Each process compiles anew. Set TILELANG_TORCH_CACHE_DIR to another folder."
+        yield Finding(
+            "cache", f"{text}\nIt cannot be written: {error.strerror}. {remedy}", Verdict.NOTE
+        )
+    else:
+        yield Finding("cache", text)
+
+
+def bundle() -> Iterator[Finding]:
+    if folder := os.environ.get(BUNDLE_VARIABLE):
+        try:
+            entries = _compiler.list_bundle(os.fsencode(folder))
+        except RuntimeError as error:
+            yield Finding("bundle", str(error), Verdict.PROBLEM)
+        else:
+            targets = ", ".join(sorted({entry.name.split("-")[-2] for entry in entries}))
+            yield Finding(
+                "bundle", f"{folder}: {_cache.summary(entries)}, for {targets or 'no target'}"
+            )
+
+
+def tuning_file() -> Iterator[Finding]:
+    path = _tuning_file.default_path()
+    usable, problems = _tuning_file.survey(path)
+    yield Finding("tuning", f"{path}: {len(usable)} tuned shapes")
+    for problem in problems:
+        yield Finding("tuning", problem, Verdict.NOTE)
+
+
+def settings() -> Iterator[Finding]:
+    chosen = [
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if name.startswith("TILELANG_TORCH_")
+    ]
+    yield Finding("environment", "\n".join(chosen) or "no TILELANG_TORCH_ variable is set")

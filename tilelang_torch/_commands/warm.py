@@ -1,0 +1,61 @@
+"""Builds kernels ahead of time into a bundle, for a card that need not be present."""
+
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from .. import _compiler
+
+CPU_TARGETS = ("avx2", "avx512", "neon", "generic")
+MOST_COMPILERS = 16
+
+
+@contextmanager
+def warm(
+    folder: str | os.PathLike[str], card: str, *, processors: int | None = None
+) -> Iterator[None]:
+    """Adds to the bundle in `folder` the kernels that this thread's calls would need on `card`.
+
+    In the block, calls on CPU tensors run nothing, and their results are all NaN. The kernels
+    are compiled at its end. `card` is a flagship such as "H100" or "MI300X", a target such as
+    "gfx942" or "avx2", or "cpu" for this one. `processors` gives the SMs or compute units of a card
+    that is not its target's flagship, or a CPU's threads.
+    """
+    target, usual_processors = _find_card(card)
+    if processors is not None and not 0 < processors < 2**16:
+        raise ValueError(f"warm: processors is {processors}. Give 1 to 65535.")
+    path = os.fsencode(Path(folder).absolute())
+    warming = _compiler.Warming(target, processors or usual_processors, path)
+    previous = _compiler.exchange_warming(warming)
+    try:
+        yield
+    finally:
+        _compiler.exchange_warming(previous)
+    count = len(warming.programs())
+    if count == 0:
+        raise RuntimeError(
+            "warm: no kernel was called. Make the calls on CPU tensors, in this thread."
+        )
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS)) as pool:
+        for done, name in enumerate(pool.map(warming.store, range(count)), 1):
+            print(f"  {done:2}/{count} {name}", file=sys.stderr, flush=True)
+
+
+def _find_card(card: str) -> tuple[str, int]:
+    """Its target, and its number of processors."""
+    cards = {"cpu": (_compiler.cpu_target(), torch.get_num_threads())}
+    cards |= {target: (target, torch.get_num_threads()) for target in CPU_TARGETS}
+    for target, (flagship, processors) in _compiler.flagship_gpus().items():
+        cards[flagship] = cards[target] = target, processors
+    for name, found in cards.items():
+        if name.lower() == card.lower():
+            return found
+    raise ValueError(
+        f"warm: card is {card!r}. Give one of {', '.join(cards)}. "
+        "`python -m tilelang_torch doctor` names the cards of the machine that it runs on."
+    )

@@ -1,0 +1,1 @@
+"""The families of kernels, each with all that PyTorch and the commands need to know of it."""

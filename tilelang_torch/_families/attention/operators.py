@@ -1,0 +1,142 @@
+"""Attention's operators, their fake kernels for tracing, and the composite `flash_attn`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base import autocast
+from ..._base.library import library, named, require_one_device, tensors_of
+
+flash_attn = torch.ops.tilelang.flash_attn.default
+flash_attn_forward = torch.ops.tilelang.flash_attn_forward.default
+flash_attn_backward = torch.ops.tilelang.flash_attn_backward.default
+flash_attn_sinks_backward = torch.ops.tilelang.flash_attn_sinks_backward.default
+
+LARGEST_HEAD_SIZE = 512
+LARGEST_HEAD_SIZE_WITH_GRADIENT = 256
+
+
+def draw_seed(q: Tensor, dropout_p: float, k: Tensor | None = None) -> Tensor | None:
+    """From PyTorch's generator, so that `manual_seed`, checkpointing and graphs govern dropout.
+
+    DTensors get a seed for each shard. With `k`, the shards may also divide the heads.
+    """
+    if not 0 < dropout_p < 1:
+        return None
+    seed = torch.randint(2**62, (), device=q.device)
+    if type(q).__name__ != "DTensor":  # Its module is slow to import.
+        return seed
+    from .seeds import spread
+
+    return spread(seed, q, k)
+
+
+def unit_of_maxima(
+    q: Tensor,
+    attn_mask: Tensor | None,
+    scale: float | None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> float:
+    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py."""
+    if (
+        softcap
+        or alibi_slopes is not None
+        or (attn_mask is not None and attn_mask.dtype != torch.bool)
+    ):
+        return 1.0
+    if scale is None:
+        return 1 / math.sqrt(max(q.shape[-1], 1))
+    return scale if scale > 0 else 1.0
+
+
+def log_sum_exp(maxima: Tensor, sums: Tensor, unit: float) -> Tensor:
+    return sums.log() + maxima * unit
+
+
+def composite_flash_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    lower_right: bool = False,
+    **options: Any,
+) -> Tensor:
+    seed = draw_seed(q, dropout_p, k)
+    out: Tensor = flash_attn_forward(
+        q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
+    )[0]
+    return out
+
+
+def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:
+    """The weights that dropout keeps, as (batch, heads, L, S), or None if there is no seed.
+
+    The kernel shows them itself: with equal scores, and columns of the identity for values, a
+    result is zero exactly where a weight was dropped.
+    """
+    if seed is None or not 0 < dropout_p < 1:
+        return None
+    (batch, heads, q_length), kv_length, width = q.shape[:3], k.shape[2], 64
+    zeros = torch.zeros(max(q_length, kv_length), width, dtype=torch.bfloat16, device=q.device)
+    zeros = zeros.expand(batch, heads, -1, -1)
+    keys, columns = (torch.arange(count, device=q.device) for count in (kv_length, width))
+    parts = []
+    for first in range(0, max(kv_length, 1), width):
+        end = min(first + width, kv_length)
+        identity = (keys[:end, None] == first + columns).bfloat16().expand(batch, heads, -1, -1)
+        inputs = zeros[:, :, :q_length], zeros[:, :, :end], identity
+        out = flash_attn_forward(*inputs, None, dropout_p, seed, False, None)[0]
+        parts.append(out[..., : end - first] != 0)
+    return torch.cat(parts, -1)
+
+
+def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
+    """Predicts the strides of `layout_like` in csrc/ops/attention_inputs.h."""
+    order, model_strides = [0, 1, 2], model.stride()
+    if all(model_strides[dimension] != 0 for dimension in order):
+        order.sort(key=lambda dimension: -model_strides[dimension])
+    packed = model.new_empty([*(model.shape[dimension] for dimension in order), head_size])
+    strides = [packed.stride(order.index(dimension)) for dimension in range(3)]
+    return model.new_empty_strided((*model.shape[:3], head_size), (*strides, 1))
+
+
+def _fake_flash_attn_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    require_one_device("flash_attn", **tensors_of(flash_attn_forward, arguments))
+    q, k, v = arguments[:3]
+    for name, tensor in {"q": q, "k": k, "v": v}.items():
+        if tensor.dim() != 4:
+            raise RuntimeError(
+                f"flash_attn: {name} has shape {tuple(tensor.shape)}. "
+                "Give it 4 dimensions: (batch, heads, length, head size)."
+            )
+    maxima = q.new_empty(q.shape[:3], dtype=torch.float32)
+    return _empty_in_order_of(q, v.shape[3]), maxima, torch.empty_like(maxima)
+
+
+def _fake_flash_attn_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    require_one_device("flash_attn_backward", **tensors_of(flash_attn_backward, arguments))
+    call = named(flash_attn_backward, arguments)
+    mask, dmask = call["attn_mask"], call["q"].new_empty(0)
+    if call["mask_grad"] and mask is not None:
+        dmask = mask.new_empty(mask.shape)
+    return *(_empty_in_order_of(call[name], call[name].shape[3]) for name in "qkv"), dmask
+
+
+def _fake_sinks_backward(*arguments: Any) -> Tensor:
+    tensors = tensors_of(flash_attn_sinks_backward, arguments)
+    require_one_device("flash_attn_sinks_backward", **tensors)
+    return tensors["sinks"].new_empty(tensors["sinks"].shape)
+
+
+torch.library.register_fake(flash_attn_sinks_backward, _fake_sinks_backward, lib=library)
+torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=library)
+torch.library.register_fake(flash_attn_backward, _fake_flash_attn_backward, lib=library)
+library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")
+autocast.register(flash_attn)

@@ -1,0 +1,76 @@
+"""The product and its epilogues in PyTorch's elementary operators, and their slopes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def plain_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Accumulates in float32 or wider, as PyTorch does, without its slow 16-bit CPU kernels."""
+    product = (widened(a) @ widened(b)).to(a.dtype)
+    return product if bias is None else product + bias
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def times_slope(change: Tensor, activation: str | None, product: Tensor) -> Tensor:
+    """`change` times the activation's derivative at `product`."""
+    result: Tensor = change
+    if activation == "relu":
+        result = torch.ops.aten.threshold_backward(change, product, 0)
+    elif activation in ("gelu", "gelu_tanh"):
+        approximate = "tanh" if activation == "gelu_tanh" else "none"
+        result = torch.ops.aten.gelu_backward(change, product, approximate=approximate)
+    elif activation == "silu" and not torch.is_grad_enabled():
+        result = torch.ops.aten.silu_backward(change, product)  # It has no derivative itself.
+    elif activation == "silu":
+        gate = widened(product).sigmoid()
+        result = (change * gate * (1 + product * (1 - gate))).to(change.dtype)
+    return result
+
+
+def plain_fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    up: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+) -> Tensor:
+    """Each step rounds to the inputs' dtype."""
+    out = ACTIVATIONS[activation](plain_gemm(a, b, bias))
+    if up is not None:
+        out = out * plain_gemm(a, up, up_bias)
+    return out if residual is None else out + residual
+
+
+def plain_scaled_gemm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """Works in the dtype of the scales, and rounds to `out_dtype` unless that is float64."""
+    wide = scale_a.dtype
+    out = a.to(wide) @ b.to(wide) * scale_a * scale_b + (0 if bias is None else bias)
+    if out_dtype.itemsize == 1:
+        out = out.clamp(torch.finfo(out_dtype).min, torch.finfo(out_dtype).max)
+    return out if wide == torch.float64 else out.to(out_dtype)

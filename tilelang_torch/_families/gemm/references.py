@@ -1,0 +1,46 @@
+"""How the products' results are judged."""
+
+import torch
+
+from ..._base.references import Call, Precision, Reference, Results
+from .formulas import plain_fused_gemm, plain_gemm, plain_scaled_gemm
+from .operators import gemm, gemm_forward, scaled_gemm
+
+# Hopper's matrix cores keep about 14 bits of a sum of 8-bit products. A step has this many.
+NARROW_SUM_LENGTH, NARROW_SUM_PRECISION = 512, 2**-9
+
+
+def _gemm(call: Call, precision: Precision) -> Results:
+    inputs = (precision(call[name]) for name in ("a", "b", "bias", "residual", "up", "up_bias"))
+    return {"the result": plain_fused_gemm(*inputs, activation=call["activation"])}
+
+
+def _gemm_forward(call: Call, precision: Precision) -> Results:
+    """With what the backward needs."""
+    products = {
+        name: plain_gemm(*(precision(call[each]) for each in ("a", right, bias)))
+        for name, right, bias in (("product", "b", "bias"), ("up_product", "up", "up_bias"))
+        if call[right] is not None
+    }
+    return _gemm(call, precision) | products
+
+
+def _scaled_gemm(call: Call, precision: Precision) -> Results:
+    inputs = (precision(call[name]) for name in ("a", "b", "scale_a", "scale_b", "bias"))
+    return {
+        "the result": plain_scaled_gemm(*inputs, out_dtype=call["out_dtype"] or call["a"].dtype)
+    }
+
+
+def _precision_of_narrow_sums(call: Call) -> float:
+    if not call["a"].is_cuda or torch.version.hip is not None:
+        return 0.0
+    steps: float = call["a"].shape[-1] / NARROW_SUM_LENGTH if call["use_fast_accum"] else 1
+    return NARROW_SUM_PRECISION * max(steps, 1)
+
+
+REFERENCES = {
+    gemm: Reference(_gemm, least_precision=lambda call: 0.0),
+    gemm_forward: Reference(_gemm_forward, least_precision=lambda call: 0.0),
+    scaled_gemm: Reference(_scaled_gemm, least_precision=_precision_of_narrow_sums),
+}

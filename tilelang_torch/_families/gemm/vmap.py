@@ -1,0 +1,38 @@
+"""The matrix products under `torch.vmap`: the mapped dimension is one more batch dimension."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.library import library
+from ..._base.vmap import Dimensions, mapped_first, with_rank
+from .operators import gemm, gemm_forward, scaled_gemm
+
+
+def _mapped(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    pairs = list(zip(arguments, dimensions, strict=True))
+    ranks = [tensor.dim() - (dimension is not None) for tensor, dimension in pairs[:2]]
+    if min(ranks) < 2:
+        raise RuntimeError(
+            f"gemm: under vmap, a has {ranks[0]} dimensions and b has {ranks[1]}. "
+            "Give each at least 2; unsqueeze a vector."
+        )
+    call = {
+        argument.name: value if dimension is None else mapped_first(value, dimension, max(ranks))
+        for argument, (value, dimension) in zip(operator._schema.arguments, pairs, strict=False)
+    }
+    if call.get("up") is not None and call["up"].dim() != call["b"].dim():
+        call["b"], call["up"] = torch.broadcast_tensors(call["b"], call["up"])
+    elif dimensions[0] is None and dimensions[1] is None:  # A bias may not enlarge the product.
+        a = with_rank(call["a"], max(ranks))
+        call["a"] = a.expand(info.batch_size, *a.shape)
+    results = operator(**call)
+    if isinstance(results, Tensor):
+        return results, 0
+    return results, (0, 0, None if call.get("up") is None else 0)
+
+
+for _operator in (gemm, gemm_forward, scaled_gemm):
+    torch.library.register_vmap(_operator, partial(_mapped, _operator), lib=library)

@@ -1,0 +1,99 @@
+"""`enable(verify=True)`: holds each new kernel's first result to the accuracy rule."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from itertools import islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ..._base import references
+from ..._base.library import named
+from ..._base.state import stats
+from ..._families.attention.operators import composite_flash_attn, flash_attn, flash_attn_forward
+from .routes import register
+
+# Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.
+_KEY = torch.DispatchKey.BackendSelect
+
+_logger = logging.getLogger("tilelang_torch")
+_checking = ContextVar("checking", default=False)
+# Those of each forward, by the storage of the sums that it hands to its backward.
+_sinks: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+
+
+@contextmanager
+def new_kernels() -> Iterator[None]:
+    passed: set[object] = set()
+    library = torch.library.Library("tilelang", "IMPL")
+    try:
+        register(library, flash_attn, composite_flash_attn, _KEY.name)  # So that the seed is seen.
+        for operator in references.REFERENCES:
+            register(
+                library, operator, partial(_run, operator, passed), _KEY.name, with_keyset=True
+            )
+        yield
+    finally:
+        library._destroy()
+
+
+def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
+    before = stats()
+    results = operator.redispatch(keys.remove(_KEY), *arguments)
+    after = stats()
+    if after.launches == before.launches or _checking.get():
+        return results
+
+    call = named(operator, arguments)
+    if operator is flash_attn_forward and call["sinks"] is not None:
+        _sinks[results[2].untyped_storage()] = call["sinks"].detach()
+
+    # A kind of call stays under suspicion from the loading of a kernel until a check has passed.
+    kind = operator, *(_kind(argument) for name, argument in call.items() if name != "max_seqlen_q")
+    if after.compiles + after.disk_hits > before.compiles + before.disk_hits:
+        passed.discard(kind)
+    if kind in passed or (arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        return results
+
+    token = _checking.set(True)
+    try:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            _check(operator, arguments, results)
+    finally:
+        _checking.reset(token)
+    passed.add(kind)
+    return results
+
+
+def _kind(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.device, argument.dtype
+    if isinstance(argument, list):
+        return tuple(argument)
+    return argument > 0 if isinstance(argument, float) else argument
+
+
+def _check(operator: Any, arguments: Sequence[Any], results: Any) -> None:
+    call = dict(islice(named(operator, arguments).items(), len(arguments)))
+    text = ", ".join(f"{name}={_describe(argument)}" for name, argument in call.items())
+    sinks = _sinks.get(call["sums"].untyped_storage()) if "sums" in call else None
+    try:
+        references.judge_of(operator, arguments, sinks)(results)
+    except AssertionError as error:
+        raise RuntimeError(
+            f"{operator.name()}({text}) differs from PyTorch: {error}. "
+            "Call tilelang_torch.disable(), and please report this message."
+        ) from None
+    _logger.info("%s(%s) agrees with PyTorch.", operator.name(), text)
+
+
+def _describe(argument: object) -> str:
+    if not isinstance(argument, Tensor):
+        return str(argument)
+    shape, strides = tuple(argument.shape), argument.stride()
+    return f"<{argument.dtype} {shape} with strides {strides} on {argument.device}>"

@@ -1,0 +1,1 @@
+"""Our attention in the models of Hugging Face transformers."""

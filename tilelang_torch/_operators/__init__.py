@@ -1,1 +1,0 @@
-"""What PyTorch needs beside the operators' C++ kernels: fakes, derivatives, autocast and vmap."""
