@@ -12,7 +12,7 @@ Expr holds_somewhere(const Expr& condition, const std::vector<Index>& indices);
 /// Whether indices lie inside a buffer, with the parts that always hold left out.
 Expr in_range(const Buffer& buffer, const Exprs& indices);
 
-/// A buffer as a copy of `region` sees it: with no more than the ranges' ends leave of its sizes.
+/// The buffer with its sizes clamped to the region's `until` ends, for bounds checks.
 Buffer cut_at_ends(Buffer buffer, const Region& region);
 
 /// The offset of a global tensor's element, as an int64.

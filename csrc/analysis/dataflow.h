@@ -35,7 +35,6 @@ Names variables_following(const Block& block, const std::string& name);
 /// it, or one statement may both read and write it.
 bool is_revisited(const Buffer& tensor, const Kernel& kernel);
 
-/// How many statements write a buffer, and how many read it.
 int count_writers(const Block& block, const std::string& buffer);
 int count_readers(const Block& block, const std::string& buffer);
 

@@ -20,10 +20,9 @@ struct Effects {
   void include(Effects other);
 };
 
-/// With the statements inside it.
+/// `effects_of` includes the statements inside a loop or a branch, and `own_effects` does not.
 Effects effects_of(const Stmt& stmt);
 Effects effects_of(const Block& block);
-/// Without them.
 Effects own_effects(const Stmt& stmt);
 
 /// A caller may pass overlapping tensors under several names. This counts a write to one of them

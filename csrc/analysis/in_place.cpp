@@ -7,7 +7,6 @@
 namespace tlt {
 namespace {
 
-/// Follows a program in order, and collects what has been written wherever it reads the input.
 class WriteFollower {
  public:
   explicit WriteFollower(const std::string& input) : input_(input) {}

@@ -16,7 +16,7 @@ Run shared_run(const Layout& layout, DType dtype, const Region& region);
 /// The part of such a run that stays in one thread.
 Run held_by_thread(Run run, const Layout& fragment);
 
-/// If each of a fragment's registers is a lane's part of an matrix of 8 rows of 16 bytes, as
+/// If each of a fragment's registers is a lane's part of a matrix of 8 rows of 16 bytes, as
 /// ldmatrix loads them: the dimension along which a register's elements lie. Otherwise -1.
 int matrix_dimension(const Layout& fragment, DType dtype);
 

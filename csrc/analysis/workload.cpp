@@ -55,7 +55,6 @@ std::optional<int64_t> fold(Op op, int64_t a, int64_t b) {
   }
 }
 
-/// Follows one block through a kernel.
 class Tracker {
  public:
   Tracker(const Kernel& kernel, const std::map<std::string, int64_t>& values)

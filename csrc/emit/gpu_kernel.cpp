@@ -12,7 +12,6 @@
 namespace tlt {
 namespace {
 
-/// Makes each `on_host(value)` a parameter.
 std::vector<Parameter> take_host_values(Kernel& kernel) {
   Exprs calls;
   std::vector<Parameter> parameters;

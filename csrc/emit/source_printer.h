@@ -17,7 +17,6 @@ std::string identifier(const std::string& name);
 std::string print_source(const Expr& expr);
 std::string print_source(const Block& block, const std::string& indent);
 
-/// Declarations of the kernel's local buffers, as arrays.
 std::string print_locals(const Kernel& kernel, const std::string& indent);
 
 }  // namespace tlt

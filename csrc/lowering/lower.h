@@ -1,4 +1,6 @@
-// From the tile level to the thread level, on a GPU.
+// From the tile level to the thread level, on a GPU. With 128 threads:
+//
+//     parallel i < 256 { f[i] = f[i] * 2.0 }  =>  for r in 0 .. 2 unrolled { f[r] = f[r] * 2.0 }
 #pragma once
 
 #include <optional>

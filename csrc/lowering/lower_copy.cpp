@@ -107,7 +107,8 @@ class CopyLowering {
                           {run_.width});
   }
 
-  /// A lane that is out of range aims past the window, so the access needs no branch.
+  /// An AMD buffer access, which the hardware checks against a window of addresses. A lane that is
+  /// out of range passes an offset beyond the window, and so needs no branch.
   [[nodiscard]] Stmt through_window(const std::string& wrapper, const Expr& data,
                                     const Expr& corner, const SplitIndex& index,
                                     std::vector<int64_t> width) const {
@@ -118,7 +119,7 @@ class CopyLowering {
     };
     Expr own = bytes(index.thread);
     Expr common = bytes(index.constant);
-    // A tile's stores have too many different common offsets for the scalar registers.
+    // `common` takes a scalar register, and a tile's stores have too many different values of it.
     if (!is_load_ && !atomic_) own = own + std::exchange(common, zero(DType::UInt32));
     return evaluate(
         wrapper,
@@ -126,8 +127,8 @@ class CopyLowering {
         std::move(width));
   }
 
-  /// `in_range`, with the thread's part of each index alone on one side. The other side is scalar
-  /// work, and unsigned, or LLVM would move its constant across and keep a register for each sum.
+  /// `in_range`, as `thread < size - common`, so that the subtraction runs on the scalar unit. It
+  /// is unsigned, or LLVM would move the constant back across and keep a VGPR for each sum.
   [[nodiscard]] Expr in_room(const SplitIndex& index) const {
     const Exprs common = region_.indices(index.constant);
     const Exprs whole = index.within(region_).sum();

@@ -115,8 +115,7 @@ class ParallelLowering {
           threads_, threads_.kernel.buffer(store->buffer), 0, count,
           [&](const Expr& r) { return elements_at(r, boolean(true)).lower(store->value); });
     }
-    // Replicas keep up to date the registers that outlast the loop, but leave memory to the first
-    // of them.
+    // Each replica of an iteration updates its own registers, but only the first writes memory.
     const bool writes_registers =
         std::ranges::any_of(effects_of(loop_.body).writes, [&](const std::string& name) {
           const Kernel& kernel = threads_.kernel;
@@ -162,7 +161,7 @@ class ParallelLowering {
 
   Block iteration(const Expr& r, const Expr& may_store) {
     const Exprs index = threads_.index_of(layout_, r).sum();
-    // Written out, an index's digits cancel against the body's own divisions and remainders.
+    // Substituted, not bound by a let, so that it simplifies against the body's `//` and `%`.
     Substitution values;
     for (size_t i = 0; i < index.size(); ++i) values[loop_.indices[i].name] = index[i];
     Block block = elements_at(r, may_store).lower(substitute(loop_.body, values));

@@ -46,7 +46,6 @@ class ReduceLowering {
   [[nodiscard]] Expr result(const Expr& r) const {
     return load(result_.name, result_.dtype(), {Threads::register_of(*result_.layout, layout_, r)});
   }
-  /// Combines two partial results.
   [[nodiscard]] Expr merge(const Expr& a, const Expr& b) const {
     return combine(reduce_.kind == Reduce::Kind::AbsMax ? Reduce::Kind::Max : reduce_.kind, a, b);
   }

@@ -138,7 +138,7 @@ Expr Threads::shared_address(const Buffer& tile, const Region& region, const Lay
       return shared_address(tile, parts.sum());
     }
   }
-  // Whole spans of the swizzle pass through it unchanged.
+  // The swizzle repeats every `span`, so multiples of that are added after it, as an immediate.
   const Expr constant = position_on(Axis::Offset, layout, parts.constant);
   const int64_t span = layout.swizzle().span();
   const Expr low = position_on(Axis::Offset, layout, parts.thread) + constant % span;

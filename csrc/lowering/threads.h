@@ -30,12 +30,12 @@ class Threads {
 
   /// Which element this thread holds in a register.
   [[nodiscard]] SplitIndex index_of(const Layout& layout, const Expr& register_index) const;
-  /// Whether this thread is the first of the replicas that hold its elements.
   [[nodiscard]] Expr is_first_replica(const Layout& layout) const;
   /// Whether an index lies in the tile, not in its layout's padding.
   [[nodiscard]] static Expr is_inside(const Exprs& index, const std::vector<int64_t>& shape);
 
-  /// The element of a fragment with the same threads as `walked`, which holds it in that register.
+  /// Which register of `fragment` has the element that `walked` has in `register_index`. The two
+  /// must differ only in the order of their registers.
   [[nodiscard]] static Expr register_of(const Layout& fragment, const Layout& walked,
                                         const Expr& register_index);
 

@@ -13,7 +13,7 @@ namespace tlt {
 struct Context {
   const Target& target;
   Options options{};
-  /// What was chosen and declined, and why, a line each.
+  /// The compile report: a line for each `note`.
   std::string report{};
 
   template <class... Pieces>

@@ -1,11 +1,7 @@
-// A tile through which a loop's warps exchange a fragment costs two barriers a step. With two slots
-// it costs one, and warps may drift apart by most of a step, so that their gemms and their
-// arithmetic overlap:
+// Double-buffers a tile through which a loop's warps exchange a fragment. That saves the barrier
+// before its write, so warps can drift apart and overlap their gemms with their arithmetic:
 //
-//     barrier                          no warp still reads the last step's tile
-//     copy fragment -> tile            copy fragment -> tile[step % 2]
-//     barrier                    =>    barrier
-//     gemm tile, b -> c                gemm tile[step % 2], b -> c
+//     shared tile: bfloat16[64, 64]  =>  shared tile: bfloat16[64, 64] alternates
 #pragma once
 
 #include "passes/context.h"
@@ -13,8 +9,8 @@
 namespace tlt {
 
 /// Ensures: while shared memory lasts, a tile `alternates` if one copy in a loop writes all of it,
-/// and all its readers follow in that loop's body. The barrier between them then also parts this
-/// step's reads from the write of the step after next.
+/// and all its readers follow in that loop's body. The next step's barrier between write and reads
+/// then also keeps this step's reads ahead of the next write to their slot.
 void alternate_tiles(Kernel& kernel, Context& context);
 
 }  // namespace tlt

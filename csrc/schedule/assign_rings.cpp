@@ -12,7 +12,7 @@
 namespace tlt {
 namespace {
 
-/// Panels, or for a few short rows, such as one statistic each, just those rows. Absent if neither.
+/// A layout that TMA can write: swizzled panels, or plain rows for a tile of fewer than 8.
 std::optional<Layout> ring_layout(const Buffer& tile, int contiguous) {
   const std::vector<int64_t> shape = tile.shape();
   const int element = size_in_bytes(tile.dtype());
@@ -26,7 +26,7 @@ std::optional<Layout> ring_layout(const Buffer& tile, int contiguous) {
   return std::nullopt;
 }
 
-/// Whether a region is that one of a tile's equal pieces, each whole spans of the swizzle.
+/// Whether a region is number `piece` of a tile's equal pieces, each a multiple of 8 rows.
 bool is_piece(const Region& region, const Buffer& tile, size_t piece, size_t pieces) {
   if (pieces == 1) return region == tile.whole();
   const int64_t rows = tile.shape()[0] / static_cast<int64_t>(pieces);
@@ -75,7 +75,6 @@ class RingAssigner {
   }
 
  private:
-  /// Where a block loads a tile.
   [[nodiscard]] std::vector<size_t> fills_of(const Block& block, const std::string& tile) const {
     std::vector<size_t> positions;
     for (size_t position = 0; position < block.size(); ++position) {

@@ -1,5 +1,10 @@
-// Which copies the producer role takes over. The tile of each becomes a ring of slots: the producer
-// fills them in turn, and the consumers acquire and release them in the same order.
+// Chooses the copies that a producer warp will do by TMA. Each one's tile becomes a ring buffer,
+// whose slots the producer fills and the consumers acquire and release, all in the same order:
+//
+//     shared k_tile: ...    =>  shared k_tile: ... layout {..} ring 2
+//     copy k[..] -> k_tile      copy k[..] -> k_tile
+//     gemm q, k_tile -> s       gemm q, k_tile -> s
+//                               release k_tile
 #pragma once
 
 #include <string>
@@ -16,8 +21,8 @@ namespace tlt {
 /// reader, and a release just after its last. The report says why other copies were declined.
 void assign_rings(Kernel& kernel, Context& context);
 
-/// Gives a second slot to rings that have one, while shared memory lasts, so that the next tile's
-/// operand loads during this tile. Run it once everything else has its memory.
+/// Turns `ring 1` into `ring 2` while shared memory lasts, so that a persistent block loads its
+/// next tile's operand early. Run it once everything else has its memory.
 void deepen_rings(Kernel& kernel, Context& context);
 
 /// Why the copy engine cannot address a region of a global tensor, or nothing if it can.

@@ -76,7 +76,7 @@ class AwaitPlacer {
   [[nodiscard]] bool must_wait(const Stmt& stmt, const InFlight& flight) const {
     const Gemm& earlier = flight.gemm;
     if (const Gemm* gemm = asynchronous_gemm(stmt); gemm != nullptr && gemm->c == earlier.c) {
-      return gemm->clear;  // Accumulations run in order by themselves.
+      return gemm->clear;  // The hardware orders wgmmas that add to one accumulator.
     }
     const auto is_plain_shared = [&](const Region& operand) {
       return kernel_.space(operand) == Space::Shared && kernel_.buffer(operand.buffer).ring == 0;

@@ -14,9 +14,9 @@
 namespace tlt {
 
 /// Requires: `insert_barriers`.
-/// Ensures: nothing touches the registers of a gemm in flight, and its shared operands are neither
-/// released nor passed over by a barrier. Gemms stay in flight from one iteration to the next only
-/// in a loop that does nothing but accumulate.
+/// Ensures: nothing touches the registers of a gemm in flight, and no release or barrier lets its
+/// shared operands be overwritten. Gemms stay in flight from one iteration to the next only in a
+/// loop that does nothing but accumulate.
 void insert_awaits(Kernel& kernel, Context& context);
 
 }  // namespace tlt

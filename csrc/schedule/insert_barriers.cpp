@@ -28,12 +28,12 @@ class BarrierPlacer {
     }
   }
 
-  /// `pending` is what has happened since the last barrier, before the block and after it.
+  /// `pending` holds the accesses since the last barrier, on entry and on return.
   void place(Block& block, Effects& pending) {
     Block result;
     for (Stmt& stmt : block) {
       const bool is_leaf = stmt.as<Parallel>() != nullptr;
-      // Only some warps may enter such a branch, so what it waits for comes before it.
+      // A barrier in a divergent branch would hang, so the whole branch counts as one statement.
       const bool parts_warps = stmt.as<If>() != nullptr && diverges(stmt, divergent_);
       const Effects effects =
           visible(is_leaf || parts_warps ? effects_of(stmt) : own_effects(stmt));
@@ -65,7 +65,7 @@ class BarrierPlacer {
     }
   }
 
-  /// A write to an alternating tile leaves alone the slot that was read.
+  /// A write to a double-buffered tile goes to the other slot, so it need not wait for reads.
   [[nodiscard]] Effects in_the_way_of(const Stmt& stmt, Effects pending) const {
     const auto* copy = stmt.as<Copy>();
     if (copy != nullptr && alternating_.contains(copy->target.buffer))

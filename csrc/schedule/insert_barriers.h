@@ -1,13 +1,16 @@
+// Puts a barrier wherever two threads' accesses to memory could race, and one of them writes:
+//
+//     copy f -> tile  =>  copy f -> tile
+//     copy tile -> g      barrier
+//                         copy tile -> g
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt {
 
-/// Derives barriers from effects. One goes before a statement that touches memory which another
-/// thread may have written since the last barrier, or that writes memory which one may have read.
-/// None goes inside a branch that only some warps take.
 /// Requires: `plan_shared`, since tiles that share bytes conflict too. Ring buffers need none.
+/// Ensures: no barrier is inside a branch that only some warps take.
 void insert_barriers(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -8,7 +8,6 @@
 namespace tlt {
 namespace {
 
-/// Moves a statement's row to just after another's.
 void place_after(Schedule& schedule, size_t anchor, Row row) {
   schedule.erase(std::ranges::find(schedule, row.statement, &Row::statement));
   schedule.insert(std::ranges::find(schedule, anchor, &Row::statement) + 1, row);
@@ -21,7 +20,7 @@ bool repeats_a_fetch(const Block& body, size_t fetch) {
   });
 }
 
-/// The statement before the first one that reads what a commit wrote.
+/// A commit stores a prefetched tile to shared memory. Finds the last statement before its use.
 size_t before_first_use(const Block& body, size_t commit) {
   const std::string& tile = body[commit].as<Copy>()->target.buffer;
   size_t last = commit;

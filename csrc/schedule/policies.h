@@ -5,9 +5,9 @@
 
 namespace tlt {
 
-/// A tile that goes through registers to shared memory is fetched a step early, as soon as its
-/// registers are free, so that the gemms hide the latency of global memory. A second fetch of the
-/// same tile finds it in the cache, so it leaves its registers free until that tile's gemm.
+/// Prefetches a tile into its staging registers a step early, as soon as they are free, so that the
+/// gemms hide the latency of global memory. A second load of the same tile hits the cache, so it
+/// starts later, just before its tile's gemm, and takes registers for less time.
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel);
 
 /// A tile that is `ahead` is copied that many steps early, once the step's barrier has freed a

@@ -9,8 +9,8 @@
 namespace tlt {
 namespace {
 
-/// Expands one loop. Its lets of stable values are taken out of the body, since each lag needs
-/// them for another step.
+/// Turns one loop into a prologue, a steady state and an epilogue. Lets with stable values are not
+/// rows: each lag works on another step, so each gets its own copy of them.
 class Expander {
  public:
   Expander(Stmt stmt, Kernel& kernel, Context& context, const Names& unstable)
@@ -63,6 +63,7 @@ class Expander {
 
  private:
   [[nodiscard]] std::string objection_to(const Schedule& schedule) const {
+    // A step's statements run in order of (lag, row), and each dependence must point forwards.
     std::vector<std::pair<int, size_t>> time(body_.size());
     for (size_t order = 0; order < schedule.size(); ++order) {
       const auto [statement, lag] = schedule[order];
@@ -73,7 +74,7 @@ class Expander {
       }
     }
     for (const auto& [from, to, buffer, carried] : dataflow_graph(body_)) {
-      // A copy into a tile with more slots meets the readers of an earlier step.
+      // A carried dependence spans one step, or for a copy into a multi-buffered tile, one a slot.
       const int slots = 1 + (time[to].first < 0 ? kernel_.buffer(buffer).ahead : 0);
       if (time[from] < std::pair(time[to].first + (carried ? slots : 0), time[to].second)) continue;
       return cat("`", headline(kernel_, body_[to]), "` must follow `",
@@ -82,8 +83,8 @@ class Expander {
     return "";
   }
 
-  /// Whether an early fetch may take its place from a tensor, which need hold nothing sensible for
-  /// a step that never runs.
+  /// Whether a prefetch may get its address from a tensor, such as a page table. Entries past the
+  /// last step may be garbage, so such a prefetch is clamped to the loop's range.
   [[nodiscard]] bool follows_data() const {
     bool fetches = false;
     bool loads = !effects_of(lets_).reads.empty();
@@ -109,7 +110,7 @@ class Expander {
         values[lag] = define_lets(own, suffix.empty() ? relation : suffix, block);
       }
       Block instance = substitute({body_[statement]}, values[lag]);
-      // An unstable let stays in its place, and outside the loop it too needs a name of its own.
+      // An unstable let is a row. Its copies in the prologue and epilogue need fresh names.
       if (auto* let = instance[0].as<Let>(); let != nullptr && !suffix.empty()) {
         const std::string name = std::exchange(let->name, kernel_.fresh_name(let->name + suffix));
         values[lag][name] = let->variable();

@@ -21,7 +21,7 @@ namespace tlt {
 
 struct Row {
   size_t statement = 0;
-  /// A row with lag -n also runs n times too often, so it may only fetch.
+  /// A row with lag -n also runs for n steps past the loop's end, so it may only load.
   int lag = 0;
 };
 

@@ -1,12 +1,17 @@
+// Warp specialisation: the copies that fill rings move to a producer, with their control flow.
+//
+//     for step in 0 .. n {    =>  for step in 0 .. n {
+//       copy k[..] -> k_tile        acquire k_tile
+//       gemm q, k_tile -> s         gemm q, k_tile -> s
+//     }                           }
+//                                 producer { for step in 0 .. n { copy k[..] -> k_tile } }
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt {
 
-/// Ensures: the copies that fill rings, with the control flow and the lets around them, are the
-/// kernel's producer. In the body an acquire stands where each copy stood. Both roles meet the
-/// rings in the same order, so they cannot deadlock.
+/// Ensures: both roles meet the rings in the same order, so they cannot deadlock.
 void split_roles(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -65,8 +65,7 @@ class Streamer {
     return kernel_.own_buffer(body[fetch + 1].as<Copy>()->target.buffer);
   }
 
-  /// The copies to registers that the next statement takes on to shared memory, and that can skip
-  /// them.
+  /// The loads of the pairs "tensor to registers, registers to shared" that cp.async can replace.
   std::vector<size_t> fetches_in(const Stmt& loop) {
     const Block& body = loop.as<For>()->body;
     std::vector<size_t> fetches;
@@ -133,7 +132,7 @@ class Streamer {
 
 void stream_tiles(Kernel& kernel, Context& context) {
   Streamer streamer(kernel, context);
-  Block body = kernel.body;  // Stability is a fact about the whole kernel.
+  Block body = kernel.body;  // A copy, since the analyses read the kernel's body.
   rewrite(body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
   kernel.body = std::move(body);
 }

@@ -1,11 +1,10 @@
-// Where threads can copy without waiting, a pipelined loop's tiles skip the registers:
+// Turns a pipelined loop's loads into cp.async, which skips the registers:
 //
-//     for step pipelined 3 {                 for step pipelined 3 {
-//       copy a[..] -> a_staged                 copy a[..] -> a_tile via a_staged    2 steps early
-//       copy a_staged -> a_tile        =>      wait for this step's copies; barrier
-//       gemm a_tile, ...                       acquire a_tile
-//     }                                        gemm a_tile, ...
-//                                            }
+//     copy a[..] -> a_staged   =>  copy a[..] -> a_tile via a_staged
+//     copy a_staged -> a_tile      call $copy_async_wait<1>()
+//     gemm a_tile, b -> c          barrier
+//                                  acquire a_tile
+//                                  gemm a_tile, b -> c
 //
 // The tile has a slot for each step in flight. The one barrier both publishes this step's slots and
 // frees the last one's, so `copy_ahead` puts the next copies just after it.

@@ -1,4 +1,4 @@
-// Runs a GPU kernel's own source on the host, and fails it if a GPU could get it wrong.
+// Runs a GPU kernel's own source on the host, and checks its accesses and synchronisation.
 // The caller compiles `host_source` with `compiler_flags` into a shared library, loads it, and
 // hands its symbol `kEntryPoint` to `run`. docs/simulator.md describes the model and its limits.
 #pragma once

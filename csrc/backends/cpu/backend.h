@@ -6,7 +6,6 @@
 
 namespace tlt {
 
-/// Requires: a bound kernel at the tile level.
 KernelPlan compile_for_cpu(Pipeline& pipeline);
 
 }  // namespace tlt

@@ -19,7 +19,6 @@ struct Piece {
 /// A row's pointer takes a general register.
 constexpr int64_t kMostRows = 8;
 
-/// `count` pieces of one size, side by side.
 struct Run {
   int64_t size;
   int64_t count;
@@ -32,8 +31,8 @@ std::array<Run, 2> cut(int64_t total, int64_t most) {
   return {Run{total / pieces + 1, total % pieces}, Run{total / pieces, pieces - total % pieces}};
 }
 
-/// One step of k in a block takes as long as its multiply-adds, or as one of them from start to
-/// end. Two issue in a cycle, and each takes four. Among equals, fewer loads are better.
+/// The cycles for one value of k. Two multiply-adds issue in a cycle and each has a latency of
+/// four, so a block is bound by one or the other. Its loads break ties.
 double cycles_a_step(Piece whole, Piece block) {
   double cycles = 0;
   for (const Run& rows : cut(whole.rows, block.rows)) {
@@ -65,7 +64,6 @@ Piece choose_block(Piece whole, int registers, int64_t most_width) {
   return std::ranges::min(legal, {}, [&](Piece block) { return cycles_a_step(whole, block); });
 }
 
-/// A loop for each run of the cut.
 Block in_pieces(Kernel& kernel, const std::string& hint, int64_t total, int64_t most,
                 const std::function<Block(const Expr& start, int64_t size)>& piece) {
   Block block;
@@ -79,7 +77,6 @@ Block in_pieces(Kernel& kernel, const std::string& hint, int64_t total, int64_t 
   return block;
 }
 
-/// A two-dimensional region, or its transpose.
 struct Matrix {
   const Buffer& buffer;
   const Region& region;

@@ -79,7 +79,7 @@ class CopyLowering {
   }
 
  private:
-  /// Only up to its own ends, of which a fill knows nothing.
+  /// Zeroes the target. For a tensor that takes a loop, since a fill would ignore `until`.
   Stmt clear_target() {
     const Buffer& buffer = kernel_.buffer(target_.buffer);
     const Expr nothing = zero(buffer.dtype());

@@ -1,5 +1,7 @@
-// A GPU program copies a result to the tile that the next gemm reads, to convert it or to change
-// its layout. Where the types agree, the CPU has no use for that copy.
+// Copy propagation. On a GPU a copy between tiles changes a layout, which the CPU does not need:
+//
+//     copy scores -> weights    =>  gemm scores, v -> total
+//     gemm weights, v -> total
 #pragma once
 
 #include "passes/context.h"

@@ -80,7 +80,6 @@ class Search {
   int steps_ = 0;
 };
 
-/// Makes the operands that span the gemm's best axis contiguous along it.
 Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
   const int lanes = lanes_of(context.target);
   const auto axis = static_cast<GemmAxis>(cheapest_axis(stmt, kernel, lanes));

@@ -1,10 +1,7 @@
-// A bounds check on every element would keep a loop from vectorising. A copy checks its bounds
-// once:
+// A bounds check on every element would keep a loop from vectorising. A copy checks only once:
 //
-//     parallel i < 64, j < 64 {                copy bias[row +: 64, 0 +: 64] -> bias_tile
-//       c[i, j] = bias[row + i, j]       =>    parallel i < 64, j < 64 {
-//     }                                          c[i, j] = bias_tile[i, j]
-//                                              }
+//     parallel i < 64 { c[i] = bias[n + i] }  =>  copy bias[n +: 64] -> bias_tile
+//                                                 parallel i < 64 { c[i] = bias_tile[i] }
 #pragma once
 
 #include "passes/context.h"

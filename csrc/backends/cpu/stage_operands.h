@@ -1,3 +1,7 @@
+// Copies the operands that the micro-kernel cannot take as they are:
+//
+//     gemm a[0 +: 64, 0 +: 32], b -> c  =>  copy a[0 +: 64, 0 +: 32] -> a_copy
+//                                           gemm a_copy, b -> c
 #pragma once
 
 #include "passes/context.h"

@@ -9,7 +9,7 @@
 namespace tlt::cpu {
 namespace {
 
-/// Moving a tile costs as much as a few values of k do, and a step has 16 or more.
+/// Adding a tile to the second sum costs as much as a few values of k, and a step has 16 or more.
 constexpr int64_t kStepsInBlock = 64;
 
 /// The float tiles that a loop adds products to, and uses in no other way.

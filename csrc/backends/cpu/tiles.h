@@ -16,8 +16,8 @@ inline int lanes_of(const Target& target) { return target.vector_bytes / 4; }
 /// The type in which a tile keeps values of `type`: nothing is narrower than a lane.
 DType widened(DType type);
 
-/// Makes dimension `inner` contiguous, with room for a multiple of `multiple` elements.
-/// Rows lie an odd number of cache lines apart, or less, so that a column uses every cache set.
+/// Makes dimension `inner` contiguous, with room for a multiple of `multiple` elements. A row of an
+/// even number of cache lines is padded by one, so that a column uses every cache set.
 void lay_out(Buffer& tile, int inner, int64_t multiple = 1);
 
 /// In elements. A tile without a layout is dense and row-major.
@@ -27,7 +27,6 @@ Expr offset_of(const Buffer& buffer, const Exprs& indices);
 /// The dimension of the region's tile along which elements are contiguous, or -1.
 int inner_dimension(const Kernel& kernel, const Region& region);
 
-/// One element of a region's tile, to read and to write.
 Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within);
 Stmt store_to(const Kernel& kernel, const Region& region, const Exprs& within, const Expr& value);
 

@@ -1,12 +1,15 @@
+// Turns fills and parallel loops into nests that the host compiler can vectorise:
+//
+//     parallel j < 64 {      =>  for j in 0 .. 64 vectorized {
+//       if c { t[j] = 0.0 }        t[j] = select(c, 0.0, t[j])
+//     }                          }
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt::cpu {
 
-/// Requires: oriented tiles.
-/// Ensures: each fill and parallel loop is a nest of serial loops that the host compiler can
-/// vectorise. The innermost runs along the tiles, and a conditional store to a tile is a select.
+/// Requires: oriented tiles. Ensures: the innermost loop runs along their contiguous dimension.
 void vectorize_loops(Kernel& kernel, Context& context);
 
 }  // namespace tlt::cpu

@@ -44,7 +44,6 @@ class Widener {
     return is_exact ? cast(held, node->type) : node;
   }
 
-  /// Sets each element of `target` to that of `source`, rounded to the target's declared type.
   Stmt round_into(const Region& target, const Region& source) {
     return for_each_element(kernel_, target.shape(), [&](const Exprs& indices) {
       const Expr value = cast(element_of(kernel_, source, indices), declared_type(target.buffer));

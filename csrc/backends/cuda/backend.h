@@ -1,5 +1,4 @@
-// The back end for NVIDIA's Hopper: wgmma, TMA and a producer warp.
-// What those cannot take goes through mma.sync and ordinary loads.
+// The back end for NVIDIA. On Hopper it uses wgmma, TMA and a producer warp where they fit.
 #pragma once
 
 #include "backends/pipeline.h"

@@ -16,7 +16,6 @@ namespace tlt {
 /// cluster's blocks share is `multicast`. Otherwise the report says why not.
 void form_clusters(Kernel& kernel, Context& context);
 
-/// This block's place among `size` consecutive ones.
 Expr rank_in_cluster(int size);
 
 }  // namespace tlt

@@ -1,9 +1,8 @@
-// TileLang's users pass a result through a shared tile, so that its stores are wide:
+// TileLang's users pass a result through a shared tile to make its stores wide. `stage_stores` does
+// that with no barrier and far less memory, so the tile goes:
 //
-//     copy total -> out_tile           =>      copy total -> out[..]
+//     copy total -> out_tile    =>  copy total -> out[..]
 //     copy out_tile -> out[..]
-//
-// `stage_stores` does that job with no barrier, and in a fraction of the memory.
 #pragma once
 
 #include "passes/context.h"

@@ -50,7 +50,7 @@ bool reaches_fence(Block::const_iterator from, Block::const_iterator end) {
   return stop != end && is_fence(*stop);
 }
 
-/// A release of one of `tiles` waits for a fence that is near, and otherwise gets its own.
+/// Puts a fence before each release of one of `tiles`, or delays the release to a nearby fence.
 void fence_before_releases(Block& block, const Names& tiles) {
   Block result;
   Block waiting;

@@ -1,13 +1,12 @@
-// TMA and wgmma reach shared memory by another path than threads do: the "async proxy". A barrier
-// orders neither against the other, so a thread first fences its own loads and stores.
+// TMA and wgmma reach shared memory through the "async proxy". A barrier does not order them
+// against a thread's own loads and stores, so the thread fences those first:
 //
-//     copy weights -> tile                 copy weights -> tile
-//     barrier                              call $fence_async()       or wgmma may read old bytes
-//     gemm tile, v -> total        =>      barrier
-//     copy ring -> values                  gemm tile, v -> total
-//     release ring                         copy ring -> values
-//                                          call $fence_async()       or TMA may refill it too soon
-//                                          release ring
+//       copy weights -> tile
+//     + call $fence_async()     or the wgmma after the barrier may read old bytes
+//       barrier
+//       copy ring -> values
+//     + call $fence_async()     or TMA may refill the slot too soon
+//       release ring
 #pragma once
 
 #include "passes/context.h"

@@ -14,9 +14,9 @@ const std::string* register_operand(const Stmt& stmt, const Kernel& kernel) {
   return has_one ? &gemm->a.buffer : nullptr;
 }
 
-/// Finds the operands whose value an earlier gemm may have had too. A fragment is fresh if it was
-/// computed from memory or from a gemm's result that no other operand has come from, so that no
-/// compiler can hoist it out of its loop, or merge it with another.
+/// Finds the register operands that may hold one value for two gemms. A fragment is "fresh" if it
+/// was just computed from memory, or from a gemm's result that no other operand came from. No
+/// compiler can hoist such a value out of its loop, or merge it with another.
 class ReuseFinder {
  public:
   explicit ReuseFinder(const Kernel& kernel) : kernel_(kernel) {}
@@ -39,7 +39,7 @@ class ReuseFinder {
   }
 
  private:
-  /// Afterwards, only what is fresh on every path is.
+  /// Keeps what is fresh on every path through a branch or a loop, iterating to a fixed point.
   void follow_inside(const Stmt& stmt, Names& fresh) {
     const Names entry = fresh;
     for (const Block* inner : blocks_of(stmt)) {
@@ -62,8 +62,8 @@ class ReuseFinder {
       const auto source = std::ranges::find_if(effects.reads, [&](const std::string& name) {
         return kernel_.buffer(name).space <= Space::Shared || fresh.contains(name);
       });
-      // A cast is an instruction. A plain load of registers is not, and a condition keeps old
-      // values.
+      // A cast makes a new value. A move between registers may be coalesced away, and a conditional
+      // store keeps old values.
       const bool is_new = value && source != effects.reads.end() &&
                           (!is_half(value->type) || value->op == Op::Cast);
       for (const std::string& name : effects.writes) {

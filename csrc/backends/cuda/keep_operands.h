@@ -1,21 +1,9 @@
-// ptxas 12.8 to 13.0 can take a wgmma for the last reader of its register operand, although the
-// loop's next step multiplies the same value again. Here the weights get the queries' registers:
+// Works around ptxas 12.8 to 13.0, which can free a wgmma's register operand although the loop's
+// next step multiplies it again: attention's weights then overwrite its queries. ptxas does keep a
+// value that an ordinary instruction reads later, so such an operand gets a read that never runs:
 //
-//     LDG   R88, ...                  the queries, loaded once
-//   step:
-//     HGMMA R24, R88, ...             scores = queries x keys
-//     F2FP  R88, ...                  the weights
-//     HGMMA R56, R88, ...             total += weights x values
-//     BRA   step
-//
-// It does keep a value that an ordinary instruction reads later. So each operand that may be
-// multiplied twice gets such a read, in code that never runs, where it is last needed:
-//
-//     for step {                            for step {
-//       gemm queries, keys -> scores   =>     gemm queries, keys -> scores
-//       ...                                   ...
-//     }                                     }
-//                                           call $keep_operand(&queries[0])
+//     for step in 0 .. n { gemm q, k -> s }  =>  for step in 0 .. n { gemm q, k -> s }
+//                                                call $keep_operand<64>(&q[0])
 //
 // The read also stops ptxas before 13.3 from merging an operand with the registers that it was
 // copied from, which may be overwritten while the gemm is in flight.

@@ -22,7 +22,8 @@ struct RegisterSplit {
   int64_t consumer = 0;
 };
 
-/// A block's warpgroups trade registers in steps of 8. Where one consumer has an SM, nobody lacks.
+/// Each role's registers a thread, for setmaxnreg, which takes multiples of 8 from 24 on. Absent
+/// where the consumers can have the hardware's limit of 255 anyway.
 std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context& context) {
   int64_t held = 0;
   for (const Buffer& buffer : kernel.buffers) {
@@ -33,7 +34,8 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   const int64_t most =
       context.target.registers_for(kernel.thread_count(), context.options.occupancy);
   if (most % 8 != 0) return std::nullopt;
-  // The producer is faster with more than its least, if the consumers can spare them.
+  // The producer is faster with more than 24. If the consumers' fragments leave 64 spare, each of
+  // their warpgroups gives it 8. Three warpgroups leave 8 over in any case.
   if (groups < 3 && held + 64 <= most) return RegisterSplit{24 + 8 * groups, most - 8};
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
@@ -58,7 +60,7 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
   });
   rings.select_slots(block);
   slots.select(block);
-  // Shared memory must outlive the reads of TMA.
+  // A block's shared memory is freed when it exits, so TMA's stores must have read it by then.
   if (stores_in_flight)
     append(block, when(equal(threads.lane.variable(), 0), {evaluate("tma_wait_read", {}, {0})}));
   return block;
@@ -72,7 +74,8 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
         return std::nullopt;
       });
   append(producer, rings.drain());
-  // Inside the consumers' branch, `warp` keeps the range that their layouts assumed.
+  // `warp` is known to be below the consumers' count, so a test of it would fold to false. This is
+  // the same variable without that range.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
   producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
   if (const auto split = split_registers(kernel, context)) {

@@ -1,3 +1,10 @@
+// Lowers an NVIDIA kernel to the thread level. A producer becomes one more warpgroup, in which a
+// single thread issues the TMA loads. It gives most of its registers to the consumers:
+//
+//     threads 256 { A } producer { B }  =>  threads 384 {
+//                                             if 8 <= warp { call $shrink_registers<24>()  B }
+//                                             else { call $grow_registers<240>()  A }
+//                                           }
 #pragma once
 
 #include "passes/context.h"
@@ -5,8 +12,6 @@
 namespace tlt {
 
 /// Requires: `insert_awaits`.
-/// Ensures: the kernel is at the thread level. Its producer, if it had one, is one more warpgroup,
-/// which gives its registers to the consumers.
 void lower_roles(Kernel& kernel, Context& context);
 
 }  // namespace tlt

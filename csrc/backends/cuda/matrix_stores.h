@@ -14,7 +14,7 @@ int64_t columns_of_warp(const Buffer& fragment, int warps);
 /// The element that this warp's first lane holds in a register.
 SplitIndex warp_corner(const Threads& threads, const Layout& layout, const Expr& register_index);
 
-/// Where the 8 elements start, from such a corner, whose address a lane gives to `store_matrices`.
+/// The row and column, from that corner, whose address a lane passes to stmatrix.
 Exprs matrix_row(const Expr& lane);
 
 /// A copy from an accumulator to the rows of a 16-bit shared tile, or nothing for any other copy.

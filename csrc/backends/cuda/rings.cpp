@@ -26,7 +26,7 @@ Expr parity_in(const std::string& name, int depth) {
   return cast(counter(name) / next_power_of_two(depth) % 2, DType::Int32);
 }
 
-/// Just before the first slot of the first round.
+/// Sets a counter so that its first `advance` gives slot 0 and parity 0.
 Stmt reset(const std::string& name, int depth) {
   return {Store{name, {0}, integer(next_power_of_two(depth) + depth - 1, DType::UInt32)}};
 }
@@ -37,7 +37,6 @@ Stmt advance(const std::string& name, int depth) {
   return {Store{name, {0}, counter(name) + step}};
 }
 
-/// How the consumers use the rings.
 struct Usage {
   std::vector<std::string> order;  ///< Of first acquiring.
   /// For each tile, the unbroken runs of acquires or of releases that it is part of.

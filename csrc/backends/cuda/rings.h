@@ -1,8 +1,8 @@
-// Ring buffers, as transaction barriers.
+// Ring buffers, synchronised by mbarriers.
 //
 // Each slot has two. "Full" completes when TMA has delivered the slot's bytes, and "free" when each
-// consumer warp has released it. Every role counts its own slots, and the parity of its round
-// tells one round's phase from the one before.
+// consumer warp has released it. Each role counts its own slots, and waits on the parity of its lap
+// of the ring.
 //
 // Tiles that are always acquired together and released together, as a product's operands are, share
 // one ring of barriers. A multicast slot is free when every block of the cluster has released it.
@@ -22,12 +22,12 @@ class Rings {
   /// Declares the barriers, after the planned shared memory, and the counters.
   explicit Rings(Threads& threads);
 
-  /// For all threads, before the roles part.
+  /// Initialises the barriers. All threads run it, before the branch on the role.
   [[nodiscard]] Block set_up() const;
 
   /// The producer's side.
   Block fill(const Copy& copy);
-  /// Its last step. Other blocks arrive at this one's barriers, so it must outlive their releases.
+  /// The producer's last wait: a block may not exit while others can still arrive at its barriers.
   Block drain();
   /// The consumers' side.
   [[nodiscard]] Block hand_off(const Handoff& handoff) const;
@@ -37,8 +37,8 @@ class Rings {
  private:
   /// How a warp knows that all of its lanes are done with a slot.
   enum class Leaving : uint8_t {
-    AfterWgmma,     ///< They have waited for a gemm together, so the first lane speaks for all.
-    AfterSyncWarp,  ///< They read the slot themselves, so they meet first.
+    AfterWgmma,     ///< wgmma's wait has synchronised them, so one lane arrives for all.
+    AfterSyncWarp,  ///< They read the slot themselves, so they need a `sync_warp` first.
     LaneByLane,     ///< The gemms may not run at all, so each lane releases for itself.
   };
 
@@ -56,7 +56,7 @@ class Rings {
   Ring& add_ring(const Buffer& leader, Leaving leaving);
   [[nodiscard]] Expr full(const Ring& ring, const Expr& slot) const;
   [[nodiscard]] Expr free(const Ring& ring, const Expr& slot) const;
-  /// TMA knows only a tensor's own end, so the consumers clear what it brought from past a copy's.
+  /// TMA clips only at the tensor's end, so the consumers zero the rows past a copy's `until`.
   [[nodiscard]] Block clear_past_end(const Buffer& tile, const Range& rows) const;
   /// Moves on to the next slot, and waits until it is full or free.
   [[nodiscard]] Block take_next(const Ring& ring, bool when_full) const;

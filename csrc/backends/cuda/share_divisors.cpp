@@ -7,7 +7,7 @@
 namespace tlt {
 
 void share_divisors(Kernel& kernel, Context& context) {
-  constexpr int64_t kFewestQuotients = 32;  // Of which a thread may hold only a quarter.
+  constexpr int64_t kFewestQuotients = 32;  // In a row, which four lanes may share.
   update(kernel.body, [&](Stmt& stmt) {
     auto* loop = stmt.as<Parallel>();
     if (loop == nullptr || loop->indices.size() < 2 || loop->shape().back() < kFewestQuotients)

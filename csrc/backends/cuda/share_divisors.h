@@ -1,16 +1,16 @@
-// NVIDIA's division is a dozen instructions, a branch and a call, none of which the quotients of
-// one divisor share. Attention as users write it ends with 64 of them in each thread:
+// On NVIDIA an IEEE division takes a dozen instructions, a branch and a call. Where a row is
+// divided by one value, as at the end of a softmax, its reciprocal can be computed once. The
+// prelude's `divide_f32` multiplies by that reciprocal, which the vendor's compiler then hoists:
 //
-//     parallel i, j { total[i, j] = total[i, j] / row_sum[i] }
+//     x[i, j] = x[i, j] / sum[i]  =>  x[i, j] = $divide_f32(x[i, j], sum[i])
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt {
 
-/// Ensures: where a divisor is in registers and the same along a loop's last index, the quotients
-/// come from its reciprocal. They are still rounded correctly, unless they or their dividends are
-/// below 2^-100: then the last bit may differ.
+/// Ensures: a divisor is so shared if it is in registers, and the same along a long last index of a
+/// loop. A quotient is still correctly rounded, unless it or its dividend is below 2^-100.
 void share_divisors(Kernel& kernel, Context& context);
 
 }  // namespace tlt

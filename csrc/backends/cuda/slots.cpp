@@ -37,7 +37,7 @@ std::optional<Block> Slots::lower(const Stmt& stmt) const {
   if (const auto* handoff = stmt.as<Handoff>();
       handoff != nullptr && counters_.contains(handoff->buffer)) {
     const auto& [written, read] = counters_.at(handoff->buffer);
-    // A release gives up the steps that were copied past the loop's end.
+    // A release follows the loop, and skips the slots that were prefetched past its end.
     return Block{handoff->kind == Handoff::Kind::Acquire ? advance(read, handoff->buffer)
                                                          : Stmt{Store{read->name, {0}, written}}};
   }

@@ -17,7 +17,6 @@ namespace {
 
 constexpr int64_t kRows = 16;  ///< That a warp holds together.
 
-/// Why TMA cannot write a staged panel, or nothing if it can.
 std::string tma_objection(const Copy& copy, const Kernel& kernel) {
   const Buffer& tensor = kernel.buffer(copy.target.buffer);
   if (std::string why = tensor_map_objection(tensor, copy.target); !why.empty()) return why;
@@ -30,7 +29,7 @@ std::string tma_objection(const Copy& copy, const Kernel& kernel) {
                                                           : "";
 }
 
-/// TMA knows only a tensor's own end, so it stores only a tile that lies before the copy's.
+/// Whether the whole tile lies before the copy's `until`. TMA clips only at the tensor's end.
 Expr is_before_ends(const Region& region) {
   Expr holds = boolean(true);
   for (const auto& [start, extent, end] : region.ranges) {
@@ -65,7 +64,7 @@ class StoreStager {
     const auto decline = [&](std::string_view why) {
       context_.note(location, "declined TMA for `", tensor.name, "`: ", why);
     };
-    // Staged stores finish in no particular order.
+    // TMA stores complete out of order, so nothing else may touch their elements.
     if (is_revisited(tensor, kernel_) || (in_loop && !copy.atomic)) {
       return decline("the kernel may touch the same elements again");
     }
@@ -99,7 +98,6 @@ class StoreStager {
   std::map<std::pair<DType, int64_t>, std::string> staging_;
 };
 
-/// One copy, a panel at a time.
 class StagedStore {
  public:
   StagedStore(const Copy& copy, Threads& threads)
@@ -115,13 +113,15 @@ class StagedStore {
   Block by_tma() {
     const TensorView view(threads_.kernel, copy_.target, staging_, kRows);
     const Expr leads = equal(lane_, 0);
-    // Panels that all fit at once share one fence. Others take the slots in turn.
+    // If every panel has a slot, all are written behind one fence. Otherwise they take turns.
     const int64_t together = panels_ <= slots_ ? panels_ : 1;
     return threads_.unrolled("batch", panels_ / together, [&](const Expr& batch) {
       const auto each_panel = [&](const std::function<Block(const Expr&)>& body) {
         return threads_.unrolled("panel", together,
                                  [&](const Expr& i) { return body(batch * together + i); });
       };
+      // Before a slot is reused, TMA must have read it. The newest store may stay pending, unless
+      // this batch writes that store's slot.
       const Expr needs_all = either(boolean(together == slots_),
                                     both(boolean(panels_ % slots_ != 0), equal(batch, 0)));
       Block block = when(both(leads, needs_all), {evaluate("tma_wait_read", {}, {0})});
@@ -141,8 +141,7 @@ class StagedStore {
     });
   }
 
-  /// Neighbouring lanes store neighbouring elements, which fills the cache's sectors. Unrolled, the
-  /// loop keeps many addresses in registers, which a store that seldom runs does not repay.
+  /// Coalesced stores without TMA. `is_rare` keeps the loop rolled, which saves registers.
   Block by_lanes(bool is_rare = false) {
     const Buffer tensor = cut_at_ends(threads_.kernel.buffer(copy_.target.buffer), copy_.target);
     Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
@@ -173,7 +172,8 @@ class StagedStore {
   }
 
  private:
-  /// Every copy ends in the last slot. One with an odd number of panels must start there too.
+  /// The offset of a panel's slot. Each copy's last panel takes the last slot, so the next copy
+  /// knows which one may still be in use.
   [[nodiscard]] Expr slot(const Expr& panel) const {
     return (threads_.warp.variable() * slots_ + (panel + panels_) % slots_) * (kRows * columns_);
   }
@@ -181,14 +181,15 @@ class StagedStore {
     return address(staging_.name,
                    slot(panel) + Threads::shared_address(staging_, within).operand(0));
   }
-  /// The constant's columns take bits that the thread's leave clear, and its rows are whole spans
-  /// of the swizzle. So a panel needs only a few addresses, each with several fixed offsets.
+  /// The same, with fewer address registers. The constant column shares no bits with the thread's,
+  /// so it can be XORed in after the swizzle. The constant row is a multiple of 8, which the
+  /// swizzle ignores, so it becomes an immediate offset.
   [[nodiscard]] Expr place(const Expr& panel, const SplitIndex& within) const {
     const Expr own = Threads::shared_address(staging_, within.thread).operand(0);
     return address(staging_.name,
                    slot(panel) + (own ^ within.constant[1]) + within.constant[0] * columns_);
   }
-  /// Of this warp's part of a panel, in the tile.
+  /// The index in the tile at which this warp's part of a panel starts.
   [[nodiscard]] Exprs corner(const Expr& panel) const {
     return warp_corner(threads_, *fragment_.layout, panel * (columns_ / 2)).sum();
   }
@@ -219,7 +220,7 @@ class StagedStore {
   Threads& threads_;
   const Buffer& fragment_;
   const Buffer& staging_;
-  int64_t columns_;  ///< Of one panel, of which a thread holds half as many elements.
+  int64_t columns_;  ///< Of a panel. With 16 rows on 32 lanes, a lane has `columns_ / 2` values.
   int64_t slots_;
   int64_t panels_;
   Expr lane_;

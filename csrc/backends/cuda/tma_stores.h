@@ -1,9 +1,11 @@
-// Results leave through TMA, each warp by itself.
+// Stores an accumulator by TMA, through a small staging buffer in shared memory:
 //
-// A warp holds whole runs of 16 rows of an accumulator. It writes one panel of them to a staging
-// area of its own, and its first lane hands that to TMA. No barrier is needed, the stores are
-// full rows of the cache, and they finish while the warp goes on to its next tile.
-// Where TMA cannot write the tensor, the warp's lanes store the staged rows themselves.
+//     copy total -> out[..]  =>  copy total -> out[..] via outgoing
+//
+// A warp holds 16 whole rows at a time. It writes a panel of them (up to 128 bytes wide) to its own
+// part of the buffer, and its first lane starts a TMA store. That needs no block barrier, writes
+// whole cache lines, and finishes in the background. Where TMA cannot write the tensor, the lanes
+// read the panel back and store it coalesced.
 #pragma once
 
 #include "lowering/threads.h"

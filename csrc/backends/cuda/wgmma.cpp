@@ -23,8 +23,8 @@ class SharedOperand {
         element_(size_in_bytes(tile.dtype())),
         panel_(panel_of(layout_)) {
     const int64_t panel_bytes = panel_.width * element_;
-    // The leading offset leads to the next panel, which only a transposed operand's instruction
-    // spans.
+    // The descriptor's leading byte offset is the distance between panels. Only a transposed
+    // operand has an instruction that spans several.
     const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
     const Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
                   call("matrix_descriptor", {address(tile.name, offset_of(first, 0))},
@@ -86,7 +86,7 @@ std::string define_wrapper(const Node& wrapper) {
              ");\n}\n");
 }
 
-/// It is one piece of assembly, because ptxas would not take a branch of C++'s for uniform.
+/// `keep_operand`, as one block of PTX: ptxas would not know that a C++ branch is warp-uniform.
 std::string define_keeper(int64_t elements) {
   std::string reads;
   std::string inputs;

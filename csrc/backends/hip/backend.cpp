@@ -37,7 +37,8 @@ void schedule_loops(Kernel& kernel, Context& context) {
   pipeline_loops(kernel, context, {fetch_early, finish_late});
 }
 
-/// The hardware counts a grid in threads, in 32 bits, so a large one takes several launches.
+/// The hardware counts a grid's threads in 32 bits, so a large grid takes several launches. Each
+/// adds its own offset: `let block = block_of_launch + $on_host($first_block())`.
 void offset_blocks(Kernel& kernel, Context& /*context*/) {
   Index& block = kernel.grid.at(0);
   const std::string whole = std::exchange(block.name, kernel.fresh_name("block_of_launch"));

@@ -1,12 +1,10 @@
-// A wave issues in order, so a burst of memory instructions leaves its matrix core idle. Each gemm
-// slice therefore hides the memory instructions that follow it, which serve the next slice:
+// A wave issues in order, so a burst of memory instructions leaves its matrix core idle. Those that
+// feed the next gemm slice are therefore spread among this slice's MFMAs:
 //
-//     mfma x 8                      read mfma mfma read mfma mfma mfma mfma mfma mfma
-//     read x 2             =>
-//     mfma x 8                      mfma x 8
+//     mfma mfma mfma mfma read read  =>  read mfma read mfma mfma mfma
 //
-// The statements stay where they are. Hints after them ask LLVM's scheduler for that order, and it
-// keeps every dependence, so no result can change.
+// The statements stay where they are. Calls of `$schedule_group` ask LLVM's scheduler for that
+// order, and it keeps every dependence, so no result can change.
 #pragma once
 
 #include "passes/context.h"

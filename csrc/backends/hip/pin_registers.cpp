@@ -11,7 +11,6 @@ namespace {
 constexpr int64_t kAgprs = 256;
 constexpr int kOperandBytes = 8;
 
-/// How a loop's MFMAs use buffers.
 struct Uses {
   explicit Uses(const Block& body) {
     Effects others;
@@ -43,7 +42,6 @@ int64_t registers_of(const Names& names, const Kernel& kernel) {
   return bytes / 4;
 }
 
-/// Calls `wrapper` on each `bytes` of each buffer.
 Block pins(const std::string& wrapper, const Names& names, int64_t bytes, Kernel& kernel,
            Context& context) {
   Block block;

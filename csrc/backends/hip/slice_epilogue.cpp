@@ -36,7 +36,7 @@ bool keeps_order(const Copy& copy, const Layout& layout, const Kernel& kernel) {
   return run.width == 1 || layout.with_vector(run.dimension, run.width) == layout;
 }
 
-/// Whether a statement's loop will go through `layout`'s registers in order, and keep to each one.
+/// Whether a statement lowers to an element-wise loop over `layout`'s registers, in their order.
 bool follows(const Stmt& stmt, const Layout& layout, const Kernel& kernel) {
   if (const Buffer* fragment = fragment_of(stmt, kernel))
     return fragment->layout == layout && keeps_order(*stmt.as<Copy>(), layout, kernel);

@@ -1,5 +1,5 @@
-// Accumulators that fill the AGPRs would fill the VGPRs too, if each statement after the last gemm
-// went through all of them. So those statements take an eighth of the registers at a time:
+// Arithmetic needs VGPRs, so an epilogue that took a whole accumulator out of the AGPRs at once
+// would spill. Its loops are strip-mined, to an eighth of the registers at a time:
 //
 //     for r in 0 .. 256 { total[r] += bias[..] }        for r in 0 .. 32 { total[r] += bias[..] }
 //     for v in 0 .. 32 { store 8 of total }        =>   for v in 0 .. 4 { store 8 of total }

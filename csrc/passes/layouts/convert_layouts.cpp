@@ -65,8 +65,8 @@ void give_scratch(Reduce& reduce, Kernel& kernel) {
       kernel.add_buffer(reduce.result.buffer + "_scratch", Space::Shared, dtype, shape).name;
 }
 
-/// Whether replicas of an iteration could compute different values. Only the first of them writes
-/// memory, so the others might load what it has stored, and they miss what its atomic adds find.
+/// Whether threads that run the same iteration could get different values. Only the first of them
+/// writes memory, so the others may load its new value, and do not get its atomics' results.
 bool replicas_may_differ(const Parallel& loop, const Kernel& kernel, const Context& context) {
   if (replica_digits(*loop.layout, Axis::Warp, context.warps(kernel)).empty() &&
       replica_digits(*loop.layout, Axis::Lane, context.target.lanes).empty())
@@ -80,7 +80,6 @@ bool replicas_may_differ(const Parallel& loop, const Kernel& kernel, const Conte
 Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
   Block before;
   Block after;
-  // Returns the name of a fragment that holds `name`'s values in that layout.
   const auto converted = [&](const std::string& name, const Layout& layout, bool read,
                              bool written) {
     const Buffer& original = kernel.buffer(name);

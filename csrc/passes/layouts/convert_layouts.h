@@ -1,3 +1,8 @@
+// Resolves layout conflicts by a round trip through shared memory:
+//
+//     gemm p, v -> total  =>  copy p -> p_exchange
+//                             copy p_exchange -> p_converted
+//                             gemm p_converted, v -> total
 #pragma once
 
 #include "passes/context.h"
@@ -5,10 +10,8 @@
 namespace tlt {
 
 /// Requires: `infer_layouts`.
-/// Ensures: each statement finds its fragments in the layout that it needs. Where one lay
-/// otherwise, the statement works on a converted copy, and the report says so. The replicas
-/// of a fragment's element always agree. A reduction whose
-/// dimension spans warps has a scratch buffer.
+/// Ensures: each statement finds its fragments in the layout that it needs, and an element's
+/// replicas always agree. A reduction across warps has a scratch buffer.
 void convert_layouts(Kernel& kernel, Context& context);
 
 }  // namespace tlt

@@ -15,7 +15,7 @@ bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, i
   const Buffer& tile = kernel.buffer(operand.buffer);
   if (tile.space != Space::Shared || operand != tile.whole()) return false;
   const bool transposes = is_half(tile.dtype());
-  // Without a layout: the narrowest panel, whichever way they will lie.
+  // Its layout is chosen later, so assume the worst: transposed, in the narrowest panels.
   if (!tile.layout) return transposes && share % 16 == 0;
   if (!lies_in_panels(*tile.layout, tile.shape(), size_in_bytes(tile.dtype()))) return false;
   const Run panel = panel_of(*tile.layout);
@@ -115,15 +115,15 @@ GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target&
   const int64_t n_tiles = gemm.n() / plan.warps_n / row.n();
   const int64_t k_tiles = gemm.k() / row.k();
 
-  // Columns of c interleave as k does, so that c can be the next gemm's a. NVIDIA's loads
-  // and wgmma take b's columns only in order.
+  // A lane gets the columns of c that it would need as k of a, so c can feed the next gemm with no
+  // shuffle. That permutes b's columns, which ldmatrix and wgmma cannot do.
   const int64_t k_run = row.a.run(1, Axis::Register);
   const int64_t n_run = row.c.run(1, Axis::Register);
   const int64_t k_packing = k_tiles % row.packing == 0 ? row.packing : 1;
   const int64_t n_wanted =
       n_run == 1 || target.matrix_loads ? 1 : std::max<int64_t>(1, k_run * row.packing / n_run);
   const int64_t n_packing = n_tiles % n_wanted == 0 ? n_wanted : 1;
-  // With two neighbouring rows in a lane, a 16-bit result goes to a transposed tile in whole words.
+  // Two neighbouring rows in a lane let a transposed 16-bit result be stored 32 bits at a time.
   const int64_t m_packing = row.swapped && row.m() == 16 && m_tiles % 2 == 0 ? 2 : 1;
 
   const auto along_k = [&](const Layout& operand) {

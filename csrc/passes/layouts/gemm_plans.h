@@ -15,7 +15,7 @@
 
 namespace tlt {
 
-/// Over each operand's tile as it lies, transposed or not.
+/// Each is indexed as its operand is stored, before any transposition.
 struct GemmLayouts {
   Layout a;
   Layout b;
@@ -28,7 +28,6 @@ const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& ta
 /// Why none of the target's instructions fits the gemm, or nothing if one does.
 std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target);
 
-/// Every legal plan.
 std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Kernel& kernel, const Target& target);
 
 GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target);

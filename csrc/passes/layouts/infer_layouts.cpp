@@ -57,7 +57,7 @@ class Inference {
     return kernel_.own_buffer(fragment).layout;
   }
 
-  /// Returns whether the fragment had no layout yet.
+  /// Gives a fragment the layout if it has none yet, and returns whether it did.
   bool offer(const std::string& fragment, const Layout& layout, const Location& location,
              std::string_view reason) {
     if (layout_of(fragment)) return false;
@@ -83,7 +83,8 @@ class Inference {
 
   bool propagate(const Loop& loop) {
     Parallel& parallel = *loop.stmt->as<Parallel>();
-    // Following a written fragment first spares it a conversion both ways.
+    // The loop takes the layout of a fragment that it covers. It prefers one that it writes, which
+    // would otherwise have to be converted both before and after the loop.
     for (const bool written : {true, false}) {
       for (const auto& [name, use] : loop.uses) {
         if (parallel.layout || use.written != written || !use.spans_loop || !layout_of(name))
@@ -106,7 +107,7 @@ class Inference {
 
   // ---- Seeds from gemms ----
 
-  /// The fragments that element-wise loops tie to one.
+  /// The fragments that share element-wise loops with this one, transitively.
   [[nodiscard]] Names connected_to(const std::string& fragment) const {
     Names group{fragment};
     for (size_t before = 0; before != group.size();) {
@@ -134,7 +135,8 @@ class Inference {
     });
   }
 
-  /// A result that is reduced along its rows, or multiplied again, wants each row in one warp.
+  /// A result that is reduced along its rows, or is a later gemm's left operand, should have each
+  /// row in one warp. Otherwise warps must exchange it through shared memory.
   [[nodiscard]] Gemm::Split wanted_split(const Gemm& gemm) const {
     if (gemm.split != Gemm::Split::Any) return gemm.split;
     const Names group = connected_to(gemm.c.buffer);
@@ -145,7 +147,6 @@ class Inference {
     return rows ? Gemm::Split::Rows : Gemm::Split::Any;
   }
 
-  /// The gemm's fragments, each with the layout that a plan needs.
   [[nodiscard]] std::map<std::string, Layout> needs(const Gemm& gemm,
                                                     const Gemm::Plan& plan) const {
     const GemmLayouts layouts = gemm_layouts(gemm, plan, context_.target);
@@ -155,9 +156,9 @@ class Inference {
     return needed;
   }
 
-  /// Of equal plans the target's first instruction wins, unless a larger one is worth its power.
-  /// It halves the issue slots taken, which a softmax needs, and LLVM updates only its results in
-  /// place, without which an accumulator that leaves no register spare is shuffled in every step.
+  /// Whether to prefer AMD's 32 x 32 MFMA to the 16 x 16, which draws less power. It takes half the
+  /// issue slots, which leaves more for a softmax. And LLVM updates only its accumulators in place:
+  /// the smaller one's are copied in every step once they fill the registers.
   [[nodiscard]] bool wants_large_instruction(const Gemm& gemm, const MatrixInstruction& row) const {
     constexpr int64_t kCrowded = 128;  // Registers of each thread.
     const bool tiles_all = std::ranges::all_of(gemms_, [&](const PlacedGemm& other) {
@@ -180,7 +181,7 @@ class Inference {
       for (const auto& [name, layout] : needs(gemm, plan)) {
         conflicts += static_cast<int>(layout_of(name) && !layout_of(name)->same_threads(layout));
       }
-      // A warpgroup reads b once for its four warps, so there too the rows split first.
+      // wgmma reads b once for four warps that divide the rows, so it prefers that split too.
       const bool by_rows =
           split == Gemm::Split::Rows || (split == Gemm::Split::Any && plan.asynchronous);
       const int preferred = by_rows                         ? plan.warps_m
@@ -192,6 +193,7 @@ class Inference {
       const bool favoured = asked != 0 ? row.m() == asked : wants_large_instruction(gemm, row);
       const int64_t size = favoured ? row.m() : 0;
       const bool coalesces = is_added_atomically(gemm) && row.c.run(1, Axis::Lane) > 1;
+      // In order of priority. `loaded` is the rows of a and columns of b that one warp reads.
       return std::tuple(plan.warps_m * plan.warps_n, plan.asynchronous, -conflicts, preferred, size,
                         -loaded, coalesces);
     };
@@ -204,7 +206,8 @@ class Inference {
                   plan.warps_n, " warps");
     for (const auto& [name, layout] : needs(gemm, plan)) {
       offer(name, layout, stmt.location, "this gemm needs it");
-      // Only a gemm cares how the registers are numbered.
+      // Only matrix instructions fix the order of a thread's registers, so the first gemm may
+      // renumber those of a layout that came by propagation.
       if (layout_of(name)->same_threads(layout) && fixed_.insert(name).second)
         layout_of(name) = layout;
     }
@@ -212,10 +215,10 @@ class Inference {
 
   // ---- Seeds from memory ----
 
-  /// The dimension along which matrix instructions will want to load a shared tile, or -1.
+  /// The dimension of a shared tile that gemms want contiguous, which is their k, or -1 for any.
   [[nodiscard]] int loaded_along(const Region& shared) const {
     if (context_.target.matrix_loads && is_half(kernel_.dtype(shared)))
-      return -1;  // They transpose.
+      return -1;  // ldmatrix can transpose.
     for (const PlacedGemm& placed : gemms_) {
       const Gemm& gemm = *placed.stmt->as<Gemm>();
       if (gemm.plan->asynchronous || shared.shape().size() != 2) continue;

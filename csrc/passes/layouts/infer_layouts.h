@@ -5,10 +5,9 @@
 //     parallel: p = scores - top   3. the loop runs as scores lies, and p follows the loop
 //     gemm p, v -> total           4. takes the plan in which p already fits, and seeds total
 //
-// Seeds go in order of rank: annotations, the innermost gemms, other gemms, and then coalesced
-// access for the largest tile left. After each seed, layouts spread as far as they can. They spread
-// only from a tile to one of the same or fewer dimensions, so each has one origin, and no search
-// is needed. The compile report gives each one's reason.
+// A seed fixes a layout outright. By priority: annotations, the innermost gemms, other gemms, and
+// coalesced access for the largest tile left. After each seed, layouts propagate to a fixed point.
+// They flow only to tiles of the same or fewer dimensions, so no search is needed.
 #pragma once
 
 #include "passes/context.h"

@@ -15,7 +15,6 @@ namespace {
 /// How much more a copy counts for each loop around it.
 constexpr int64_t kLoopWeight = 16;
 
-/// The copies between one fragment and a shared tile.
 struct Traffic {
   const Buffer* fragment;
   Region region;
@@ -46,7 +45,7 @@ void collect(const Block& block, const Kernel& kernel, const Buffer& tile, int64
   }
 }
 
-/// Rows in the order of a reader's digits, with its lanes' digits first.
+/// Permutes a tile's rows so that those which a warp reads in one instruction are adjacent.
 Digits rows_by_lane(Digits reader, int64_t row_stride) {
   std::vector<Digit*> order;
   for (Digit& digit : reader) order.push_back(&digit);

@@ -53,7 +53,7 @@ class Regularizer {
     return buffer.space == Space::Fragment && buffer.whole() == region;
   }
 
-  /// The passes that move and pipeline a tile's loads look for them side by side.
+  /// Unrolls a loop that loads a tile in pieces, such as pages: later passes expect plain copies.
   Block write_out_pieces(Stmt stmt) {
     const auto loads_piece = [&](const Stmt& inner) {
       const auto* copy = inner.as<Copy>();
@@ -82,7 +82,7 @@ class Regularizer {
     return pieces;
   }
 
-  /// A slice that moves within or between fragments changes threads. Only it need be shared.
+  /// A slice that moves between fragments crosses threads, so it alone goes through shared memory.
   Block split_slice_copy(Stmt stmt) {
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr || kernel_.space(copy->source) != Space::Fragment ||
@@ -101,7 +101,6 @@ class Regularizer {
     return {{Copy{copy->source, slice.whole()}}, {std::move(onward)}};
   }
 
-  /// Gives reductions and gemms the fragments that they need.
   Block stage_operands(Stmt stmt) {
     const auto in_fragment = [&](const Region& region, DType dtype) {
       const Buffer& stand_in =

@@ -21,7 +21,6 @@ struct Use {
   Region* operand;
 };
 
-/// The gemms that read all of a tile, with k along the given dimension.
 std::vector<Use> uses_along(Kernel& kernel, const Buffer& tile, int dimension) {
   std::vector<Use> uses;
   update(kernel.body, [&](Stmt& stmt) {
@@ -45,7 +44,7 @@ bool can_be_held(const Buffer& tile, const Kernel& kernel) {
                              [&](const Stmt& stmt) { return loads_whole(stmt, tile, kernel); });
 }
 
-/// Of the tiles that loops fill. The others are mostly held in registers.
+/// The shared memory in use, without the tiles that will probably move to registers.
 int64_t bytes_filled_in_loops(const Kernel& kernel) {
   int64_t bytes = 0;
   for (const Buffer& tile : kernel.buffers) {

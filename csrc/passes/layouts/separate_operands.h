@@ -14,10 +14,8 @@
 namespace tlt {
 
 /// Requires: `regularize`.
-/// Ensures: a shared tile that one copy loads from a tensor, and that gemms read along both
-/// dimensions, is two tiles, while shared memory lasts. The second is a fragment if it is loaded
-/// outside every loop, and is the right operand of a gemm so flat that its warps can split the
-/// columns.
+/// Ensures: such a tile, if one copy loads it from a tensor, is two while shared memory lasts. The
+/// second is a fragment if it is loaded outside every loop and is b of a gemm with few rows.
 void separate_operands(Kernel& kernel, Context& context);
 
 }  // namespace tlt

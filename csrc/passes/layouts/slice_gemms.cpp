@@ -8,7 +8,6 @@
 namespace tlt {
 namespace {
 
-/// Hands out an operand's slices as fragments.
 class Slicer {
  public:
   Slicer(Kernel& kernel, const Region& operand, const Layout& layout, int k_dimension, int64_t step)
@@ -38,8 +37,8 @@ class Slicer {
 
 Block slices_of(const Gemm& gemm, Kernel& kernel, const Target& target) {
   GemmLayouts layouts = gemm_layouts(gemm, *gemm.plan, target);
-  // A slice of a plain product has a whole refill of shared memory to hide, so it is made as deep
-  // as its instruction is wide.
+  // In a plain GEMM loop, `finish_late` overlaps the last slice with the refill of shared memory.
+  // To last that long, a slice takes at least as much of k as the instruction has columns.
   const int64_t deep = instruction_of(*gemm.plan, target).n();
   if (kernel.space(gemm.a) == Space::Shared && !gemm.clear && gemm.k() % deep == 0)
     layouts.k_step = std::max(layouts.k_step, deep);

@@ -24,8 +24,7 @@ Block stage(Kernel& kernel, Copy copy, const Target& target) {
   int64_t bytes = std::max<int64_t>(element, 4 / run.width);
   for (const int64_t extent : shape) bytes *= extent;
   const int cut = shape.size() > 1 && run.dimension == 0 ? 1 : 0;
-  // Where cp.async is the only engine, a load in one piece will most likely take no register at
-  // all.
+  // `stream_tiles` will probably turn this load into cp.async, which needs no registers.
   const bool streams = target.async_copies && !target.tensor_copies &&
                        source.space == Space::Global && run.width * element == 16;
   const int64_t budget = (streams ? 16 : 4) * kMostRegisters * kernel.thread_count();

@@ -53,7 +53,7 @@ Block staged(Stmt stmt, Kernel& kernel) {
 }  // namespace
 
 void stage_loads(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;  // Stability is a fact about the whole kernel.
+  Block body = kernel.body;  // A copy, since `is_stable` reads the kernel's body.
   rewrite(body, [&](Stmt stmt) { return staged(std::move(stmt), kernel); });
   kernel.body = std::move(body);
 }

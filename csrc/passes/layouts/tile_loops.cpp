@@ -5,7 +5,6 @@
 namespace tlt {
 namespace {
 
-/// A longer serial loop is not unrolled.
 constexpr int64_t kMostUnrolled = 256;
 
 Expr element(const Kernel& kernel, const Region& region, const Exprs& at) {

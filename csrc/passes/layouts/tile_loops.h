@@ -10,7 +10,6 @@ namespace tlt {
 /// Whether each thread runs all of a loop, or the threads share it.
 enum class Spread : uint8_t { Serial, Parallel };
 
-/// A loop that runs `body(indices)` over a tile.
 Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
                const std::function<Block(const Exprs&)>& body);
 

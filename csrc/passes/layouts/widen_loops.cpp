@@ -28,7 +28,6 @@ int64_t irregular_bytes(const Stmt& stmt, const Kernel& kernel) {
   return bytes;
 }
 
-/// The indices of a loop's accesses to a buffer, if all have the same.
 std::optional<Exprs> sole_indices(const Stmt& stmt, const std::string& buffer) {
   std::vector<Exprs> all;
   walk(stmt, [&](const Stmt& inner) {

@@ -9,7 +9,6 @@
 namespace tlt {
 namespace {
 
-/// Moves the part of each lane digit that lies beyond the lanes to the warp axis.
 Layout with_warps(const Layout& layout, int64_t lanes) {
   std::vector<Digits> dimensions(layout.rank());
   for (int i = 0; i < layout.rank(); ++i) {

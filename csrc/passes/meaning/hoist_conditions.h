@@ -1,11 +1,16 @@
+// Makes a loop's condition an ordinary statement, so that its loads get barriers like any others:
+//
+//     for i in 0 .. n while x[0] < 9 {  =>  goes_on[0] = x[0] < 9
+//       ...                                 for i in 0 .. n while goes_on[0] {
+//     }                                       ...
+//                                             goes_on[0] = x[0] < 9
+//                                           }
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt {
 
-/// A loop's condition is read again after each iteration, which no other expression is. Written
-/// out as a statement before the loop and one at its end, it gets its barriers like any other.
 /// Ensures: each loop's condition is a load of a local flag, and such a loop is not pipelined.
 void hoist_conditions(Kernel& kernel, Context& context);
 

@@ -38,12 +38,12 @@ class Steps {
   [[nodiscard]] bool changes(const Expr& value) const {
     return intersect(names_in(value), changing_);
   }
-  /// From step to step, or within one.
+  /// Whether a value changes from step to step, or within one.
   [[nodiscard]] bool varies(const Expr& value) const {
     return changes(value) || intersect(names_in(value), inner_);
   }
 
-  /// A position as a sum, with a few levels of the loop's lets seen through.
+  /// Adds `value * scale` to a linear form, inlining the loop's lets `depth` levels deep.
   void add(Linear& sum, const Expr& value, int64_t scale, int depth) const {
     const Linear parts = Linear::of(value);
     for (const auto& [atom, coefficient] : parts.terms) {
@@ -56,7 +56,7 @@ class Steps {
     }
   }
 
-  /// Whether one step takes a range further than everything else that varies in it can.
+  /// Whether a range's stride from step to step is at least what one step can touch.
   [[nodiscard]] bool moves_on(const Range& range) const {
     constexpr int kDepth = 4;
     Linear sum{range.start->type};
@@ -141,7 +141,7 @@ void order_in(Block& block, std::vector<Steps>& loops, const Kernel& kernel, Con
 void order_steps(Kernel& kernel, Context& context) {
   if (context.target.platform == Platform::Cpu) return;
   std::vector<Steps> loops;
-  Block body = kernel.body;  // Which tensors are revisited is a fact about the whole kernel.
+  Block body = kernel.body;  // A copy, since `is_revisited` reads the kernel's body.
   order_in(body, loops, kernel, context);
   kernel.body = std::move(body);
 }

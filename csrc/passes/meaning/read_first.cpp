@@ -11,7 +11,7 @@
 namespace tlt {
 namespace {
 
-/// That are set aside at once. On a GPU each takes a register, or its place on a thread's stack.
+/// The largest temporary copy. On a GPU each element takes a register, or a thread's stack.
 constexpr int64_t kMostElements = int64_t{1} << 17;
 
 bool ends_before(const Range& a, const Range& b) {
@@ -31,8 +31,8 @@ bool are_in_step(const Region& a, const Region& b) {
   });
 }
 
-/// Moves those of a parallel loop's loads that another iteration could overwrite, under another
-/// name, to a loop of their own, which fills fragments.
+/// Hoists the loads that another iteration could overwrite through an aliased tensor. They go to an
+/// earlier loop, which saves them in fragments.
 class LoadHoister {
  public:
   LoadHoister(Kernel& kernel, const Stmt& stmt)
@@ -153,7 +153,7 @@ class Reader {
   }
 
  private:
-  /// Names each of a statement's scalars that loads what the statement writes.
+  /// Evaluates an index, a bound or a value first, in a let, if the statement writes what it loads.
   void fix_operands(Stmt& stmt, Block& before) {
     const Names written = with_aliases(effects_of(stmt), kernel_).writes;
     const auto* loop = stmt.as<For>();
@@ -172,7 +172,7 @@ class Reader {
     const Buffer& to = kernel_.buffer(target.buffer);
     if (!may_overlap(from, to) || source.shape().empty()) return;
     if (are_same_view(from, to) && are_apart(source, target)) return;
-    // A GPU moves each element by itself. A CPU may clear the target first.
+    // A GPU's copy onto itself goes by elements, and is safe. A CPU may clear the target first.
     const bool is_gpu = context_.target.platform != Platform::Cpu;
     if (is_gpu && stmt.as<Copy>() != nullptr && are_same_view(from, to) &&
         are_in_step(source, target))

@@ -9,7 +9,6 @@ namespace tlt {
 
 namespace {
 
-/// Passes what each of the block's own atomic adds found through a cell of shared memory.
 void share_previous(Block& block, Kernel& kernel) {
   for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
     if (stmt->as<Parallel>() != nullptr) continue;

@@ -29,7 +29,7 @@ class Spreader {
   }
 
  private:
-  /// Whether a variable of each thread's own is an element of an array, as on a CPU.
+  /// On a CPU, a per-thread variable becomes an array with an element for each thread.
   [[nodiscard]] bool is_array(const std::string& name) const {
     return target_.platform == Platform::Cpu && divergent_.contains(name);
   }
@@ -71,8 +71,8 @@ class Spreader {
            });
   }
 
-  /// Threads share a tile operation, unless it is on their own variables or each has its own
-  /// target.
+  /// Whether threads divide a tile operation's elements among them. Each runs all of it instead if
+  /// it uses a local buffer, or if its target depends on the thread.
   [[nodiscard]] bool is_shared(const Stmt& stmt) const {
     const std::vector<const Region*> regions = regions_of(stmt);
     const auto is_local = [&](const Region* each) { return kernel_.space(*each) == Space::Local; };

@@ -14,7 +14,7 @@ namespace tlt {
 
 /// Requires: `hoist_conditions`.
 /// Ensures: outside parallel loops, all threads compute the same values and take the same branches.
-/// Throws a UserError if what needs the whole block stands under a branch that threads may part at.
+/// Throws a UserError if what needs the whole block stands under a divergent branch.
 void spread_threads(Kernel& kernel, Context& context);
 
 }  // namespace tlt

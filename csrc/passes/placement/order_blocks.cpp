@@ -15,8 +15,7 @@ namespace {
 /// A count or a position, which the range analysis could not always show to be non-negative.
 constexpr Facts kCount{0, std::numeric_limits<int32_t>::max(), 1};
 
-/// Which way the length of the kernel's loops goes with the first grid index: 1, -1, or 0 if it
-/// does not depend on it.
+/// 1 if the pipelined loops get longer as the first grid index grows, -1 if shorter, and else 0.
 int trend_of_work(const Kernel& kernel) {
   if (kernel.grid.empty()) return 0;
   const Names dependent = variables_following(kernel.body, kernel.grid[0].name);
@@ -30,7 +29,7 @@ int trend_of_work(const Kernel& kernel) {
   return std::clamp(trend, -1, 1);
 }
 
-/// A value that depends on the launch's arguments alone, as a parameter: it then takes no register.
+/// Has the launcher compute a value and pass it as a parameter, which takes no register.
 Expr on_host(const Expr& value, DType type = DType::Int32, const Facts& facts = {}) {
   return value.constant() ? cast(value, type) : call("on_host", {value}, {}, type, facts);
 }
@@ -94,7 +93,6 @@ class Orderer {
     return let.variable();
   }
 
-  /// The quotient and the remainder.
   std::pair<Expr, Expr> divide(const Expr& count, const Divisor& by) {
     const Expr whole = define("count", count);
     if (by.value.constant()) return {whole / by.value, whole % by.value};
@@ -103,8 +101,8 @@ class Orderer {
     return {quotient, define("rest", maximum(whole - quotient * by.value, 0))};
   }
 
-  /// Dies take blocks in turn. This gives each a run of neighbouring tiles instead, which share
-  /// their operands in its cache. Uneven tiles stay balanced only if each die gets whole heads.
+  /// The hardware deals blocks to dies round-robin. This renumbers them so that a die gets adjacent
+  /// tiles, which share operands in its cache. Uneven tiles balance only if it gets whole heads.
   Expr grouped_by_die(const Expr& block) {
     if (dies_ == 1 || extents_.size() < 2) return block;
     context_.note(kernel_.location, "neighbouring blocks share one of ", dies_, " dies");
@@ -115,13 +113,12 @@ class Orderer {
     return define("position", maximum(select(balanced, grouped, block), 0));
   }
 
-  /// Even tiles go round the blocks in turn. Uneven ones go in pairs, a long and a short one of the
-  /// same head, whose lengths add up alike and which keep few heads in the cache at once. Where
-  /// there are too few pairs to balance, all tiles go longest first, back and forth.
+  /// The persistent loop. Equal tiles are dealt round-robin. Uneven ones are dealt in pairs, a long
+  /// and a short one of the same head: pairs have equal work, and few heads are in the cache at
+  /// once. With too few pairs for that, tiles go longest first, in snake order.
   ///
-  /// The turns are counted exactly. Under a branch that skipped one, ptxas would no longer see that
-  /// a ring's counter is the same in every lane. Of `block_count` blocks, those that would have no
-  /// turn are not launched.
+  /// The trip count is exact, because under a branch that skipped a turn ptxas would not see that a
+  /// ring's counter is warp-uniform. Blocks that would have no turn are not launched.
   void loop_over_tiles(const Expr& block, const Expr& block_count) {
     context_.note(kernel_.location, "blocks are persistent",
                   trend_ != 0 ? ", and balance uneven tiles" : "");
@@ -221,8 +218,6 @@ class Orderer {
 
 }  // namespace
 
-// Persistent blocks run in step, so their atomic adds to one tile collide. On an H100 that slows
-// attention's backward by 7%.
 bool suits_persistence(const Kernel& kernel) {
   bool adds_atomically = false;
   walk(kernel.body, [&](const Stmt& stmt) {

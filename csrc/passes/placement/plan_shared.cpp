@@ -62,7 +62,7 @@ void add_lives(const Block& block, const Kernel& kernel, bool tightly, size_t& p
       if (own.contains(name)) here.try_emplace(name, Life{first}).first->second.last = position;
     }
   }
-  lives.merge(here);  // An inner block's come first, and stay.
+  lives.merge(here);  // Keeps the shorter lives that inner blocks have added.
 }
 
 Lives lives_of(const Kernel& kernel, bool tightly) {
@@ -78,8 +78,8 @@ Lives lives_of(const Kernel& kernel, bool tightly) {
   return lives;
 }
 
-/// Hardware swizzles by address, so there a pattern must start where it repeats.
-/// The copy engine writes whole lines of 128 bytes.
+/// TMA and wgmma swizzle by absolute address, so a swizzled tile must start where the pattern does.
+/// TMA writes whole lines of 128 bytes.
 int64_t alignment_of(const Buffer& tile, const Target& target) {
   const bool by_address = target.tensor_copies && tile.layout && tile.layout->swizzle().phases > 1;
   return by_address ? 1024 : tile.ring > 0 ? 128 : 16;

@@ -11,7 +11,7 @@ namespace {
 
 bool mentions(const Expr& value, const Names& shares) { return intersect(names_in(value), shares); }
 
-/// Whether the sum over threads of `value` is `value` of the sums.
+/// Whether `value` is linear in the partial sums, so that it commutes with adding them up.
 bool is_linear(const Expr& value, const Names& shares) {
   if (value->op == Op::Load) return shares.contains(value->name);
   if (value->op != Op::Add && value->op != Op::Multiply) return value == real(0);

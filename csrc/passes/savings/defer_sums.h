@@ -1,14 +1,12 @@
-// A running sum needs its threads to meet only once, after its loop:
+// Moves the cross-thread part of a running sum out of its loop:
 //
-//     fill total, 0                               fill total, 0
-//     for step {                                  for step {
-//       total[i] = total[i] * factor[i]     =>      total[i] = total[i] * factor[i]
-//       reduce sum x -> total accumulate            reduce sum x -> total accumulate within
-//     }                                           }
-//                                                 reduce sum x -> total across
+//     for step in 0 .. n {                =>  for step in 0 .. n {
+//       reduce sum x -> total accumulate        reduce sum x -> total accumulate within
+//     }                                       }
+//                                             reduce sum x -> total across
 //
-// Until then each thread holds its own share. That is sound while the shares start at zero and are
-// only added to one another or scaled.
+// Until then each thread holds a partial sum, its "share". That is sound if the shares start at
+// zero, and the loop only scales them or adds them to one another.
 #pragma once
 
 #include "passes/context.h"

@@ -1,11 +1,11 @@
-// A mask costs something only in the steps where it hides something:
+// Skips a mask in the steps where it hides nothing:
 //
-//     parallel i < 128, j < 64 {                  if keys <= first + 63 {
-//       if keys <= first + j { s[i, j] = -inf }  =>   parallel ...
+//     parallel j < 64 {                       =>  if keys <= first + 63 {
+//       if keys <= first + j { s[j] = -inf }        parallel j < 64 { ... }
 //     }                                           }
 //
-// The branch is the same in every thread. Unlike a split of the enclosing loop, it leaves one copy
-// of that loop's body, and it serves windows, whose masked steps lie at both ends.
+// The branch is uniform. Unlike peeling the enclosing loop, it keeps one copy of that loop's body,
+// and it serves windows, whose masked steps lie at both ends.
 #pragma once
 
 #include "passes/context.h"

@@ -35,8 +35,7 @@ Block guarded(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel)
   return block;
 }
 
-/// The same, but the test takes the largest of the floats' bits. Integers order the floats that are
-/// not negative, so a negative limit, like a NaN, takes the rare path.
+/// The same, with a test on the floats' bits. A negative limit or a NaN takes the slow path.
 Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel) {
   const auto bits_like = [&](const Region& floats) -> const Buffer& {
     const Buffer& like = kernel.buffer(floats.buffer);

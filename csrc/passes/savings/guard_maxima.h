@@ -1,16 +1,14 @@
-// A row's maximum exceeds a limit only if one thread's part of the row does. So where a maximum
-// matters only above a limit, threads test their own parts, and shuffle only when one passes:
+// A row's maximum exceeds a limit only if some thread's part of the row does. So where it matters
+// only above a limit, as in attention, threads test their own parts and seldom need to shuffle:
 //
-//     reduce max scores -> top                  reduce max scores -> top within
-//     parallel i { if limit[i] < top[i]   =>    if any thread has limit[i] < top[i] {
-//       { ... } }                                 reduce max scores -> top across
-//                                                 parallel i { if limit[i] < top[i] { ... } }
-//                                               }
+//     reduce max s -> top                          =>  reduce max s -> top within
+//     parallel i { if limit[i] < top[i] { ... } }      if any lane has limit[i] < top[i] {
+//                                                        reduce max s -> top across
+//                                                        parallel i { ... }
+//                                                      }
 //
-// Attention's maxima seldom pass their limits, and the shuffles stood between its two gemms. On
-// Hopper the test compares the floats' bits as integers, three at a time, which saves 10% of
-// attention's time at head size 64. A row whose limit is negative then takes the rare path in every
-// step.
+// Hopper has a three-way integer maximum, so there the test compares the floats' bits. That orders
+// only floats that are not negative: a negative limit takes the slow path in every step.
 #pragma once
 
 #include "passes/context.h"

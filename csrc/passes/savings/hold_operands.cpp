@@ -5,10 +5,9 @@
 namespace tlt {
 namespace {
 
-/// A quarter of what a thread has: four warps have a SIMD each, and more must share them.
+/// A quarter of a thread's registers. Beyond four warps, they share SIMDs and have half as many.
 int64_t most_registers(int warps) { return warps <= 4 ? 128 : 64; }
 
-/// The gemms in `stmt`'s loops that take the whole tile as their left operand only.
 int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) {
   const auto* gemm = stmt.as<Gemm>();
   int count = static_cast<int>(in_loop && gemm != nullptr && gemm->a == tile.whole() &&
@@ -21,7 +20,7 @@ int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) 
   return count;
 }
 
-/// Where an engine copies tiles, the tile still lands in shared memory, ahead of its turn.
+/// TMA writes only shared memory, so the tile stays, and a copy takes it on to registers.
 void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
   const Region held =
       kernel.add_buffer(tile.name + "_held", Space::Fragment, tile.dtype(), tile.shape()).whole();

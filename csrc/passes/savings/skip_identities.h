@@ -1,16 +1,19 @@
+// Attention's rescaling factors are mostly exactly 1. A thread has few factors and many elements,
+// so a test is far cheaper than the multiplications:
+//
+//     parallel i, j { x[i, j] = x[i, j] * f[i] }  =>  if any lane has f[i] != 1.0 {
+//                                                       parallel i, j { ... }
+//                                                     }
 #pragma once
 
 #include "passes/context.h"
 
 namespace tlt {
 
-/// In a loop, `x[i, j] *= factor[i]` costs a multiplication for each of a thread's many elements,
-/// while testing its few factors is nearly free. Attention's factors are mostly exactly 1.
 /// Requires: `convert_layouts`.
-/// Ensures: a warp skips such a statement when all of its factors are 1, and likewise
-/// `x[i, j] -= shift[i]` when all of its shifts are 0. Where a factor comes from
-/// `a * c - b * c`, that becomes `(a - b) * c`: a fused multiply-add would leave one product's
-/// rounding behind, and equal `a` and `b` would not give 0. No other value changes.
+/// Ensures: in a loop, a warp skips such a statement, and likewise one that subtracts zeros. Where
+/// a factor comes from `a * c - b * c`, that becomes `(a - b) * c`: with a fused multiply-add,
+/// equal `a` and `b` would not give 0. No other value changes.
 void skip_identities(Kernel& kernel, Context& context);
 
 }  // namespace tlt

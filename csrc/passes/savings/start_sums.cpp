@@ -14,7 +14,7 @@ namespace {
 bool is_zero(const Expr& value) { return value.is(0) || value == real(0); }
 bool is_infinite(const Expr& value) { return value->op == Op::Real && std::isinf(value->real); }
 
-/// What a statement leaves to do after a gemm that has cleared `sum` in its place, if it can.
+/// What is left of `start`, which initialises `sum`, once the gemm clears it. Absent if it cannot.
 std::optional<Block> remainder_of(Stmt start, const Buffer& sum, const Kernel& kernel) {
   if (const auto* fill = start.as<Fill>(); fill != nullptr)
     return fill->target == sum.whole() && is_zero(fill->value) ? Block{} : std::optional<Block>();

@@ -1,10 +1,10 @@
-// A gemm that starts its own sum need not wait for its accumulator to be written:
+// TileLang's users write a mask as a gemm's initial accumulator. Applied after the gemm, it does
+// not delay it, and `guard_masks` can skip it:
 //
-//     parallel { s[i, j] = select(seen, 0, -inf) }       gemm q, k -> s clear
-//     gemm q, k -> s                                =>   parallel { s[i, j] = select(seen, s[i, j],
-//                                                                               s[i, j] + -inf) }
-//
-// That is how TileLang's users write a mask. After the gemm, `guard_masks` can skip it.
+//     parallel i, j {                      =>  gemm q, k -> s clear
+//       s[i, j] = select(seen, 0.0, -inf)      parallel i, j {
+//     }                                          s[i, j] = select(seen, s[i, j], s[i, j] + -inf)
+//     gemm q, k -> s                           }
 #pragma once
 
 #include "passes/context.h"
