@@ -20,7 +20,7 @@ class Explanation:
 
     @property
     def report(self) -> str:
-        """Each layout with its reason, and each optimisation that was declined, with its cause."""
+        """Each inferred layout with its reason, and most optimisations that were applied."""
         return self._translation.report
 
     @property
