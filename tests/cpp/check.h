@@ -1,4 +1,6 @@
 // The C++ tests' harness. A failed check ends its test, and the other tests still run.
+// It is ours because `./run test` installs only with pip, where the makers of doctest, Catch2 and
+// GoogleTest publish nothing.
 //
 //   TEST(floor_div_rounds_down) {
 //     CHECK_EQUAL(floor_div(-1, 4), -1);

@@ -1,9 +1,9 @@
 // Runs the C++ tests. A test's full name is "<file>.<test>", such as "layout_test.composes".
 //   no argument   runs every test
 //   WORD...       runs the tests whose full name contains one of the words
-//   --list        prints the full names
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -52,9 +52,7 @@ int run_tests(const std::vector<std::string>& words) {
 }  // namespace
 
 bool add_test(const char* file, const char* name, void (*body)()) noexcept {
-  std::string_view stem = file;
-  stem.remove_prefix(stem.find_last_of('/') + 1);
-  all_tests().push_back({cat(stem.substr(0, stem.find('.')), ".", name), body});
+  all_tests().push_back({cat(std::filesystem::path(file).stem().string(), ".", name), body});
   return true;
 }
 
@@ -71,8 +69,5 @@ void check_contains(std::string_view text, std::string_view part, const char* fi
 }  // namespace tlt::test
 
 int main(int count, char** arguments) {
-  const std::vector<std::string> words(arguments + 1, arguments + count);
-  if (words.size() != 1 || words[0] != "--list") return tlt::test::run_tests(words);
-  for (const auto& test : tlt::test::all_tests()) std::puts(test.name.c_str());
-  return 0;
+  return tlt::test::run_tests({arguments + 1, arguments + count});
 }
