@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -33,6 +34,7 @@ def build(name, *patterns):
         if not library.exists() or library.stat().st_mtime < newest:
             # As one file, the standard headers are read once.
             source = "".join(f'#include "{path}"\n' for path in sources)
+            source += f'const char* stand_in_python = R"({sys.executable})";'
             flags = ["-std=c++20", "-shared", "-fPIC", f"-I{ROOT}/csrc", f"-Wl,-rpath,{PACKAGE}"]
             inputs = ["-x", "c++", "-", f"-L{PACKAGE}", "-ltilelang_core"]
             command = [_compiler.toolchain("generic").name, *flags, *inputs, "-o", library]
