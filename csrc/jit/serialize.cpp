@@ -94,12 +94,6 @@ void read(std::string_view& bytes, T& value) {
 
 }  // namespace
 
-uint64_t checksum(std::string_view bytes) {
-  uint64_t hash = 0xcbf29ce484222325U;  // FNV-1a
-  for (const char byte : bytes) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3U;
-  return hash;
-}
-
 std::string serialize(const std::string& key, const Build& build) {
   std::string contents;
   write(contents, key);

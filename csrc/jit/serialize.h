@@ -10,8 +10,9 @@
 
 namespace tlt::jit {
 
-/// The same in every process. It detects accidents, not forgeries.
-uint64_t checksum(std::string_view bytes);
+/// Detects accidents, not forgeries. It is the same in every process and on every machine with one
+/// standard library. Under another, an entry has another name, so it is missed and never misread.
+inline uint64_t checksum(std::string_view bytes) { return std::hash<std::string_view>()(bytes); }
 
 std::string serialize(const std::string& key, const Build& build);
 

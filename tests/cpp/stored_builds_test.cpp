@@ -54,6 +54,12 @@ TEST(every_truncation_and_every_changed_byte_is_noticed) {
   }
 }
 
+// The standard does not promise this, and a bundle that another machine made relies on it.
+TEST(an_entry_has_one_name_on_every_machine) {
+  const EntryKey key{"scale-sm_90a", "a key of several words, für 8 bytes at a time"};
+  CHECK_EQUAL(key.name(), "scale-sm_90a-6b2cc79d64ca2bcf");
+}
+
 // ---- The disk cache ----
 
 EntryKey key_of(const std::string& text) { return {"scale-sm_90a", text}; }
