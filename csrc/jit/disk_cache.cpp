@@ -1,7 +1,7 @@
 #include "jit/disk_cache.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
+#include <utime.h>
 
 #include <atomic>
 #include <charconv>
@@ -58,8 +58,7 @@ std::optional<Build> read_from_cache(const EntryKey& key) {
   if (!folder) return std::nullopt;
   try {
     std::optional<Build> build = read_entry(*folder, key);
-    constexpr const timespec* kNow = nullptr;
-    if (build) utimensat(AT_FDCWD, cat(*folder, "/", key.name()).c_str(), kNow, 0);
+    if (build) utime(cat(*folder, "/", key.name()).c_str(), nullptr);  // Marks it as used now.
     return build;
   } catch (const UserError&) {
     return std::nullopt;  // Others could change this one entry, so it gets replaced.

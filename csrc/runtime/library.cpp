@@ -5,23 +5,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstring>
+
 #include "runtime/system.h"
 #include "support/error.h"
 
 namespace tlt::runtime {
 namespace {
-
-constexpr int kOpenMode = RTLD_NOW | RTLD_LOCAL;
-
-/// Calls `visit` with each binary in the process until it returns true.
-template <class Visit>
-void visit_binaries(Visit visit) {
-  dl_iterate_phdr(
-      [](dl_phdr_info* binary, size_t, void* context) {
-        return static_cast<int>((*static_cast<Visit*>(context))(*binary));
-      },
-      &visit);
-}
 
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
@@ -71,13 +61,12 @@ std::vector<std::string> toolkit_folders(const char* variable, const char* usual
 }
 
 Library Library::open(const std::string& path) {
-  void* handle = dlopen(path.c_str(), kOpenMode);
-  if (handle == nullptr) fail("cannot load ", dlerror());
-  return Library(handle);
+  if (const std::optional<Library> library = try_open(path)) return *library;
+  fail("cannot load ", dlerror());
 }
 
 std::optional<Library> Library::try_open(const std::string& path) {
-  void* handle = dlopen(path.c_str(), kOpenMode);
+  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   return handle == nullptr ? std::nullopt : std::optional(Library(handle));
 }
 
@@ -102,14 +91,14 @@ Library Library::from_image(std::string_view image) {
 }
 
 std::optional<Library> Library::mapped(std::string_view stem) {
-  const std::string prefix = cat(stem, ".so");
-  std::string found;
-  visit_binaries([&](const dl_phdr_info& binary) {
-    const std::string_view path = binary.dlpi_name;
-    if (path.substr(path.rfind('/') + 1).starts_with(prefix)) found = path;
-    return !found.empty();
-  });
-  return found.empty() ? std::nullopt : try_open(found);
+  std::string name = cat(stem, ".so");  // Becomes the whole path of the first that matches.
+  const auto matches = [](dl_phdr_info* binary, size_t, void* context) {
+    std::string& wanted = *static_cast<std::string*>(context);
+    if (!std::string_view(basename(binary->dlpi_name)).starts_with(wanted)) return 0;
+    wanted = binary->dlpi_name;
+    return 1;
+  };
+  return dl_iterate_phdr(matches, &name) != 0 ? try_open(name) : std::nullopt;
 }
 
 std::optional<Library> Library::find(const LibrarySearch& search, std::string* refusals) {

@@ -14,7 +14,6 @@ std::optional<int64_t> number_before(const std::string& log, std::string_view wo
   return std::nullopt;
 }
 
-/// The metadata is MessagePack, where a map's value directly follows its key.
 std::optional<int64_t> metadata_number(std::string_view code, std::string_view key) {
   size_t place = code.find(key);
   if (place == std::string_view::npos) return std::nullopt;

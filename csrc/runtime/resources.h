@@ -1,4 +1,5 @@
-// What a compiled GPU kernel occupies, as its compiler recorded it.
+// What a compiled GPU kernel occupies, as its compiler recorded it. AMD's record is MessagePack,
+// but four integers need no library: each directly follows its key.
 #pragma once
 
 #include <cstdint>

@@ -39,9 +39,8 @@ bool has_room_to_compile(const std::string& folder) {
 }
 
 bool is_executable(const std::string& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) &&
-         access(path.c_str(), X_OK) == 0;
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
 }
 
 std::vector<char*> null_terminated(const std::vector<std::string>& words) {
