@@ -89,6 +89,8 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
   });
   bool unfenced = false;
   fence_before_barriers(kernel.body, operands, unfenced);
+  // Threads also release the tiles that they copy for themselves, which TMA never touches.
+  std::erase_if(read_by_threads, [&](const auto& name) { return kernel.buffer(name).ring == 0; });
   fence_before_releases(kernel.body, read_by_threads);
 }
 
