@@ -5,13 +5,15 @@ python benchmarks/recommendation.py
 
 import statistics
 import tempfile
-from functools import partial
+from typing import Any
 
 import torch
 
 import tilelang_torch as tlt
 from tilelang_torch import _compiler
-from tilelang_torch._commands import demo, inspect
+from tilelang_torch._base.cases import Sample
+from tilelang_torch._commands import demo
+from tilelang_torch._families import SUBJECTS
 
 UNSEEN = [
     ("gemm", (3072, 3072, 3072), False),
@@ -29,15 +31,14 @@ UNSEEN = [
 
 def main() -> None:
     device = demo.best_device()
-    randn = partial(torch.randn, dtype=torch.bfloat16, device=device)
     _compiler.forget_tuned_configurations()
     print(f"{demo.describe(device)}; the recommendation's time over the tuner's best")
     ratios = []
     for operator, shape, causal in UNSEEN:
-        inputs = inspect.inputs_for_shape(operator, shape, causal, randn)
-        options = {"is_causal": True} if causal else {}
+        options: Any = {"causal": True} if causal else {}
+        call = Sample(SUBJECTS[operator], shape, **options).call(torch.randn, device)
         with tempfile.TemporaryDirectory() as folder:
-            found = tlt.tune(operator, *inputs, file=f"{folder}/tuning.json", seconds=60, **options)
+            found = tlt.tune(operator, file=f"{folder}/tuning.json", seconds=60, **call)
         assert found.recommended_microseconds, "the recommendation failed"
         ratios.append(found.recommended_microseconds / found.microseconds)
         print(f"  {operator:20} {f'{shape}' + ' causal' * causal:32} {ratios[-1]:.3f}", flush=True)

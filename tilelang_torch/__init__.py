@@ -7,11 +7,9 @@ It makes no call to a GPU's driver, so a process may fork afterwards.
 
 from . import autotuner, distributed, language, layout, math, profiler, testing, transform
 from ._base import tuning_file
-from ._base.offload import offload
-from ._base.state import Stats, simulate, stats
+from ._base.state import Stats, offload, simulate, stats
 from ._commands.tune import Tuning, tune
 from ._commands.warm import warm
-from ._families import registrations as _registrations  # noqa: F401
 from ._integrations.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,

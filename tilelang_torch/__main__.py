@@ -6,17 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from . import _compiler
-from ._base import ranking as _ranking
-from ._commands import amd_report, demo, doctor, hot_loop, warm_shapes
-from ._commands import cache as _cache
-from ._commands import inspect as _inspect
-from ._commands import selftest as _selftest
-from ._commands import tune as _tune
-from ._commands import warm as _warm
+from ._base.cases import Sample
+from ._commands import cache, demo, doctor, inspect, selftest, tune, warm
+from ._families import SUBJECTS
+
+OPTIONS = {name: kind for subject in SUBJECTS.values() for name, kind in subject.options.items()}
 
 
 def sizes(text: str) -> tuple[int, ...]:
@@ -42,55 +40,48 @@ def count(text: str) -> int:
     return number
 
 
-def inspect(arguments: argparse.Namespace) -> None:
-    target = _compiler.runnable_cpu_targets()[0] if arguments.target == "cpu" else arguments.target
-    dtype = getattr(torch, arguments.dtype)
-    with _ranking.trial(_compiler.Trial()) as seen:
-        build = _inspect.build_for_shape(
-            arguments.operator, target, dtype, arguments.shape, arguments.causal
+def flag_of(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def takers_of(option: str) -> str:
+    return " and ".join(name for name, subject in SUBJECTS.items() if option in subject.options)
+
+
+def sample_of(arguments: argparse.Namespace, shape: Sequence[int]) -> Sample:
+    subject = SUBJECTS[arguments.operator]
+    if len(shape) != len(subject.sizes.split(",")):
+        raise ValueError(f"--shape is {tuple(shape)}. Give {subject.sizes}.")
+    options = {name: value for name in OPTIONS if (value := getattr(arguments, name))}
+    for name in options.keys() - subject.options.keys():
+        raise ValueError(
+            f"{flag_of(name)} is an option of {takers_of(name)}. Leave it out for {subject.name}."
         )
-    assert seen.task is not None
-    ranking = _ranking.describe(seen.task)
-    print(ranking + build.report, end="")
-    if arguments.out:
-        _inspect.write_files(build, arguments.out)
-        (arguments.out / "ranking.txt").write_text(ranking)
-    if target in hot_loop.ARCHITECTURES:
-        counts = amd_report.describe(seen.task, arguments.shape, build)
-        print(counts, end="")
-        if arguments.out:
-            (arguments.out / "hot_loop.txt").write_text(counts)
-    if arguments.out:
-        print(f"The IR, source and binary are in {arguments.out}")
+    return Sample(subject, shape, getattr(torch, arguments.dtype), **options)
 
 
-def tune(arguments: argparse.Namespace) -> None:
-    device = arguments.device or demo.best_device()
-    randn = partial(torch.randn, dtype=getattr(torch, arguments.dtype), device=device)
-    operator, deadline = arguments.operator, time.monotonic() + arguments.seconds
-    options = {} if operator == "gemm" else {"is_causal": arguments.causal}
-    for shape in arguments.shape:  # A mistake in the last should not wait for the others.
-        _inspect.inputs_for_shape(operator, shape, arguments.causal, partial(randn, device="meta"))
-    for done, shape in enumerate(arguments.shape):
-        inputs = _inspect.inputs_for_shape(operator, shape, arguments.causal, randn)
-        share = max(deadline - time.monotonic(), 0) / (len(arguments.shape) - done)
-        _tune.tune(operator, *inputs, seconds=share, file=arguments.file, **options)
+def run_inspect(arguments: argparse.Namespace) -> None:
+    inspect.run(sample_of(arguments, arguments.shape), arguments.target, arguments.out)
 
 
-def warm(arguments: argparse.Namespace) -> None:
-    dtype, options = getattr(torch, arguments.dtype), (arguments.causal, arguments.bias)
-    calls = warm_shapes.Calls(
-        arguments.operator, dtype, arguments.shape, *options, arguments.kv_heads
-    )
-    calls.check()
-    with _warm.warm(arguments.out, arguments.card, processors=arguments.processors):
-        calls.make()
-    held = _cache.summary(_compiler.list_bundle(bytes(arguments.out)))
-    print(f"{arguments.out} holds {held}. To use it, name it in TILELANG_TORCH_BUNDLE.")
+def run_tune(arguments: argparse.Namespace) -> None:
+    device, deadline = arguments.device or demo.best_device(), time.monotonic() + arguments.seconds
+    samples = [sample_of(arguments, shape) for shape in arguments.shape]
+    for sample in samples:  # A mistake in the last should not wait for the others.
+        sample.call(torch.empty, "meta")
+    for done, sample in enumerate(samples):
+        call = sample.call(torch.randn, device)
+        share = max(deadline - time.monotonic(), 0) / (len(samples) - done)
+        tune.tune(arguments.operator, seconds=share, file=arguments.file, **call)
 
 
-def cache(arguments: argparse.Namespace) -> None:
-    (_cache.clear if arguments.action == "clear" else _cache.show)()
+def run_warm(arguments: argparse.Namespace) -> None:
+    where = arguments.out, arguments.card, arguments.processors
+    warm.run(partial(sample_of, arguments), arguments.shape, *where)
+
+
+def run_cache(arguments: argparse.Namespace) -> None:
+    (cache.clear if arguments.action == "clear" else cache.show)()
 
 
 def duration(text: str) -> float:
@@ -102,16 +93,13 @@ def duration(text: str) -> float:
 def add_call_options(
     command: argparse.ArgumentParser, shapes: str, parse: Callable[[str], object] = sizes
 ) -> None:
-    command.add_argument("operator", choices=["flash_attn", "flash_attn_backward", "gemm"])
+    command.add_argument("operator", choices=list(SUBJECTS))
     command.add_argument("--dtype", default="bfloat16", choices=["float16", "bfloat16", "float32"])
-    command.add_argument(
-        "--shape",
-        action=shapes,
-        type=parse,
-        required=True,
-        help="batch,heads,length,head size for flash_attn; M,N,K for gemm, as x @ w.T",
-    )
-    command.add_argument("--causal", action="store_true")
+    meanings = "; ".join(f"{subject.sizes} for {name}" for name, subject in SUBJECTS.items())
+    command.add_argument("--shape", action=shapes, type=parse, required=True, help=meanings)
+    for name, kind in OPTIONS.items():
+        how: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": count}
+        command.add_argument(flag_of(name), help=f"for {takers_of(name)}", **how)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -125,7 +113,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=lambda _: doctor.run())
 
     command = commands.add_parser("inspect", help="compile a kernel for any target; needs no GPU")
-    command.set_defaults(run=inspect)
+    command.set_defaults(run=run_inspect)
     add_call_options(command, "store")
     command.add_argument(
         "--target",
@@ -135,7 +123,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--out", type=Path, help="a folder for the IR, source and binary")
 
     command = commands.add_parser("selftest", help="check and time every kernel on the GPU")
-    command.set_defaults(run=lambda arguments: _selftest.run(arguments.quick, arguments.out))
+    command.set_defaults(run=lambda arguments: selftest.run(arguments.quick, arguments.out))
     command.add_argument("--quick", action="store_true", help="tiny shapes, and no timing")
     command.add_argument(
         "--out", type=Path, default="tilelang-selftest.txt", help="the report (%(default)s)"
@@ -144,7 +132,7 @@ def make_parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "tune", help="time the best-ranked configurations; save the winner"
     )
-    command.set_defaults(run=tune)
+    command.set_defaults(run=run_tune)
     add_call_options(command, "append")
     command.add_argument("--device", type=torch.device, help="the default is the best present")
     command.add_argument(
@@ -157,16 +145,14 @@ def make_parser() -> argparse.ArgumentParser:
         help="build kernels ahead of time, for a server without a compiler; needs no GPU",
         epilog="Any size may be a range, as in --shape 1-4096,4096,4096.",
     )
-    command.set_defaults(run=warm)
+    command.set_defaults(run=run_warm)
     add_call_options(command, "append", size_ranges)
-    command.add_argument("--bias", action="store_true", help="for gemm")
-    command.add_argument("--kv-heads", type=count, help="for grouped heads")
     command.add_argument("--card", required=True, help="H100, MI300X, a target, or cpu (this one)")
     command.add_argument("--processors", type=count, help="SMs, compute units or threads")
     command.add_argument("--out", type=Path, required=True, help="the bundle to make or add to")
 
     command = commands.add_parser("cache", help="list or clear the disk cache")
-    command.set_defaults(run=cache)
+    command.set_defaults(run=run_cache)
     command.add_argument("action", nargs="?", default="list", choices=["list", "clear"])
     return parser
 

@@ -2,10 +2,8 @@
 
 import functools
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import _compiler
 from ._base import ranking
+from ._base.search import Search
 from ._jit.function import JITFunction
 from ._jit.judge import Reference, check_agreement, outcome
 from ._jit.kernel import JITKernel
@@ -32,8 +31,6 @@ __all__ = ["AutoTuner", "autotune", "set_autotune_inputs"]
 Config = dict[str, Any]
 Configs = Sequence[Mapping[str, Any]] | Callable[..., Sequence[Mapping[str, Any]]]
 
-_FAILURES = (TraceError, AssertionError, RuntimeError, ValueError)
-_MOST_COMPILERS = 16
 _log = logging.getLogger(__name__)
 _given_inputs: ContextVar[Sequence[Any]] = ContextVar("autotune_inputs", default=())
 
@@ -53,17 +50,6 @@ class _Disagreement(RuntimeError):
     """Ends a search: without a reference, nothing says which of two candidates is right."""
 
 
-@contextmanager
-def _attempting(config: Config | None, failures: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except _Disagreement:
-        raise
-    except _FAILURES as error:
-        failures.append(f"{config}: {error}")
-        _log.info("skipped %s", failures[-1])
-
-
 @dataclass
 class _Problem:
     """What the candidates with one signature share."""
@@ -76,7 +62,7 @@ class _Problem:
 
 
 @dataclass
-class _Search:
+class _Options:
     """How candidates are checked and timed. The last three fields have no effect."""
 
     warmup: float = 25
@@ -99,116 +85,113 @@ class _Search:
         if self.manual_check_prog is not None and self.ref_prog is None and not self.skip_check:
             raise TypeError("autotune got manual_check_prog, but no ref_prog to compare with.")
 
-    def best(
-        self, candidates: list[JITKernel], failures: list[str], operands: Sequence[Any]
-    ) -> JITKernel:
-        """A candidate that does not compile, or differs from `ref_prog`, joins the `failures`."""
-        count = len(candidates) + len(failures)
-        problem = self._problems(operands)
-        _compile_together(candidates, lambda kernel: problem(kernel).scratch)
-        winner = None
-        for kernel in candidates:
-            with _attempting(kernel.config, failures):
-                self._check(kernel, problem(kernel))
-                kernel.latency = self._measure(kernel, problem(kernel).inputs, winner)
-                _log.info("%s: %.4f ms", kernel.config, kernel.latency)
-                winner = min(filter(None, [winner, kernel]), key=lambda each: each.latency or 0)
-        if winner is None:
+
+class _Search(Search[JITKernel]):
+    failures = (TraceError, AssertionError, RuntimeError, ValueError)
+
+    def __init__(self, options: _Options) -> None:
+        super().__init__()
+        self.options = options
+        self.skipped: list[str] = []
+        self.problems: dict[JITKernel, _Problem] = {}
+
+    def best(self, candidates: list[JITKernel], operands: Sequence[Any]) -> JITKernel:
+        self._pose_problems(candidates, operands)
+        self.try_all(candidates)
+        if not self.timed:
+            reasons = "\n  ".join(self.skipped[:5])
             raise RuntimeError(
-                f"none of the {count} configurations works:\n  " + "\n  ".join(failures[:5])
+                f"none of the {len(self.skipped)} configurations works:\n  {reasons}"
             )
-        if self.ref_prog is not None:
+        (winner,), options = self.fastest(1), self.options
+        if options.ref_prog is not None:
+            inputs = copies(self.problems[winner].inputs)
             winner.ref_latency = winner.get_profiler().do_bench(
-                self.ref_prog, self.warmup, self.rep, input_tensors=copies(problem(winner).inputs)
+                options.ref_prog, options.warmup, options.rep, input_tensors=inputs
             )
         return winner
 
-    def _problems(self, operands: Sequence[Any]) -> Callable[[JITKernel], _Problem]:
+    def _pose_problems(self, candidates: list[JITKernel], operands: Sequence[Any]) -> None:
+        supply, made = self.options.supply_prog, dict[str, _Problem]()
         is_real = not any(isinstance(x, Tensor) and (x.is_meta or is_fake(x)) for x in operands)
-        given = _given_inputs.get() or (operands if is_real and not self.supply_prog else ())
-        made: dict[str, _Problem] = {}
-
-        def make(kernel: JITKernel) -> Sequence[Any]:
-            if given:
-                return given
-            if self.supply_prog is not None:
-                return self.supply_prog(kernel.inputs)
-            return kernel.get_profiler(self.supply_type)._get_inputs()
-
-        def problem(kernel: JITKernel) -> _Problem:
+        given = _given_inputs.get() or (operands if is_real and not supply else ())
+        for kernel in candidates:
             strides = [each.strides for each in kernel.inputs]
             signature = repr((kernel.inputs, strides, kernel.mutated))
             if signature not in made:
-                inputs = list(make(kernel))
+                draw = kernel.get_profiler(self.options.supply_type)._get_inputs
+                inputs = list(given or (supply(kernel.inputs) if supply else draw()))
                 made[signature] = _Problem(inputs, copies(inputs, kernel.mutated_positions))
-            return made[signature]
+            self.problems[kernel] = made[signature]
 
-        return problem
+    def compile(self, kernel: JITKernel) -> None:
+        with ranking.trial(_compiler.Trial(_compiler.Until.COMPILED)):
+            kernel(*self.problems[kernel].scratch)
+
+    def measure(self, kernel: JITKernel) -> float:
+        options, problem = self.options, self.problems[kernel]
+        if not options.skip_check:
+            self._check(kernel, problem)
+        best = self.fastest(1)[0].latency if self.timed and options.early_stop else None
+        with torch.no_grad():
+            latency: float = kernel.get_profiler().do_bench(
+                warmup=options.warmup,
+                rep=options.rep,
+                input_tensors=problem.inputs,
+                early_stop_baseline=best and best * options.early_stop_factor,
+            )
+        kernel.latency = latency
+        return latency
+
+    def report(self, kernel: JITKernel, outcome: float | Exception) -> None:
+        if isinstance(outcome, _Disagreement):
+            raise outcome
+        if isinstance(outcome, Exception):
+            self.skip(kernel.config, outcome)
+        else:
+            _log.info("%s: %.4f ms", kernel.config, outcome)
+
+    def skip(self, config: Config | None, error: Exception) -> None:
+        self.skipped.append(f"{config}: {error}")
+        _log.info("skipped %s", self.skipped[-1])
 
     def _check(self, kernel: JITKernel, problem: _Problem) -> None:
-        if self.skip_check:
-            return
-        tolerances = Tolerances(self.atol, self.rtol, self.max_mismatched_ratio)
-        if self.ref_prog is None:
-            return self._compare_with_first(kernel, problem, tolerances)
+        options = self.options
+        tolerances = Tolerances(options.atol, options.rtol, options.max_mismatched_ratio)
+        if options.ref_prog is None:
+            return _compare_with_first(kernel, problem, tolerances)
         if problem.reference is None:
-            problem.reference = Reference(self.ref_prog, problem.inputs, kernel.mutated_positions)
-        if self.manual_check_prog is not None:
-            self.manual_check_prog(*problem.reference.beside(kernel))
+            mutated = kernel.mutated_positions
+            problem.reference = Reference(options.ref_prog, problem.inputs, mutated)
+        if options.manual_check_prog is not None:
+            options.manual_check_prog(*problem.reference.beside(kernel))
         else:
             problem.reference.check(kernel, tolerances)
 
-    def _compare_with_first(
-        self, kernel: JITKernel, problem: _Problem, tolerances: Tolerances
-    ) -> None:
-        for name, found in outcome(kernel, problem.inputs).items():
-            first, other = problem.first.setdefault((name, found.shape), (kernel, found))
-            try:
-                if first is not kernel:
-                    check_agreement(kernel, found, other, tolerances, name)
-            except AssertionError as error:
-                raise _Disagreement(
-                    f"the configurations {first.config} and {kernel.config} of "
-                    f"{kernel.prim_func.name} give different results: {error}. Remove the wrong "
-                    "one, or give ref_prog to have it passed over. If results may differ, give "
-                    "rtol and atol, or skip_check=True."
-                ) from None
 
-    @torch.no_grad()
-    def _measure(self, kernel: JITKernel, inputs: list[Any], winner: JITKernel | None) -> float:
-        best = winner.latency if winner and self.early_stop else None
-        latency: float = kernel.get_profiler().do_bench(
-            warmup=self.warmup,
-            rep=self.rep,
-            input_tensors=inputs,
-            early_stop_baseline=best and best * self.early_stop_factor,
-        )
-        return latency
-
-
-def _compile_together(kernels: list[JITKernel], inputs: Callable[[JITKernel], list[Any]]) -> None:
-    """Fills the caches from several threads, before any timing starts."""
-    if _compiler.host_target()[1]:
-        return  # Other threads would neither simulate nor offload.
-
-    @torch.no_grad()
-    def compile_one(kernel: JITKernel, arguments: list[Any]) -> None:
-        # A kernel's turn to be timed will report its failure.
-        with suppress(*_FAILURES), ranking.trial(_compiler.Trial(_compiler.Until.COMPILED)):
-            kernel(*arguments)
-
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS)) as pool:
-        list(pool.map(compile_one, kernels, [inputs(kernel) for kernel in kernels]))
+def _compare_with_first(kernel: JITKernel, problem: _Problem, tolerances: Tolerances) -> None:
+    for name, found in outcome(kernel, problem.inputs).items():
+        first, other = problem.first.setdefault((name, found.shape), (kernel, found))
+        try:
+            if first is not kernel:
+                check_agreement(kernel, found, other, tolerances, name)
+        except AssertionError as error:
+            raise _Disagreement(
+                f"the configurations {first.config} and {kernel.config} of "
+                f"{kernel.prim_func.name} give different results: {error}. Remove the wrong "
+                "one, or give ref_prog to have it passed over. If results may differ, give "
+                "rtol and atol, or skip_check=True."
+            ) from None
 
 
 class _TunedFunction(JITFunction):
     def __init__(
-        self, inner: JITFunction, configs: Configs, search: _Search, unspecialized: Sequence[str]
+        self, inner: JITFunction, configs: Configs, options: _Options, unspecialized: Sequence[str]
     ) -> None:
         values = [configs] if callable(configs) else [x for each in configs for x in each.values()]
         watched = [value for value in values if type(value) not in PLAIN_TYPES]
         super().__init__(inner.func, inner.out_idx, inner.target, inner.debug_root_path, watched)
-        self._configs, self._search, self._unspecialized = configs, search, unspecialized
+        self._configs, self._options, self._unspecialized = configs, options, unspecialized
         self._chosen: dict[str, Config] = {}
         self._winners: dict[int, JITKernel] = {}  # By a hash of the candidates' programs.
 
@@ -239,17 +222,19 @@ class _TunedFunction(JITFunction):
         if configs == [{}] or (self._unspecialized and problem in self._chosen):
             return make(self._chosen.get(problem, {}))
 
-        candidates, failures = list[JITKernel](), list[str]()
+        candidates, search = list[JITKernel](), _Search(self._options)
         for config in configs:
-            with _attempting(config, failures):
+            try:
                 candidates.append(make(config))
+            except search.failures as error:
+                search.skip(config, error)
         # A value that the function reads may have changed, and left the programs as they were.
         programs = hash(tuple((each.behaviour, repr(each.config)) for each in candidates))
         winner = self._winners.get(programs)
         if winner is None:
             # A fake kernel may be the first to ask.
             with _disable_current_modes(), generators_restored([*operands, *_given_inputs.get()]):
-                winner = self._search.best(candidates, failures, operands)
+                winner = search.best(candidates, operands)
             _remember(self._winners, programs, winner)
         if self._unspecialized:
             _remember(self._chosen, problem, winner.config or {})
@@ -275,14 +260,14 @@ def autotune(
     A value that the call gives is not tuned. Calls that differ only in the arguments named in
     `do_not_specialize` share one search. docs/kernels.md lists the `options`.
     """
-    search = _Search(**options)
+    checked = _Options(**options)
     if func is None:
         return functools.partial(
             autotune, configs=configs, do_not_specialize=do_not_specialize, **options
         )
     if not isinstance(func, JITFunction):
         raise TypeError(f"autotune got {func!r}. Put @autotune above @jit.")
-    return _TunedFunction(func, configs, search, do_not_specialize or ())
+    return _TunedFunction(func, configs, checked, do_not_specialize or ())
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ import importlib.util
 import re
 
 import pytest
+import torch
 
 from support.helpers import ROOT, on, output_of, start_python
 from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
+from tilelang_torch._base.cases import Sample, Subject
+from tilelang_torch._families import SUBJECTS
 
 
 @pytest.mark.parametrize(
@@ -45,6 +48,29 @@ def test_inspect_writes_every_stage(tmp_path, capsys, lacking, operator, shape, 
 def test_inspect_explains_bad_arguments(words, message):
     with pytest.raises(SystemExit, match=message):
         main(["inspect", *words.split()])
+
+
+def test_the_commands_take_a_subject_that_has_nothing_to_tune(tmp_path, capsys, monkeypatch):
+    def sample(tensor, heads, length):
+        out, sums = tensor(1, heads, length, 8), torch.ones_like(tensor(1, heads, length).float())
+        rows = {"grad_out": out, "out": out, "maxima": sums, "sums": sums}
+        return rows | {"sinks": tensor(heads), "unit": 1.0}
+
+    operator = torch.ops.tilelang.flash_attn_sinks_backward.default
+    monkeypatch.setitem(SUBJECTS, "sinks", Subject("sinks", operator, "heads,length", sample))
+    main(["inspect", "sinks", "--target", "cpu", "--shape", "2,9", "--out", str(tmp_path)])
+    assert {path.name for path in tmp_path.glob("*.txt")} == {"report.txt"}
+    main(["warm", "sinks", "--card", "cpu", "--shape", "2,9-10", "--out", str(tmp_path / "warm")])
+    assert " holds 1 " in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="nothing to tune"):
+        main(["tune", "sinks", "--shape", "2,9", "--file", str(tmp_path / "tuning")])
+
+    case = Sample(SUBJECTS["sinks"], (2, 9))
+    inputs = case.inputs(torch.device("cpu"))
+    (result,) = case.run(inputs)
+    case.judge(inputs)([result])
+    with pytest.raises(AssertionError, match="the error of dsinks"):
+        case.judge(inputs)([-result])
 
 
 def test_the_demo(capsys):

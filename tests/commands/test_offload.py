@@ -25,8 +25,11 @@ from support.oracle import check_training
 from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
 from tilelang_torch._base import accuracy
-from tilelang_torch._base.offload import offloading
-from tilelang_torch._commands import selftest, selftest_cases
+from tilelang_torch._base.cases import Sample
+from tilelang_torch._base.family import Family
+from tilelang_torch._base.state import offloading
+from tilelang_torch._commands import selftest
+from tilelang_torch._families import FAMILIES, SUBJECTS
 from tilelang_torch._families.gemm.formulas import plain_gemm
 
 # An MI300X, a smaller card of the same architecture, and one that we do not support.
@@ -304,7 +307,8 @@ def test_the_quick_selftest(process, tmp_path):
     main(["selftest", "--quick", "--out", str(tmp_path / "report")])
     report = (tmp_path / "report").read_text()
     assert "gfx942, 304 processors" in report
-    assert report.count(": passed, ") == len(selftest_cases.QUICK) + 1  # And one in FP8.
+    targets = [case.target for family in FAMILIES for case in family.quick]
+    assert report.count(": passed, ") == targets.count(None) + 1  # And one in FP8.
     assert "TFLOP/s" not in report
     launched = {line.split()[1] for line in journal("launch")}
     backward = {f"flash_attn_backward_{part}" for part in ("keys", "queries", "mask")}
@@ -314,15 +318,15 @@ def test_the_quick_selftest(process, tmp_path):
 
 @in_process
 def test_the_selftest_reports_wrong_results_and_errors_and_goes_on(process, tmp_path):
-    class Wrong(selftest_cases.Gemm):
+    class Wrong(Sample):
         def run(self, inputs):
             return [super().run(inputs)[0].roll(1, 0)]
 
-    right = selftest_cases.QUICK[0]
+    right, wrong = (kind(SUBJECTS["gemm"], (70, 136, 200), bias=True) for kind in (Sample, Wrong))
+    family = Family({}, {}, [], quick=[right, wrong], large=[right], timed=[right])
     hip().stand_in_fail_once(b"hipModuleLaunchKernel", 719)
     with (
-        mock.patch.multiple(selftest, FULL=[right, Wrong(**vars(right)), right], TIMED=[right]),
-        mock.patch.object(selftest, "float8_cases", return_value=[]),
+        mock.patch.object(selftest, "FAMILIES", [family]),
         pytest.raises(SystemExit, match="2 of 4 cases failed"),
     ):
         main(["selftest", "--out", str(tmp_path / "report")])
@@ -347,4 +351,4 @@ def test_the_selftest_explains_a_missing_gpu(tmp_path):
 @on("gpu")
 def test_the_whole_selftest(place, tmp_path):
     output = output_of(start_python("-m", "tilelang_torch", "selftest", "--out", tmp_path / "r"))
-    assert output.count("; PyTorch ") == len(selftest_cases.TIMED)
+    assert output.count("; PyTorch ") == sum(len(family.timed) for family in FAMILIES)

@@ -12,8 +12,10 @@ from support.programs import build_flash_attn
 from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
 from tilelang_torch._base import ranking
+from tilelang_torch._base.cases import Sample
 from tilelang_torch._commands import amd_report, inspect
 from tilelang_torch._commands import hot_loop as _hot_loop
+from tilelang_torch._families import SUBJECTS
 
 # The shape, the gemms that the algorithm needs, and the most VALU per cycle, issue and LDS load.
 TABLE = {
@@ -46,10 +48,15 @@ def hot_loop(build, target="gfx942"):
     return found
 
 
+def table_sample(operator, dtype, causal=False):
+    options = {"causal": True} if causal else {}
+    return Sample(SUBJECTS[operator], TABLE[operator][0], dtype, **options)
+
+
 @functools.cache
 def table_build(compiler, operator, dtype, causal):
     """`compiler` is the one that the fixture has selected."""
-    return inspect.build_for_shape(operator, "gfx942", dtype, TABLE[operator][0], causal)
+    return inspect.build_for(table_sample(operator, dtype, causal), "gfx942")
 
 
 @each("dtype", HALF_DTYPES)
@@ -79,8 +86,10 @@ def test_the_table(compiler, operator, causal, dtype):
 @pytest.mark.parametrize(("operator", "causal"), ROWS)
 @pytest.mark.parametrize("compiler", ["clang"], indirect=True)
 def test_no_bank_conflict(compiler, operator, causal, dtype):
-    task = ranking.task_of(lambda: table_build.__wrapped__(compiler, operator, dtype, causal))
-    totals = amd_report.simulate_one_tile(task, TABLE[operator][0])
+    sample = table_sample(operator, dtype, causal)
+    call = sample.subject.operator, *sample.arguments(torch.empty, "meta")
+    task = ranking.task_of(lambda: inspect.programs_for("gfx942", *call))
+    totals = amd_report.simulate_one_block(sample, task)
     assert totals["shared_reads"] > 0
     assert totals["bank_conflicts"] == 0
 
@@ -91,7 +100,7 @@ def test_no_bank_conflict(compiler, operator, causal, dtype):
 @each("target", ["gfx90a", "gfx950"])
 def test_the_other_cards(compiler, target, operator, dtype):
     try:
-        build = inspect.build_for_shape(operator, target, dtype, TABLE[operator][0], False)
+        build = inspect.build_for(table_sample(operator, dtype), target)
     except RuntimeError as error:
         if compiler == "hiprtc" and target == "gfx950" and "none was found" in str(error):
             pytest.skip("this hipRTC is older than gfx950")

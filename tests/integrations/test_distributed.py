@@ -19,8 +19,8 @@ from benchmarks.compiled import Block, turns_for
 from support.compiling import passes_only
 from support.helpers import Place, each, flash_attn, gemm, on, our_kernels
 from support.oracle import check_with_gradients, math_attention, with_gradients
-from tilelang_torch._base import fallbacks
 from tilelang_torch._families.attention.formulas import plain_attention
+from tilelang_torch._integrations import reasons
 from tilelang_torch.distributed import _ring, gather_sequence, ring_attention, shard_sequence
 
 HIDDEN, HEAD_SIZE, LENGTH = 128, 16, 24  # Eight heads, on two KV heads.
@@ -377,7 +377,7 @@ def sharded_length(place):
 
     q, k, v = place.randn(3, 1, 2, 16, 16, dtype=torch.float32)
     inputs = [distribute_tensor(each, mesh_of(place), placements("2")) for each in (q, k, v)]
-    assert "sharded along its length" in fallbacks.reason_for(*inputs, None)
+    assert "sharded along its length" in reasons.reason_for(*inputs, None)
 
 
 @on("cpu")

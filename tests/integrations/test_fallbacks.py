@@ -17,6 +17,7 @@ from support.oracle import is_float, kept_weights, math_attention, with_gradient
 from tilelang_torch._base import accuracy
 from tilelang_torch._base import fallbacks as _fallbacks
 from tilelang_torch._families.attention.formulas import plain_attention
+from tilelang_torch._integrations import reasons
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def test_a_call_that_we_do_not_run(place, name, caplog, monkeypatch):
 
 @on("gpu")
 def test_an_unsupported_gpu(place, monkeypatch):
-    monkeypatch.setattr(_fallbacks, "_architectures", {0: "sm_75"})
+    monkeypatch.setattr(reasons, "_architectures", {0: "sm_75"})
     q = place.randn(1, 2, 9, 64)
     expected, launches = F.scaled_dot_product_attention(q, q, q), tlt.stats().launches
     with tlt.enabled(), fallbacks(1):
@@ -101,9 +102,9 @@ def test_an_unsupported_gpu(place, monkeypatch):
 def test_which_amd_gpus_are_supported(monkeypatch, name, supported):
     monkeypatch.setattr(torch.version, "hip", "6.3")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(gcnArchName=name))
-    monkeypatch.setattr(_fallbacks, "_architectures", {})
+    monkeypatch.setattr(reasons, "_architectures", {})
     q = Mock(spec=torch.Tensor, is_nested=False, is_cuda=True, shape=(1, 2, 9, 64))
-    reason = _fallbacks.reason_for(q, q, q, None)
+    reason = reasons.reason_for(q, q, q, None)
     assert reason is None if supported else "the GPU is gfx908," in reason
 
 
@@ -111,25 +112,25 @@ def test_the_supported_gpus_are_the_compilers_targets():
     with pytest.raises(RuntimeError, match="no GPU") as error, tlt.simulate("avx2"):
         pass
     families = re.sub(r"(sm_\d+)\da?", r"\1x", str(error.value))
-    assert set(re.findall(r"gfx\w+|sm_\w+", families)) == set(_fallbacks.ARCHITECTURES)
+    assert set(re.findall(r"gfx\w+|sm_\w+", families)) == set(reasons.ARCHITECTURES)
 
 
 @pytest.mark.parametrize(
     ("name", "supported"), [("sm_75", False), ("sm_89", True), ("sm_110", False), ("sm_121", True)]
 )
 def test_which_nvidia_gpus_are_supported(monkeypatch, name, supported):
-    monkeypatch.setattr(_fallbacks, "_architectures", {0: name})
+    monkeypatch.setattr(reasons, "_architectures", {0: name})
     q = Mock(spec=torch.Tensor, is_cuda=True, get_device=lambda: 0)
-    assert (_fallbacks.reason_for_device(q) is None) == supported
+    assert (reasons.reason_for_device(q) is None) == supported
 
 
 def test_a_compiler_takes_the_architecture_for_a_constant(monkeypatch):
     def negate_if_supported(x):
-        return -x if _fallbacks._architecture(0) == "sm_90" else x
+        return -x if reasons._architecture(0) == "sm_90" else x
 
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", Mock(return_value=(9, 0)))
-    monkeypatch.setattr(_fallbacks, "_architectures", {})
+    monkeypatch.setattr(reasons, "_architectures", {})
     assert torch.compile(negate_if_supported, backend="eager", fullgraph=True)(torch.ones(())) == -1
 
 

@@ -138,7 +138,7 @@ def test_the_narrow_sums_of_8_bit_products_pass(place, k, fast, caplog):
 )
 @on("cpu")
 def test_one_wrong_row_of_any_result_raises(place, name, operator, result, monkeypatch):
-    def judge_of(subject, arguments, sinks):
+    def judge_of(subject, arguments, **unseen):
         def spoil_and_judge(results):
             tensors = [results] if isinstance(results, torch.Tensor) else list(results)
             if subject.name() == f"tilelang::{operator}":
@@ -150,7 +150,7 @@ def test_one_wrong_row_of_any_result_raises(place, name, operator, result, monke
                     row.copy_(-2 * row.float())
             return judge(results)
 
-        judge = real_judge_of(subject, arguments, sinks)
+        judge = real_judge_of(subject, arguments, **unseen)
         return spoil_and_judge
 
     real_judge_of = references.judge_of

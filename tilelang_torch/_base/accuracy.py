@@ -106,8 +106,8 @@ def precision_of(*dtypes: torch.dtype) -> float:
 
 
 def in_float64(tensor: Any) -> Any:
-    """Leaves a bool mask and None as they are."""
-    return tensor.double() if tensor is not None and tensor.is_floating_point() else tensor
+    """Leaves all but a tensor of floats as it is."""
+    return tensor.double() if isinstance(tensor, Tensor) and tensor.is_floating_point() else tensor
 
 
 def _difference(tensor: Tensor, exact: Tensor) -> Tensor:

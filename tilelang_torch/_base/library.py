@@ -13,6 +13,9 @@ extension.load()
 
 library = torch.library.Library("tilelang", "FRAGMENT")
 
+Call = dict[str, Any]
+"""An operator's arguments, by their names in the schema."""
+
 
 def require_one_device(operator: str, **tensors: Tensor | None) -> None:
     """A single meta tensor brings a call to the fake kernel, which must not accept the mixture."""
@@ -22,7 +25,7 @@ def require_one_device(operator: str, **tensors: Tensor | None) -> None:
         raise RuntimeError(f"{operator}: {places}. Move them to one device.")
 
 
-def named(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+def named(operator: Any, arguments: Sequence[Any]) -> Call:
     """A call's arguments, with the defaults that the dispatcher leaves out."""
     names, defaults = _parameters_of(operator)
     return dict(zip(names, (*arguments, *defaults[len(arguments) :]), strict=True))

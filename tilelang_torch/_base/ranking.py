@@ -37,7 +37,9 @@ def task_of(call: Callable[[], object]) -> _compiler.Task:
     with trial(_compiler.Trial(_compiler.Until.CHOSEN)) as setting:
         call()
     if setting.task is None:
-        raise ValueError("The result is empty, so no kernel runs. Give tensors with elements.")
+        raise ValueError(
+            "There is nothing to tune: the result is empty, or its kernel has no knobs."
+        )
     return setting.task
 
 

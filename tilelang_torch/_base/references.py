@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import accuracy
 from .accuracy import Accuracy, in_float64, precision_of
+from .library import Call as Call
 from .library import named
 
-Call = dict[str, Any]
 Precision = Callable[[Any], Any]
 Results = dict[str, Tensor]
 
@@ -31,8 +31,22 @@ class Reference:
     least_precision: Callable[[Call], float] = lambda call: precision_of(call["q"].dtype)
     """The rule's `e` for a result that is wider than the numbers which it came from."""
 
+    @classmethod
+    def of(cls, formula: Callable[..., Tensor]) -> "Reference":
+        """For an operator with one result, from a function that takes the same arguments."""
+
+        def results(call: Call, precision: Precision) -> Results:
+            return {
+                "the result": formula(
+                    *(precision(x) for name, x in call.items() if name != "sinks")
+                )
+            }
+
+        return cls(results, least_precision=lambda call: 0.0)
+
 
 REFERENCES: dict[Any, Reference] = {}
+"""Of every family, by operator."""
 
 
 def judge_of(
@@ -40,8 +54,7 @@ def judge_of(
 ) -> Callable[[Any], list[Accuracy]]:
     """A function that raises an AssertionError unless it is given the call's results.
 
-    A step of decoding must have run already, since its keys are read from the caches.
-    Attention's backward has no argument for its forward's `sinks`, so give them here.
+    An operator that writes to its arguments must have run already.
     """
     call, reference = {"sinks": sinks} | named(operator, arguments), REFERENCES[operator]
     plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))

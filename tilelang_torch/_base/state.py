@@ -1,11 +1,11 @@
-"""The process's counters, and each thread's switch for the simulator."""
+"""The process's counters, and each thread's switches for running CPU tensors' calls elsewhere."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from .. import _compiler
-from . import fallbacks as _fallbacks
+from . import fallbacks
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Stats:
 
 def stats() -> Stats:
     """A snapshot of the counters."""
-    return Stats(**_compiler.counters(), fallbacks=_fallbacks.count())
+    return Stats(**_compiler.counters(), fallbacks=fallbacks.count())
 
 
 @contextmanager
@@ -39,3 +39,23 @@ def simulate(target: str) -> Iterator[None]:
         yield
     finally:
         _compiler.exchange_simulated_target(previous)
+
+
+def offload(runtime: str) -> AbstractContextManager[None]:
+    """Runs this thread's calls on CPU tensors on device 0 of `runtime`, "hip" or "cuda".
+
+    Each launch copies its tensors to the GPU, waits, and copies the results back. PyTorch takes no
+    part, so any build of it will do. Raises if the runtime has no GPU that we support.
+    """
+    return offloading(_compiler.Offload(runtime))
+
+
+@contextmanager
+def offloading(setting: _compiler.Offload) -> Iterator[None]:
+    previous = _compiler.exchange_offload(setting)
+    simulated = _compiler.exchange_simulated_target(None)  # The innermost block decides.
+    try:
+        yield
+    finally:
+        _compiler.exchange_simulated_target(simulated)
+        _compiler.exchange_offload(previous)

@@ -1,4 +1,4 @@
-"""Times rival calls in interleaved rounds, so that a drifting clock treats them alike."""
+"""Times calls: rivals in a `race`, or one function in `single_calls`."""
 
 import functools
 import math
@@ -21,7 +21,10 @@ MOST_REPEATS = 1000
 def race(
     calls: Mapping[str, Call], device: torch.device, rounds: int = 7, sustained: bool = False
 ) -> dict[str, float]:
-    """Each call's median seconds. On a GPU these are graph replays, and leave out host time."""
+    """Each call's median seconds. The rounds interleave, so a drifting clock treats them alike.
+
+    On a GPU these are graph replays, and leave out host time.
+    """
     on_gpu = device.type == "cuda"
     make_timer = gpu_timer if on_gpu else host_timer
     if on_gpu:
@@ -33,6 +36,27 @@ def race(
         repeats = min(max(round(seconds / make_timer(call, 1)()), 1), MOST_REPEATS)
         timers[name] = gpu_timer(call, repeats, True) if sustained else make_timer(call, repeats)
     return medians(timers, rounds)
+
+
+def single_calls(call: Call, count: int, device: torch.device, flushed_bytes: int) -> list[float]:
+    """The seconds of each. On a GPU, each follows enough writes to empty the L2 cache."""
+    if device.type != "cuda":
+        return [host_timer(call, 1)() for _ in range(count)]
+    with torch.cuda.device(device):
+        filler = torch.empty(flushed_bytes // 4, dtype=torch.int32, device=device)
+        return between_events(call, count, before=filler.zero_)
+
+
+def between_events(call: Call, count: int = 1, before: Call = lambda: None) -> list[float]:
+    """The GPU's seconds for each of `count` calls. The host waits only after the last."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+    for start, end in events:
+        before()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1000 for start, end in events]
 
 
 def medians(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
@@ -56,13 +80,11 @@ def gpu_timer(call: Call, repeats: int, sustained: bool = False) -> Timer:
     graph.replay()  # The first replay also uploads the graph.
 
     def replay(times: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(times):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / times
+        def replays() -> None:
+            for _ in range(times):
+                graph.replay()
+
+        return between_events(replays)[0] / times
 
     def seconds_a_call() -> float:
         torch.cuda.synchronize()

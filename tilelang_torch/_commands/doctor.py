@@ -15,6 +15,8 @@ import torch
 
 from .. import _compiler
 from .._base import tuning_file as _tuning_file
+from .._base.cases import Sample
+from .._families import FAMILIES
 from . import cache as _cache
 from . import inspect
 
@@ -124,12 +126,17 @@ def compilers(gpus: Gpus) -> Iterator[Finding]:
         try:
             text = _compiler.toolchain(target).name
             if target in (cpu, *present):
-                inspect.build_for_shape("gemm", target, torch.bfloat16, (16, 16, 16), False)
+                inspect.build_for(smallest_sample(), target)
                 text += ", which compiled a kernel"
         except RuntimeError as error:
             yield Finding(target, str(error), Verdict.PROBLEM if target in needed else Verdict.NOTE)
         else:
             yield Finding(target, text)
+
+
+def smallest_sample() -> Sample:
+    cases = (case for family in FAMILIES for case in family.quick if case.target is None)
+    return min((case for case in cases if isinstance(case, Sample)), key=lambda case: case.flop)
 
 
 def cache() -> Iterator[Finding]:

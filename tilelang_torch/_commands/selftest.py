@@ -1,7 +1,6 @@
 """Checks and times every family of kernels on the GPU that HIP or CUDA reports."""
 
 import contextlib
-import os
 import platform
 import time
 from collections.abc import Callable, Sequence
@@ -14,13 +13,13 @@ import torch
 
 from .. import _compiler
 from .._base import timing
-from .._base.offload import offload
+from .._base.cases import Case
 from .._base.ranking import trial
-from .._base.state import stats
-from .selftest_cases import FULL, QUICK, TIMED, Case, float8_cases
+from .._base.search import compilers
+from .._base.state import offload, stats
+from .._families import FAMILIES
 
 CPU = torch.device("cpu")
-MOST_COMPILERS = 16
 OFFLOADED_ROUNDS = 5
 
 
@@ -69,8 +68,12 @@ def run_cases(report: Report, quick: bool) -> None:
     also = ", and PyTorch's on the GPU" if device else "; PyTorch cannot use this GPU"
     report.write(f"  tensors   offloaded from the CPU{also}")
 
-    checked = [*(QUICK if quick else FULL), *float8_cases(gpu.architecture, quick)]
-    timed = [] if quick else TIMED
+    def cases(kind: str) -> list[Case]:
+        every = (case for family in FAMILIES for case in getattr(family, kind))
+        return [case for case in every if case.target in (None, gpu.architecture)]
+
+    checked, timed = cases("quick"), [] if quick else cases("timed")
+    checked += [] if quick else cases("large")
     report.write("\nCompiling: ", end="")
     report.write(compile_ahead(runtime, checked))
     report.write("\nAccuracy against float64, as the worst row's share of the error allowed")
@@ -115,7 +118,7 @@ def compile_ahead(runtime: str, cases: Sequence[Case]) -> str:
             case.run(case.inputs(CPU))
 
     before, start = stats(), time.perf_counter()
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS)) as pool:
+    with ThreadPoolExecutor(compilers()) as pool:
         list(pool.map(compile_case, cases))
     after, seconds = stats(), time.perf_counter() - start
     compiles, hits = after.compiles - before.compiles, after.disk_hits - before.disk_hits
@@ -129,7 +132,7 @@ def check(runtime: str, device: torch.device | None, case: Case) -> str:
         judge = case.judge(inputs)
     accuracies = judge(results)
     if device:
-        results = case.run([None if x is None else x.to(device) for x in inputs])
+        results = case.run([x.to(device) if torch.is_tensor(x) else x for x in inputs])
         try:
             accuracies += judge([result.cpu() for result in results])
         except AssertionError as error:

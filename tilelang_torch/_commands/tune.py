@@ -1,34 +1,30 @@
 """The autotuner: it times the best-ranked tiles, and then the other knobs of the fastest."""
 
-import contextlib
 import os
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compiler
-from .._base import ranking, timing, tuning_file
+from .._base import ranking, search, timing, tuning_file
+from .._base.cases import Inputs, Subject
 from .._base.ranking import Configuration
 from .._base.references import judge_of
 from .._compiler import Until
-from .._families.attention.operators import flash_attn_backward, flash_attn_forward
-from .._families.gemm.operators import gemm
+from .._families import SUBJECTS
 
 MOST_TILES = 12
 TILES_TO_VARY = 2
 MOST_VARIANTS = 24
 FINALISTS = 3
-MOST_COMPILERS = 16
 
 _one_at_a_time = threading.Lock()
 
@@ -52,24 +48,25 @@ def tune(
 ) -> Tuning:
     """Finds the fastest configuration for one call, uses it from now on, and saves it in `file`.
 
-    `operator` is "gemm", "flash_attn" or "flash_attn_backward". `inputs` and `options` are the
-    arguments of `torch.ops.tilelang.gemm` or `flash_attn`. No candidate starts after `seconds`.
+    `operator` is a name such as "gemm" or "flash_attn_backward". `inputs` and `options` are its
+    arguments in `torch.ops.tilelang`, or its forward's. No candidate starts after `seconds`.
     """
     if not seconds >= 0:
         raise ValueError(f"tune: seconds is {seconds}. Give 0 or more.")
-    if operator not in _SUBJECTS:
-        raise ValueError(f"tune: operator is {operator!r}. Give one of {', '.join(_SUBJECTS)}.")
+    if operator not in SUBJECTS:
+        raise ValueError(f"tune: operator is {operator!r}. Give one of {', '.join(SUBJECTS)}.")
     deadline = time.monotonic() + seconds
     path = tuning_file.default_path() if file is None else Path(file)
     tuning_file.prepare(path)  # A fault of the file should not cost the whole search.
 
     with _one_at_a_time, torch.no_grad(), torch._C._DisableAutocast():
-        subject = _SUBJECTS[operator](*inputs, **options)
-        with torch.cuda.device(subject.device if subject.device.type == "cuda" else -1):
-            search = Search(subject, deadline)
-            results = search.run()
-    search.task.adopt(results["configuration"])
-    tuning_file.save(path, search.task, results)
+        subject = SUBJECTS[operator]
+        arguments = subject.arguments(*inputs, **options)
+        with torch.cuda.device(arguments[0].device if arguments[0].is_cuda else -1):
+            own = Search(subject, arguments, deadline)
+            results = own.run()
+    own.task.adopt(results["configuration"])
+    tuning_file.save(path, own.task, results)
     found = Tuning(*(results[name] for name in Tuning.__dataclass_fields__))
     before = found.recommended_microseconds
     gain = (
@@ -84,70 +81,19 @@ def tune(
     return found
 
 
-@dataclass
-class Subject:
-    operator: Any
-    arguments: tuple[Any, ...]
-    rival: timing.Call | None  # PyTorch's way to the same result.
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device(self.arguments[0].device)
-
-    def __call__(self) -> Any:
-        return self.operator(*self.arguments)
-
-
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Subject:
-    if bias is None:
-        return Subject(gemm, (a, b, None), partial(torch.matmul, a, b))
-    is_linear = b.dim() == 2 and bias.shape == b.shape[1:]
-    return Subject(gemm, (a, b, bias), partial(F.linear, a, b.T, bias) if is_linear else None)
-
-
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    lower_right: bool = False,
-) -> Subject:
-    seed = torch.zeros(1, dtype=torch.int64, device=q.device) if dropout_p else None
-    arguments = q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right
-    return Subject(flash_attn_forward, arguments, None)
-
-
-def _backward(*inputs: Any, **options: Any) -> Subject:
-    forward = _forward(*inputs, **options)
-    results = forward()
-    q, k, v, mask, *rest = forward.arguments
-    flags = mask is not None and mask.requires_grad, torch.are_deterministic_algorithms_enabled()
-    arguments = torch.randn_like(results[0]), q, k, v, *results, mask, *rest, *flags
-    return Subject(flash_attn_backward, arguments, None)
-
-
-_SUBJECTS: dict[str, Any] = {
-    "gemm": _product,
-    "flash_attn": _forward,
-    "flash_attn_backward": _backward,
-}
-
-
-class Search:
-    def __init__(self, subject: Subject, deadline: float) -> None:
-        self.subject = subject
-        self.deadline = deadline
-        self.task = ranking.task_of(subject)
+class Search(search.Search[Configuration]):
+    def __init__(self, subject: Subject, arguments: Inputs, deadline: float) -> None:
+        super().__init__(deadline)
+        self.operator = partial(subject.operator, *arguments)
+        self.device = arguments[0].device
+        self.task = ranking.task_of(self.operator)
         self.ranking = ranking.candidates(self.task)
-        if ("threads" in self.ranking[0].configuration) != (subject.device.type == "cuda"):
+        if (self.task.fields()["target"] in _compiler.flagship_gpus()) != arguments[0].is_cuda:
             raise RuntimeError("tune cannot time a simulated or offloaded call. Use GPU tensors.")
-        self.judge = judge_of(subject.operator, subject.arguments)
+        self.judge = judge_of(subject.operator, arguments)
+        self.rival = subject.rival(*arguments)
         self.tried: list[Configuration] = []
-        self.timed: list[tuple[float, Configuration]] = []
+        self.planned = 0
 
     def run(self) -> dict[str, Any]:
         """The fields that the tuning file keeps."""
@@ -166,47 +112,29 @@ class Search:
             raise RuntimeError("tune: no candidate passed. Please report the lines above.")
         return self.hold_final()
 
-    def fastest(self, count: int) -> list[Configuration]:
-        return [each for _, each in sorted(self.timed, key=lambda pair: pair[0])[:count]]
-
-    def is_over(self) -> bool:
-        """The search goes on until it has one result, whatever the budget."""
-        return bool(self.timed) and time.monotonic() >= self.deadline
-
-    def try_all(self, configurations: Sequence[Configuration]) -> None:
-        """Compilers and timings take turns, so that neither disturbs the other."""
-        workers = min(len(os.sched_getaffinity(0)), MOST_COMPILERS)
-        total = len(self.tried) + len(configurations)
-        for start in range(0, len(configurations), workers):
-            batch = configurations[start : start + workers]
-            if not self.is_over():
-                with ThreadPoolExecutor(workers) as pool:
-                    list(pool.map(self.compile, batch))
-            for configuration in batch:
-                if self.is_over():
-                    return _say(f"  The time is up, after {len(self.tried)} of {total}.")
-                self.tried.append(configuration)
-                outcome = self.measure(configuration)
-                _say(f"  {len(self.tried):2}/{total} {ranking.spelled(configuration)}: {outcome}")
+    def try_all(self, candidates: Sequence[Configuration]) -> None:
+        self.planned = len(self.tried) + len(candidates)
+        super().try_all(candidates)
+        if len(self.tried) < self.planned:
+            _say(f"  The time is up, after {len(self.tried)} of {self.planned}.")
 
     def call(self, configuration: Configuration, until: Until = Until.LAUNCHED) -> Any:
         with ranking.trial(_compiler.Trial(self.task, configuration, until)):
-            return self.subject()
+            return self.operator()
 
     def compile(self, configuration: Configuration) -> None:
-        with contextlib.suppress(RuntimeError), torch.no_grad():  # Its turn will report it.
-            self.call(configuration, Until.COMPILED)
+        self.call(configuration, Until.COMPILED)
 
-    def measure(self, configuration: Configuration) -> str:
+    def measure(self, configuration: Configuration) -> float:
         call = partial(self.call, configuration)
-        try:
-            self.judge(_into_nan(call))
-            seconds = timing.race({"ours": call}, self.subject.device, rounds=2)["ours"]
-        except (AssertionError, RuntimeError) as error:
-            first_line, *_ = str(error).partition("\n")
-            return f"skipped: {first_line}"
-        self.timed.append((seconds, configuration))
-        return f"{seconds * 1e6:.1f} us"
+        self.judge(_into_nan(call))
+        return timing.race({"ours": call}, self.device, rounds=2)["ours"]
+
+    def report(self, configuration: Configuration, outcome: float | Exception) -> None:
+        self.tried.append(configuration)
+        text = f"{outcome * 1e6:.1f} us" if isinstance(outcome, float) else f"skipped: {outcome}"
+        line = f"  {len(self.tried):2}/{self.planned} {ranking.spelled(configuration)}: {text}"
+        _say(line.partition("\n")[0])
 
     def hold_final(self) -> dict[str, Any]:
         """One interleaved race, since the fastest of many single timings is partly luck."""
@@ -216,11 +144,11 @@ class Search:
         calls: dict[str, timing.Call] = {
             name: partial(self.call, each) for name, each in finalists.items()
         }
-        if self.subject.rival is not None:
-            calls["pytorch"] = self.subject.rival
+        if self.rival is not None:
+            calls["pytorch"] = self.rival
         times = {
             name: round(seconds * 1e6, 3)
-            for name, seconds in timing.race(calls, self.subject.device).items()
+            for name, seconds in timing.race(calls, self.device).items()
         }
         winner = min(finalists, key=times.__getitem__)
         return {

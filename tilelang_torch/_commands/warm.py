@@ -1,8 +1,10 @@
 """Builds kernels ahead of time into a bundle, for a card that need not be present."""
 
+import itertools
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +12,13 @@ from pathlib import Path
 import torch
 
 from .. import _compiler
+from .._base import ranking
+from .._base.cases import Sample
+from .._base.search import compilers
+from . import cache
 
 CPU_TARGETS = ("avx2", "avx512", "neon", "generic")
-MOST_COMPILERS = 16
+MOST_SHAPES = 2**21
 
 
 @contextmanager
@@ -41,9 +47,34 @@ def warm(
         raise RuntimeError(
             "warm: no kernel was called. Make the calls on CPU tensors, in this thread."
         )
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_COMPILERS)) as pool:
+    with ThreadPoolExecutor(compilers()) as pool:
         for done, name in enumerate(pool.map(warming.store, range(count)), 1):
             print(f"  {done:2}/{count} {name}", file=sys.stderr, flush=True)
+
+
+def run(
+    sample_of: Callable[[Sequence[int]], Sample],
+    shapes: Sequence[Sequence[range]],
+    folder: Path,
+    card: str,
+    processors: int | None,
+) -> None:
+    """The command. It tries every shape, since neighbours may differ in their tiles."""
+    count = sum(math.prod(map(len, ranges)) for ranges in shapes)
+    if count > MOST_SHAPES:
+        raise ValueError(
+            f"--shape covers {count} shapes; the limit is {MOST_SHAPES}. Narrow its ranges."
+        )
+    for ranges in shapes:  # A mistake in any size shows before the folder is made.
+        for step in range(max(map(len, ranges))):
+            sample_of([sizes[step % len(sizes)] for sizes in ranges]).call(torch.empty, "meta")
+    unfilled = _compiler.Trial(_compiler.Until.COMPILED)  # So nothing touches memory.
+    with warm(folder, card, processors=processors), ranking.trial(unfilled):
+        for shape in itertools.chain(*(itertools.product(*ranges) for ranges in shapes)):
+            sample = sample_of(shape)
+            sample.run(sample.arguments(torch.empty, "cpu"))
+    held = cache.summary(_compiler.list_bundle(bytes(folder)))
+    print(f"{folder} holds {held}. To use it, name it in TILELANG_TORCH_BUNDLE.")
 
 
 def _find_card(card: str) -> tuple[str, int]:

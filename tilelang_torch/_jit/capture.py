@@ -11,7 +11,7 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -20,20 +20,17 @@ from ..language.expressions import DType
 from .kinds import definer
 from .snapshot import reach
 
-if TYPE_CHECKING:
-    from .function import JITFunction
-
 Sizes = tuple[int, ...] | None
 """Of the constants, to ask for a kernel. None asks where a call's tensors hold them."""
 
 _DTYPE_MARK = "<element type>"
 _serials = itertools.count()
-_functions: weakref.WeakValueDictionary[str, "JITFunction"] = weakref.WeakValueDictionary()
+_functions: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _requests: weakref.WeakValueDictionary[str, "Request"] = weakref.WeakValueDictionary()
 
 
-def enrol(function: "JITFunction") -> str:
-    """The label by which `captured` knows a function."""
+def enrol(function: object) -> str:
+    """The label by which `captured` knows a `JITFunction`."""
     label = f"function {next(_serials)}"
     _functions[label] = function
     return label

@@ -4,17 +4,16 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from .._base import accuracy
+from ..language import PrimFunc
+from ..language.parameters import Parameter
 from .reference import copies, results_of, run_in_float64, run_reference
 from .tolerances import Tolerances
-
-if TYPE_CHECKING:
-    from .kernel import JITKernel
 
 _MOST_PLAIN_ERROR = 0.1  # Beyond it, a reference means something else in float64.
 _ATOMIC_ROUNDINGS = 4
@@ -22,7 +21,18 @@ _LEAST_ATOMIC_PRECISION = 2**-12
 _MOST_ROUNDED_OTHERWISE = 0.01
 
 
-def outcome(kernel: "JITKernel", inputs: Sequence[Any]) -> dict[str, Tensor]:
+class Kernel(Protocol):
+    """What checking and timing need of a `JITKernel`."""
+
+    prim_func: PrimFunc
+    inputs: list[Parameter]
+    out_idx: list[int]
+    mutated_positions: list[int]
+
+    def __call__(self, *arguments: Any) -> Any: ...
+
+
+def outcome(kernel: Kernel, inputs: Sequence[Any]) -> dict[str, Tensor]:
     """Its results, and its copies of the inputs that it writes to, by name."""
     own = copies(inputs, kernel.mutated_positions)
     with torch.no_grad():
@@ -47,12 +57,12 @@ class Reference:
             return run_in_float64(*self._call)
         return None
 
-    def beside(self, kernel: "JITKernel") -> tuple[list[Any], list[Any]]:
+    def beside(self, kernel: Kernel) -> tuple[list[Any], list[Any]]:
         """What each returns, or failing that, its copies of what the kernel writes to."""
         found = list(outcome(kernel, self._inputs).values())
         return found[: len(kernel.out_idx)] or found, self._plain[0] or self._plain[1]
 
-    def check(self, kernel: "JITKernel", tolerances: Tolerances) -> None:
+    def check(self, kernel: Kernel, tolerances: Tolerances) -> None:
         found = outcome(kernel, self._inputs)
         plain = _in_order(kernel, *self._plain)
         exact: list[Any] = [None] * len(plain)
@@ -68,7 +78,7 @@ class Reference:
                 _check_by_rule(kernel, ours, theirs, best, name)
 
 
-def _in_order(kernel: "JITKernel", returned: list[Any], written: list[Any]) -> list[Any]:
+def _in_order(kernel: Kernel, returned: list[Any], written: list[Any]) -> list[Any]:
     """A reference's values, as `outcome` orders a kernel's. It may return what that writes."""
     results = len(kernel.out_idx)
     if len(returned) == results:
@@ -81,7 +91,7 @@ def _in_order(kernel: "JITKernel", returned: list[Any], written: list[Any]) -> l
 
 
 def check_agreement(
-    kernel: "JITKernel", found: Tensor, other: Tensor, tolerances: Tolerances, name: str
+    kernel: Kernel, found: Tensor, other: Tensor, tolerances: Tolerances, name: str
 ) -> None:
     """Of two kernels that should compute the same."""
     if " returning " in kernel.prim_func.ir:  # Atomic tickets fall to other elements in each run.
@@ -92,9 +102,7 @@ def check_agreement(
         _check_by_rule(kernel, found, other, None, name)
 
 
-def _check_by_rule(
-    kernel: "JITKernel", found: Tensor, plain: Tensor, exact: object, name: str
-) -> None:
+def _check_by_rule(kernel: Kernel, found: Tensor, plain: Tensor, exact: object, name: str) -> None:
     plain = plain.detach().to(found.device)
     if found.shape != plain.shape or not found.is_floating_point():
         accuracy.check_against(_as_if_rounded_alike(kernel, found, plain), plain, name=name)
@@ -119,7 +127,7 @@ def _check_by_rule(
     accuracy.check_against(found, plain, name=name, precision=coarser)
 
 
-def _as_if_rounded_alike(kernel: "JITKernel", found: Tensor, plain: Tensor) -> Tensor:
+def _as_if_rounded_alike(kernel: Kernel, found: Tensor, plain: Tensor) -> Tensor:
     """Integers must be equal, but a float that is quantised near a tie may round either way."""
     takes_floats = any("float" in str(each.dtype) for each in kernel.inputs if each.shape)
     if (
@@ -133,7 +141,7 @@ def _as_if_rounded_alike(kernel: "JITKernel", found: Tensor, plain: Tensor) -> T
     return torch.where(is_next, plain.to(found.dtype), found) if are_few else found
 
 
-def _precision(kernel: "JITKernel", result: torch.dtype) -> float:
+def _precision(kernel: Kernel, result: torch.dtype) -> float:
     """The rule's `e`: that of the result, or of the coarsest float that the program holds.
 
     Products of 8-bit floats count as bfloat16. Each atomic addition rounds the sum once more.

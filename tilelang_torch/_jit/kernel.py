@@ -11,10 +11,10 @@ from .. import _compiler
 from ..language import PrimFunc
 from ..language.expressions import DType
 from ..language.parameters import Parameter
-from ..profiler import Profiler, TensorSupplyType
 from . import tensor_layouts
 from .explanation import Explanation
 from .launch import encode, launch
+from .profiler import Profiler, TensorSupplyType
 from .sizes import Allocation, Sizes, evaluator, key_of, keys_in, readings_of
 from .targets import default_device, resolve_target
 

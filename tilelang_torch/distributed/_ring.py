@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base import autocast
-from .._base.library import library
-from .._families import flops
+from .._base import autocast, flops
+from .._base.library import Call, library
+from .._families.attention.flops import attention as attention_flops
 from .._families.attention.lse import flash_attn_backward_from_lse, flash_attn_with_lse
 from ._sequences import rank_in, require_two_chunks
 
@@ -195,9 +195,9 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> Any:
     return *backward(grad_out, *ctx.saved_tensors, *ctx.options), *(None for _ in ctx.options)
 
 
-def _flops(call: flops.Call, *, backward: bool) -> flops.Count:
+def _flops(call: Call, *, backward: bool) -> flops.Count:
     """This process's queries, against every process's keys."""
-    return Ring(call["group"]).size * flops.attention(call, backward=backward)
+    return Ring(call["group"]).size * attention_flops(call, backward=backward)
 
 
 flops.register(

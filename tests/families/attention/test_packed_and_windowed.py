@@ -21,7 +21,7 @@ from support.helpers import (
 )
 from support.language_models import Kind, attend_each, check_lse, integers, offsets_of
 from support.oracle import check_with_gradients, with_gradients
-from tilelang_torch._commands import selftest_cases
+from tilelang_torch._families.attention.cases import Packed
 from tilelang_torch._families.attention.formulas import plain_attention
 from tilelang_torch._families.attention.operators import draw_seed, keep_mask
 
@@ -354,7 +354,7 @@ def test_the_benchmarks(place, suite):
 @each("page_size", [None, 16])
 @on("cpu", "gpu")
 def test_the_cases_of_selftest(place, page_size):
-    case = selftest_cases.Packed((40, 0, 33), page_size)
+    case = Packed((40, 0, 33), page_size)
     inputs = case.inputs(place.device)
     results, judge = case.run(inputs), case.judge(inputs)
     assert len(judge(results)) == (1 if page_size else 4)

@@ -1,1 +1,50 @@
 """Matrix products, with their epilogues."""
+
+import math
+
+import torch
+from torch import float16, float32
+
+from ..._base.cases import Sample
+from ..._base.family import Family
+from ..._base.flops import Count
+from ..._base.library import Call
+from . import autograd, vmap  # noqa: F401
+from .operators import FLOAT8_FORMATS
+from .references import REFERENCES
+from .samples import GEMM, SCALED_GEMM
+
+
+def _flops(call: Call) -> Count:
+    a, b = call["a"], call["b"]
+    matrices = math.prod(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    weights = 1 if call.get("up") is None else 2
+    return 2 * weights * matrices * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _in_float8(*shape: int) -> list[Sample]:
+    formats = FLOAT8_FORMATS.items()
+    return [Sample(SCALED_GEMM, shape, target=target, operands=dtype) for target, dtype in formats]
+
+
+FAMILY = Family(
+    references=REFERENCES,
+    flops=dict.fromkeys(REFERENCES, _flops),
+    subjects=[GEMM],
+    quick=[
+        Sample(GEMM, (70, 136, 200), bias=True),
+        Sample(GEMM, (33, 50, 41), float32, transposed=False),
+        Sample(GEMM, (70, 136, 200), bias=True, gated=True),
+        *_in_float8(70, 136, 208),
+    ],
+    large=[
+        Sample(GEMM, (4000, 4088, 520)),
+        Sample(GEMM, (4000, 4088, 520), float16, transposed=False, bias=True),
+        Sample(GEMM, (4000, 4088, 520), bias=True, gated=True),
+        Sample(GEMM, (8, 4096, 4096)),
+        Sample(GEMM, (1000, 1001, 333), float16),
+        Sample(GEMM, (1000, 1000, 1000), float32),
+        *_in_float8(4000, 4088, 528),
+    ],
+    timed=[Sample(GEMM, (size, size, size)) for size in (4096, 8192)],
+)

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..._base.references import Call, Precision, Reference, Results
+from ..._base.library import Call
+from ..._base.references import Precision, Reference, Results
 from .formulas import plain_fused_gemm, plain_gemm, plain_scaled_gemm
 from .operators import gemm, gemm_forward, scaled_gemm
 

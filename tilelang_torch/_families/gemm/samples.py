@@ -1,86 +1,59 @@
-"""The cases of matrix products, and the results that they should give."""
+"""The products that the commands call."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 
 import torch
-from torch import Tensor, bfloat16, float32
+import torch.nn.functional as F
+from torch import Tensor
 
-from ..._base import accuracy
-from ..._base.cases import Inputs, Judge, describe, random_tensors
-from .formulas import plain_fused_gemm, plain_gemm, plain_scaled_gemm
+from ..._base.cases import STEPS, Subject, Tensors
+from ..._base.library import Call
 from .operators import gemm, scaled_gemm
 
 
-@dataclass(frozen=True)
-class Gemm:
-    """`x @ w.T`, or `x @ w` unless `transposed`."""
-
-    m: int
-    n: int
-    k: int
-    dtype: torch.dtype = bfloat16
-    transposed: bool = True
-    bias: bool = False
-
-    def __str__(self) -> str:
-        flags = {"x @ w": not self.transposed, "bias": self.bias}
-        return describe("gemm", (self.m, self.n, self.k), self.dtype, flags)
-
-    @property
-    def flop(self) -> float:
-        return 2 * self.m * self.n * self.k
-
-    def inputs(self, device: torch.device) -> Inputs:
-        randn = random_tensors(self.dtype, device)
-        b = randn(self.n, self.k).T if self.transposed else randn(self.k, self.n)
-        return randn(self.m, self.k), b, randn(self.n) if self.bias else None
-
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        return [gemm(*inputs)]
-
-    def run_pytorch(self, inputs: Inputs) -> object:
-        a, b, bias = inputs
-        return a @ b if bias is None else torch.addmm(bias, a, b)
-
-    def formula(self, inputs: Inputs) -> Tensor:
-        return plain_gemm(*inputs)
-
-    def judge(self, inputs: Inputs) -> Judge:
-        plain, exact = self.formula(inputs), self.formula(list(map(accuracy.in_float64, inputs)))
-        return lambda results: [accuracy.check_result(results[0], plain, exact)]
+def _product(
+    tensor: Tensors,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    transposed: bool = True,
+    bias: bool = False,
+    gated: bool = False,
+) -> Call:
+    """`x @ w.T`, or `x @ w` unless `transposed`. A gated one is SwiGLU with a residual."""
+    a, b = tensor(m, k), tensor(n, k).T if transposed else tensor(k, n)
+    call = {"a": a, "b": b, "bias": tensor(n) if bias else None}
+    if not gated:
+        return call
+    return call | {"a": a / k**0.5, "activation": "silu", "residual": tensor(m, n), "up": b.flip(1)}
 
 
-@dataclass(frozen=True)
-class GatedGemm(Gemm):
-    """`silu(x @ w.T + bias) * (x @ up.T) + residual`. It is checked, and never timed."""
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}, SwiGLU, residual"
-
-    def inputs(self, device: torch.device) -> Inputs:
-        a, b, bias = super().inputs(device)
-        residual = random_tensors(self.dtype, device)(self.m, self.n)
-        return a / self.k**0.5, b, bias, residual, b.flip(1)
-
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        return [gemm(*inputs[:3], "silu", *inputs[3:])]
-
-    def formula(self, inputs: Inputs) -> Tensor:
-        return plain_fused_gemm(*inputs, activation="silu")
+def _scaled_product(tensor: Tensors, m: int, n: int, k: int, *, operands: torch.dtype) -> Call:
+    """With a scale for each row of `x` and of `w`."""
+    x, w = (tensor(size, k).to(operands) for size in (m, n))
+    scales = {"scale_a": tensor(m, 1).float().abs(), "scale_b": tensor(1, n).float().abs()}
+    return {"a": x, "b": w.T, **scales, "out_dtype": torch.bfloat16}
 
 
-@dataclass(frozen=True)
-class ScaledGemm(Gemm):
-    """Of 8-bit floats, with a scale for each row of `x` and of `w`. It is never timed."""
+def _by_pytorch(
+    a: Tensor, b: Tensor, bias: Tensor | None, *epilogue: object
+) -> Callable[[], Tensor] | None:
+    if any(each is not None for each in epilogue):
+        return None
+    if bias is None:
+        return partial(torch.matmul, a, b)
+    return partial(F.linear, a, b.T, bias) if b.dim() == 2 and bias.shape == b.shape[1:] else None
 
-    def inputs(self, device: torch.device) -> Inputs:
-        randn = random_tensors(float32, device)
-        a, b = (randn(size, self.k).to(self.dtype) for size in (self.m, self.n))
-        return a, b.T, randn(self.m, 1).abs(), randn(1, self.n).abs()
 
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        return [scaled_gemm(*inputs, out_dtype=bfloat16)]
+def _one_block(
+    tile: dict[str, int], tensor: Tensors, m: int, n: int, k: int, **options: bool
+) -> Call:
+    """Its N and K fall short of whole tiles by enough to be aligned as the call's are."""
+    columns, depth = tile["block_n"] - -n % 8, STEPS * tile["block_k"] - -k % 8
+    return _product(tensor, tile["block_m"], columns, depth, **options)
 
-    def formula(self, inputs: Inputs) -> Tensor:
-        return plain_scaled_gemm(*inputs, out_dtype=bfloat16)
+
+GEMM = Subject("gemm", gemm, "M,N,K", _product, {"bias": bool}, None, _by_pytorch, _one_block)
+SCALED_GEMM = Subject("scaled_gemm", scaled_gemm, "M,N,K", _scaled_product)

@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import _compiler
-from ..._base import fallbacks, ranking, switch, tuning_file
+from ..._base import ranking, switch, tuning_file
 from ..._families.gemm.operators import FLOAT8_FORMATS, gemm
+from .. import reasons
 from .nodes import hint
 
 _HOPPER = "sm_90a"
@@ -52,11 +53,11 @@ def reason_to_leave_attention(
     causal: bool,
     force: bool,
 ) -> str | None:
-    if (reason := fallbacks.reason_for(q, k, v, mask)) is not None:
+    if (reason := reasons.reason_for(q, k, v, mask)) is not None:
         return reason
     if force or switch.is_routed:
         return None
-    trains = fallbacks.may_need_gradient(q, k, v, mask)
+    trains = reasons.may_need_gradient(q, k, v, mask)
     target = _target(q.device)
     if target == _HOPPER:
         sizes = hint(q.shape[-1]), hint(v.shape[-1])
@@ -83,7 +84,7 @@ class ProductJudge:
         self.force = force
 
     def __call__(self, a: Tensor, b: Tensor, fuses: bool) -> str | None:
-        if (reason := fallbacks.reason_for_device(a)) is not None:
+        if (reason := reasons.reason_for_device(a)) is not None:
             return reason
         if a.dtype not in (*_HALVES, torch.float32):
             return f"the dtype is {_name(a.dtype)}"
@@ -98,7 +99,7 @@ class ProductJudge:
 
     def scaled(self, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
         """For `torch._scaled_mm`."""
-        if (reason := fallbacks.reason_for_device(a)) is not None:
+        if (reason := reasons.reason_for_device(a)) is not None:
             return reason
         target = _target(a.device)
         formats = FLOAT8_FORMATS.values() if target == "cpu" else [FLOAT8_FORMATS.get(target)]
@@ -153,7 +154,7 @@ def _by_rule(a: Tensor, b: Tensor, fuses: bool) -> str | None:
 
 def _target(device: torch.device) -> str:
     if device.type == "cuda":
-        return fallbacks._architecture(device.index).replace("sm_90", _HOPPER)
+        return reasons._architecture(device.index).replace("sm_90", _HOPPER)
     return _simulated_target() or "cpu"
 
 

@@ -17,6 +17,7 @@ from ..._families.attention.autograd import drop_in_caller
 from ..._families.attention.formulas import causal_mask, plain_attention
 from ..._families.attention.operators import draw_seed, flash_attn, keep_mask
 from ..._families.gemm.formulas import widened
+from .. import reasons
 from . import jagged
 
 aten_attention = torch.ops.aten.scaled_dot_product_attention.default
@@ -85,14 +86,14 @@ def attend(
     """The same, for options of the right types. A mask may join `is_causal`."""
     if torch._C._is_any_autocast_enabled():
         q, k, v, mask = map(autocast.cast, (q, k, v, mask))
-    reason = fallbacks.reason_for(q, k, v, mask)
+    reason = reasons.reason_for(q, k, v, mask)
     if reason is not None:
-        if reason == fallbacks.NESTED and jagged.suit_our_kernels(q, k, v, mask):
+        if reason == reasons.NESTED and jagged.suit_our_kernels(q, k, v, mask):
             if q._ragged_idx == q.dim() - 2:  # type: ignore[attr-defined]
                 return jagged.attend(q, k, v, dropout_p, is_causal, scale, enable_gqa)
             values = q.values(), k.values(), v.values()  # Only the batch is ragged.
             return jagged.like(q, attend(*values, None, dropout_p, is_causal, scale, enable_gqa))
-        if is_causal and (lower_right or mask is not None) and reason != fallbacks.NESTED:
+        if is_causal and (lower_right or mask is not None) and reason != reasons.NESTED:
             mask, is_causal = _with_causal(mask, q, k, lower_right), False
         return _hand_over(reason, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
 
@@ -139,7 +140,7 @@ def attend_with_rules(
     rules: dict[str, Any],
 ) -> Tensor:
     """With a window, a cap or sinks, in four dimensions. PyTorch has only the formula for these."""
-    reason = fallbacks.reason_for(q, k, v, mask)
+    reason = reasons.reason_for(q, k, v, mask)
     if reason is None:
         options = {"scale": scale, "lower_right": lower_right, **rules}
         return _call_operator((q, k, v, mask, dropout_p, is_causal), options)
@@ -184,10 +185,10 @@ def _hand_over(
     arguments = q, k, v, mask, dropout_p, is_causal
     options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
 
-    if reason == fallbacks.WIDE_GRADIENT and 0 < dropout_p < 1:
+    if reason == reasons.WIDE_GRADIENT and 0 < dropout_p < 1:
         # A checkpoint may have run this call without gradients, and so on our kernels, before.
         out = shapes.in_four_dimensions(with_our_dropout, q, k, v, mask, enable_gqa)
-    elif reason == fallbacks.FORWARD_MODE:  # Only the math backend has one.
+    elif reason == reasons.FORWARD_MODE:  # Only the math backend has one.
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
         out = torch._scaled_dot_product_attention_math(q, k, v, mask, *arguments[4:], **options)[0]

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import fallbacks
 from ..._base.vmap import with_rank
 from ..._families.attention.operators import draw_seed, flash_attn_forward
+from .. import reasons
 
 
 def suit_our_kernels(q: Any, k: Any, v: Any, mask: Tensor | None) -> bool:
@@ -19,7 +19,7 @@ def suit_our_kernels(q: Any, k: Any, v: Any, mask: Tensor | None) -> bool:
     return (
         kinds[0] == kinds[1] == kinds[2]
         and ((rank, ragged) in ((3, 1), (4, 2)) or (rank > 3 and ragged == 1))
-        and fallbacks.reason_for(q.values(), k.values(), v.values(), None) is None
+        and reasons.reason_for(q.values(), k.values(), v.values(), None) is None
     )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._base import fallbacks, switch
+from .. import reasons
 from . import fast_paths, jagged
 from .function import aten_attention, attend, scaled_dot_product_attention
 
@@ -88,7 +89,7 @@ def _fused_module(operator: Any, keys: Any, *arguments: Any) -> Any:
         if not call.x.is_nested:
             return call.results(fast_paths.in_steps(call, _attention), weights=None)
         head = call.x.values().new_empty(0, call.x.size(2) // call.heads)
-        if (reason := fallbacks.reason_for(head, head, head, None)) is None:
+        if (reason := reasons.reason_for(head, head, head, None)) is None:
             return call.results(fast_paths.packed_in_steps(call), weights=None)
         fallbacks.record(reason)
     return operator.redispatch(keys.remove(_BEFORE_THE_BACKEND), *arguments)
@@ -129,7 +130,7 @@ def _route_eager_code(undo: ExitStack) -> None:
             call["query"], call["key"], call["value"], call.get("attn_mask")
         ):
             return scaled_dot_product_attention(*arguments, **options)
-        return fallbacks.recorded(jagged_attention(*arguments, **options), fallbacks.NESTED)
+        return fallbacks.recorded(jagged_attention(*arguments, **options), reasons.NESTED)
 
     _replace(undo, CausalBias, "_dispatch", staticmethod(routed_biased_attention))
     _replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)

@@ -7,15 +7,15 @@ from contextvars import ContextVar
 from functools import partial
 from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..._base import references
-from ..._base.library import named
+from ..._base.family import Family
+from ..._base.library import Call, named
 from ..._base.state import stats
-from ..._families.attention.operators import composite_flash_attn, flash_attn, flash_attn_forward
+from ..._families import FAMILIES
 from .routes import register
 
 # Every call passes this key, compiled or not, after autograd and the tracers and before the kernel.
@@ -23,8 +23,6 @@ _KEY = torch.DispatchKey.BackendSelect
 
 _logger = logging.getLogger("tilelang_torch")
 _checking = ContextVar("checking", default=False)
-# Those of each forward, by the storage of the sums that it hands to its backward.
-_sinks: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -32,17 +30,18 @@ def new_kernels() -> Iterator[None]:
     passed: set[object] = set()
     library = torch.library.Library("tilelang", "IMPL")
     try:
-        register(library, flash_attn, composite_flash_attn, _KEY.name)  # So that the seed is seen.
-        for operator in references.REFERENCES:
-            register(
-                library, operator, partial(_run, operator, passed), _KEY.name, with_keyset=True
-            )
+        for family in FAMILIES:
+            for operator, composite in family.composites.items():
+                register(library, operator, composite, _KEY.name)
+            for operator in family.references:
+                kernel = partial(_run, family, operator, passed)
+                register(library, operator, kernel, _KEY.name, with_keyset=True)
         yield
     finally:
         library._destroy()
 
 
-def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
+def _run(family: Family, operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
     before = stats()
     results = operator.redispatch(keys.remove(_KEY), *arguments)
     after = stats()
@@ -50,11 +49,10 @@ def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
         return results
 
     call = named(operator, arguments)
-    if operator is flash_attn_forward and call["sinks"] is not None:
-        _sinks[results[2].untyped_storage()] = call["sinks"].detach()
+    unseen = family.unseen(operator, call, results)
 
     # A kind of call stays under suspicion from the loading of a kernel until a check has passed.
-    kind = operator, *(_kind(argument) for name, argument in call.items() if name != "max_seqlen_q")
+    kind = operator, *map(_kind, call.values())
     if after.compiles + after.disk_hits > before.compiles + before.disk_hits:
         passed.discard(kind)
     if kind in passed or (arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -63,7 +61,7 @@ def _run(operator: Any, passed: set[object], keys: Any, *arguments: Any) -> Any:
     token = _checking.set(True)
     try:
         with torch.no_grad(), torch._C._DisableAutocast():
-            _check(operator, arguments, results)
+            _check(operator, arguments, results, unseen)
     finally:
         _checking.reset(token)
     passed.add(kind)
@@ -75,15 +73,14 @@ def _kind(argument: object) -> object:
         return argument.device, argument.dtype
     if isinstance(argument, list):
         return tuple(argument)
-    return argument > 0 if isinstance(argument, float) else argument
+    return argument > 0 if isinstance(argument, int | float) else argument
 
 
-def _check(operator: Any, arguments: Sequence[Any], results: Any) -> None:
+def _check(operator: Any, arguments: Sequence[Any], results: Any, unseen: Call) -> None:
     call = dict(islice(named(operator, arguments).items(), len(arguments)))
     text = ", ".join(f"{name}={_describe(argument)}" for name, argument in call.items())
-    sinks = _sinks.get(call["sums"].untyped_storage()) if "sums" in call else None
     try:
-        references.judge_of(operator, arguments, sinks)(results)
+        references.judge_of(operator, arguments, **unseen)(results)
     except AssertionError as error:
         raise RuntimeError(
             f"{operator.name()}({text}) differs from PyTorch: {error}. "

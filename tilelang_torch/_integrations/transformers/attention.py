@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._base import autocast, fallbacks
+from ..._base import autocast
 from ..._base.imports import after_import
 from ..._families.attention.formulas import causal_mask
+from .. import reasons
 from ..flash_attn import flash_attn_varlen_func
 from ..sdpa.function import attend, attend_with_rules
 from . import keywords as keywords
@@ -70,7 +71,7 @@ def attention(
         skipped = offsets[-1] - query.shape[0] * queries  # A layer may keep only the last queries.
         torch._assert_async(skipped >= 0, "cu_seq_lens_q ends before the row of tokens does.")
         is_plain = mask is None and query_sinks is None
-        if is_plain and fallbacks.reason_for(query, key, value, None) is None:
+        if is_plain and reasons.reason_for(query, key, value, None) is None:
             q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
             layout = offsets.int(), key_offsets.int(), options.get("max_length_q") or queries, keys
             out = flash_attn_varlen_func(q, k, v, *layout, dropout, scaling, causal, **rules)
