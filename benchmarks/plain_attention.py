@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from tilelang_torch.__main__ import sizes
 from tilelang_torch._base import accuracy, timing
 from tilelang_torch._commands import demo
 from tilelang_torch._families.attention.formulas import plain_attention
@@ -18,17 +19,13 @@ EXAMPLE = Path(__file__).parents[1] / "examples/kernels/flash_attention.py"
 TILES = [(128, 64, 2, 256), (128, 128, 2, 256)]  # The example's, and TileLang's choice on Hopper.
 
 
-def integers(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split(",")))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default=demo.best_device())
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16")
-    parser.add_argument("--shape", type=integers, default=(4, 16, 4096, 128))
+    parser.add_argument("--shape", type=sizes, default=(4, 16, 4096, 128))
     parser.add_argument(
-        "--tiles", type=integers, action="append", help="block_m,block_n,stages,threads"
+        "--tiles", type=sizes, action="append", help="block_m,block_n,stages,threads"
     )
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()

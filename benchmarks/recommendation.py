@@ -15,17 +15,17 @@ from tilelang_torch._base.cases import Sample
 from tilelang_torch._commands import demo
 from tilelang_torch._families import SUBJECTS
 
-UNSEEN = [
-    ("gemm", (3072, 3072, 3072), False),
-    ("gemm", (2048, 11008, 4096), False),
-    ("gemm", (768, 2304, 768), False),
-    ("gemm", (32, 8192, 8192), False),
-    ("gemm", (320, 5120, 13824), False),
-    ("gemm", (16384, 1024, 2048), False),
-    ("flash_attn", (2, 32, 2048, 128), True),
-    ("flash_attn", (8, 20, 1500, 64), False),
-    ("flash_attn", (1, 24, 3000, 96), True),
-    ("flash_attn_backward", (8, 12, 2048, 64), True),
+UNSEEN: list[tuple[str, tuple[int, ...], dict[str, Any]]] = [
+    ("gemm", (3072, 3072, 3072), {}),
+    ("gemm", (2048, 11008, 4096), {}),
+    ("gemm", (768, 2304, 768), {}),
+    ("gemm", (32, 8192, 8192), {}),
+    ("gemm", (320, 5120, 13824), {}),
+    ("gemm", (16384, 1024, 2048), {}),
+    ("flash_attn", (2, 32, 2048, 128), {"causal": True}),
+    ("flash_attn", (8, 20, 1500, 64), {}),
+    ("flash_attn", (1, 24, 3000, 96), {"causal": True}),
+    ("flash_attn_backward", (8, 12, 2048, 64), {"causal": True}),
 ]
 
 
@@ -34,14 +34,14 @@ def main() -> None:
     _compiler.forget_tuned_configurations()
     print(f"{demo.describe(device)}; the recommendation's time over the tuner's best")
     ratios = []
-    for operator, shape, causal in UNSEEN:
-        options: Any = {"causal": True} if causal else {}
-        call = Sample(SUBJECTS[operator], shape, **options).call(torch.randn, device)
+    for operator, shape, options in UNSEEN:
+        sample = Sample(SUBJECTS[operator], shape, **options)
+        call = sample.call(torch.randn, device)
         with tempfile.TemporaryDirectory() as folder:
             found = tlt.tune(operator, file=f"{folder}/tuning.json", seconds=60, **call)
         assert found.recommended_microseconds, "the recommendation failed"
         ratios.append(found.recommended_microseconds / found.microseconds)
-        print(f"  {operator:20} {f'{shape}' + ' causal' * causal:32} {ratios[-1]:.3f}", flush=True)
+        print(f"  {sample!s:53} {ratios[-1]:.3f}", flush=True)
     print(f"  geometric mean {statistics.geometric_mean(ratios):.3f}")
 
 

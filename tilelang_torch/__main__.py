@@ -80,10 +80,6 @@ def run_warm(arguments: argparse.Namespace) -> None:
     warm.run(partial(sample_of, arguments), arguments.shape, *where)
 
 
-def run_cache(arguments: argparse.Namespace) -> None:
-    (cache.clear if arguments.action == "clear" else cache.show)()
-
-
 def duration(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"'{text}' is not 0 or more seconds")
@@ -152,7 +148,9 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--out", type=Path, required=True, help="the bundle to make or add to")
 
     command = commands.add_parser("cache", help="list or clear the disk cache")
-    command.set_defaults(run=run_cache)
+    command.set_defaults(
+        run=lambda given: cache.clear() if given.action == "clear" else cache.show()
+    )
     command.add_argument("action", nargs="?", default="list", choices=["list", "clear"])
     return parser
 

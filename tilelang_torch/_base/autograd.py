@@ -6,12 +6,13 @@ a transform, and costs more for each call.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from .library import library
 
@@ -64,3 +65,20 @@ def register(operator: Any, recorded: Callable[..., Any]) -> None:
         return redispatch(remaining_keys[bits], *arguments, **options)
 
     library.impl(operator, kernel, "Autograd", with_keyset=True)
+
+
+def refuse_derivatives(operator: Any, message: str) -> None:
+    """The operator may run where gradients are on, but one that is asked for is not dropped."""
+
+    class NoDerivative(_SingleLevelFunction):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            return below_autograd(operator, *arguments)
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> NoReturn:
+            raise NotImplementedError(message)
+
+        jvp = backward
+
+    register(operator, recorder(NoDerivative, operator))

@@ -1,10 +1,11 @@
 """The recommendation as Python sees it: a call's task, its candidates, and trials of one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from .. import _compiler
+from .state import exchanged
 
 Configuration = dict[str, int]
 
@@ -22,14 +23,9 @@ class Candidate(NamedTuple):
     objection: str
 
 
-@contextmanager
-def trial(setting: _compiler.Trial) -> Iterator[_compiler.Trial]:
+def trial(setting: _compiler.Trial) -> AbstractContextManager[_compiler.Trial]:
     """Applies to this thread's calls."""
-    previous = _compiler.exchange_trial(setting)
-    try:
-        yield setting
-    finally:
-        _compiler.exchange_trial(previous)
+    return exchanged(_compiler.exchange_trial, setting)
 
 
 def task_of(call: Callable[[], object]) -> _compiler.Task:

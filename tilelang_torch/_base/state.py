@@ -1,11 +1,14 @@
 """The process's counters, and each thread's switches for running CPU tensors' calls elsewhere."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from .. import _compiler
 from . import fallbacks
+
+Setting = TypeVar("Setting")
 
 
 @dataclass(frozen=True)
@@ -28,17 +31,24 @@ def stats() -> Stats:
 
 
 @contextmanager
+def exchanged(exchange: Callable[[Any], Any], setting: Setting) -> Iterator[Setting]:
+    """Holds one of the compiler's settings for this thread. `exchange` gives the one before."""
+    previous = exchange(setting)
+    try:
+        yield setting
+    finally:
+        exchange(previous)
+
+
+@contextmanager
 def simulate(target: str) -> Iterator[None]:
     """Runs this thread's calls on CPU tensors as a GPU's kernels, in the simulator.
 
     `target` is a GPU's, such as "gfx942" or "sm_90a". The simulator runs the very source that
     the GPU's compiler would get, and raises on a race, a deadlock or an access out of bounds.
     """
-    previous = _compiler.exchange_simulated_target(target)
-    try:
+    with exchanged(_compiler.exchange_simulated_target, target):
         yield
-    finally:
-        _compiler.exchange_simulated_target(previous)
 
 
 def offload(runtime: str) -> AbstractContextManager[None]:
@@ -52,10 +62,6 @@ def offload(runtime: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def offloading(setting: _compiler.Offload) -> Iterator[None]:
-    previous = _compiler.exchange_offload(setting)
-    simulated = _compiler.exchange_simulated_target(None)  # The innermost block decides.
-    try:
+    unsimulated = exchanged(_compiler.exchange_simulated_target, None)  # The innermost decides.
+    with exchanged(_compiler.exchange_offload, setting), unsimulated:
         yield
-    finally:
-        _compiler.exchange_simulated_target(simulated)
-        _compiler.exchange_offload(previous)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _compiler
-from .._base import accuracy as _accuracy
-from .._base import timing
+from .._base import accuracy, timing
 from .._base.state import simulate, stats
 from .._families.attention.formulas import plain_attention
 from .._families.gemm.formulas import plain_gemm
@@ -45,8 +44,8 @@ def first_call(call: Callable[[], Tensor]) -> Tensor:
     return result
 
 
-def show_accuracy(accuracy: _accuracy.Accuracy) -> None:
-    error, allowed = accuracy
+def show_accuracy(worst: accuracy.Accuracy) -> None:
+    error, allowed = worst
     print(f"  error       {error:.1e} against float64 in the worst row ({allowed:.1e} allowed)")
 
 
@@ -64,7 +63,7 @@ def show_attention(shape: tuple[int, ...], dtype: torch.dtype, device: torch.dev
     theirs = partial(torch.nn.functional.scaled_dot_product_attention, q, k, v, is_causal=True)
     # The reference holds every score in float64, so it gets only the last head.
     out, *inputs = (tensor[-1:, -1:] for tensor in (first_call(ours), q, k, v))
-    show_accuracy(_accuracy.check(out, plain_attention, *inputs, is_causal=True))
+    show_accuracy(accuracy.check(out, plain_attention, *inputs, is_causal=True))
     show_speed(ours, theirs, 2 * q.numel() * shape[2], device)
 
 
@@ -72,7 +71,7 @@ def show_gemm(size: int, dtype: torch.dtype, device: torch.device) -> None:
     print(f"\nGEMM, {size} cubed, {dtype}")
     x, w = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(2))
     ours = partial(gemm, x, w.T)
-    show_accuracy(_accuracy.check(first_call(ours), plain_gemm, x, w.T))
+    show_accuracy(accuracy.check(first_call(ours), plain_gemm, x, w.T))
     show_speed(ours, partial(torch.matmul, x, w.T), 2 * size**3, device)
 
 
@@ -81,7 +80,7 @@ def show_simulator(shape: tuple[int, ...], dtype: torch.dtype) -> None:
     q, k, v = (torch.randn(shape, dtype=dtype) for _ in range(3))
     with simulate("gfx942"):
         out = first_call(partial(scaled_dot_product_attention, q, k, v, is_causal=True))
-    show_accuracy(_accuracy.check(out, plain_attention, q, k, v, is_causal=True))
+    show_accuracy(accuracy.check(out, plain_attention, q, k, v, is_causal=True))
     counts = _compiler.take_simulator_statistics()
     print(
         f"  executed    {counts['matrix_instructions']} MFMAs and "

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import torch
 
 from .. import _compiler
-from .._base import tuning_file as _tuning_file
+from .._base import tuning_file
 from .._base.cases import Sample
 from .._families import FAMILIES
-from . import cache as _cache
-from . import inspect
+from . import cache, inspect
 
 BUNDLE_VARIABLE = "TILELANG_TORCH_BUNDLE"
 RUNTIMES = {"hip": ("ROCm", "gfx942"), "cuda": ("CUDA", "sm_90a")}
@@ -47,7 +46,7 @@ def run() -> None:
         "Runtimes": runtimes(gpus),
         "Devices": devices(gpus),
         "Compilers": compilers(gpus),
-        "Files": itertools.chain(cache(), bundle(), tuning_file()),
+        "Files": itertools.chain(disk_cache(), bundle(), tuning()),
         "Settings": settings(),
     }
     problems = []
@@ -139,10 +138,10 @@ def smallest_sample() -> Sample:
     return min((case for case in cases if isinstance(case, Sample)), key=lambda case: case.flop)
 
 
-def cache() -> Iterator[Finding]:
+def disk_cache() -> Iterator[Finding]:
     try:
-        text = _cache.describe(_compiler.list_cache())
-        folder = Path(_cache.folder()).absolute()
+        text = cache.describe(_compiler.list_cache())
+        folder = Path(cache.folder()).absolute()
         with tempfile.TemporaryFile(
             dir=next(filter(os.path.exists, [folder, *folder.parents]))
         ) as file:
@@ -167,13 +166,13 @@ def bundle() -> Iterator[Finding]:
         else:
             targets = ", ".join(sorted({entry.name.split("-")[-2] for entry in entries}))
             yield Finding(
-                "bundle", f"{folder}: {_cache.summary(entries)}, for {targets or 'no target'}"
+                "bundle", f"{folder}: {cache.summary(entries)}, for {targets or 'no target'}"
             )
 
 
-def tuning_file() -> Iterator[Finding]:
-    path = _tuning_file.default_path()
-    usable, problems = _tuning_file.survey(path)
+def tuning() -> Iterator[Finding]:
+    path = tuning_file.default_path()
+    usable, problems = tuning_file.survey(path)
     yield Finding("tuning", f"{path}: {len(usable)} tuned shapes")
     for problem in problems:
         yield Finding("tuning", problem, Verdict.NOTE)

@@ -9,6 +9,7 @@ import torch
 from .. import _compiler
 from .._base import ranking
 from .._base.cases import Sample
+from .._base.state import exchanged
 from . import amd_report, hot_loop
 
 Program = tuple[str, _compiler.Specialization]
@@ -17,12 +18,8 @@ Program = tuple[str, _compiler.Specialization]
 
 def programs_for(target: str, operator: Any, *arguments: Any, **options: Any) -> list[Program]:
     """What a call of an inner operator would launch, in order. Its tensors may be meta tensors."""
-    warming = _compiler.Warming(target, 0, None)
-    previous = _compiler.exchange_warming(warming)
-    try:
+    with exchanged(_compiler.exchange_warming, _compiler.Warming(target, 0, None)) as warming:
         operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *arguments, **options)
-    finally:
-        _compiler.exchange_warming(previous)
     return warming.programs()
 
 

@@ -69,15 +69,9 @@ def tune(
     tuning_file.save(path, own.task, results)
     found = Tuning(*(results[name] for name in Tuning.__dataclass_fields__))
     before = found.recommended_microseconds
-    gain = (
-        f"{before / found.microseconds:.2f}x the recommendation"
-        if before
-        else "the recommendation FAILED"
-    )
-    _say(
-        f"Saved in {path}: {ranking.spelled(found.configuration)}, "
-        f"{found.microseconds:.1f} us; {gain}"
-    )
+    gain = f"{before / found.microseconds:.2f}x the recommendation" if before else None
+    winner = f"{ranking.spelled(found.configuration)}, {found.microseconds:.1f} us"
+    _say(f"Saved in {path}: {winner}; {gain or 'the recommendation FAILED'}")
     return found
 
 

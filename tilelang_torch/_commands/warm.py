@@ -15,6 +15,7 @@ from .. import _compiler
 from .._base import ranking
 from .._base.cases import Sample
 from .._base.search import compilers
+from .._base.state import exchanged
 from . import cache
 
 CPU_TARGETS = ("avx2", "avx512", "neon", "generic")
@@ -37,11 +38,8 @@ def warm(
         raise ValueError(f"warm: processors is {processors}. Give 1 to 65535.")
     path = os.fsencode(Path(folder).absolute())
     warming = _compiler.Warming(target, processors or usual_processors, path)
-    previous = _compiler.exchange_warming(warming)
-    try:
+    with exchanged(_compiler.exchange_warming, warming):
         yield
-    finally:
-        _compiler.exchange_warming(previous)
     count = len(warming.programs())
     if count == 0:
         raise RuntimeError(

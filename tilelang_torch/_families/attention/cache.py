@@ -1,12 +1,11 @@
 """The Python kernels of the operator behind `flash_attn_with_kvcache`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 
-from ..._base.autograd import below_autograd, recorder, register
+from ..._base.autograd import refuse_derivatives
 from ..._base.library import library, require_one_device, tensors_of
 
 flash_attn_with_kvcache = torch.ops.tilelang.flash_attn_with_kvcache.default
@@ -29,21 +28,10 @@ def _count_writes(*arguments: Any) -> Any:
         return flash_attn_with_kvcache(*arguments)
 
 
-class Decoding(_SingleLevelFunction):
-    """A step may run where gradients are on, but one that is asked for must not be dropped."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        return below_autograd(flash_attn_with_kvcache, *arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise NotImplementedError(
-            "flash_attn_with_kvcache has no gradient. Call it under torch.no_grad(), "
-            "or train with flash_attn_func."
-        )
-
-
 torch.library.register_fake(flash_attn_with_kvcache, _fake, lib=library)
 library.impl(flash_attn_with_kvcache, _count_writes, "ADInplaceOrView")
-register(flash_attn_with_kvcache, recorder(Decoding, flash_attn_with_kvcache))
+refuse_derivatives(
+    flash_attn_with_kvcache,
+    "flash_attn_with_kvcache has no gradient. Call it under torch.no_grad(), "
+    "or train with flash_attn_func.",
+)

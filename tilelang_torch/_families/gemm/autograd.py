@@ -1,12 +1,18 @@
 """The matrix products' derivatives, which are products too."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 
-from ..._base.autograd import below_autograd, recorder, register, with_packed_rows
+from ..._base.autograd import (
+    below_autograd,
+    recorder,
+    refuse_derivatives,
+    register,
+    with_packed_rows,
+)
 from .formulas import ACTIVATIONS, times_slope
 from .operators import gemm, gemm_forward, scaled_gemm
 
@@ -122,21 +128,6 @@ class FusedGemm(_SingleLevelFunction):
         )
 
 
-class ScaledGemm(_SingleLevelFunction):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        return below_autograd(scaled_gemm, *arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise NotImplementedError(
-            "scaled_gemm has no derivative, like torch._scaled_mm. Call it inside an "
-            "autograd.Function that quantises the gradients as your recipe needs."
-        )
-
-    jvp = backward
-
-
 _record_linear, _record_fused = recorder(LinearGemm, gemm), recorder(FusedGemm, gemm_forward)
 
 
@@ -149,4 +140,8 @@ def _record_gemm(*arguments: object) -> Any:
 
 register(gemm, _record_gemm)
 register(gemm_forward, _record_fused)
-register(scaled_gemm, recorder(ScaledGemm, scaled_gemm))
+refuse_derivatives(
+    scaled_gemm,
+    "scaled_gemm has no derivative, like torch._scaled_mm. Call it inside an "
+    "autograd.Function that quantises the gradients as your recipe needs.",
+)
