@@ -16,10 +16,9 @@ namespace {
 
 constexpr std::string_view kTitle = "tilelang_torch bundle";
 constexpr std::string_view kFormat = "format 1";
-constexpr const char* kEntries = "kernels";
 
-std::string compiler_line() { return cat("compiler ", source_digest()); }
-std::string entries_folder(const std::string& bundle) { return cat(bundle, "/", kEntries); }
+std::string entries_name() { return cat("kernels-", source_digest()); }
+std::string entries_folder(const std::string& bundle) { return cat(bundle, "/", entries_name()); }
 
 void check_manifest(const std::string& folder) {
   const std::optional<std::string> manifest = runtime::read_trusted_file(folder, "manifest");
@@ -31,18 +30,23 @@ void check_manifest(const std::string& folder) {
     std::getline(lines, line);
     if (line == wanted) return;
     std::erase_if(line, [](char c) { return c < ' ' || c > '~'; });
-    fail(folder, " is damaged, or from another release: its manifest has '", line.substr(0, 40),
-         "' in place of '", wanted, "'. Delete it, and run `warm` again with this release.");
+    fail(folder, " is damaged, or from a later release: its manifest has '", line.substr(0, 40),
+         "' in place of '", wanted, "'. Run `warm` into a new folder.");
   };
   expect(kTitle);
   expect(kFormat);
-  expect(compiler_line());
+}
+
+void check_warmed(const std::string& folder) {
+  check_manifest(folder);
+  require(access(entries_folder(folder).c_str(), F_OK) == 0, folder,
+          " has no kernels of this release. Add them with `warm`, which keeps those of others.");
 }
 
 void write_manifest(const std::string& folder) {
   const runtime::TemporaryFolder draft(folder);
   const std::string path = draft.path() + "/manifest";
-  runtime::write_file(path, cat(kTitle, "\n", kFormat, "\n", compiler_line(), "\n"));
+  runtime::write_file(path, cat(kTitle, "\n", kFormat, "\n"));
   runtime::let_everyone_read(path);
   if (std::rename(path.c_str(), (folder + "/manifest").c_str()) != 0)
     fail("cannot write ", folder, "/manifest: ", runtime::last_system_error());
@@ -55,8 +59,8 @@ std::optional<std::string> configured_bundle() {
 }
 
 std::optional<Build> read_from_bundle(const std::string& folder, const EntryKey& key) {
-  check_manifest(folder);
-  std::optional<Build> build = read_entry(folder, key, kEntries);
+  check_warmed(folder);
+  std::optional<Build> build = read_entry(folder, key, entries_name());
   const std::string entry = cat(entries_folder(folder), "/", key.name());
   require(build || access(entry.c_str(), F_OK) != 0, entry,
           " is damaged, or this user cannot read it. Copy the bundle again, or run `warm` again.");
@@ -64,7 +68,7 @@ std::optional<Build> read_from_bundle(const std::string& folder, const EntryKey&
 }
 
 std::vector<Entry> list_bundle(const std::string& folder) {
-  check_manifest(folder);
+  check_warmed(folder);
   runtime::require_trusted(entries_folder(folder));
   return list_entries(entries_folder(folder));
 }

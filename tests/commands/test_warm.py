@@ -51,7 +51,7 @@ def test_a_bundle_serves_its_whole_range_without_a_compiler_and_is_not_written(b
 
     before = times()
     stats = run_alone(serve_rows, range(1, 101), **as_server(bundle))
-    assert (stats.compiles, stats.disk_hits) == (0, len(list(bundle.glob("kernels/*"))))
+    assert (stats.compiles, stats.disk_hits) == (0, len(list(bundle.glob("kernels-*/*"))))
     assert times() == before
 
 
@@ -64,7 +64,7 @@ def test_a_call_that_the_bundle_lacks_is_explained_or_compiled(bundle):
 
 
 def test_damaged_files_are_explained_or_compiled(bundle):
-    for file in bundle.glob("kernels/*/build"):
+    for file in bundle.glob("kernels-*/*/build"):
         file.chmod(0o644)
         file.write_bytes(file.read_bytes()[:-1] + b"?")
     with pytest.raises(RuntimeError, match=r"gemm-\S+ is damaged"):
@@ -73,7 +73,7 @@ def test_damaged_files_are_explained_or_compiled(bundle):
 
     (bundle / "manifest").unlink()
     (bundle / "manifest").touch(0o644)
-    with pytest.raises(RuntimeError, match="is damaged, or from another release"):
+    with pytest.raises(RuntimeError, match="is damaged, or from a later release"):
         run_alone(serve_rows, [8], **as_server(bundle))
 
 

@@ -232,7 +232,8 @@ struct Bundle {
   runtime::TemporaryFolder parent;
   std::string folder = parent.path() + "/bundle";
   EntryKey key = key_of("everything");
-  std::string entry = folder + "/kernels/" + key.name();
+  std::string entries = cat(folder, "/kernels-", source_digest());
+  std::string entry = entries + "/" + key.name();
 
   Bundle() {
     prepare_bundle(folder);
@@ -244,23 +245,20 @@ struct Bundle {
 
 TEST(a_bundle_has_format_1_and_read_only_files) {
   const Bundle bundle;
-  CHECK_EQUAL(read_file(bundle.folder + "/manifest").value(),
-              cat("tilelang_torch bundle\nformat 1\ncompiler ", source_digest(), "\n"));
+  CHECK_EQUAL(read_file(bundle.folder + "/manifest").value(), "tilelang_torch bundle\nformat 1\n");
   CHECK(bundle.hits());
   CHECK(!read_from_bundle(bundle.folder, key_of("something else")));
   for (const auto& each : fs::recursive_directory_iterator(bundle.folder))
     CHECK_EQUAL(static_cast<int>(each.status().permissions()), each.is_directory() ? 0755 : 0444);
 }
 
-TEST(another_format_or_compiler_is_neither_read_nor_added_to) {
+TEST(another_format_is_neither_read_nor_added_to) {
   const Bundle bundle;
   const std::string path = bundle.folder + "/manifest";
-  const std::string digest(source_digest());
   const std::initializer_list<std::pair<std::string, std::string>> cases{
-      {"tilelang_torch bundle\nformat 2\ncompiler " + digest, "'format 2' in place of 'format 1'"},
-      {"tilelang_torch bundle\nformat 10\ncompiler " + digest, "'format 10'"},
-      {"tilelang_torch bundle\nformat 1\ncompiler 0123", "'compiler 0123' in place of"},
-      {"tilelang_torch bundle\nformat 1\n", "run `warm` again"},
+      {"tilelang_torch bundle\nformat 2\n", "'format 2' in place of 'format 1'"},
+      {"tilelang_torch bundle\nformat 10\n", "'format 10'"},
+      {"tilelang_torch bundle\n", "Run `warm` into a new folder"},
       {"\xff\xfe", "has '' in place of 'tilelang_torch bundle'"}};
   for (const auto& [manifest, message] : cases) {
     fs::remove(path);
@@ -278,9 +276,8 @@ TEST(a_folder_of_other_things_does_not_become_a_bundle) {
 
 TEST(a_bundle_that_others_can_change_anywhere_is_refused) {
   const Bundle bundle;
-  for (const std::string& path :
-       {bundle.folder, bundle.folder + "/manifest", bundle.folder + "/kernels", bundle.entry,
-        bundle.entry + "/build"}) {
+  for (const std::string& path : {bundle.folder, bundle.folder + "/manifest", bundle.entries,
+                                  bundle.entry, bundle.entry + "/build"}) {
     fs::permissions(path, fs::perms::group_write, fs::perm_options::add);
     CHECK_THROWS(bundle.hits(), path + " can be written by other users");
     fs::permissions(path, fs::perms::group_write, fs::perm_options::remove);

@@ -6,6 +6,7 @@
 #include "jit/disk_cache.h"
 #include "jit/once_map.h"
 #include "jit/simulation.h"
+#include "jit/source_digest.h"
 #include "runtime/library.h"
 #include "runtime/system.h"
 #include "runtime/toolchain.h"
@@ -17,7 +18,8 @@ namespace {
 
 std::vector<std::string> stored_entries() {
   std::vector<std::string> folders{jit::cache_folder()};
-  if (const auto bundle = jit::configured_bundle()) folders.push_back(*bundle + "/kernels");
+  if (const auto bundle = jit::configured_bundle())
+    folders.push_back(cat(*bundle, "/kernels-", jit::source_digest()));
   std::vector<std::string> paths;
   for (const std::string& folder : folders) {
     for (const jit::Entry& entry : jit::list_entries(folder))
