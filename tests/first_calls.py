@@ -1,0 +1,44 @@
+"""A few calls on the CPU, which CI makes under other releases of PyTorch. It needs no pytest."""
+
+import torch
+import torch.nn.functional as F
+
+import tilelang_torch as tlt
+import tilelang_torch.language as T
+
+
+@tlt.jit
+def scale(x, gain: T.float32):
+    rows = T.dynamic("rows")
+    x: T.Tensor((rows, 16), T.float32)
+    out = T.empty((rows, 16), T.float32)
+    with T.Kernel(rows) as row:
+        for j in T.Parallel(16):
+            out[row, j] = gain * x[row, j]
+    return out
+
+
+def drop_in(*inputs, **options):
+    with tlt.enabled(strict=True):
+        return F.scaled_dot_product_attention(*inputs, **options)
+
+
+def check(ours, pytorchs, *inputs, **options):
+    def results(function):
+        out = function(*inputs, **options)
+        return [out, *(torch.autograd.grad(out.sin().sum(), inputs) if out.requires_grad else ())]
+
+    before = tlt.stats().launches
+    actual = results(ours)
+    assert tlt.stats().launches > before
+    torch.testing.assert_close(actual, results(pytorchs), atol=1e-4, rtol=1e-4)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 2, 40, 16, requires_grad=True)
+    for attention in (torch.ops.tilelang.flash_attn, drop_in):
+        check(attention, F.scaled_dot_product_attention, q, k, v, is_causal=True)
+    check(torch.ops.tilelang.gemm, torch.matmul, *torch.randn(2, 32, 32, requires_grad=True))
+    check(scale, torch.mul, torch.randn(5, 16), 2.0)
+    print(f"PyTorch {torch.__version__}: {tlt.stats()}")
