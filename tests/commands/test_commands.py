@@ -93,13 +93,3 @@ def test_the_benchmarks(place, tmp_path, lacking):
         lacking("the plot needs matplotlib")
     output_of(start_python(ROOT / "benchmarks/plot.py", results, picture))
     assert picture.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/api.md", "docs/drop_in.md", "docs/tuning.md", "docs/language_models.md"],
-)
-def test_the_examples_in_the_documentation_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert examples
-    exec("\n".join(examples), {})

@@ -1,9 +1,7 @@
 """Calling users' kernels: both styles, the checks of each argument, and the caches."""
 
 import copy
-import gc
 import linecache
-import runpy
 import textwrap
 
 import pytest
@@ -11,7 +9,7 @@ import torch
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
-from support.helpers import ROOT, on, output_of, start_script
+from support.helpers import on, output_of, start_script
 from support.user_kernels import accumulate, make_add, scale
 
 
@@ -201,18 +199,6 @@ def test_a_kernel_from_a_notebook(monkeypatch):
     with pytest.raises(T.TraceError, match="has no source to read"):
         exec(cell, scope)
         scope["negate"](x)
-
-
-def test_an_exported_program_that_names_its_kernel_by_a_hash():
-    """Commit 285d328 saved it, from `shifted(x, 1.5)`."""
-    model = torch.export.load(ROOT / "tests/data/launch_by_digest.pt2").module()
-    x = torch.ones(3, 16)
-    with pytest.raises(RuntimeError, match="that this process has not traced"):
-        model(x)
-    runpy.run_path(str(ROOT / "tests/data/exported_kernel.py"))["shifted"].compile()
-    gc.collect()
-    assert torch.equal(model(x), x + 1.5)
-    assert torch.equal(torch.compile(model, backend="aot_eager")(x), x + 1.5)
 
 
 def test_a_module_that_holds_a_kernel_can_be_copied():

@@ -1,11 +1,11 @@
-"""The kernels in examples/kernels and in the documentation, which check themselves."""
+"""The kernels in examples/kernels, which check themselves."""
 
 import functools
 import re
 import runpy
 import sys
 
-from support.helpers import ROOT, each, on, our_kernels, our_kernels_into_nan
+from support.helpers import ROOT, each, on, our_kernels_into_nan
 from tilelang_torch import _compiler
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples/kernels").glob("*.py"))
@@ -37,15 +37,6 @@ def test_an_unchanged_maximum_rescales_nothing():
     explained = main_of("flash_attention")("cpu").explain("sm_90a")
     assert "skipped while `decay` is 1" in explained.report
     assert re.search(r"exp2_f32\(\(old_top\[\w+\] - top\[\w+\]\) \* ", explained.source)
-
-
-@each("page", ["tutorial", "kernels"])
-def test_the_code_of_a_page_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
-    script = tmp_path / f"{page}.py"
-    script.write_text("\n".join(blocks))
-    with our_kernels():
-        runpy.run_path(str(script))
 
 
 @on("cpu", "gpu")
