@@ -485,7 +485,7 @@ def allocates_a_result(x, y, n):
 def test_errors_name_the_line_and_the_fault(body, message):
     with pytest.raises(T.TraceError, match=message) as error:
         trace(body)
-    line = int(re.match(r"tests/language/test_tracer\.py:(\d+): ", str(error.value))[1])
+    line = int(re.match(r"language/test_tracer\.py:(\d+): ", str(error.value))[1])
     assert "# here" in Path(__file__).read_text().splitlines()[line - 1]
 
 
