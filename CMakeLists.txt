@@ -57,19 +57,17 @@ add_custom_command(
 
 file(GLOB programs CONFIGURE_DEPENDS kernels/*.py)
 file(GLOB tracer CONFIGURE_DEPENDS tilelang_torch/language/*.py)
+list(TRANSFORM programs REPLACE ".*/(.*)\\.py$" "${PROJECT_BINARY_DIR}/generated/kernels/\\1.h"
+     OUTPUT_VARIABLE program_headers)
 add_custom_command(
-  OUTPUT embedded_programs.cpp
-  COMMAND "${CMAKE_COMMAND}" -E rm -rf programs
-  COMMAND "${CMAKE_COMMAND}" -E make_directory programs
+  OUTPUT ${program_headers}
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tilelang_torch/language/trace_kernels.py"
-          programs ${programs}
-  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/embed.py" embedded_program
-          embedded_programs.cpp programs "*.tile"
-  DEPENDS cmake/embed.py ${programs} ${tracer}
+          generated/kernels ${programs}
+  DEPENDS ${programs} ${tracer}
   VERBATIM)
 
 file(GLOB_RECURSE core_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cpp csrc/*.h)
-list(FILTER core_files EXCLUDE REGEX "^csrc/(ops|python)/")
+list(FILTER core_files EXCLUDE REGEX "/(ops|python)/")
 add_custom_command(
   OUTPUT source_digest.cpp
   COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/digest.py" source_digest.cpp
@@ -81,14 +79,14 @@ add_custom_command(
 
 set(core_sources ${core_files})
 list(FILTER core_sources EXCLUDE REGEX "\\.h$|/prelude/")
-add_library(core STATIC ${core_sources} embedded_preludes.cpp embedded_programs.cpp
+add_library(core STATIC ${core_sources} embedded_preludes.cpp ${program_headers}
                         source_digest.cpp)
 if(CMAKE_BUILD_TYPE STREQUAL Release)
   # These run once for each key, beside a vendor's compiler. -O2 builds them a third more slowly.
   list(FILTER core_sources INCLUDE REGEX "^csrc/(backends|emit|lowering|passes|schedule)/")
   set_source_files_properties(${core_sources} PROPERTIES COMPILE_OPTIONS -O1)
 endif()
-target_include_directories(core PUBLIC csrc)
+target_include_directories(core PUBLIC csrc "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)

@@ -26,13 +26,13 @@ find_python_package(pybind11_dir pybind11)
 
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(tilelang_core SHARED "${PROJECT_BINARY_DIR}/empty.cpp")
-target_include_directories(tilelang_core PUBLIC csrc)
+target_include_directories(tilelang_core PUBLIC csrc "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(tilelang_core PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,core>")
 target_link_options(tilelang_core PRIVATE LINKER:-Bsymbolic-functions)
 
 # It has no path to libtorch_cpu.so: whoever loads it has loaded their own PyTorch first.
-file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
-add_library(tilelang_ops SHARED ${ops_sources})
+file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/families/*/ops/*.cpp)
+add_library(tilelang_ops SHARED ${ops_sources} ${program_headers})
 target_include_directories(tilelang_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(tilelang_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 set_target_properties(tilelang_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)  # As torch::stable is.

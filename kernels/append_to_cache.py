@@ -28,7 +28,7 @@ head_size, value_size, pairs = T.const("head_size, value_size, pairs")
 tokens, positions = T.dynamic("tokens, positions")
 
 Queries = T.StridedTensor((batch, heads, q_length, head_size), dtype=dtype)
-Angles = T.StridedTensor((positions, pairs), dtype=angle_dtype)
+Angles = T.Optional[T.StridedTensor((positions, pairs), dtype=angle_dtype)]
 
 
 @T.macro
@@ -106,7 +106,7 @@ def append_to_cache(
     items: one_each("items"),
     pages: Pages,
     q: Queries,
-    turned_q: Queries,
+    turned_q: T.Optional[Queries],
     cosines: Angles,
     sines: Angles,
     pads: one_each("pads"),

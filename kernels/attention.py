@@ -13,25 +13,23 @@ from scores import (
     RowValues,
     Rules,
     Seed,
-    Slopes,
     Tile,
     Values,
-    apply_rules,
+    apply_masks,
     block_k,
     block_m,
     block_n,
     block_v,
+    change_scores,
     dtype,
     fuses_shift,
     has_dropout,
-    has_window,
     in_base_two,
     is_kept,
     key_steps,
     late_scale,
     route_type,
     rows_are_heads,
-    scale_and_cap,
     sink_dtype,
     stages,
     threads,
@@ -60,8 +58,10 @@ import tilelang_torch.language as T
 # With too few queries to fill the device, the keys are split among this many blocks at most.
 MOST_SPLITS = 64
 
-is_split, has_sinks, checks_cache = T.const("is_split, has_sinks, checks_cache", "bool")
+is_split, checks_cache = T.const("is_split, checks_cache", "bool")
 planes, splits = T.dynamic("planes, splits")
+SplitTotals = T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32)
+SplitRows = T.StridedTensor((planes, splits, q_length), (None, None, 1), T.float32)
 
 
 def share_of(first: Any, end: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
@@ -136,7 +136,7 @@ def exponentiate(
 def check_step(cache: Cache, item: Any, head: Any, appended: Any, pads: Any, rules: Rules) -> None:
     """A sequence's heads share the work."""
     tokens = 1 if rows_are_heads else q_length
-    used = tokens + rules.window_left if has_window else cache.capacity
+    used = tokens + rules.reach if rules.has_window else cache.capacity
     check_cache(cache, item, appended, pads, used, head, heads)
 
 
@@ -151,11 +151,10 @@ def flash_attn(
     maxima: RowValues,
     sums: RowValues,
     route: route_type("route"),
-    split_totals: T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32),
-    split_maxima: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
-    split_sums: T.StridedTensor((planes, splits, q_length), dtype=T.float32),
-    alibi_slopes: Slopes,
-    sinks: T.StridedTensor((1, heads, q_length), dtype=sink_dtype),
+    split_totals: T.Workspace[SplitTotals, is_split],
+    split_maxima: T.Workspace[SplitRows, is_split],
+    split_sums: T.Workspace[SplitRows, is_split],
+    sinks: T.Optional[T.StridedTensor((1, heads, q_length), dtype=sink_dtype)],
     plan: plan_type("plan"),
     pages: Pages,
     lengths: one_each("lengths"),
@@ -166,15 +165,14 @@ def flash_attn(
     drop_below: T.int32,
     kept_gain: T.float32,
     slack: T.float32,
-    window_left: T.int32,
-    window_right: T.int32,
-    softcap: T.float32,
     appended: T.int32,
+    window_start: T.Function,
+    window_end: T.Function,
+    change_score: T.Function,
 ) -> None:
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
-    rules = Rules(
-        mask, seed, scale, drop_below, kept_gain, window_left, window_right, softcap, alibi_slopes
-    )
+    rules = Rules(mask, seed, scale, drop_below, kept_gain, window_start, window_end, change_score)
+    has_sinks = T.is_given(sinks)
     cache = Cache(lengths, items, pages)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
     pieces = splits if is_split else 1
@@ -196,7 +194,7 @@ def flash_attn(
         sequence, head_part, block = find_tile((x, y, item), heads * parts, plan, diagonal)
         queries = sequence.queries
         tokens = 1 if rows_are_heads else queries.length
-        reach = window_left if has_window else cache.capacity
+        reach = rules.reach if rules.has_window else cache.capacity
         sequence = find_keys(sequence, cache, appended, pads, tokens, reach)
         head, first_column = head_part // parts, head_part % parts * block_v
         kv_head = head // (heads // kv_heads)
@@ -215,8 +213,8 @@ def flash_attn(
             tile = Tile(sequence, head, first_row, number * block_n, (block_m, block_n))
             load_keys(k, sequence, pages, kv_head, tile.first_key, k_tile)
             T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
-            scale_and_cap(scores, rules)
-            apply_rules(scores, tile, is_masked, rules)
+            change_scores(scores, tile, rules)
+            apply_masks(scores, tile, is_masked, rules)
 
             exponentiate(scores, row_max, limit, fused, factor, slack, rules)
             for i in T.Parallel(block_m):

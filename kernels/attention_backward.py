@@ -24,18 +24,18 @@ from scores import (
     RowValues,
     Rules,
     Seed,
-    Slopes,
     Tile,
     Values,
-    apply_rules,
+    apply_masks,
     block_k,
     block_m,
     block_n,
     block_v,
+    change_scores,
+    corner_distance,
     dtype,
     fuses_shift,
     has_dropout,
-    has_softcap,
     head_size,
     in_base_two,
     is_kept,
@@ -43,7 +43,7 @@ from scores import (
     mask_dtype,
     query_steps,
     route_type,
-    scale_and_cap,
+    score_arguments,
     stages,
     threads,
     visit,
@@ -67,25 +67,33 @@ from sequences import (
 
 import tilelang_torch.language as T
 
-sums_dq, mask_grad, one_mask_row, has_d_sums = T.const(
-    "sums_dq, mask_grad, one_mask_row, has_d_sums", "bool"
-)
+sums_dq, one_mask_row, has_d_sums = T.const("sums_dq, one_mask_row, has_d_sums", "bool")
 workspace_length = T.if_then_else(is_packed, T.dynamic("padded_length"), q_length)
 mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
 )
 
-# What is kept for each query. In one float, a large shift would round the logarithm away, so only
-# a small one joins it. ANY_SHIFT is zero where that leaves no shift among ROWS neighbours.
+# The first kernel keeps four numbers for each query. From the first two, a weight is
+#
+#     exp2((score - SHIFT) * gain - LOG_SUM)
+#
+# The forward's shift is usually small, and is then added into LOG_SUM, which saves a subtraction
+# for each score. A large one would round LOG_SUM's digits away, so it stays in SHIFT. ANY_SHIFT is
+# zero if all of ROWS neighbouring queries have a SHIFT of zero, so that a tile can skip that step.
+# DELTA is rowsum(dO * O).
 SHIFT, LOG_SUM, DELTA, ANY_SHIFT, STATISTICS = range(5)
 
 # The rows that one block of the element-wise kernels takes.
 ROWS = 32
 MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
 
-# A row's only weight has no slope. After dropout's gain, the rounded output would give it one.
-# If it is dropped, the output holds only the faint rest of the row, whose slope it must balance.
+# Where one key has all of a row's weight, dP equals rowsum(dO * O), and dS is zero. Dropout's gain
+# makes O round, which would leave a false dS. So a kept weight above this gets a dS of zero.
 SOLE_WEIGHT = 1 - 2**-14
+
+Statistics = T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32)
+SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
+MaskGradient = T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype)
 
 Statistic = Callable[[int, Any], Any]
 
@@ -94,8 +102,9 @@ Statistic = Callable[[int, Any], Any]
 def workspace_start(sequence: Sequence, overhang: Any) -> Any:
     """Where a sequence's rows start in the workspaces.
 
-    Packed ones stand apart there, on whole vectors, so that tiles need no ends of their own: each
-    has at least `overhang` blank rows after it.
+    A packed sequence's last tile reaches past its end. In the workspaces each sequence therefore
+    starts on a multiple of ROWS and has at least `overhang` blank rows after it, so that whole
+    tiles can be read and added to with no check of their rows.
     """
     spread = sequence.queries.start + (sequence.number + 1) * (overhang + 2 * ROWS)
     return T.max(spread, 0) // ROWS * ROWS if is_packed else 0
@@ -109,34 +118,44 @@ def differentiate(
     is_masked: Any,
     statistic: Statistic,
     rules: Rules,
-    through_cap: Any = has_softcap,
+    is_for_mask: bool = False,
     is_summed: Any = False,
 ) -> None:
     """Turns products into the weights that met V, and `slopes` from dP into dS.
 
-    A mask is added after the cap, so its gradient does not go `through_cap`. Where a row
+    A mask is added after the score options, so its gradient does not go through them. Where a row
     `is_summed`, its weights are left as they were before dropout.
     """
     queries, _ = tile.query_and_key(*tile.shape)
     flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
     is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
-    # Read while the gemms still run.
+    # This comes first, so that its loads overlap the gemms that are still running.
     has_shifts = not (fuses_shift and is_covered) or sum(flags) != 0
     key = rules.seed[0]
 
     def dropout_gain(i: Any, j: Any) -> Any:
         return T.if_then_else(is_kept(tile, i, j, key, rules), rules.kept_gain, 0.0)
 
-    scale_and_cap(scores, rules)
-    if through_cap:  # Now, since the capped scores are not kept.
-        inverse = 1 / rules.softcap
+    # The options' slope depends on the products, which the next step overwrites. So it goes onto
+    # dP - DELTA here, and the weight later.
+    is_chained = not is_for_mask and T.is_given(rules.change_score)
+    if is_chained:
+        corner = corner_distance(tile)
+        changed = T.alloc_fragment(tile.shape, T.float32)
+        for i, j in T.Parallel(*tile.shape):  # Apart, so that it overlaps the gemm for dP.
+            changed[i, j] = rules.change_score(*score_arguments(scores, tile, corner, i, j, rules))
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
             if has_dropout:
                 slopes[i, j] *= dropout_gain(i, j)
-            tanh = scores[i, j] * inverse
-            slopes[i, j] = (slopes[i, j] - statistic(DELTA, query)) * (1 - tanh * tanh)
-    apply_rules(scores, tile, is_masked, rules)
+            slope = T.derivative(rules.change_score)(
+                *score_arguments(scores, tile, corner, i, j, rules)
+            )
+            slopes[i, j] = (slopes[i, j] - statistic(DELTA, query)) * slope
+            scores[i, j] = changed[i, j]
+    else:
+        change_scores(scores, tile, rules)
+    apply_masks(scores, tile, is_masked, rules)
     if has_shifts:
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
@@ -146,12 +165,12 @@ def differentiate(
         scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
         if has_dropout:
             gain = dropout_gain(i, j)
-            excess = slopes[i, j] if through_cap else slopes[i, j] * gain - statistic(DELTA, query)
+            excess = slopes[i, j] if is_chained else slopes[i, j] * gain - statistic(DELTA, query)
             is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
             slopes[i, j] = 0.0 if is_sole and gain != 0 and not is_summed else scores[i, j] * excess
             scores[i, j] *= 1.0 if is_summed else gain
         else:
-            excess = slopes[i, j] if through_cap else slopes[i, j] - statistic(DELTA, query)
+            excess = slopes[i, j] if is_chained else slopes[i, j] - statistic(DELTA, query)
             slopes[i, j] = scores[i, j] * excess
 
 
@@ -181,13 +200,12 @@ def flash_attn_backward(
     dq: Queries,
     dk: Keys,
     dv: Values,
-    d_mask: T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype),
-    statistics: T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32),
-    dq_sum: T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32),
+    d_mask: T.Optional[MaskGradient],
+    statistics: T.Workspace[Statistics],
+    dq_sum: T.Workspace[SumOfDq, sums_dq],
     query_route: route_type("query_route"),
     key_route: route_type("key_route"),
-    d_sums: RowValues,
-    alibi_slopes: Slopes,
+    d_sums: T.Optional[RowValues],
     row_plan: plan_type("row_plan"),
     key_plan: plan_type("key_plan"),
     query_plan: plan_type("query_plan"),
@@ -195,14 +213,12 @@ def flash_attn_backward(
     diagonal: T.int32,
     drop_below: T.int32,
     kept_gain: T.float32,
-    window_left: T.int32,
-    window_right: T.int32,
-    softcap: T.float32,
     overhang: T.int32,
+    window_start: T.Function,
+    window_end: T.Function,
+    change_score: T.Function,
 ) -> None:
-    rules = Rules(
-        mask, seed, scale, drop_below, kept_gain, window_left, window_right, softcap, alibi_slopes
-    )
+    rules = Rules(mask, seed, scale, drop_below, kept_gain, window_start, window_end, change_score)
     rows_grid = grid_of(q_length, ROWS, heads, row_plan)
 
     # Each query's statistics.
@@ -339,7 +355,7 @@ def flash_attn_backward(
             store(total, dq, sequence.queries, head, first_row, 0)
 
     # dMask. A block owns a tile of it, and sums dS over everything that the mask is broadcast to.
-    if mask_grad:
+    if T.is_given(d_mask):
         planes = mask_batch * mask_heads
         grid = T.ceildiv(mask_columns, block_m), T.ceildiv(mask_rows, block_m), planes
         with T.Kernel(*grid, threads=threads, name="mask") as (column, row, plane):
@@ -379,7 +395,7 @@ def flash_attn_backward(
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
                     T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
                     statistic = reader(statistics, tile)
-                    differentiate(scores, slopes, tile, True, statistic, rules, False, sums_rows)
+                    differentiate(scores, slopes, tile, True, statistic, rules, True, sums_rows)
                     if sums_rows:
                         T.reduce_sum(slopes, row_slope, dim=1, clear=False)
                         T.reduce_sum(scores, share, dim=1, clear=False)

@@ -1,9 +1,8 @@
 """What a matrix product's sums go through on their way out:
 
-activation(sums * scale_a * scale_b + bias) * (up_sums + up_bias) + residual
+gate(activation(sums * scale_a * scale_b + bias), up_sums + up_bias) + residual
 """
 
-import math
 from dataclasses import dataclass
 from operator import add, mul
 from typing import Any
@@ -12,17 +11,14 @@ import tilelang_torch.language as T
 
 # How an operand varies over the result. A constant one counts as varying by row.
 ABSENT, BY_ROW, BY_COLUMN, BY_ELEMENT = range(4)
-IDENTITY, RELU, GELU, GELU_TANH, SILU = range(5)
 
-activation = T.const("activation")
-is_gated, saves_products = T.const("is_gated, saves_products", "bool")
 bias_form, up_bias_form, residual_form = T.const("bias_form, up_bias_form, residual_form")
 scale_a_form, scale_b_form = T.const("scale_a_form, scale_b_form")
 
 
 @dataclass
 class Epilogue:
-    """The tensors, each of the result's shape."""
+    """The tensors, each of the result's shape, and the functions."""
 
     scale_a: Any
     scale_b: Any
@@ -32,16 +28,13 @@ class Epilogue:
     product: Any
     up_product: Any
     out: Any
+    activation: Any
+    gate: Any
 
 
-def activated(x: Any) -> Any:
-    inner = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
-    gate = T.if_then_else(
-        activation == GELU,
-        0.5 + 0.5 * T.erf(x * math.sqrt(0.5)),
-        T.sigmoid(T.if_then_else(activation == GELU_TANH, inner, x)),
-    )
-    return T.if_then_else(activation == RELU, T.if_then_else(x < 0, 0.0, x), x * gate)
+@T.function
+def multiply(x: Any, up: Any) -> Any:
+    return x * up
 
 
 @T.macro
@@ -71,16 +64,16 @@ def finish(total: Any, up_total: Any, tensors: Epilogue, corner: Any) -> None:
     combine(total, mul, tensors.scale_b, scale_b_form, corner)
     combine(total, mul, tensors.scale_a, scale_a_form, corner)
     combine(total, add, tensors.bias, bias_form, corner)
-    if saves_products:
+    if T.is_given(tensors.product):
         T.copy(total, tensors.product[corner])
-    if activation != IDENTITY:
+    if T.is_given(tensors.activation):
         for i, j in T.Parallel(*total.shape):
-            total[i, j] = activated(total[i, j])
-    if is_gated:
+            total[i, j] = tensors.activation(total[i, j])
+    if T.is_given(tensors.gate):
         combine(up_total, add, tensors.up_bias, up_bias_form, corner)
-        if saves_products:
+        if T.is_given(tensors.up_product):
             T.copy(up_total, tensors.up_product[corner])
         for i, j in T.Parallel(*total.shape):
-            total[i, j] *= up_total[i, j]
+            total[i, j] = tensors.gate(total[i, j], up_total[i, j])
     combine(total, add, tensors.residual, residual_form, corner)
     T.copy(total, tensors.out[corner])

@@ -2,19 +2,20 @@
 
 from typing import Any
 
-from epilogue import Epilogue, finish, is_gated
+from epilogue import Epilogue, finish
 
 import tilelang_torch.language as T
 
 dtype, bias_dtype, out_dtype = T.const("dtype, bias_dtype, out_dtype", "type")
 is_split, promotes = T.const("is_split, promotes", "bool")
-block_m, block_n, block_k, threads, stages = T.const("block_m, block_n, block_k, threads, stages")
+block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
+threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
 batch, m, n, k, splits = T.dynamic("batch, m, n, k, splits")
 
 Right = T.StridedTensor((batch, k, n), dtype=dtype)
 Result = T.StridedTensor((batch, m, n), dtype=out_dtype)
-Bias = T.StridedTensor((batch, m, n), dtype=bias_dtype)
-Scale = T.StridedTensor((batch, m, n), dtype=T.float32)
+Bias = T.Optional[T.StridedTensor((batch, m, n), dtype=bias_dtype)]
+Scale = T.Optional[T.StridedTensor((batch, m, n), dtype=T.float32)]
 Partials = T.StridedTensor((batch, splits, m, n), dtype=T.float32)
 
 # What one block adds up, when k is split, and how many parts it loads at once.
@@ -39,18 +40,23 @@ def gemm(
     b: Right,
     bias: Bias,
     out: Result,
-    partials: Partials,
-    up_partials: Partials,
-    residual: Result,
-    product: Result,
-    up: Right,
+    partials: T.Workspace[Partials, is_split],
+    up_partials: T.Workspace[Partials, is_split & T.const("has_up", "bool")],
+    residual: T.Optional[Result],
+    product: T.Optional[Result],
+    up: T.Optional[Right],
     up_bias: Bias,
-    up_product: Result,
+    up_product: T.Optional[Result],
     scale_a: Scale,
     scale_b: Scale,
+    activation: T.Function,
+    gate: T.Function,
 ) -> None:
     """A transposed operand is one with other strides, and a broadcast one has a stride of zero."""
-    epilogue = Epilogue(scale_a, scale_b, bias, up_bias, residual, product, up_product, out)
+    is_gated = T.is_given(up)
+    epilogue = Epilogue(
+        scale_a, scale_b, bias, up_bias, residual, product, up_product, out, activation, gate
+    )
     pieces = splits if is_split else 1
     tiles = T.ceildiv(n, block_n), T.ceildiv(m, block_m)
     with T.Kernel(*tiles, batch * pieces, threads=threads) as (tile_n, tile_m, item_split):

@@ -14,7 +14,7 @@ HIDDEN, MASKED, UNTOUCHED = -1, 0, 1
 @T.prim_func
 def plan_mask(
     mask: T.StridedTensor((batch, heads, rows, columns), dtype=mask_dtype),
-    kinds: T.Tensor((batch, heads, blocks, tiles), T.int32),
+    kinds: T.Workspace[T.Tensor((batch, heads, blocks, tiles), T.int32)],
     route: T.Tensor((batch, heads, blocks, stops), T.int32),
 ) -> None:
     """A block's route is a count, then twice each visible tile's number, plus 1 if it is masked."""

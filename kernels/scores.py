@@ -1,9 +1,9 @@
 """What attention's forward and backward share: from products q . k to weights.
 
 A weight is exp2((score - shift) * gain), where the shift is near the row's largest score. With a
-positive scale, no cap and nothing to add, the scale commutes with that maximum and joins the gain.
-Otherwise scores are scaled first. The shift comes off before the gain goes on, so that huge scores,
-and masks as low as the lowest float32, stay exact.
+positive scale, no score option and no mask to add, the scale commutes with that maximum and joins
+the gain. Otherwise scores are scaled first. The shift comes off before the gain goes on, so that
+huge scores, and masks as low as the lowest float32, stay exact.
 """
 
 import math
@@ -22,15 +22,14 @@ LOG2_E = math.log2(math.e)
 SMALL_SHIFT = 256.0
 
 dtype, mask_dtype, sink_dtype = T.const("dtype, mask_dtype, sink_dtype", "type")
-causal, has_mask, has_dropout, late_scale, fuses_shift = T.const(
-    "causal, has_mask, has_dropout, late_scale, fuses_shift", "bool"
-)
-has_window, has_softcap, has_alibi = T.const("has_window, has_softcap, has_alibi", "bool")
+causal, has_dropout = T.const("causal, has_dropout", "bool")
+late_scale, fuses_shift = T.const("late_scale, fuses_shift", "bool")
 # A tile's rows are one token's heads, which share their keys. Each has its own slope and sink.
 rows_are_heads = T.const("rows_are_heads", "bool")
-head_size, value_size = T.const("head_size, value_size")
-block_m, block_n, block_k, block_v = T.const("block_m, block_n, block_k, block_v")
-threads, stages = T.const("threads, stages")
+# The blocks' columns are the sizes rounded up, or the share of the values that one block takes.
+head_size, value_size, block_k, block_v = T.const("head_size, value_size, block_k, block_v")
+block_m, block_n = (T.knob(name, range(1, 1025)) for name in ("block_m", "block_n"))
+threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
 seeds = T.dynamic("seeds")
 
 Queries = T.StridedTensor((batch, heads, q_length, head_size), dtype=dtype)
@@ -38,16 +37,14 @@ Keys = T.StridedTensor((kv_batch, kv_heads, kv_length, head_size), dtype=dtype)
 Values = T.StridedTensor((kv_batch, kv_heads, kv_length, value_size), dtype=dtype)
 Outputs = T.StridedTensor((batch, heads, q_length, value_size), dtype=dtype)
 RowValues = T.StridedTensor((batch, heads, q_length), dtype=T.float32)
-Mask = T.StridedTensor((batch, heads, q_length, kv_length), dtype=mask_dtype)
-Slopes = T.StridedTensor((T.dynamic("sloped_sequences"), heads, q_length), dtype=T.float32)
-Seed = T.Tensor((seeds,), T.int64)
+Mask = T.Optional[T.StridedTensor((batch, heads, q_length, kv_length), dtype=mask_dtype)]
+Seed = T.Optional[T.Tensor((seeds,), T.int64)]
 
 
 def route_type(name: str) -> Any:
     """The tiles that each block must visit under a mask. See plan_mask.py."""
-    return T.StridedTensor(
-        (batch, heads, *T.dynamic(f"{name}_blocks, {name}_stops")), dtype=T.int32
-    )
+    shape = batch, heads, *T.dynamic(f"{name}_blocks, {name}_stops")
+    return T.Optional[T.StridedTensor(shape, dtype=T.int32)]
 
 
 @dataclass
@@ -59,18 +56,28 @@ class Rules:
     scale: Any
     drop_below: Any  # Out of 65,536.
     kept_gain: Any  # On the weights that dropout spares.
-    window_left: Any  # The keys that a query sees before its own place, under `has_window`.
-    window_right: Any  # Those after it, if the call is also `causal`.
-    softcap: Any
-    alibi_slopes: Any
+    first_key: Any  # From a query's place to the first key that it sees, if there is a window,
+    last_key: Any  # and to the last, if the call is `causal`.
+    change_score: Any
 
-    def first_key(self, place: Any) -> Any:
-        """That a query at `place` sees, under `has_window`."""
-        return place - self.window_left
+    @property
+    def has_window(self) -> Any:
+        return T.is_given(self.first_key)
 
-    def last_key(self, place: Any) -> Any:
-        """That it sees under `causal`."""
-        return place + T.if_then_else(has_window, self.window_right, 0)
+    @property
+    def reach(self) -> Any:
+        """The keys of its window that a query sees before its own place."""
+        return -self.first_key(0)
+
+
+@T.function
+def window_left(place: Any, keys: T.int32) -> Any:
+    return place - keys
+
+
+@T.function
+def window_right(place: Any, keys: T.int32) -> Any:
+    return place + keys
 
 
 @dataclass
@@ -96,7 +103,7 @@ def place_of(query: Any, sequence: Sequence) -> Any:
 @T.macro
 def visit(route: Any, item: Any, head: Any, block: Any, step: Any) -> Any:
     """The tile of a block's step, and whether the mask changes any of its scores."""
-    stop = T.max(route[item, head, block, 1 + step], 0) if has_mask else 2 * step
+    stop = T.max(route[item, head, block, 1 + step], 0) if T.is_given(route) else 2 * step
     return stop // 2, stop % 2 == 1
 
 
@@ -105,8 +112,8 @@ def steps_over(first: Any, end: Any, route: Any, item: Any, head: Any, block: An
     """A range of steps that visits every visible tile from `first` up to `end`."""
     stops = route[item, head, block, 0]
     left_out = route.shape[3] - 1 - stops
-    first_step = T.max(first - left_out, 0) if has_mask else first
-    return first_step, T.min(end, stops) if has_mask else end
+    first_step = T.max(first - left_out, 0) if T.is_given(route) else first
+    return first_step, T.min(end, stops) if T.is_given(route) else end
 
 
 @T.macro
@@ -120,7 +127,7 @@ def key_steps(
     before = T.clamp(rules.first_key(place_of(block * shape[0], sequence)), 0, keys)
     tiles = before // shape[1], T.ceildiv(keys, shape[1])
     first, end = steps_over(*tiles, route, sequence.number, head, block)
-    return first if has_window else 0, end
+    return first if rules.has_window else 0, end
 
 
 @T.macro
@@ -131,40 +138,40 @@ def query_steps(
     length, place = sequence.queries.length, place_of(0, sequence)
     before = T.max(block * shape[0] - rules.last_key(place), 0) if causal else 0
     after = (block + 1) * shape[0] - rules.first_key(place)
-    queries = T.clamp(after, 0, length) if has_window else length
+    queries = T.clamp(after, 0, length) if rules.has_window else length
     tiles = before // shape[1], T.ceildiv(queries, shape[1])
     return steps_over(*tiles, route, sequence.number, head, block)
 
 
+def corner_distance(tile: Tile) -> Any:
+    return T.float32(place_of(tile.first_query, tile.sequence) - tile.first_key)
+
+
+def score_arguments(scores: Any, tile: Tile, corner: Any, i: Any, j: Any, rules: Rules) -> Any:
+    """What the functions of score_options.py take. `corner` is the tile's `corner_distance`."""
+    query, key = tile.query_and_key(i, j)
+    distance = corner + (T.if_then_else(rows_are_heads, 0, query) - key)
+    row = T.if_then_else(rows_are_heads, tile.first_query + query, 0)
+    return scores[i, j] * rules.scale, distance, tile.sequence.number, tile.head, row
+
+
 @T.macro
-def scale_and_cap(scores: Any, rules: Rules) -> None:
-    if has_softcap:
-        gain = rules.scale / rules.softcap
-        for i, j in T.Parallel(*scores.shape):
-            scores[i, j] = rules.softcap * T.tanh(scores[i, j] * gain)
+def change_scores(scores: Any, tile: Tile, rules: Rules) -> None:
+    """Applies the scale, unless that comes late, and the score options."""
+    if T.is_given(rules.change_score):
+        corner = corner_distance(tile)
+        for i, j in T.Parallel(*tile.shape):
+            scores[i, j] = rules.change_score(*score_arguments(scores, tile, corner, i, j, rules))
     elif not late_scale:
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] *= rules.scale
 
 
 @T.macro
-def add_alibi(scores: Any, tile: Tile, rules: Rules) -> None:
-    slopes, head = rules.alibi_slopes, (tile.sequence.number, tile.head)
-    head_slope = slopes[(*head, 0)]
-    corner = T.float32(place_of(tile.first_query, tile.sequence) - tile.first_key)
-    for i, j in T.Parallel(*tile.shape):
-        query, key = tile.query_and_key(i, j)
-        slope = slopes[(*head, tile.first_query + query)] if rows_are_heads else head_slope
-        scores[i, j] -= slope * T.abs(corner + ((0 if rows_are_heads else query) - key))
-
-
-@T.macro
-def apply_rules(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
-    """Adds to a tile of scores, after `scale_and_cap`. Those that are hidden become -inf."""
+def apply_masks(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
+    """Adds to a tile of scores, after `change_scores`. Those that are hidden become -inf."""
     sequence = tile.sequence
-    if has_alibi:
-        add_alibi(scores, tile, rules)
-    if has_mask and is_masked:
+    if T.is_given(rules.mask) and is_masked:
         mask_tile = T.alloc_fragment(tile.query_and_key(*tile.shape), mask_dtype)
         T.copy(rules.mask[sequence.number, tile.head, tile.first_query, tile.first_key], mask_tile)
         for i, j in T.Parallel(*tile.shape):
@@ -173,7 +180,7 @@ def apply_rules(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
                 scores[i, j] = scores[i, j] if entry else -T.infinity(T.float32)
             else:
                 scores[i, j] += entry
-    if has_window:
+    if rules.has_window:
         for i, j in T.Parallel(*tile.shape):
             query, key = tile.query_and_key(i, j)
             if tile.first_key + key < rules.first_key(place_of(tile.first_query + query, sequence)):

@@ -28,16 +28,16 @@ kv_batch = T.if_then_else(is_cached | is_paged, cache_items, batch)
 FIELDS = 7  # Of a slot of a plan: those that `find_tile` reads.
 
 paged_sequences, most_pages = T.dynamic("paged_sequences, most_pages")
-Pages = T.StridedTensor((paged_sequences, most_pages), dtype=T.int32)
+Pages = T.Optional[T.StridedTensor((paged_sequences, most_pages), dtype=T.int32)]
 
 
 def plan_type(name: str) -> Any:
-    return T.Tensor((T.dynamic(f"{name}_slots"), FIELDS), T.int32)
+    return T.Optional[T.Tensor((T.dynamic(f"{name}_slots"), FIELDS), T.int32)]
 
 
 def one_each(name: str) -> Any:
     """An integer for each sequence. If the tensor is absent, it is empty and reads as zeros."""
-    return T.StridedTensor((T.dynamic(f"{name}_count"),), dtype=T.int32)
+    return T.Optional[T.StridedTensor((T.dynamic(f"{name}_count"),), dtype=T.int32)]
 
 
 @dataclass

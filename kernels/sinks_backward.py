@@ -12,7 +12,6 @@ import tilelang_torch.language as T
 ROWS = 32
 CHUNK = 256  # The shares that a block adds up in a step.
 
-has_d_sums = T.const("has_d_sums", "bool")
 share_count = T.dynamic("share_count")
 Sinks = T.StridedTensor((heads,), dtype=sink_dtype)
 
@@ -23,10 +22,10 @@ def sinks_backward(
     d_out: Outputs,
     maxima: RowValues,
     sums: RowValues,
-    d_sums: RowValues,
+    d_sums: T.Optional[RowValues],
     sinks: Sinks,
     d_sinks: Sinks,
-    shares: T.Tensor((heads, share_count), T.float32),
+    shares: T.Workspace[T.Tensor((heads, share_count), T.float32)],
     unit: T.float32,
 ) -> None:
     """`unit` is what the maxima lack of their scale."""
@@ -44,7 +43,7 @@ def sinks_backward(
         for i in T.Parallel(ROWS):
             row = item, head, block * ROWS + i
             weight = T.exp((sinks[head] / unit - maxima[row]) * unit) / sums[row]
-            d_log_sum = d_sums[row] * sums[row] if has_d_sums else 0.0
+            d_log_sum = d_sums[row] * sums[row] if T.is_given(d_sums) else 0.0
             delta[i] = 0.0 if sums[row] == 0 else weight * (d_log_sum - delta[i])
         T.reduce_sum(delta, total, dim=0)
         T.copy(total, shares[head, item * blocks + block])

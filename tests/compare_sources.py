@@ -89,8 +89,9 @@ def sources_for(target):
         yield f"random {seed}", lambda seed=seed: [source_of(draw_program(seed), target)]
 
 
-def with_sorted_parameters(source):
-    """Their order is the launcher's business, and changes no instruction."""
+def comparable(source):
+    """Neither the order of parameters nor the program's line numbers change an instruction."""
+    source = re.sub(r"(?m)^ *// \S+:\d+\n", "", source)
     return PARAMETERS.sub(lambda found: ",\n".join(sorted(found[0].split(",\n"))), source)
 
 
@@ -101,7 +102,7 @@ def write(folder):
         for name, generate in sources_for(target):
             if target in MAIN_TARGETS or "flagship" in name:
                 try:
-                    text = "\n".join(map(with_sorted_parameters, generate()))
+                    text = "\n".join(map(comparable, generate()))
                 except RuntimeError as refusal:
                     text = f"{refusal}\n"
                 (folder / target / "_".join(name.split())).write_text(text)

@@ -265,8 +265,7 @@ class Attention:
         call.setdefault("mask_grad", False)
         runner.check(flash_attn_backward, **call, deterministic=self.backward == "deterministic")
         if call["sinks"] is not None:
-            names = "q", "attn_mask", "scale", "softcap", "alibi_slopes"
-            unit = unit_of_maxima(*map(call.get, names))
+            unit = unit_of_maxima(call["q"], call.get("attn_mask"), call["scale"], call)
             runner.check(flash_attn_sinks_backward, **call, unit=unit)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
@@ -186,9 +187,15 @@ def _compare_with_first(kernel: JITKernel, problem: _Problem, tolerances: Tolera
 
 class _TunedFunction(JITFunction):
     def __init__(
-        self, inner: JITFunction, configs: Configs, options: _Options, unspecialized: Sequence[str]
+        self,
+        inner: JITFunction,
+        configs: Configs | None,
+        options: _Options,
+        unspecialized: Sequence[str],
     ) -> None:
-        values = [configs] if callable(configs) else [x for each in configs for x in each.values()]
+        values = (
+            [configs] if callable(configs) else [x for each in configs or () for x in each.values()]
+        )
         watched = [value for value in values if type(value) not in PLAIN_TYPES]
         super().__init__(inner.func, inner.out_idx, inner.target, inner.debug_root_path, watched)
         self._configs, self._options, self._unspecialized = configs, options, unspecialized
@@ -199,14 +206,17 @@ class _TunedFunction(JITFunction):
         """The distinct configurations, without the values that the call gives itself."""
         own = {name: value for name, value in kwargs.items() if name in self._names}
         configs = self._configs(*args, **own) if callable(self._configs) else self._configs
+        if configs is None:
+            knobs = getattr(self.func(*args, **kwargs), "knobs", {})
+            configs = [dict(zip(knobs, x, strict=True)) for x in product(*knobs.values()) if x]
         if not configs:
-            raise ValueError("autotune got no configurations. Give a list of dictionaries.")
+            raise ValueError("autotune got no configurations. Give dictionaries, or use T.knob.")
         given = {*self._names[: len(args)], *kwargs, "pass_configs"}
         opened = ({k: v for k, v in config.items() if k not in given} for config in configs)
         return list({repr(config): config for config in opened}.values())
 
     def complete(self, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings | self._open_configs((), settings)[0]
+        return settings if self._configs is None else settings | self._open_configs((), settings)[0]
 
     def build(
         self, args: Sequence[Any], kwargs: dict[str, Any], operands: Sequence[Any]
@@ -250,15 +260,16 @@ def _remember(table: dict[Any, Any], key: object, value: object) -> None:
 def autotune(
     func: JITFunction | None = None,
     *,
-    configs: Configs,
+    configs: Configs | None = None,
     do_not_specialize: Sequence[str] | None = None,
     **options: Any,
 ) -> Any:
     """Goes above `@jit`. For each choice of the other values it keeps the fastest of `configs`.
 
     `configs` is a list of keyword arguments, or a function of the call's arguments that gives one.
-    A value that the call gives is not tuned. Calls that differ only in the arguments named in
-    `do_not_specialize` share one search. docs/kernels.md lists the `options`.
+    By default it has every combination of the function's `T.knob`s. A value that the call gives is
+    not tuned. Calls that differ only in the arguments named in `do_not_specialize` share one
+    search. docs/kernels.md lists the `options`.
     """
     checked = _Options(**options)
     if func is None:

@@ -15,6 +15,7 @@
 #include "passes/meaning/read_first.h"
 #include "passes/meaning/settle_atomics.h"
 #include "passes/meaning/spread_threads.h"
+#include "passes/savings/hoist_loads.h"
 #include "passes/savings/start_sums.h"
 
 namespace tlt {
@@ -28,6 +29,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.run("spread_threads", spread_threads);
   pipeline.run("settle_atomics", settle_atomics);
   pipeline.run("order_steps", order_steps);
+  pipeline.optimize("hoist_loads", hoist_loads);
   pipeline.optimize("start_sums", start_sums);
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:
@@ -44,7 +46,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
 ProgramPlan compile_program(std::string_view ir, const Specialization& specialization,
                             const Target& target, const PassObserver& observer) {
   ProgramPlan plan{.target = target.name, .kernels = {}, .report = {}};
-  for (Kernel& kernel : bind(parse_program(ir), specialization).kernels) {
+  for (Kernel& kernel : bind(parse_program(ir, specialization.functions), specialization).kernels) {
     verify(kernel, Level::Tile);
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/derivative.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -105,10 +106,20 @@ Expr ExprParser::operand() {
 
 Expr ExprParser::named() {
   const std::string name(tokens.peek().text);
-  const Operator* row = find_operator(name, is_function);
-  if (row != nullptr && tokens.peek(1).text == "(") {
-    tokens.next();
-    return build(row->op, exprs("(", ")"));
+  if (tokens.peek(1).text == "(") {
+    if (functions.contains(name)) return function_call();
+    if (tokens.accept("derivative")) return derivative_at();
+    if (tokens.accept("given")) {
+      tokens.expect("(");
+      if (!functions.contains(std::string(tokens.peek().text))) tokens.unexpected("a function");
+      const bool is_filled = !functions[tokens.word()].empty();
+      tokens.expect(")");
+      return boolean(is_filled);
+    }
+    if (const Operator* row = find_operator(name, is_function)) {
+      tokens.next();
+      return build(row->op, exprs("(", ")"));
+    }
   }
   if (const auto found = variables.find(name); found != variables.end()) {
     tokens.next();
@@ -122,6 +133,60 @@ Expr ExprParser::named() {
   if (name == "inf" || name == "nan") return real(tokens.real());
   if (dtype_named(name)) return type_name(dtype());
   tokens.unexpected("a declared name");
+}
+
+Expr ExprParser::function_call() {
+  const std::string name = tokens.word();
+  Exprs arguments = exprs("(", ")");
+  if (arguments.empty()) tokens.unexpected("an argument before it");
+  for (const Lexer& definition : functions.at(name)) {
+    Lexer caller = std::exchange(tokens, definition);
+    const auto outer = variables;
+    const std::vector<std::string> parameters = list("(", ")", [&] { return tokens.word(); });
+    require(parameters.size() <= arguments.size(), "a function for `", name, "` takes ",
+            parameters.size(), " arguments, but the program passes ", arguments.size());
+    for (size_t i = 0; i < parameters.size(); ++i) variables[parameters[i]] = arguments[i];
+    tokens.expect("=");
+    arguments[0] = regrouped(expr());
+    variables = outer;
+    tokens = std::move(caller);
+  }
+  return arguments[0];
+}
+
+Expr ExprParser::derivative_at() {
+  tokens.expect("(");
+  if (variables.contains(std::string(tokens.peek().text))) tokens.unexpected("an unused name");
+  const std::string name = tokens.word();
+  tokens.expect("=");
+  const Expr at = cast(expr(), DType::Float32);
+  tokens.expect(",");
+  variables[name] = variable(name, DType::Float32);
+  const Expr slope = derivative(expr(), name);
+  variables.erase(name);
+  tokens.expect(")");
+  const auto checked = [](const Expr& value) {
+    require(nodes_up_to(value, kMaxNodes + 1) <= kMaxNodes, "a derivative has more than ",
+            kMaxNodes, " parts. Differentiate the function in steps.");
+    return value;
+  };
+  return regrouped(checked(substitute(checked(slope), {{name, at}})));
+}
+
+Expr ExprParser::regrouped(const Expr& value) const {
+  const auto split = [&](const Expr& product) -> std::pair<Expr, Expr> {
+    if (product->op != Op::Multiply || product->type != DType::Float32) return {};
+    for (const size_t i : {1, 0}) {
+      if (std::ranges::includes(scalars, names_in(product.operand(i))))
+        return {product.operand(1 - i), product.operand(i)};
+    }
+    return {};
+  };
+  return rewrite(value, [&](const Expr& node) {
+    const auto [rest, factor] = split(node);
+    const auto [varying, inner_factor] = rest ? split(rest) : std::pair<Expr, Expr>();
+    return varying ? varying * (inner_factor * factor) : node;
+  });
 }
 
 Expr ExprParser::wrapper_call() {

@@ -8,6 +8,7 @@
 #include "ir/lexer.h"
 #include "ir/operators.h"
 #include "ir/program.h"
+#include "ir/visit.h"
 
 namespace tlt {
 
@@ -54,10 +55,18 @@ class ExprParser {
   Lexer tokens;
   std::map<std::string, Expr> variables;
   std::map<std::string, Buffer> buffers;
+  /// For each `function` of the program, the definitions that fill it, each at its `(`.
+  std::map<std::string, std::vector<Lexer>> functions;
+  Names scalars;
 
  private:
   Expr operand();
   Expr named();
+  Expr function_call();
+  Expr derivative_at();
+  /// Multiplies the factors that are the same for a whole launch first, which takes them out of
+  /// the loops: `(x * scale) * gain` becomes `x * (scale * gain)`.
+  [[nodiscard]] Expr regrouped(const Expr& value) const;
   Expr wrapper_call();
   Expr build(Op op, Exprs operands) const;
 

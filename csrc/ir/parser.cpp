@@ -21,17 +21,16 @@ class Parser : ExprParser {
  public:
   using ExprParser::ExprParser;
 
-  Program program() {
+  Program program(const Definitions& definitions) {
     auto signature = std::make_shared<Signature>();
     Program result{signature, {}};
     tokens.expect("program");
     signature->name = tokens.word();
     tokens.expect("{");
     while (!tokens.accept("}")) {
-      if (const auto kind = keyword<Symbol::Kind>(kSymbolKinds)) {
-        signature->symbols.push_back(symbol(*kind));
-      } else if (tokens.accept("tensor")) {
-        signature->tensors.push_back(declare_buffer(Space::Global));
+      if (parameter(*signature)) continue;
+      if (tokens.accept("function")) {
+        function(*signature, definitions);
       } else if (tokens.accept("kernel")) {
         if (result.kernels.size() == kMostKernels)
           tokens.unexpected(cat("at most ", kMostKernels, " kernels"));
@@ -41,10 +40,45 @@ class Parser : ExprParser {
       }
     }
     if (tokens.peek().kind != Token::Kind::End) tokens.unexpected("the end");
+    for (const auto& [name, text] : definitions)
+      require(functions.contains(name), "`", signature->name, "` has no function `", name, "`");
     return result;
   }
 
  private:
+  bool parameter(Signature& signature) {
+    if (const auto kind = keyword<Symbol::Kind>(kSymbolKinds)) {
+      signature.symbols.push_back(symbol(*kind));
+      if (kind == Symbol::Kind::Scalar) scalars.insert(signature.symbols.back().name);
+      return true;
+    }
+    if (!tokens.accept("tensor")) return false;
+    signature.tensors.push_back(declare_buffer(Space::Global));
+    return true;
+  }
+
+  /// Passes over a size that the program has declared already.
+  bool shared_size() {
+    if (tokens.peek().text != "dynamic" || !variables.contains(std::string(tokens.peek(1).text)))
+      return false;
+    for (int token = 0; token < 4; ++token) tokens.next();
+    return true;
+  }
+
+  /// Each definition's own parameters join the program's.
+  void function(Signature& signature, const Definitions& definitions) {
+    const std::string name = new_name();
+    std::vector<Lexer> filling;
+    for (const auto& [filled, text] : definitions) {
+      if (filled != name) continue;
+      Lexer program = std::exchange(tokens, Lexer(text));
+      while (shared_size() || parameter(signature)) {
+      }
+      filling.push_back(std::exchange(tokens, std::move(program)));
+    }
+    functions[name] = std::move(filling);
+  }
+
   template <class Enum, class Keywords>
   std::optional<Enum> keyword(const Keywords& keywords) {
     for (size_t i = 0; i < keywords.size(); ++i) {
@@ -356,11 +390,11 @@ class Parser : ExprParser {
 
 }  // namespace
 
-Program parse_program(std::string_view text) {
+Program parse_program(std::string_view text, const Definitions& definitions) {
   require(text.size() <= kLongestText, "the program has ", text.size(),
           " bytes of IR; the limit is ", kLongestText,
           ". Use loops in place of repeated statements.");
-  return Parser(text).program();
+  return Parser(text).program(definitions);
 }
 
 }  // namespace tlt

@@ -1,11 +1,26 @@
 #include "jit/call.h"
 
+#include "support/error.h"
+
 namespace tlt::jit {
+
+const Operand& Operand::required(const char* name) const {
+  invariant(is_given(), "a call lacks its tensor `", name, "`");
+  return *this;
+}
+
+DType dtype_of(std::initializer_list<const Operand*> operands) {
+  for (const Operand* operand : operands) {
+    if (operand->is_given()) return operand->dtype;
+  }
+  return DType::Float32;
+}
 
 size_t Key::hash() const {
   auto hash = reinterpret_cast<size_t>(program);
   const auto mix = [&](int64_t value) { hash = (hash ^ value) * 0x9e3779b97f4a7c15U; };
   for (int i = 0; i < constant_count; ++i) mix(constants[i].value);
+  for (int i = 0; i < function_count; ++i) mix(reinterpret_cast<int64_t>(functions[i].function));
   for (int i = 0; i < tensor_count; ++i) {
     const auto& [unit_dimension, aligned, whole_vectors, short_strides, memory, view] = tensors[i];
     const int flags = (aligned ? 4 : 0) + (whole_vectors ? 2 : 0) + (short_strides ? 1 : 0);
@@ -19,6 +34,8 @@ Specialization Key::specialization() const {
   for (int i = 0; i < constant_count; ++i) {
     specialization.constants.emplace_back(constants[i].name, constants[i].value);
   }
+  for (int i = 0; i < function_count; ++i)
+    specialization.functions.emplace_back(functions[i].name, functions[i].function->ir);
   specialization.tensors.assign(tensors.begin(), tensors.begin() + tensor_count);
   return specialization;
 }
@@ -27,18 +44,20 @@ void Call::bind(const char* name, int64_t value) {
   key_.constants.at(key_.constant_count++) = {name, value};
 }
 
-void Call::bind(const Configuration& configuration) {
-  bind("block_m", configuration.block_m);
-  bind("block_n", configuration.block_n);
-  bind("block_k", configuration.block_k);
-  bind("threads", configuration.threads);
-  bind("stages", configuration.stages);
-  key_.options = configuration.options();
+void Call::bind(const char* name, const Functions& functions) {
+  for (const auto& [function, scalar, tensor] : functions) {
+    key_.functions.at(key_.function_count++) = {name, function};
+    if (function->takes == Function::Takes::Tensor) {
+      add_tensor(tensor);
+    } else if (function->takes != Function::Takes::Nothing) {
+      add_scalar(scalar);
+    }
+  }
 }
 
-void Call::add_tensor(const TensorArgument& tensor, const TensorClass& tensor_class) {
+void Call::add_tensor(const Operand& tensor) {
   tensors_.at(key_.tensor_count) = tensor;
-  key_.tensors.at(key_.tensor_count++) = tensor_class;
+  key_.tensors.at(key_.tensor_count++) = tensor.known;
 }
 
 void Call::add_scalar(const ScalarArgument& scalar) { scalars_.at(scalar_count_++) = scalar; }

@@ -20,7 +20,7 @@ struct Question {
   struct Hash {
     size_t operator()(const Question& question) const {
       const Problem& problem = question.problem;
-      auto hash = static_cast<size_t>(problem.operation);
+      auto hash = reinterpret_cast<size_t>(problem.program);
       for (const int64_t size : {problem.batch, problem.m, problem.n, problem.k})
         hash = (hash ^ size) * 0x9e3779b97f4a7c15U;
       return hash;

@@ -1,5 +1,7 @@
-// Where the calls of an operation go: to a device, or into a list for `inspect`.
+// Where the calls of an operation go: to a device, or in tests to a list.
 #pragma once
+
+#include <algorithm>
 
 #include "jit/call.h"
 #include "jit/device.h"
@@ -18,9 +20,14 @@ class Executor {
   virtual void allocate(TensorArgument& workspace) = 0;
   virtual void launch(const Call& call) = 0;
 
-  /// Allocates one of 32-bit elements, with its last dimension innermost.
-  TensorArgument workspace(DType dtype, const std::array<int64_t, 4>& sizes,
-                           Rows rows = Rows::Packed);
+  /// Allocates one, with its last dimension innermost.
+  Operand workspace(DType dtype, std::initializer_list<int64_t> sizes, Rows rows = Rows::Packed);
 };
+
+// The IR's functions, for the sizes of the workspaces that a program declares.
+constexpr int64_t ceildiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t select(bool condition, int64_t a, int64_t b) { return condition ? a : b; }
+constexpr int64_t min(int64_t a, int64_t b) { return std::min(a, b); }
+constexpr int64_t max(int64_t a, int64_t b) { return std::max(a, b); }
 
 }  // namespace tlt::jit

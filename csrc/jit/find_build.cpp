@@ -52,11 +52,12 @@ Build read_or_compile(const Key& key, const Device& device, EntryKey stored) {
 }
 
 EntryKey entry_key(const Key& key, const Device& device) {
-  const auto [constants, tensors, options] = key.specialization();
+  const auto [constants, tensors, options, functions] = key.specialization();
   const std::string label =
       cat(key.program->name, "-", device.target->name, device.simulated ? "-simulated" : "");
   std::string text = cat(label, "\n", source_digest(), "\n");
   for (const auto& [name, value] : constants) text += cat(name, " = ", value, "\n");
+  for (const auto& [name, ir] : functions) text += cat(name, " = ", ir, "\n");
   for (const auto& [unit_dimension, aligned, whole_vectors, short_strides, memory, view] :
        tensors) {
     text += cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides,

@@ -59,8 +59,9 @@ TensorClass classify(TensorArgument& tensor) {
                             : classify_along(tensor, unit_dimension);
 }
 
-TensorClass classify_row_major(TensorArgument& tensor) {
-  return classify_along(tensor, tensor.rank - 1);
+Operand classified_row_major(TensorArgument tensor) {
+  const TensorClass known = classify_along(tensor, tensor.rank - 1);
+  return {tensor, known};
 }
 
 }  // namespace tlt::jit

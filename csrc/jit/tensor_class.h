@@ -5,16 +5,20 @@
 // the class of the matrix, and shares its kernel.
 #pragma once
 
-#include "support/plan.h"
-#include "support/specialization.h"
+#include "jit/call.h"
 
 namespace tlt::jit {
 
 /// The class of a matrix or a batch of them. Either of the last two dimensions may be the unit one.
 TensorClass classify(TensorArgument& tensor);
 
+inline Operand classified(TensorArgument tensor) {
+  const TensorClass known = classify(tensor);
+  return {tensor, known};
+}
+
 /// The same for a tensor whose last dimension has a stride of 1, such as one that we allocated.
-TensorClass classify_row_major(TensorArgument& tensor);
+Operand classified_row_major(TensorArgument tensor);
 
 /// Whether a kernel can move the tensor in 16-byte pieces.
 constexpr bool is_vectorizable(const TensorClass& tensor_class) {

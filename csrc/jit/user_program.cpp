@@ -159,7 +159,7 @@ Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_
     written[i] = tensors_[i].written;
   }
   note_overlaps(tensors, written, classes);
-  for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor(tensors[i], classes[i]);
+  for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor({tensors[i], classes[i]});
   if (const Trial* trial = current_trial()) call.bind(trial->options);
   return call;
 }

@@ -4,7 +4,7 @@
 #include "python/bindings.h"
 #include "support/error.h"
 #include "tuning/recommend.h"
-#include "tuning/space.h"
+#include "tuning/tunable.h"
 
 namespace tlt::python {
 namespace {
@@ -22,32 +22,25 @@ struct Task {
   }
 };
 
-std::array<std::pair<std::string_view, bool Problem::*>, 4> traits_of(Operation operation) {
-  return {{{"aligned", &Problem::aligned},
-           {"b_transposed", &Problem::b_transposed},
-           {"causal", &Problem::causal},
-           {operation == Operation::Gemm ? "two_sums" : "mask_or_dropout", &Problem::elaborate}}};
-}
+constexpr std::array kTraits{&Problem::aligned, &Problem::variant, &Problem::elaborate};
 
 /// An error starts with the name of the field at fault.
 Task make_task(const std::string& name, const std::string& target, int processors,
                const std::string& dtype, const std::array<int64_t, 4>& shape,
                const std::vector<std::string>& traits) {
-  const auto* const program = std::ranges::find(kProgramNames, name);
-  require(program != kProgramNames.end(), "operator is '", name, "'. Give one of ",
-          join(kProgramNames), ".");
+  const auto& programs = Tunable::all();
+  const auto program = std::ranges::find(programs, name, &Tunable::name);
+  require(program != programs.end(), "operator is '", name, "'. Give one of ",
+          join(programs, ", ", [](const Tunable* each) { return each->name; }), ".");
   const std::optional<DType> type = dtype_named(dtype);
   require(type && is_float(*type), "dtype is '", dtype, "'. Give float16, bfloat16 or float32.");
   const auto [batch, m, n, k] = shape;
-  Problem problem{
-      static_cast<Operation>(program - kProgramNames.begin()), *type, batch, m, n, k, false};
-  const auto known_traits = traits_of(problem.operation);
+  Problem problem{*program, *type, batch, m, n, k, false};
+  const auto& known = problem.program->traits;
   for (const std::string& trait : traits) {
-    const auto* const known =
-        std::ranges::find_if(known_traits, [&](const auto& each) { return each.first == trait; });
-    require(known != known_traits.end(), "traits has '", trait, "'. Choose among ",
-            join(known_traits, ", ", [](const auto& each) { return each.first; }), ".");
-    problem.*known->second = true;
+    const size_t place = std::ranges::find(known, trait) - known.begin();
+    require(place < known.size(), "traits has '", trait, "'. Choose among ", join(known), ".");
+    problem.*kTraits.at(place) = true;
   }
   return {problem, &target_named(target), processors};
 }
@@ -55,12 +48,11 @@ Task make_task(const std::string& name, const std::string& target, int processor
 py::dict fields_of(const Task& task) {
   const Problem& problem = task.problem;
   std::vector<std::string_view> traits;
-  for (const auto& [name, field] : traits_of(problem.operation)) {
-    if (problem.*field) traits.push_back(name);
+  for (size_t i = 0; i < kTraits.size(); ++i) {
+    if (problem.*kTraits.at(i)) traits.push_back(problem.program->traits.at(i));
   }
-  return py::dict("operator"_a = kProgramNames.at(static_cast<size_t>(problem.operation)),
-                  "target"_a = task.target->name, "processors"_a = task.processors,
-                  "dtype"_a = to_text(problem.dtype),
+  return py::dict("operator"_a = problem.program->name, "target"_a = task.target->name,
+                  "processors"_a = task.processors, "dtype"_a = to_text(problem.dtype),
                   "shape"_a = std::array{problem.batch, problem.m, problem.n, problem.k},
                   "traits"_a = traits);
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -45,6 +46,16 @@ struct Options {
   bool operator==(const Options&) const = default;
 };
 
+/// Pairs of a program's `function` and the IR of a definition. Several for one apply in order.
+using Definitions = std::vector<std::pair<std::string, std::string>>;
+
+/// The values that a program allows for a `T.knob`.
+struct KnobRange {
+  std::string_view name;
+  int least;
+  int most;
+};
+
 struct Specialization {
   /// A value for each `const` of the program: an integer, 0 or 1 for a flag, or a DType's number.
   /// Naming a `dynamic` size here makes it static. A name that the program lacks is an error.
@@ -52,6 +63,7 @@ struct Specialization {
   /// One for each tensor, in the program's order. Those left out take the default.
   std::vector<TensorClass> tensors;
   Options options{};
+  Definitions functions{};
 };
 
 }  // namespace tlt

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "support/arithmetic.h"
+#include "tuning/tunable.h"
 
 namespace tlt {
 namespace {
@@ -30,19 +31,16 @@ class Estimator {
         chosen_(configuration),
         problem_(problem),
         target_(target),
-        rates_(target.rates) {}
+        rates_(target.rates),
+        habits_(problem.program->habits(problem, configuration, target)) {}
 
   /// A core does one thing at a time: packing, multiplying and the softmax add up.
   [[nodiscard]] Estimate on_cpu(int threads) const {
-    // A product's tile starts each of its rows with a miss in the cache and the TLB.
-    const double rows = problem_.operation != Operation::Gemm ? 0
-                        : problem_.b_transposed               ? chosen_.block_m + chosen_.block_n
-                                                              : chosen_.block_m + chosen_.block_k;
     const double elements = work_.step.loaded_bytes / size_in_bytes(problem_.dtype);
     const std::array loads{
         Load{"multiplying", multiply_adds(work_.step) / rates_.products},
         Load{"the softmax", vector_cycles(work_.step)},
-        Load{"packing", 4 * elements / rates_.cache_bytes + rows * rates_.latency}};
+        Load{"packing", 4 * elements / rates_.cache_bytes + habits_.missed_rows * rates_.latency}};
     double step = 0;
     for (const Load& load : loads) step += load.cycles;
     return {.microseconds = steps_in_turn(threads) * step / rates_.megahertz,
@@ -111,12 +109,7 @@ class Estimator {
     return std::max(work_.most_steps, (blocks() / places + 0.25) * work_.mean_steps);
   }
 
-  /// A product keeps two slots busy, since each step's gemm overlaps the next.
-  [[nodiscard]] int steps_ahead() const {
-    return std::max(
-        chosen_.stages - (problem_.operation == Operation::Gemm && target_.warpgroup_gemm ? 2 : 1),
-        1);
-  }
+  [[nodiscard]] int steps_ahead() const { return std::max(chosen_.stages - habits_.busy_slots, 1); }
 
   /// Tensors that fit the last cache are most likely still there.
   [[nodiscard]] double memory_rate(double bytes) const {
@@ -156,23 +149,14 @@ class Estimator {
            });
   }
 
-  [[nodiscard]] bool is_mma() const {
-    return target_.platform == Platform::Cuda && !target_.warpgroup_gemm;
-  }
-
   /// Tiles wait in slots where they are copied asynchronously, and otherwise in registers.
   [[nodiscard]] Estimate footprint() const {
     constexpr int kForAddresses = 24;
     constexpr int kForStores = 64;  // Bytes a thread, through which results leave.
     const bool rings = target_.async_copies && problem_.aligned;
     const double held = chosen_.held_operands != 0 ? work_.resident_bytes : 0;
-    // A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
-    const double growth =
-        problem_.operation == Operation::Gemm
-            ? 1
-            : 1 + (problem_.operation == Operation::Attention && !is_mma() ? 0.5 : 0) +
-                  (problem_.elaborate ? 0.6 : 0);
-    const double in_registers = work_.carried_bytes + growth * work_.passing_bytes + held +
+    const double in_registers = work_.carried_bytes +
+                                habits_.register_growth * work_.passing_bytes + held +
                                 (rings ? 0 : work_.streamed_bytes);
     const double in_shared = work_.streamed_bytes * (rings ? chosen_.stages : 1) +
                              work_.resident_bytes - (target_.tensor_copies ? 0 : held) +
@@ -194,6 +178,7 @@ class Estimator {
   const Problem& problem_;
   const Target& target_;
   const Rates& rates_;
+  Habits habits_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/arithmetic.h"
+#include "tuning/tunable.h"
 
 namespace tlt {
 namespace {
@@ -20,7 +21,7 @@ Problem Problem::rounded() const {
   Problem result = *this;
   result.batch = round_size(batch, 1);
   result.m = round_size(m, kSmallestTile);
-  if (operation == Operation::Gemm) {
+  if (!program->has_fixed_widths) {
     result.n = round_size(n, kSmallestTile);
     result.k = round_size(k, 256);
   }

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "check.h"
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 #include "jit/launch.h"
 #include "jit/once_map.h"
 #include "support/error.h"

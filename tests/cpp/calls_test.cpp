@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "check.h"
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 #include "jit/tensor_class.h"
 
 namespace tlt::jit {

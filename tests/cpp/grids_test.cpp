@@ -1,7 +1,7 @@
 // The limit on a grid, which no test could reach with real tensors.
 #include "backends/compile.h"
 #include "check.h"
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 
 namespace tlt::jit {
 namespace {

@@ -6,8 +6,11 @@
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "ir/visit.h"
+#include "kernels/activations.h"
+#include "kernels/attention.h"
+#include "kernels/attention_backward.h"
+#include "kernels/gemm.h"
 #include "support/arithmetic.h"
-#include "support/embedded.h"
 
 namespace tlt {
 namespace {
@@ -29,11 +32,38 @@ TEST(floats_keep_their_infinities_and_nans) {
 }
 
 TEST(traced_programs_read_back_as_they_print) {
-  for (const char* name :
-       {"gemm.tile", "flash_attn.tile", "flash_attn_backward.tile", "plan_mask.tile"}) {
-    const std::string text = to_text(parse_program(embedded_program(name)));
+  for (const jit::Program& program :
+       {kernels::gemm::Gemm::kProgram, kernels::attention::FlashAttn::kProgram,
+        kernels::attention_backward::FlashAttnBackward::kProgram}) {
+    const std::string text = to_text(parse_program(program.ir));
     CHECK_EQUAL(to_text(parse_program(text)), text);
   }
+}
+
+/// What `y[0] = CALL` becomes, where the program's function `f` has these definitions.
+std::string filled(const std::string& call, const std::vector<std::string>& texts) {
+  Definitions definitions;
+  for (const std::string& text : texts) definitions.emplace_back("f", text);
+  const Program program = parse_program(
+      "program p { dynamic n: int32 tensor y: float32[n] strides [1] scalar gain: float32 "
+      "function f kernel k grid [i < n] threads 1 { y[0] = " +
+          call + " } }",
+      definitions);
+  return to_text(program.kernels.at(0).body.at(0).as<Store>()->value);
+}
+
+TEST(a_function_is_filled_by_its_definitions_in_order) {
+  const std::string shifted = "dynamic n: int32 tensor t: float32[n] strides [1] (x, j) = x + t[j]";
+  const std::string capped = "scalar cap: float32 (x) = tanh(x * cap)";
+  CHECK_EQUAL(filled("f(y[i], i)", {}), "y[i]");
+  CHECK_EQUAL(filled("f(y[i], i)", {shifted, capped}), "tanh((y[i] + t[i]) * cap)");
+  CHECK_EQUAL(filled("f(y[i] * gain)", {capped}), "tanh(y[i] * (gain * cap))");
+  CHECK_EQUAL(filled("select(given(f), gain, y[i])", {}), "y[i]");
+  CHECK_EQUAL(filled("select(given(f), gain, y[i])", {capped}), "gain");
+  CHECK_EQUAL(filled("derivative(x = y[i], f(x, i))", {shifted}), "1.0");
+  CHECK_THROWS(filled("f(y[i])", {shifted}), "takes 2 arguments, but the program passes 1");
+  CHECK_THROWS(filled("f(y[i])", {"(x) = f(x)"}), "nesting is deeper");
+  CHECK_THROWS(parse_program("program p { }", {{"f", capped}}), "has no function `f`");
 }
 
 TEST(what_each_pass_leaves_reads_back) {
@@ -45,9 +75,9 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"residual_form", 0},
                              {"scale_a_form", 0},
                              {"scale_b_form", 0},
-                             {"activation", 4},
-                             {"is_gated", 0},
-                             {"saves_products", 0},
+                             {"has_up", 0},
+                             {"has_product", 0},
+                             {"has_up_product", 0},
                              {"promotes", 0},
                              {"is_split", 0},
                              {"block_m", 128},
@@ -55,10 +85,12 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"block_k", 64},
                              {"threads", 256},
                              {"stages", 2}},
-                            std::vector(4, TensorClass{2, true, true})};
+                            std::vector(4, TensorClass{2, true, true}),
+                            {},
+                            {{"activation", std::string(kernels::activations::kSilu.ir)}}};
   for (const char* target : {"gfx942", "sm_90a", "sm_80"}) {
     int passes = 0;
-    compile_program(embedded_program("gemm.tile"), gemm, target_named(target),
+    compile_program(kernels::gemm::Gemm::kProgram.ir, gemm, target_named(target),
                     [&](auto&, auto&, const std::string& ir) {
                       const std::string again = to_text(parse_program(ir));
                       CHECK_EQUAL(std::ranges::count(again, '\n'), std::ranges::count(ir, '\n'));

@@ -4,6 +4,8 @@
 #include <random>
 
 #include "check.h"
+#include "families/attention/tuning.h"
+#include "families/gemm/tuning.h"
 
 namespace tlt {
 namespace {
@@ -17,12 +19,12 @@ Problem draw_problem(std::mt19937& random, const Target& target) {
   const std::vector<int64_t> head_sizes{1, 16, 64, 65, 128, 129, 256};
 
   Problem problem;
-  problem.operation = static_cast<Operation>(random() % kProgramNames.size());
-  const bool is_gemm = problem.operation == Operation::Gemm;
+  problem.program = one_of(Tunable::all());
+  const bool is_gemm = problem.program == &jit::tunable_gemm();
   std::vector<DType> dtypes{DType::Float16, DType::BFloat16, DType::Float32};
   if (const auto float8 = target.float8(); float8 && is_gemm) dtypes.push_back(*float8);
   std::vector<int64_t> widths = is_gemm ? lengths : head_sizes;
-  if (problem.operation == Operation::Attention) widths.insert(widths.end(), {257, 512});
+  if (problem.program == &jit::tunable_attention(false)) widths.insert(widths.end(), {257, 512});
 
   problem.dtype = one_of(dtypes);
   problem.batch = one_of(lengths);
@@ -30,7 +32,7 @@ Problem draw_problem(std::mt19937& random, const Target& target) {
   problem.n = one_of(widths);
   problem.k = one_of(widths);
   problem.aligned = random() % 4 != 0;
-  (is_gemm ? problem.b_transposed : problem.causal) = random() % 2 == 0;
+  problem.variant = random() % 2 == 0;
   problem.elaborate = random() % 2 == 0;
   return problem;
 }

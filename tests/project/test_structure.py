@@ -35,10 +35,15 @@ def test_a_folder_uses_only_those_above_it_in_the_manual():
     assert not [use for use in includes() if ".." in use[1]]
 
 
-def test_no_back_end_uses_another():
-    pattern = r"backends/(\w+)/\S+ backends/(\w+)/"
+@pytest.mark.parametrize("folder", ["backends", "families"])
+def test_no_back_end_or_family_uses_another(folder):
+    pattern = rf"{folder}/(\w+)/\S+ {folder}/(\w+)/"
     pairs = {found.groups() for use in includes() if (found := re.match(pattern, " ".join(use)))}
-    assert pairs == {("cpu", "cpu"), ("cuda", "cuda"), ("hip", "hip")}
+    assert pairs == {(each.name, each.name) for each in (CSRC / folder).iterdir() if each.is_dir()}
+
+
+def test_only_a_family_includes_a_program():
+    assert {folder_of(file) for file, x in includes() if x.startswith("kernels/")} == {"families"}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,8 @@ def test_no_back_end_uses_another():
     ],
 )
 def test_only_one_folder_includes_pytorch_or_python_and_none_a_vendor(pattern, folders):
-    assert {folder_of(file) for file, header in includes() if re.match(pattern, header)} == folders
+    users = {file for file, header in includes() if re.match(pattern, header)}
+    assert {file.split("/")[-2] for file in users} == folders
 
 
 def imported_modules(path):

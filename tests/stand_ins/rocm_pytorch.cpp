@@ -2,7 +2,7 @@
 #include <exception>
 #include <string>
 
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 #include "jit/launch.h"
 
 namespace {

@@ -48,7 +48,9 @@ def flash_attn_func(
     )
     if not return_attn_probs:
         return out.transpose(1, 2)
-    unit = unit_of_maxima(q, None, softmax_scale, softcap, alibi_slopes)
+    unit = unit_of_maxima(
+        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    )
     return out.transpose(1, 2), _softmax_lse(maxima, sums, unit), None
 
 
@@ -92,7 +94,9 @@ def flash_attn_varlen_func(
     out = out.squeeze(0).transpose(0, 1)
     if not return_attn_probs:
         return out
-    unit = unit_of_maxima(q, None, softmax_scale, softcap, alibi_slopes)
+    unit = unit_of_maxima(
+        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    )
     return out, _softmax_lse(maxima, sums, unit).squeeze(0), None
 
 
@@ -225,7 +229,9 @@ def flash_attn_with_kvcache(
     )
     if not return_softmax_lse:
         return out
-    unit = unit_of_maxima(q, None, softmax_scale, softcap, alibi_slopes)
+    unit = unit_of_maxima(
+        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    )
     return out, _softmax_lse(maxima, sums, unit)
 
 

@@ -37,6 +37,12 @@ class JITKernel:
     ) -> None:
         if not isinstance(func, PrimFunc):
             raise TypeError(f"{func!r} is not a tile program. Mark it with @T.prim_func.")
+        optional = [each.name for each in func.parameters if each.presence is not True]
+        for name in (*func.functions, *optional):
+            raise TypeError(
+                f"{func.name} leaves `{name}` open, but a @T.prim_func is traced only once. "
+                "Use the eager style, or decide in the function that makes the program."
+            )
         self.prim_func = func
         self._target = target
         is_written = _compiler.UserProgram(func.ir).written()

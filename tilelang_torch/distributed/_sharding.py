@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from .._families.attention.options import PER_HEAD
 from .._families.attention.seeds import BATCH, HEADS, keeps_groups_whole, shards_along
 
 Split = dict[str, Placement]
@@ -20,7 +21,7 @@ Arguments = dict[str, Any]
 """A call's arguments by name, with an OpStrategy, which has a shape, for each tensor."""
 
 _LIKE_QUERIES = "q", "out", "maxima", "sums", "grad_out", "grad_sums", "dq"
-_ONE_FOR_EACH_HEAD = "alibi_slopes", "sinks"
+_ONE_FOR_EACH_HEAD = *PER_HEAD, "sinks"
 
 
 def _register() -> None:

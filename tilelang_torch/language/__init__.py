@@ -11,6 +11,7 @@ from .copies import atomic_add, atomic_addx2, atomic_addx4, copy
 from .debugging import device_assert, print
 from .errors import TraceError as TraceError
 from .expressions import DType as dtype
+from .functions import Function, derivative, function, is_given
 from .jumps import loop_break
 from .layouts import Fragment, Layout
 from .loops import (
@@ -26,8 +27,16 @@ from .loops import (
     vectorized,
 )
 from .operations import GemmWarpPolicy, clear, fill, gemm
-from .parameters import StridedTensor, Tensor, alloc_buffer, alloc_global, empty
-from .program import PrimFunc, Ref, const, dynamic, macro, prim_func
+from .parameters import (
+    Optional,
+    StridedTensor,
+    Tensor,
+    Workspace,
+    alloc_buffer,
+    alloc_global,
+    empty,
+)
+from .program import PrimFunc, Ref, const, dynamic, knob, macro, prim_func
 from .reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from .reductions import cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
 from .scalars import (
@@ -97,10 +106,12 @@ __all__ = [
     "Cast",
     "Fragment",
     "FragmentBuffer",
+    "Function",
     "GemmWarpPolicy",
     "Kernel",
     "Layout",
     "LocalBuffer",
+    "Optional",
     "Parallel",
     "Persistent",
     "Pipelined",
@@ -114,6 +125,7 @@ __all__ = [
     "Unroll",
     "Vectorized",
     "While",
+    "Workspace",
     "abs",
     "alloc_buffer",
     "alloc_fragment",
@@ -138,6 +150,7 @@ __all__ = [
     "copy",
     "cos",
     "cumsum",
+    "derivative",
     "device_assert",
     "dtype",
     "dynamic",
@@ -156,6 +169,7 @@ __all__ = [
     "floor",
     "floordiv",
     "floormod",
+    "function",
     "gemm",
     "get_block_binding",
     "get_thread_binding",
@@ -169,9 +183,11 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "is_given",
     "isfinite",
     "isinf",
     "isnan",
+    "knob",
     "log",
     "log2",
     "loop_break",

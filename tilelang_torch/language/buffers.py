@@ -49,6 +49,7 @@ class Buffer:
         self.dtype = as_type(dtype)
         self.alias: Alias | None = None
         self.declared: Line | None = None  # Of one on chip.
+        self.presence: Expr | bool = True  # Whether a call has it.
 
     @property
     def is_global(self) -> bool:

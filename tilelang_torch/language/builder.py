@@ -1,6 +1,6 @@
 """Collects the statements of the program that is being traced, and prints it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -20,6 +20,9 @@ class Builder:
     def __init__(self, name: str) -> None:
         self.name = identifier(name)
         self.parameters: list[Parameter] = []
+        self.functions: list[Name] = []  # The parameters that take one.
+        self.symbols: dict[str | None, Symbol] = {}  # Known once the text is.
+        self.knobs: dict[str, Sequence[int]] = {}
         self.assertions: list[Assertion] = []  # Those outside the kernels.
         self.failures: list[str] = []  # The message of each assertion inside them.
         self.layouts: dict[Name, int] = {}  # The fingerprint of each that a tensor was given.
@@ -94,32 +97,36 @@ class Builder:
             yield
 
     def program_text(self) -> str:
-        parameters = [Line(parameter.declaration, depth=1) for parameter in self.parameters]
-        if self.constants is not None:  # There a tensor's shape may use a scalar.
-            parameters.sort(key=lambda line: line.text[0] != "scalar ")
         kernels = [list(kernel.lines(1)) for kernel in self.kernels]
         outer = Speller()
-        lines = _declare_symbols([*parameters, *(x for k in kernels for x in k)], outer)
-        lines += [line.spell(outer) for line in parameters]
+        lines = self._declarations([line.text for kernel in kernels for line in kernel], outer)
+        lines += [outer.spell(("  function ", name)) for name in self.functions]
         for kernel in kernels:
             inner = Speller(outer)
             lines += [line.spell(inner) for line in kernel]
         return "\n".join([f"program {self.name} {{", *lines, "}", ""])
 
+    def definition_text(self, formula: Text) -> str:
+        speller = Speller()
+        return "\n".join([*self._declarations([formula], speller), speller.spell(formula)])
 
-def _declare_symbols(lines: list[Line], speller: Speller) -> list[str]:
-    """Declares the symbols that `lines` use. Two of one name are one symbol."""
-    used = {name for line in lines for name in names_in(line.text) if isinstance(name, Symbol)}
-    declarations: dict[str | None, str] = {}
-    for symbol in sorted(used, key=lambda symbol: (symbol.keyword, symbol.order)):
-        speller.reserve(symbol)
-        declaration = f"{symbol.keyword} {symbol.hint}: {symbol.dtype}"
-        if declarations.setdefault(symbol.hint, declaration) != declaration:
-            raise TraceError(
-                f"the program has both `{declarations[symbol.hint]}` and `{declaration}`. "
-                "Rename one."
-            )
-    return [f"  {declaration}" for declaration in declarations.values()]
+    def _declarations(self, texts: list[Text], speller: Speller) -> list[str]:
+        """The parameters, and the symbols that they and `texts` use. Two of one name are one."""
+        parameters = [parameter.declaration for parameter in self.parameters]
+        if self.constants is not None:  # There a tensor's shape may use a scalar.
+            parameters.sort(key=lambda text: text[0] != "scalar ")
+        used = {x for text in parameters + texts for x in names_in(text) if isinstance(x, Symbol)}
+        for symbol in sorted(used, key=lambda symbol: (symbol.keyword, symbol.order)):
+            speller.reserve(symbol)
+            first = self.symbols.setdefault(symbol.hint, symbol)
+            first.choices = first.choices or symbol.choices
+            if first.declaration != symbol.declaration:
+                raise TraceError(
+                    f"the program has both `{first.declaration}` and `{symbol.declaration}`. "
+                    "Rename one."
+                )
+        symbols = [(symbol.declaration,) for symbol in self.symbols.values()]
+        return [speller.spell(("  ", *text)) for text in symbols + parameters]
 
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)

@@ -15,8 +15,8 @@ from .builder import Builder, building
 from .errors import TraceError
 from .frame import Frame
 from .parameters import Parameter, declare_parameter, is_parameter_type
-from .program import PrimFunc, annotations_of, finish
-from .rewrite import own_nodes, parse, rewrite
+from .program import PrimFunc, finish
+from .rewrite import annotations_of, own_nodes, parse, rewrite
 
 
 class Source(NamedTuple):

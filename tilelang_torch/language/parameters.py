@@ -34,6 +34,7 @@ class Parameter:
     shape: tuple[Integer, ...] = ()
     strides: tuple[Integer, ...] = ()
     role: Role = "argument"
+    presence: Expr | bool = True
 
     @property
     def name(self) -> str:
@@ -66,16 +67,23 @@ class TensorType:
     shape: tuple[Integer, ...]
     strides: "Sequence[Integer | None]"
     dtype: ElementType
+    is_optional: bool = False
+    is_workspace: Expr | bool = False
 
     def declare(self, name: str | None, role: Role = "argument") -> Buffer:
         buffer = Buffer(Name(name), "tensor", self.shape, self.dtype)
+        if self.is_workspace is not False:
+            role, buffer.presence = "workspace", self.is_workspace
+        elif self.is_optional and current().constants is None:
+            buffer.presence = Expr((Symbol(f"has_{name}", dtype="bool"),), dtype="bool")
         strides = tuple(
             Expr((Symbol(f"{name}_stride_{dimension}", keyword="dynamic", dtype="int64"),))
             if stride is None
             else stride
             for dimension, stride in enumerate(self.strides)
         )
-        current().parameters.append(Parameter(buffer.name, self.dtype, self.shape, strides, role))
+        parameter = Parameter(buffer.name, self.dtype, self.shape, strides, role, buffer.presence)
+        current().parameters.append(parameter)
         return buffer
 
 
@@ -118,6 +126,34 @@ class StridedTensor(TensorType):
         if strides is not None and len(strides) != len(sizes):
             raise TraceError(f"shape {sizes} has strides {strides}. Give one for each dimension.")
         super().__init__(sizes, strides or [None] * len(sizes), as_type(dtype))
+
+
+class _Optional:
+    """`T.Optional[type]` annotates a tensor that a call may leave out."""
+
+    def __getitem__(self, tensor: TensorType) -> Any:
+        return _changed(tensor, is_optional=True)
+
+
+class _Workspace:
+    """`T.Workspace[type]` annotates a tensor that each call allocates for its kernels.
+
+    With `T.Workspace[type, flag]`, a call whose constant `flag` is false has none.
+    """
+
+    def __getitem__(self, key: Any) -> Any:
+        tensor, flag = key if isinstance(key, tuple) else (key, True)
+        return _changed(tensor, is_workspace=flag if isinstance(flag, Expr) else True)
+
+
+Optional: Any = _Optional()
+Workspace: Any = _Workspace()
+
+
+def _changed(tensor: object, **fields: Any) -> TensorType:
+    if not isinstance(tensor, TensorType):
+        raise TraceError(f"{tensor!r} is no tensor's type. Give T.Tensor or T.StridedTensor.")
+    return TensorType(tensor.shape, tensor.strides, tensor.dtype, **fields)
 
 
 def is_parameter_type(annotation: object) -> bool:

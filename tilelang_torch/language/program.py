@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
@@ -12,8 +11,9 @@ from .errors import TraceError
 from .expressions import Expr, TypeConstant
 from .first_uses import clear_tiles_read_unset, overwritten
 from .frame import Frame
+from .functions import Function, OpenFunction
 from .parameters import Assertion, Parameter, declare_parameter
-from .rewrite import rewrite
+from .rewrite import annotations_of, rewrite
 from .text import KEYWORDS, MODIFIERS, Name, Symbol, identifier
 
 
@@ -33,6 +33,11 @@ class PrimFunc:
     """The tensors whose every element it surely sets before it reads any."""
     layouts: Mapping[Name, int] = field(default_factory=dict, compare=False, repr=False)
     """The fingerprint of each tensor's layout, if it has one."""
+    symbols: tuple[Symbol, ...] = field(default=(), compare=False, repr=False)
+    functions: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The parameters that take a `T.Function`."""
+    knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False, repr=False)
+    """In the eager style, the choices of each `T.knob`."""
 
     def script(self) -> str:
         return self.ir
@@ -65,7 +70,7 @@ def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = Fa
     with building(func.__name__) as builder:
         frame = Frame()
         arguments = [
-            frame.bind(name, declare_parameter(name, annotations.get(name)))
+            frame.bind(name, _parameter(name, annotations.get(name)))
             for name in inspect.signature(func).parameters
         ]
         if body(frame, *arguments) is not None:
@@ -73,6 +78,10 @@ def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = Fa
                 f"`{builder.name}` returns a value. Write to a parameter, and name it in out_idx."
             )
         return finish(builder)
+
+
+def _parameter(name: str, annotation: object) -> object:
+    return OpenFunction(name) if annotation is Function else declare_parameter(name, annotation)
 
 
 def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
@@ -90,6 +99,9 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         tuple(builder.failures),
         frozenset(overwritten(builder.kernels, shapes)),
         builder.layouts,
+        tuple(builder.symbols.values()),
+        tuple(str(name.hint) for name in builder.functions),
+        builder.knobs,
     )
 
 
@@ -135,6 +147,22 @@ def const(name: str, dtype: object = "int32") -> Any:
     return _symbols("const", name, dtype, ("int32", "bool", "type"))
 
 
+def knob(name: str, choices: Sequence[int]) -> Any:
+    """A constant that changes only the speed, so that a tuner may pick any of its `choices`.
+
+    Without one, it is the first.
+    """
+    if not choices or not all(type(each) is int for each in choices):
+        raise TraceError(f"T.knob `{name}` has the choices {choices!r}. Give some integers.")
+    builder = tracing()
+    if builder is not None and builder.constants is not None:
+        builder.knobs[name] = choices
+        return builder.constants[name] if name in builder.constants else choices[0]
+    constant = const(name)
+    constant.name.choices = choices
+    return constant
+
+
 def dynamic(name: str, dtype: object = "int32") -> Any:
     """Sizes or strides that each call reads from its tensors, one for each word of `name`."""
     return _symbols("dynamic", name, dtype, ("int32", "int64"))
@@ -157,18 +185,3 @@ def _symbols(keyword: str, names: str, dtype: object, allowed: tuple[str, ...]) 
         text = (Symbol(spelling, keyword=keyword, dtype=str(dtype)),)
         symbols.append(TypeConstant(text) if dtype == "type" else Expr(text, dtype=dtype))
     return symbols[0] if len(symbols) == 1 else tuple(symbols)
-
-
-def annotations_of(function: Callable[..., object]) -> dict[str, object]:
-    """Evaluates postponed annotations in the scope that holds the `def`."""
-    frame = inspect.currentframe()
-    while frame is not None and function.__code__ not in frame.f_code.co_consts:
-        frame = frame.f_back
-    scope = frame.f_locals if frame else {}
-    annotations = dict(function.__annotations__)
-    for name, annotation in annotations.items():
-        if type(annotation) is str:  # A DType is a string too.
-            with suppress(NameError):  # It may be only for a type checker.
-                annotations[name] = eval(annotation, function.__globals__, scope)
-    annotations.pop("return", None)
-    return annotations

@@ -11,6 +11,7 @@ import ast
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -297,3 +298,18 @@ def _at(original: ast.stmt | ast.expr, node: Any) -> Any:
         node.lineno = node.end_lineno = original.lineno
         node.col_offset = node.end_col_offset = original.col_offset
     return node
+
+
+def annotations_of(function: Callable[..., object]) -> dict[str, object]:
+    """Evaluates postponed annotations in the scope that holds the `def`."""
+    frame = inspect.currentframe()
+    while frame is not None and function.__code__ not in frame.f_code.co_consts:
+        frame = frame.f_back
+    scope = frame.f_locals if frame else {}
+    annotations = dict(function.__annotations__)
+    for name, annotation in annotations.items():
+        if type(annotation) is str:  # A DType is a string too.
+            with suppress(NameError):  # It may be only for a type checker.
+                annotations[name] = eval(annotation, function.__globals__, scope)
+    annotations.pop("return", None)
+    return annotations

@@ -6,7 +6,7 @@ turns up later. So text is a sequence of strings and `Name`s until the whole pro
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 TYPES = (
@@ -46,7 +46,12 @@ class Symbol(Name):
 
     keyword: str = "const"
     dtype: str = "int32"
+    choices: Sequence[int] = ()  # Of a knob.
     order: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def declaration(self) -> str:
+        return f"{self.keyword} {self.hint}: {self.dtype}"
 
 
 Text = tuple[str | Name, ...]

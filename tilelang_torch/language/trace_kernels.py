@@ -1,6 +1,7 @@
 """Traces tile programs at build time: `python trace_kernels.py OUT_DIR FILE...`.
 
-Writes `<program name>.tile` for each prim_func that a file defines. It needs only Python.
+Writes `<program name>.tile` for each prim_func that a file defines, and for each file the C++
+header that calls them. It needs only Python.
 """
 
 import argparse
@@ -31,6 +32,7 @@ def main() -> None:
     sys.dont_write_bytecode = True
     language = import_language()
 
+    header = importlib.import_module("tilelang_torch.language.call_headers").header
     texts: dict[str, str] = {}
     for file in arguments.files:
         try:
@@ -39,14 +41,17 @@ def main() -> None:
             sys.exit(str(error))
         if Path(module.__file__ or "").resolve() != file.resolve():
             sys.exit(f"{file}: another module is named `{file.stem}`. Rename the file.")
+        texts[f"{file.stem}.h"] = header(file.stem, vars(module))
         for program in vars(module).values():
             is_program = isinstance(program, language.PrimFunc)
-            if is_program and texts.setdefault(program.name, program.ir) != program.ir:
+            if is_program and texts.setdefault(f"{program.name}.tile", program.ir) != program.ir:
                 sys.exit(f"{file}: two programs are named `{program.name}`. Rename one.")
 
     arguments.out_dir.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
-        (arguments.out_dir / f"{name}.tile").write_text(text, encoding="utf-8")
+        path = arguments.out_dir / name
+        if not path.exists() or path.read_text(encoding="utf-8") != text:  # Or it would rebuild.
+            path.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

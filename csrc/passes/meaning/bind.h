@@ -1,4 +1,7 @@
-// From a traced program to the kernels of one shape class.
+// Fixes a program's constants, and folds what they decide. With `block = 64` and `causal = false`:
+//
+//     if causal { ... }
+//     parallel i < block { ... }       =>      parallel i < 64 { ... }
 #pragma once
 
 #include "ir/program.h"

@@ -20,13 +20,14 @@ from .operators import (
     keep_mask,
     unit_of_maxima,
 )
+from .options import PER_HEAD, options_in
 
 drop_in_caller: ContextVar[int | None] = ContextVar("drop_in_caller", default=None)
 """The thread, if the call being recorded may hand its second derivative to PyTorch."""
 
 _NAMES = {
     operator: [argument.name for argument in operator._schema.arguments]
-    for operator in (flash_attn_forward, flash_attn_backward)
+    for operator in (flash_attn_forward, flash_attn_backward, flash_attn_sinks_backward)
 }
 
 
@@ -41,20 +42,27 @@ def _gradients_by_name(operator: Any, **gradients: Tensor | None) -> tuple[Tenso
     return tuple(map(gradients.get, _NAMES[operator]))
 
 
+def _save(ctx: Any, call: dict[str, Any]) -> None:
+    """Keeps arguments by name. A checkpoint may recompute the tensors, but not the seed: if it kept
+    the results, it would draw another."""
+    ctx.names = [name for name, x in call.items() if isinstance(x, Tensor) and name != "seed"]
+    ctx.save_for_backward(*map(call.pop, ctx.names))
+    ctx.others = call
+
+
+def _saved(ctx: Any) -> dict[str, Any]:
+    return dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.others)
+
+
 class FlashAttention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        q, k, v, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:9]
-        # A checkpoint that keeps the results would still draw a saved seed again, perhaps another.
-        ctx.seed = seed
-        ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q = arguments[9:15]
-        block_table, sinks, ctx.deterministic = arguments[15:]
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
-        ctx.save_for_backward(q, k, v, out, maxima, sums, attn_mask, sinks, slopes, *offsets)
+        call = dict(zip(_NAMES[flash_attn_forward], arguments, strict=True))
+        _save(ctx, call | {"out": out, "maxima": maxima, "sums": sums})
         ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
         ctx.drop_in_caller = drop_in_caller.get()
-        ctx.is_paged = block_table is not None
         return out, maxima, sums
 
     @staticmethod
@@ -62,32 +70,29 @@ class FlashAttention(_SingleLevelFunction):
         grad_out, _, grad_sums = gradients
         if grad_out is None and grad_sums is None:
             return _gradients_by_name(flash_attn_forward)
-        q, k, v, out, maxima, sums, attn_mask, sinks, slopes, *offsets = ctx.saved_tensors
+        call = _saved(ctx)
         needs = dict(zip(_NAMES[flash_attn_forward], ctx.needs_input_grad, strict=True))
-        if ctx.is_paged:
+        if call["block_table"] is not None:
             raise NotImplementedError(
                 "flash_attn has no gradient with a block_table. Call it under torch.no_grad()."
             )
-        if needs["alibi_slopes"]:
-            raise NotImplementedError("flash_attn has no gradient for alibi_slopes. Detach them.")
-        grad_out = torch.zeros_like(out) if grad_out is None else with_packed_rows(grad_out)
-        grad_sums = None if grad_sums is None else with_packed_rows(grad_sums)
-        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        for name in filter(needs.get, PER_HEAD):
+            raise NotImplementedError(f"flash_attn has no gradient for {name}. Detach them.")
+        grad_out = torch.zeros_like(call["out"]) if grad_out is None else with_packed_rows(grad_out)
+        call["grad_out"], call["mask_grad"] = grad_out, needs["attn_mask"]
+        call["grad_sums"] = None if grad_sums is None else with_packed_rows(grad_sums)
+        call["deterministic"] |= torch.are_deterministic_algorithms_enabled()
 
         # A second derivative by the formula would miss the sinks, which this call is not given.
-        token = drop_in_caller.set(ctx.drop_in_caller if sinks is None else None)
+        token = drop_in_caller.set(ctx.drop_in_caller if call["sinks"] is None else None)
         try:
-            dq, dk, dv, dmask = flash_attn_backward(
-                *(grad_out, q, k, v, out, maxima, sums, attn_mask, ctx.dropout_p, ctx.seed),
-                *(*ctx.options, needs["attn_mask"], deterministic, grad_sums),
-                *(ctx.window_size, ctx.softcap, slopes, *offsets, ctx.max_seqlen_q),
-            )
+            dq, dk, dv, dmask = flash_attn_backward(*map(call.get, _NAMES[flash_attn_backward]))
         finally:
             drop_in_caller.reset(token)
         dsinks = None
         if needs["sinks"]:
-            unit = unit_of_maxima(q, attn_mask, ctx.options[1], ctx.softcap, slopes)
-            dsinks = flash_attn_sinks_backward(grad_out, out, maxima, sums, grad_sums, sinks, unit)
+            call["unit"] = unit_of_maxima(call["q"], call["attn_mask"], call["scale"], call)
+            dsinks = flash_attn_sinks_backward(*map(call.get, _NAMES[flash_attn_sinks_backward]))
         dmask = dmask if needs["attn_mask"] else None
         return _gradients_by_name(
             flash_attn_forward, q=dq, k=dk, v=dv, attn_mask=dmask, sinks=dsinks
@@ -106,10 +111,9 @@ class FlashAttentionGradient(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        grad_out, q, k, v, _, _, _, attn_mask, ctx.dropout_p, seed, *ctx.options = arguments[:15]
-        _, ctx.window_size, ctx.softcap, _, query_offsets, *_ = arguments[15:]
-        ctx.save_for_backward(grad_out, q, k, v, attn_mask, seed)
-        ctx.drop_in_caller = drop_in_caller.get() if query_offsets is None else None
+        call = dict(zip(_NAMES[flash_attn_backward], arguments, strict=True))
+        _save(ctx, call | dict.fromkeys(("out", "maxima", "sums", "grad_sums")))
+        ctx.drop_in_caller = drop_in_caller.get() if call["cu_seqlens_q"] is None else None
         return below_autograd(flash_attn_backward, *arguments)
 
     @staticmethod
@@ -117,30 +121,29 @@ class FlashAttentionGradient(_SingleLevelFunction):
         if ctx.drop_in_caller is None:
             _refuse("second derivative")
         fallbacks.record("a second derivative is taken", ctx.drop_in_caller)
-        grad_out, q, k, v, attn_mask, seed = ctx.saved_tensors
-        is_causal, scale, lower_right, mask_grad, _ = ctx.options
-        keep = keep_mask(q, k, ctx.dropout_p, seed)
+        call = _saved(ctx)
+        names = "grad_out", "q", "k", "v", "attn_mask"
+        grad_out, q, k, v, attn_mask = (call[name] for name in names)
+        keep = keep_mask(q, k, call["dropout_p"], call["seed"])
+        options = {name: call[name] for name in ("dropout_p", "is_causal", "scale", "window_size")}
         additive = attn_mask is not None and attn_mask.is_floating_point()
 
         def first_derivative(*inputs: Tensor) -> tuple[Tensor, ...]:
             *results, grad_scores = plain_attention_gradients(
                 *(*map(widened, inputs), attn_mask)[:5],
                 keep=keep,
-                dropout_p=ctx.dropout_p,
-                is_causal=is_causal,
-                diagonal=k.shape[2] - q.shape[2] if lower_right else 0,
-                scale=scale,
-                window_size=ctx.window_size,
-                softcap=ctx.softcap,
+                diagonal=k.shape[2] - q.shape[2] if call["lower_right"] else 0,
+                **options | options_in(call),
             )
-            return *results, *([grad_scores.sum_to_size(attn_mask.shape)] if mask_grad else [])
+            if call["mask_grad"]:
+                results.append(grad_scores.sum_to_size(attn_mask.shape))
+            return tuple(results)
 
         inputs = grad_out, q, k, v, *([attn_mask] if additive else [])
         with torch.autocast(q.device.type, enabled=False):
             results, pull_back, *_ = torch.func.vjp(first_derivative, *inputs)
             second = pull_back(tuple(map(widened, gradients[: len(results)])))
         # The formula recomputes out, maxima and sums, so their share is already in the others'.
-        names = "grad_out", "q", "k", "v", "attn_mask"
         return _gradients_by_name(flash_attn_backward, **dict(zip(names, second, strict=False)))
 
     @staticmethod

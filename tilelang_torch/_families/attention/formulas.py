@@ -5,12 +5,14 @@ They are what results are checked against, and what a second derivative differen
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..gemm.formulas import plain_gemm, widened
+from .options import OPTIONS, changed_scores, options_in
 
 
 def plain_attention(
@@ -60,7 +62,7 @@ def plain_attention_gradients(
     if grad_lse is not None:
         delta = (delta - grad_lse).to(q.dtype)
     grad_scores = weights * (grad_weights - delta[..., None])
-    grad_products = _through_scale_and_cap(grad_scores, q, keys, options)
+    grad_products = _through_options(grad_scores, q, keys, options)
     return (
         plain_gemm(grad_products, keys),
         _summed_over_groups(plain_gemm(grad_products.mT, q), k),
@@ -89,7 +91,7 @@ def rounding_terms(
     keys = _ungrouped(k, q)
     sizes = (out * grad_out).norm(dim=-1) * (1 if share is None else share)
     grad_scores = _weights(plain_scores(q, keys, attn_mask, **options)) * sizes[..., None]
-    grad_products = _through_scale_and_cap(grad_scores, q, keys, options)
+    grad_products = _through_options(grad_scores, q, keys, options)
     of_keys = grad_products.square().mT @ q.square().sum(-1, keepdim=True)
     terms = [
         (grad_products @ keys).norm(dim=-1),
@@ -110,16 +112,10 @@ def plain_scores(
     diagonal: int = 0,
     scale: float | None = None,
     window_size: Sequence[int] | None = None,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """Query i stands at key i + `diagonal`. A hidden score is -inf."""
-    scores = plain_gemm(q, _ungrouped(k, q).mT) * _scale(q, scale)
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
-    if alibi_slopes is not None:
-        places, keys = (torch.arange(x.shape[-2], device=q.device) for x in (q, k))
-        scores = scores - alibi_slopes[..., None, None] * (places[:, None] + diagonal - keys).abs()
+    scores = _changed(plain_gemm(q, _ungrouped(k, q).mT) * _scale(q, scale), diagonal, options)
     if attn_mask is not None:
         hides = attn_mask.dtype == torch.bool
         scores = scores.where(attn_mask, -math.inf) if hides else scores + attn_mask
@@ -173,14 +169,25 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
 
 
-def _through_scale_and_cap(
-    grad_scores: Tensor, q: Tensor, keys: Tensor, options: dict[str, Any]
-) -> Tensor:
-    scale = _scale(q, options.get("scale"))
-    grad_products = grad_scores * scale
-    if softcap := options.get("softcap"):
-        grad_products = grad_products * (1 - (plain_gemm(q, keys.mT) * scale / softcap).tanh() ** 2)
-    return grad_products
+def _changed(scores: Tensor, diagonal: int, options: dict[str, Any]) -> Tensor:
+    if unknown := options.keys() - OPTIONS.keys():
+        raise TypeError(f"attention has no option {min(unknown)}")
+    if not options_in(options):
+        return scores
+    places, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    distance = places[:, None] + diagonal - keys
+    return changed_scores(scores, distance.to(widened(scores).dtype), options)
+
+
+def _through_options(grad_scores: Tensor, q: Tensor, keys: Tensor, call: dict[str, Any]) -> Tensor:
+    """From the gradient of the scores to that of the products."""
+    scale = _scale(q, call.get("scale"))
+    if not (options := options_in(call)):
+        return grad_scores * scale
+    change = partial(_changed, diagonal=call.get("diagonal", 0), options=options)
+    changed, pull_back, *_ = torch.func.vjp(change, plain_gemm(q, keys.mT) * scale)
+    result: Tensor = pull_back(grad_scores.to(changed.dtype))[0] * scale
+    return result
 
 
 def _summed_over_groups(tensor: Tensor, k: Tensor) -> Tensor:

@@ -16,14 +16,20 @@ from .operators import (
     log_sum_exp,
     unit_of_maxima,
 )
+from .options import with_options
 
-library.define(
+
+def _define(schema: str) -> None:
+    library.define(with_options(schema))
+
+
+_define(
     "flash_attn_with_lse(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, "
     "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool lower_right=False, "
     "int[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) "
     "-> (Tensor out, Tensor lse)"
 )
-library.define(
+_define(
     "flash_attn_backward_from_lse(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
     "Tensor lse, Tensor? attn_mask=None, bool is_causal=False, *, float? scale=None, "
     "bool lower_right=False, int[]? window_size=None, float softcap=0.0, "
@@ -49,9 +55,7 @@ def _with_lse(
     out, maxima, sums = flash_attn_forward(
         q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
     )
-    unit = unit_of_maxima(
-        q, attn_mask, scale, options.get("softcap", 0), options.get("alibi_slopes")
-    )
+    unit = unit_of_maxima(q, attn_mask, scale, options)
     return out, log_sum_exp(maxima, sums, unit)
 
 
@@ -67,9 +71,7 @@ def _backward_from_lse(
     *,
     scale: float | None = None,
     lower_right: bool = False,
-    window_size: list[int] | None = None,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if lse.dtype != torch.float32 or lse.shape != q.shape[:3]:
         raise RuntimeError(
@@ -78,13 +80,13 @@ def _backward_from_lse(
         )
     lse = lse.contiguous()
     sees_keys = lse != -math.inf
-    maxima = lse.where(sees_keys, 0) / unit_of_maxima(q, attn_mask, scale, softcap, alibi_slopes)
+    maxima = lse.where(sees_keys, 0) / unit_of_maxima(q, attn_mask, scale, options)
     dq, dk, dv, _ = flash_attn_backward(
         *(with_packed_rows(grad_out), q, k, v, out, maxima, sees_keys.float()),
         *(attn_mask, 0.0, None, is_causal, scale, lower_right),
         False,
         torch.are_deterministic_algorithms_enabled(),
-        *(None, window_size, softcap, alibi_slopes),
+        **options,
     )
     return dq, dk, dv
 

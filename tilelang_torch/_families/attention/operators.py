@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._base import autocast
 from ..._base.library import library, named, require_one_device, tensors_of
+from .options import options_in
 
 flash_attn = torch.ops.tilelang.flash_attn.default
 flash_attn_forward = torch.ops.tilelang.flash_attn_forward.default
@@ -33,19 +34,12 @@ def draw_seed(q: Tensor, dropout_p: float, k: Tensor | None = None) -> Tensor | 
     return spread(seed, q, k)
 
 
-def unit_of_maxima(
-    q: Tensor,
-    attn_mask: Tensor | None,
-    scale: float | None,
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-) -> float:
-    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py."""
-    if (
-        softcap
-        or alibi_slopes is not None
-        or (attn_mask is not None and attn_mask.dtype != torch.bool)
-    ):
+def unit_of_maxima(q: Tensor, attn_mask: Tensor | None, scale: float | None, call: Any) -> float:
+    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py.
+
+    `call` maps names to arguments, and has at least the score options that are on.
+    """
+    if options_in(call) or (attn_mask is not None and attn_mask.dtype != torch.bool):
         return 1.0
     if scale is None:
         return 1 / math.sqrt(max(q.shape[-1], 1))
@@ -98,7 +92,7 @@ def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Te
 
 
 def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
-    """Predicts the strides of `layout_like` in csrc/ops/attention_inputs.h."""
+    """Predicts the strides of `layout_like` in csrc/families/attention/ops/inputs.h."""
     order, model_strides = [0, 1, 2], model.stride()
     if all(model_strides[dimension] != 0 for dimension in order):
         order.sort(key=lambda dimension: -model_strides[dimension])

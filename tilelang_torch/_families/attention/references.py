@@ -27,6 +27,7 @@ from .operators import (
     log_sum_exp,
     unit_of_maxima,
 )
+from .options import OPTIONS, PER_HEAD
 
 SCORES_AT_ONCE = 2**24
 ROUNDING_OF_SUMS = 5e-7  # Of a float32 log-sum-exp, relative to its size.
@@ -51,13 +52,17 @@ def _sequences(call: Call, with_dropout: bool = True) -> Iterator[tuple[Any, Any
             if call.get("block_table") is not None:
                 length = pairs[1][1] - pairs[1][0]
                 part[name] = _from_pages(call[name], call["block_table"][number], length)
-        if call["alibi_slopes"] is not None:
-            part["alibi_slopes"] = call["alibi_slopes"].expand(len(bounds[0]) - 1, -1)[number]
+        part |= _options_of(call, number)
         # What is kept depends on the sequence's number.
         keep = keep_mask(
             part["q"].expand(number + 1, -1, -1, -1), part["k"], call["dropout_p"], seed
         )
         yield rows, keys, part | {"keep": None if keep is None else keep[number:]}
+
+
+def _options_of(call: Call, sequence: int) -> Call:
+    given = {name: call[name] for name in PER_HEAD if call[name] is not None}
+    return {name: each[sequence] if each.dim() == 2 else each for name, each in given.items()}
 
 
 def _from_pages(pool: Tensor, pages: Tensor, length: int) -> Tensor:
@@ -79,8 +84,8 @@ def _row_blocks(call: Call, precision: Precision) -> Iterator[tuple[slice, list[
     for first in range(0, max(q_length, 1), step):
         rows = slice(first, first + step)
         mask_rows = mask if mask is None or mask.shape[2] == 1 else mask[:, :, rows]
-        options = {name: call[name] for name in ("is_causal", "scale", "window_size", "softcap")}
-        options["alibi_slopes"] = precision(call["alibi_slopes"])
+        options = {name: call[name] for name in ("is_causal", "scale", "window_size", *OPTIONS)}
+        options |= {name: precision(call[name]) for name in PER_HEAD}
         options["diagonal"] = first + (kv_length - q_length if call["lower_right"] else 0)
         yield rows, [precision(q[:, :, rows]), k, v, precision(mask_rows)], options
 
@@ -91,7 +96,7 @@ def _dropout(call: Call, rows: slice) -> Call:
 
 
 def _log_sum_exp(call: Call, maxima: Tensor, sums: Tensor) -> Tensor:
-    options = call.get("attn_mask"), call["scale"], call["softcap"], call["alibi_slopes"]
+    options = call.get("attn_mask"), call["scale"], call
     return log_sum_exp(maxima.double(), sums.double(), unit_of_maxima(call["q"], *options))
 
 
@@ -228,7 +233,7 @@ def _turned(call: Call, x: Tensor, position: int, advances: bool) -> Tensor:
 
 
 def _step(call: Call, precision: Precision) -> Results:
-    q, slopes = precision(call["q"]), call["alibi_slopes"]
+    q = precision(call["q"])
     out = q.new_empty(*q.shape[:3], call["v_cache"].shape[3])
     lse = q.new_empty(q.shape[:3], dtype=torch.float64).mT
     new = {name: precision(call[name]).clone() for name in "kv" if call[name] is not None}
@@ -240,7 +245,7 @@ def _step(call: Call, precision: Precision) -> Results:
             new["k"][number] = _turned(call, new["k"][number], position, True)
         tensors = {"q": _turned(call, q[number], position, advances), "k": k, "v": v}
         dense = call | fixed | {name: x.transpose(0, 1)[None] for name, x in tensors.items()}
-        dense["alibi_slopes"] = None if slopes is None else slopes.expand(len(q), -1)[number]
+        dense |= _options_of(call, number)
         own_out, own_lse = _forward(dense, precision).values()
         out[number], lse[number] = own_out[0].transpose(0, 1), own_lse[0]
     appended = {f"the appended {name}": tensor for name, tensor in new.items()}

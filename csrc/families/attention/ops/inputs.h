@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "jit/attention_call.h"
-#include "ops/tensors.h"
+#include "families/attention/calls.h"
+#include "families/attention/ops/score_options.h"
 
 namespace tlt::ops {
 
@@ -22,9 +22,8 @@ const T* given(const std::optional<T>& argument) {
 
 /// What a language model may add to plain attention.
 struct AttentionOptions {
+  const ScoreOptions& scores;
   const std::vector<int64_t>* window_size = nullptr;
-  double softcap = 0;
-  const Tensor* alibi_slopes = nullptr;
   const Tensor* sinks = nullptr;
   const Tensor* cu_seqlens_q = nullptr;
   const Tensor* cu_seqlens_k = nullptr;
@@ -44,7 +43,7 @@ struct AttentionArguments {
   bool is_causal;
   std::optional<double> scale;
   bool lower_right;
-  AttentionOptions options{};
+  AttentionOptions options;
 };
 
 struct AttentionInputs {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "jit/attention_call.h"
+#include "families/attention/calls.h"
 
 namespace tlt::jit {
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 #include "ops/tensors.h"
 
 namespace tlt::ops {
@@ -24,7 +24,7 @@ class GemmInputs {
   Tensor add_result(Name name, DType dtype, bool present = true);
 
   [[nodiscard]] const Input& a() const { return *inputs_[Name::kA]; }
-  void launch(jit::Activation activation, bool fast_sums = false);
+  void launch(const jit::Function* activation, bool fast_sums = false);
 
  private:
   const Input& keep(Name name, const char* label, const Tensor& tensor, DTypes dtypes);

@@ -1,13 +1,14 @@
-#include "jit/gemm_calls.h"
+#include "families/gemm/calls.h"
 
 #include <algorithm>
 #include <utility>
 
+#include "families/gemm/tuning.h"
 #include "jit/configurations.h"
 #include "jit/tensor_class.h"
-#include "support/embedded.h"
+#include "kernels/epilogue.h"
+#include "kernels/gemm.h"
 #include "support/error.h"
-#include "tuning/space.h"
 
 namespace tlt::jit {
 namespace {
@@ -21,17 +22,17 @@ int64_t broadcast_stride(const TensorArgument& tensor, int place, int64_t size) 
   return size_from_end(tensor, place) == size ? stride_from_end(tensor, place) : 0;
 }
 
-void transpose(TensorArgument& matrices, TensorClass& tensor_class) {
+void transpose(Operand& matrices) {
+  TensorClass& tensor_class = matrices.known;
   std::swap(matrices.sizes[1], matrices.sizes[2]);
   std::swap(matrices.strides[1], matrices.strides[2]);
   if (tensor_class.unit_dimension > 0)
     tensor_class.unit_dimension = static_cast<int8_t>(3 - tensor_class.unit_dimension);
 }
 
-/// How an operand of the epilogue varies over the result, as in kernels/epilogue.py.
-enum Form : uint8_t { kAbsent, kByRow, kByColumn, kByElement };
-
-Form form_of(const TensorArgument& matrices, bool transposed) {
+/// How an operand of the epilogue varies over the result.
+int form_of(const TensorArgument& matrices, bool transposed) {
+  using namespace kernels::epilogue;
   if (matrices.rank == 0) return kAbsent;
   if (matrices.strides[transposed ? 1 : 2] == 0) return kByRow;
   return matrices.strides[transposed ? 2 : 1] == 0 ? kByColumn : kByElement;
@@ -114,8 +115,8 @@ void GemmCalls::launch(Executor& executor) const {
 
 void GemmCalls::launch_one(int64_t index, Executor& executor) const {
   const Device& device = executor.device();
-  static const Program program{"gemm", embedded_program("gemm.tile")};
-  std::array<TensorArgument, kCount> operands = operands_;
+  std::array<Operand, kCount> operands;
+  std::copy_n(operands_.begin(), count_, operands.begin());
   for (size_t i = 0; index > 0; index /= outer_[i++].size) {
     for (int operand = 0; operand < count_; ++operand) {
       TensorArgument& tensor = operands[operand];
@@ -125,73 +126,59 @@ void GemmCalls::launch_one(int64_t index, Executor& executor) const {
     }
   }
 
-  std::array<TensorClass, kCount> classes{};
-  for (int operand = 0; operand < count_; ++operand) {
-    const bool is_result = operand == kOut || operand == kProduct || operand == kUpProduct;
-    if (operands[operand].rank > 0)
-      classes[operand] = (is_result ? classify_row_major : classify)(operands[operand]);
+  for (int name = 0; name < count_; ++name) {
+    const bool is_result = name == kOut || name == kProduct || name == kUpProduct;
+    Operand& operand = operands[name];
+    if (operand.is_given()) operand = (is_result ? classified_row_major : classified)(operand);
   }
   const DType dtype = operands[kA].dtype;
-  const bool is_gated = operands[kUp].rank > 0;
+  const bool is_gated = operands[kUp].is_given();
   const bool promotes =
       is_float8(dtype) && !fast_sums_ && device.target->platform == Platform::Cuda;
   const auto describe = [&] {
-    return Problem{.dtype = dtype,
+    const auto is_aligned = [&](auto name) { return is_vectorizable(operands[name].known); };
+    return Problem{.program = &tunable_gemm(),
+                   .dtype = dtype,
                    .batch = operands[kOut].sizes[0],
                    .m = operands[kOut].sizes[1],
                    .n = operands[kOut].sizes[2],
                    .k = operands[kA].sizes[2],
-                   .aligned = is_vectorizable(classes[kA]) && is_vectorizable(classes[kB]) &&
-                              (!is_gated || is_vectorizable(classes[kUp])),
-                   .b_transposed = classes[kB].unit_dimension == 1,
+                   .aligned = is_aligned(kA) && is_aligned(kB) && (!is_gated || is_aligned(kUp)),
+                   .variant = operands[kB].known.unit_dimension == 1,
                    .elaborate = is_gated || promotes};
   };
   const bool transposed = !is_gated && prefers_transpose(describe(), *device.target);
   if (transposed) {
     std::swap(operands[kA], operands[kB]);
-    std::swap(classes[kA], classes[kB]);
-    for (int operand = 0; operand < count_; ++operand)
-      transpose(operands[operand], classes[operand]);
+    for (int name = 0; name < count_; ++name) transpose(operands[name]);
   }
 
-  Call call(program);
-  const Problem problem = describe();
-  const Configuration configuration = choose_configuration(problem, device);
-  call.bind(configuration);
-  call.bind("is_split", configuration.splits > 1);
-  call.bind("promotes", promotes);
-  call.bind("is_gated", is_gated);
-  call.bind("saves_products", operands[kProduct].rank > 0);
-  call.bind("activation", static_cast<int64_t>(activation_));
-  call.bind("dtype", dtype);
-  call.bind("bias_dtype", operands[operands[kBias].rank > 0 ? kBias : kOut].dtype);
-  call.bind("out_dtype", operands[kOut].dtype);
-  for (const auto& [name, operand] : {std::pair{"bias_form", kBias},
-                                      {"up_bias_form", kUpBias},
-                                      {"residual_form", kResidual},
-                                      {"scale_a_form", kScaleA},
-                                      {"scale_b_form", kScaleB}}) {
-    const Form form = form_of(operands_[operand], transposed);
-    call.bind(name, form);
-    if (form == kByRow) classes[operand] = {};  // A thread loads only a few, one at a time.
-  }
+  kernels::gemm::Gemm call{.a = operands[kA],
+                           .b = operands[kB],
+                           .out = operands[kOut],
+                           .product = operands[kProduct],
+                           .up = operands[kUp],
+                           .up_product = operands[kUpProduct],
+                           .promotes = promotes};
+  const auto add = [&](GemmOperands::Name name, Operand& operand, int64_t& form) {
+    operand = operands[name];
+    form = form_of(operands_[name], transposed);
+    // A thread loads only a few of these, one at a time.
+    if (form == kernels::epilogue::kByRow) operand.known = {};
+  };
+  add(kBias, call.bias, call.bias_form);
+  add(kUpBias, call.up_bias, call.up_bias_form);
+  add(kResidual, call.residual, call.residual_form);
+  add(kScaleA, call.scale_a, call.scale_a_form);
+  add(kScaleB, call.scale_b, call.scale_b_form);
+  if (activation_ != nullptr) call.activation = {{activation_}};
+  if (is_gated) call.gate = {{&kernels::epilogue::kMultiply}};
 
-  for (int operand = 0; operand <= kOut; ++operand)
-    call.add_tensor(operands[operand], classes[operand]);
-  for (const bool needed : {true, is_gated}) {
-    TensorArgument partials;
-    TensorClass partials_class;
-    if (needed && configuration.splits > 1) {
-      partials = executor.workspace(DType::Float32,
-                                    {problem.batch, configuration.splits, problem.m, problem.n},
-                                    Rows::Aligned);
-      partials_class = classify_row_major(partials);
-    }
-    call.add_tensor(partials, partials_class);
-  }
-  for (int operand = kOut + 1; operand < count_; ++operand)
-    call.add_tensor(operands[operand], classes[operand]);
-  executor.launch(call);
+  const Configuration configuration = choose_configuration(describe(), device);
+  call.configure(configuration);
+  call.splits = configuration.splits;
+  call.is_split = configuration.splits > 1;
+  call.launch(executor);
 }
 
 }  // namespace tlt::jit

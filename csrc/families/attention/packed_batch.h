@@ -18,7 +18,7 @@ struct PackedBatch {
 
 /// Where the keys of a packed batch lie, if they are in pages.
 struct PagedKeys {
-  TensorArgument table{.dtype = DType::Int32, .rank = 2};
+  TensorArgument table{};
   int64_t page_size = 0;
   int64_t pages = 0;  ///< That exist.
   int64_t reach = 0;  ///< The most keys that a query sees before its own place.
@@ -33,7 +33,7 @@ class TilePlanner {
               const PagedKeys& paged = {});
 
   /// For blocks that own `tile_rows` rows. Their tiles also cover `overhang` after each sequence.
-  TensorArgument plan(Side side, int64_t tile_rows, int64_t overhang = 0);
+  Operand plan(Side side, int64_t tile_rows, int64_t overhang = 0);
 
  private:
   int64_t sequences_;

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/gemm_inputs.h"
+#include "families/gemm/ops/inputs.h"
+#include "kernels/activations.h"
 #include "support/error.h"
 
 namespace tlt::ops {
@@ -14,17 +15,17 @@ using torch::headeronly::ScalarType;
 using enum jit::GemmOperands::Name;
 
 /// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
-jit::Activation activation_named(std::optional<StringHandle> handle) {
-  if (!handle) return jit::Activation::Identity;
+const jit::Function* activation_named(std::optional<StringHandle> handle) {
+  if (!handle) return nullptr;
   const char* text = nullptr;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(*handle, &text));
   const std::string name = text;
   TORCH_ERROR_CODE_CHECK(torch_delete_string(*handle));
-  constexpr std::array<std::string_view, 4> kNames{"relu", "gelu", "gelu_tanh", "silu"};
-  const auto* const found = std::ranges::find(kNames, name);
-  require(found != kNames.end(), "gemm: activation is '", name, "'. Pass one of ", join(kNames),
-          ", or None.");
-  return static_cast<jit::Activation>(1 + (found - kNames.begin()));
+  using kernels::activations::kFunctions;
+  const auto* const found = std::ranges::find(kFunctions, name, &jit::Function::name);
+  require(found != kFunctions.end(), "gemm: activation is '", name, "'. Pass one of ",
+          join(kFunctions, ", ", [](const auto* each) { return each->name; }), ", or None.");
+  return *found;
 }
 
 void add_epilogue(GemmInputs& inputs, const Optional& bias, const Optional& residual,
@@ -41,7 +42,7 @@ constexpr auto kFloats = {DType::Float16, DType::BFloat16, DType::Float32};
 Tensor gemm(const Tensor& a, const Tensor& b, const Optional& bias,
             std::optional<StringHandle> name, const Optional& residual, const Optional& up,
             const Optional& up_bias) {
-  const jit::Activation activation = activation_named(name);
+  const jit::Function* activation = activation_named(name);
   GemmInputs inputs("gemm", a, b, kFloats);
   add_epilogue(inputs, bias, residual, up, up_bias);
   Tensor out = inputs.add_result(kOut, inputs.a().dtype);
@@ -54,7 +55,7 @@ std::tuple<Tensor, Tensor, Tensor> gemm_forward(const Tensor& a, const Tensor& b
                                                 std::optional<StringHandle> name,
                                                 const Optional& residual, const Optional& up,
                                                 const Optional& up_bias) {
-  const jit::Activation activation = activation_named(name);
+  const jit::Function* activation = activation_named(name);
   GemmInputs inputs("gemm", a, b, kFloats);
   add_epilogue(inputs, bias, residual, up, up_bias);
   const DType dtype = inputs.a().dtype;
@@ -88,7 +89,7 @@ Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, cons
   inputs.add(kScaleB, "scale_b", scale_b, {DType::Float32});
   inputs.add(kBias, "bias", bias, kFloats);
   Tensor out = inputs.add_result(kOut, out_dtype ? result_dtype(*out_dtype) : inputs.a().dtype);
-  inputs.launch(jit::Activation::Identity, use_fast_accum);
+  inputs.launch(nullptr, use_fast_accum);
   return out;
 }
 

@@ -1,9 +1,9 @@
-#include "ops/attention_inputs.h"
+#include "families/attention/ops/inputs.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "ops/attention_options.h"
+#include "families/attention/ops/options.h"
 #include "support/error.h"
 
 namespace tlt::ops {

@@ -1,7 +1,7 @@
 // Checking what a language model adds to plain attention.
 #pragma once
 
-#include "ops/attention_inputs.h"
+#include "families/attention/ops/inputs.h"
 
 namespace tlt::ops {
 

@@ -1,4 +1,4 @@
-#include "ops/attention_options.h"
+#include "families/attention/ops/options.h"
 
 #include <algorithm>
 #include <cfloat>
@@ -49,25 +49,28 @@ TensorArgument for_each_query(const Input& values, int64_t sequences, const Inpu
       .strides = {values.rank == 2 ? values.strides[0] : 0, values.strides[values.rank - 1], 0}};
 }
 
-Input checked_slopes(const Tensor& slopes, int64_t sequences, const Input& q) {
+jit::Closure checked_option(const ScoreOption& option, int64_t sequences, const Input& q) {
+  const char* name = option.function->name.data();  // A literal, so it ends in a zero.
+  if (!option.tensor) {
+    if (!(option.number >= FLT_MIN && option.number <= FLT_MAX)) {
+      fail(q.operator_name, ": ", name, " is ", std::to_string(option.number),
+           ". Pass a positive float32, or 0 for none.");
+    }
+    return {option.function, {.real = option.number}};
+  }
   const int64_t heads = q.sizes[kHeads];
-  return slopes.dim() == 2
-             ? checked_input(q, "alibi_slopes", slopes, {DType::Float32}, {sequences, heads},
-                             "(batch, heads)")
-             : checked_input(q, "alibi_slopes", slopes, {DType::Float32}, {heads}, "(heads)");
+  const Input values =
+      option.tensor->dim() == 2
+          ? checked_input(q, name, *option.tensor, {DType::Float32}, {sequences, heads},
+                          "(batch, heads)")
+          : checked_input(q, name, *option.tensor, {DType::Float32}, {heads}, "(heads)");
+  return {.function = option.function, .tensor = for_each_query(values, sequences, q)};
 }
 
 }  // namespace
 
 void add_options(const AttentionOptions& options, const Input& q,
                  jit::AttentionOperands& operands) {
-  if (options.softcap != 0) {
-    if (!(options.softcap >= FLT_MIN && options.softcap <= FLT_MAX)) {
-      fail(q.operator_name, ": softcap is ", std::to_string(options.softcap),
-           ". Pass a positive float32, or 0 for no cap.");
-    }
-    operands.softcap = options.softcap;
-  }
   if (options.window_size != nullptr) add_window(*options.window_size, q, operands);
   if (options.cu_seqlens_q != nullptr || options.cu_seqlens_k != nullptr) {
     require(!operands.mask, q.operator_name,
@@ -76,9 +79,8 @@ void add_options(const AttentionOptions& options, const Input& q,
   }
 
   const int64_t sequences = operands.packed ? operands.packed->sequences() : q.sizes[kBatch];
-  if (options.alibi_slopes != nullptr)
-    operands.alibi_slopes =
-        for_each_query(checked_slopes(*options.alibi_slopes, sequences, q), sequences, q);
+  for (const ScoreOption& option : options.scores)
+    operands.score_options.push_back(checked_option(option, sequences, q));
   if (options.sinks != nullptr) {
     operands.sinks = for_each_query(
         checked_input(q, "sinks", *options.sinks, {DType::Float16, DType::BFloat16, DType::Float32},

@@ -1,4 +1,4 @@
-#include "ops/gemm_inputs.h"
+#include "families/gemm/ops/inputs.h"
 
 #include <algorithm>
 
@@ -74,7 +74,7 @@ Tensor GemmInputs::add_result(Name name, DType dtype, bool present) {
   return allocate(result, a().place);
 }
 
-void GemmInputs::launch(jit::Activation activation, bool fast_sums) {
+void GemmInputs::launch(const jit::Function* activation, bool fast_sums) {
   if (is_empty(layout_)) return;
   operands_.activation = activation;
   operands_.fast_sums = fast_sums;

@@ -20,13 +20,10 @@ constexpr int64_t size_from_end(const TensorArgument& tensor, int place) {
   return place <= tensor.rank ? tensor.sizes[tensor.rank - place] : 1;
 }
 
-/// In the order of kernels/epilogue.py.
-enum class Activation : uint8_t { Identity, Relu, Gelu, GeluTanh, Silu };
-
 /// out = activation(a @ b * scale_a * scale_b + bias) * (a @ up + up_bias) + residual.
 /// `out` is (..., M, N), contiguous and not empty. The other tensors broadcast against it.
 struct GemmOperands {
-  /// The program's order. `kProduct` and `kUpProduct` take the two sums with their biases.
+  /// `kProduct` and `kUpProduct` take the two sums with their biases.
   enum Name : uint8_t {
     kA,
     kB,
@@ -44,8 +41,8 @@ struct GemmOperands {
 
   /// Null for one that is absent.
   std::array<const TensorArgument*, kCount> tensors{};
-  Activation activation = Activation::Identity;
-  bool fast_sums = false;  ///< float8 products may be summed in less than float32.
+  const Function* activation = nullptr;  ///< Of kernels/activations.py.
+  bool fast_sums = false;                ///< float8 products may be summed in less than float32.
 };
 
 class GemmCalls {
@@ -72,7 +69,7 @@ class GemmCalls {
 
   void launch_one(int64_t index, Executor& executor) const;
 
-  Activation activation_;
+  const Function* activation_;
   bool fast_sums_;
   /// Of rank 3, at the first call's place. An absent one has rank 0.
   std::array<TensorArgument, kCount> operands_;

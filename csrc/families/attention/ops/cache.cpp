@@ -1,8 +1,8 @@
 // The operator behind flash_attn_with_kvcache: one step of decoding.
 #include <torch/csrc/stable/library.h>
 
-#include "jit/append_call.h"
-#include "ops/attention_options.h"
+#include "families/attention/append.h"
+#include "families/attention/ops/options.h"
 #include "ops/destination.h"
 #include "support/error.h"
 
@@ -65,16 +65,15 @@ jit::Rotation checked_rotation(const Tensor& cos, const Tensor& sin, const Input
 }
 
 std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
-    const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const OptionalTensor& k,
-    const OptionalTensor& v, const OptionalTensor& rotary_cos, const OptionalTensor& rotary_sin,
-    const OptionalTensor& cache_seqlens, const OptionalTensor& cache_batch_idx,
-    const OptionalTensor& cache_leftpad, const OptionalTensor& block_table,
-    std::optional<double> scale, bool causal, const WindowSize& window_size, double softcap,
-    bool rotary_interleaved, const OptionalTensor& alibi_slopes, int64_t num_splits,
+    const ScoreOptions& scores, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+    const OptionalTensor& k, const OptionalTensor& v, const OptionalTensor& rotary_cos,
+    const OptionalTensor& rotary_sin, const OptionalTensor& cache_seqlens,
+    const OptionalTensor& cache_batch_idx, const OptionalTensor& cache_leftpad,
+    const OptionalTensor& block_table, std::optional<double> scale, bool causal,
+    const WindowSize& window_size, bool rotary_interleaved, int64_t num_splits,
     const OptionalTensor& sinks) {
-  const AttentionOptions options{.window_size = given(window_size),
-                                 .softcap = softcap,
-                                 .alibi_slopes = given(alibi_slopes),
+  const AttentionOptions options{.scores = scores,
+                                 .window_size = given(window_size),
                                  .sinks = given(sinks),
                                  .block_table = given(block_table),
                                  .is_cached = true};
@@ -134,18 +133,20 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
   return results;
 }
 
-void add_kernels(auto& library) { library.impl(kName, TORCH_BOX(&flash_attn_with_kvcache)); }
+// Exported programs hold the schemas, so they only ever grow at their ends.
+const Schema kSchema(
+    "flash_attn_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, "
+    "Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, "
+    "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, float? scale, "
+    "bool causal, SymInt[]? window_size, float softcap, bool rotary_interleaved, "
+    "Tensor? alibi_slopes, int num_splits, Tensor? sinks) "
+    "-> (Tensor out, Tensor maxima, Tensor sums)");
 
-// Exported programs hold this schema, so it only ever grows at its end.
-STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def(
-      "flash_attn_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, "
-      "Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, "
-      "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, float? scale, "
-      "bool causal, SymInt[]? window_size, float softcap, bool rotary_interleaved, "
-      "Tensor? alibi_slopes, int num_splits, Tensor? sinks) "
-      "-> (Tensor out, Tensor maxima, Tensor sums)");
+void add_kernels(auto& library) {
+  library.impl("flash_attn_with_kvcache", boxed<flash_attn_with_kvcache, kSchema>);
 }
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) { library.def(kSchema.text()); }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "ops/attention_inputs.h"
+#include "families/attention/ops/inputs.h"
 #include "ops/destination.h"
 #include "support/error.h"
 
@@ -22,17 +22,16 @@ void attend(const AttentionInputs& inputs) {
 }
 
 /// `deterministic` is for the backward, to which autograd hands it.
-Results flash_attn_forward(const Tensor& q, const Tensor& k, const Tensor& v,
-                           const OptionalTensor& mask, double dropout_p, const OptionalTensor& seed,
-                           bool is_causal, std::optional<double> scale, bool lower_right,
-                           const WindowSize& window_size, double softcap,
-                           const OptionalTensor& alibi_slopes, const OptionalTensor& cu_seqlens_q,
-                           const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q,
-                           const OptionalTensor& block_table, const OptionalTensor& sinks,
-                           bool /*deterministic*/) {
+Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Tensor& k,
+                           const Tensor& v, const OptionalTensor& mask, double dropout_p,
+                           const OptionalTensor& seed, bool is_causal, std::optional<double> scale,
+                           bool lower_right, const WindowSize& window_size,
+                           const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
+                           int64_t max_seqlen_q, const OptionalTensor& block_table,
+                           const OptionalTensor& sinks, bool /*deterministic*/) {
   const AttentionOptions options{
-      given(window_size),  softcap,      given(alibi_slopes), given(sinks), given(cu_seqlens_q),
-      given(cu_seqlens_k), max_seqlen_q, given(block_table)};
+      scores,       given(window_size), given(sinks), given(cu_seqlens_q), given(cu_seqlens_k),
+      max_seqlen_q, given(block_table)};
   AttentionInputs inputs("flash_attn",
                          {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
                          kLargestHead);
@@ -58,16 +57,16 @@ TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
   return input;
 }
 
-Gradients flash_attn_backward(
-    const Tensor& grad_out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
-    const Tensor& maxima, const Tensor& sums, const OptionalTensor& mask, double dropout_p,
-    const OptionalTensor& seed, bool is_causal, std::optional<double> scale, bool lower_right,
-    bool mask_grad, bool deterministic, const OptionalTensor& grad_sums,
-    const WindowSize& window_size, double softcap, const OptionalTensor& alibi_slopes,
-    const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q) {
+Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out, const Tensor& q,
+                              const Tensor& k, const Tensor& v, const Tensor& out,
+                              const Tensor& maxima, const Tensor& sums, const OptionalTensor& mask,
+                              double dropout_p, const OptionalTensor& seed, bool is_causal,
+                              std::optional<double> scale, bool lower_right, bool mask_grad,
+                              bool deterministic, const OptionalTensor& grad_sums,
+                              const WindowSize& window_size, const OptionalTensor& cu_seqlens_q,
+                              const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q) {
   const AttentionOptions options{
-      given(window_size),  softcap,     given(alibi_slopes), nullptr, given(cu_seqlens_q),
-      given(cu_seqlens_k), max_seqlen_q};
+      scores, given(window_size), nullptr, given(cu_seqlens_q), given(cu_seqlens_k), max_seqlen_q};
   AttentionInputs inputs("flash_attn_backward",
                          {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
                          kLargestHeadBackward);
@@ -128,13 +127,13 @@ Tensor allocate_statistics(jit::AttentionOperands& operands, const Place& place)
 
 // To autograd and to tracers this is a composite over the inner operator, in Python.
 // Every other call comes straight here, which saves a second dispatch and needs no Python.
-Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& mask,
-                  double dropout_p, bool is_causal, std::optional<double> scale, bool lower_right,
-                  const WindowSize& window_size, double softcap, const OptionalTensor& alibi_slopes,
-                  const OptionalTensor& sinks) {
+std::tuple<Tensor> flash_attn(const ScoreOptions& scores, const Tensor& q, const Tensor& k,
+                              const Tensor& v, const OptionalTensor& mask, double dropout_p,
+                              bool is_causal, std::optional<double> scale, bool lower_right,
+                              const WindowSize& window_size, const OptionalTensor& sinks) {
   OptionalTensor seed;
   if (needs_seed(dropout_p)) seed = draw_seed(Input("flash_attn", "q", q).place);
-  const AttentionOptions options{given(window_size), softcap, given(alibi_slopes), given(sinks)};
+  const AttentionOptions options{scores, given(window_size), given(sinks)};
   AttentionInputs inputs("flash_attn",
                          {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
                          kLargestHead);
@@ -144,33 +143,37 @@ Tensor flash_attn(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   return out;
 }
 
+// Exported programs hold the schemas, so they only ever grow at their ends.
+const Schema kPublic(
+    "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, float dropout_p=0.0, "
+    "bool is_causal=False, *, float? scale=None, bool lower_right=False, int[]? "
+    "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) -> "
+    "Tensor");
+const Schema kForward(
+    "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
+    "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, SymInt[]? "
+    "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
+    "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
+    "sinks=None, bool deterministic=False) "
+    "-> (Tensor out, Tensor maxima, Tensor sums)");
+const Schema kBackward(
+    "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
+    "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
+    "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
+    "grad_sums=None, SymInt[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
+    "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0) "
+    "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
+
 void add_kernels(auto& library) {
-  library.impl("flash_attn", TORCH_BOX(&flash_attn));
-  library.impl("flash_attn_forward", TORCH_BOX(&flash_attn_forward));
-  library.impl("flash_attn_backward", TORCH_BOX(&flash_attn_backward));
+  library.impl("flash_attn", boxed<flash_attn, kPublic>);
+  library.impl("flash_attn_forward", boxed<flash_attn_forward, kForward>);
+  library.impl("flash_attn_backward", boxed<flash_attn_backward, kBackward>);
 }
 
-// Exported programs hold these schemas, so they only ever grow at their ends.
 STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def(
-      "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, float dropout_p=0.0, "
-      "bool is_causal=False, *, float? scale=None, bool lower_right=False, int[]? "
-      "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) -> "
-      "Tensor");
-  library.def(
-      "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
-      "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, SymInt[]? "
-      "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
-      "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
-      "sinks=None, bool deterministic=False) "
-      "-> (Tensor out, Tensor maxima, Tensor sums)");
-  library.def(
-      "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
-      "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
-      "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
-      "grad_sums=None, SymInt[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
-      "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0) "
-      "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
+  library.def(kPublic.text());
+  library.def(kForward.text());
+  library.def(kBackward.text());
 }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
 STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }

@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "families/attention/packed_batch.h"
 #include "jit/executor.h"
-#include "jit/packed_batch.h"
 
 namespace tlt::jit {
 
@@ -43,10 +43,9 @@ struct AttentionOperands {
   bool causal = false;
   bool lower_right = false;
   std::optional<Window> window{};
-  double softcap = 0;
-  /// (sequences, heads, queries) and (1, heads, queries), with strides of zero.
-  std::optional<TensorArgument> alibi_slopes{};
-  std::optional<TensorArgument> sinks{};
+  /// Of kernels/score_options.py. Their tensors are (sequences, heads, queries).
+  Functions score_options{};
+  std::optional<TensorArgument> sinks{};  ///< (1, heads, queries)
   std::optional<PackedBatch> packed{};
   // The rest is only for the forward.
   std::optional<CacheUse> cache{};
@@ -68,12 +67,7 @@ struct AttentionGradients {
 
 /// No key depends on the number of keys, so decoding compiles once.
 void attention_forward(const AttentionOperands& operands, Executor& executor);
-void attention_backward(const AttentionOperands& operands, AttentionGradients gradients,
+void attention_backward(const AttentionOperands& operands, const AttentionGradients& gradients,
                         Executor& executor);
-
-/// A tensor's stand-in where it is absent. It is empty, so every load from it gives zero.
-inline TensorArgument or_empty(const std::optional<TensorArgument>& tensor) {
-  return tensor.value_or(TensorArgument{.dtype = DType::Int32, .rank = 1});
-}
 
 }  // namespace tlt::jit

@@ -1,0 +1,263 @@
+#include "families/attention/calls.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "families/attention/tuning.h"
+#include "jit/configurations.h"
+#include "jit/tensor_class.h"
+#include "kernels/attention.h"
+#include "kernels/attention_backward.h"
+#include "kernels/plan_mask.h"
+#include "kernels/scores.h"
+#include "support/arithmetic.h"
+#include "support/error.h"
+
+namespace tlt::jit {
+namespace {
+
+enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
+
+constexpr int kDropoutLevels = 65536;
+constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
+
+/// Stretches the dimensions of size 1, with a stride of zero.
+TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& sizes) {
+  for (int dimension = 0; dimension < 4; ++dimension) {
+    if (tensor.sizes[dimension] == 1 && sizes[dimension] != 1) tensor.strides[dimension] = 0;
+    tensor.sizes[dimension] = sizes[dimension];
+  }
+  return tensor;
+}
+
+/// A mask's strides follow the lengths, so its class says only which way it is contiguous.
+Operand classified_mask(const TensorArgument& tensor) {
+  Operand mask = classified(tensor);
+  mask.known = {.unit_dimension = mask.known.unit_dimension};
+  return mask;
+}
+
+/// Dropout and an upper-left diagonal depend on which row is which.
+bool suits_heads_as_rows(const AttentionOperands& operands) {
+  return operands.q.sizes[kLength] == 1 && operands.dropout == 0 && !operands.packed &&
+         (!operands.causal || operands.lower_right);
+}
+
+/// One query a head, as in decoding: the heads that share keys become the rows of one tile, which
+/// then reads those keys once.
+AttentionOperands with_heads_as_rows(AttentionOperands operands) {
+  const int64_t kv_heads = operands.k.sizes[kHeads];
+  const int64_t group = operands.q.sizes[kHeads] / kv_heads;
+  const auto regroup = [&](TensorArgument& tensor) {
+    if (group == 1 || tensor.sizes[kHeads] == 1) return;
+    tensor.sizes[kHeads] = kv_heads;
+    tensor.sizes[kLength] = group;
+    tensor.strides[kLength] = std::exchange(tensor.strides[kHeads], tensor.strides[kHeads] * group);
+  };
+  for (TensorArgument* tensor : {&operands.q, &operands.out, &operands.maxima, &operands.sums})
+    regroup(*tensor);
+  for (auto* tensor : {&operands.mask, &operands.sinks}) {
+    if (*tensor) regroup(**tensor);
+  }
+  for (Closure& option : operands.score_options) regroup(option.tensor);
+  operands.causal = false;  // The last query sees every key.
+  return operands;
+}
+
+/// Lengths change from call to call, so whether one is a multiple of a vector stays out of the key.
+Operand classified_input(const TensorArgument& tensor) {
+  Operand input = classified(tensor);
+  if (input.known.unit_dimension == kLength) input.known.whole_vectors = false;
+  return input;
+}
+
+std::array<int64_t, 4> scores_shape(const AttentionOperands& operands) {
+  const auto& sizes = operands.q.sizes;
+  return {sizes[kBatch], sizes[kHeads], sizes[kLength], operands.k.sizes[kLength]};
+}
+
+/// Sets what the forward and the backward both take.
+void fill(auto& call, const AttentionOperands& operands, const Device& device, bool heads_as_rows) {
+  call.q = classified_input(operands.q);
+  call.k = classified_input(operands.k);
+  call.v = classified_input(operands.v);
+  call.maxima = {operands.maxima, {.unit_dimension = kLength}};
+  call.sums = {operands.sums, {.unit_dimension = kLength}};
+  if (operands.mask) call.mask = classified_mask(broadcast(*operands.mask, scores_shape(operands)));
+  if (const auto& window = operands.window) {
+    call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
+    call.window_end = {{&kernels::scores::kWindowRight, {.integer = window->right}}};
+  }
+  call.change_score = operands.score_options;
+
+  call.seed = operands.seed;
+  call.has_dropout = operands.dropout > 0;
+  call.drop_below = std::llround(operands.dropout * kDropoutLevels);
+  call.kept_gain = operands.dropout < 1 ? 1 / (1 - operands.dropout) : 0;
+
+  call.scale = static_cast<float>(operands.scale);  // As the kernel will see it.
+  call.late_scale = call.scale > 0 && operands.score_options.empty() &&
+                    (!operands.mask || operands.mask->dtype == DType::Bool);
+  call.fuses_shift = is_half(operands.q.dtype) && device.target->platform != Platform::Cpu;
+
+  const int64_t tokens = heads_as_rows ? 1 : operands.q.sizes[kLength];
+  call.causal = operands.causal;
+  call.diagonal = operands.lower_right ? operands.k.sizes[kLength] - tokens : 0;
+  call.rows_are_heads = heads_as_rows && (operands.window || !operands.score_options.empty() ||
+                                          operands.sinks || operands.cache);
+  call.is_packed = operands.packed.has_value();
+  call.lower_right = operands.packed && operands.lower_right;
+  call.is_cached = operands.cache.has_value();
+  call.page_size = operands.pages ? operands.k.sizes[kLength] : 1;
+}
+
+/// Chooses the tiles of a call that has been filled. Only the backward has a `d_out`.
+Configuration configure(auto& call, const AttentionOperands& operands, const Device& device,
+                        bool has_diagonal, const Operand* d_out = nullptr) {
+  const TensorArgument& q = operands.q;
+  Problem problem{.program = &tunable_attention(d_out != nullptr),
+                  .dtype = q.dtype,
+                  .batch = q.sizes[kBatch] * q.sizes[kHeads],
+                  .m = q.sizes[kLength],
+                  .n = operands.v.sizes[kColumns],
+                  .k = q.sizes[kColumns],
+                  .aligned = d_out == nullptr || is_vectorizable(d_out->known),
+                  .variant = has_diagonal,
+                  .elaborate = operands.mask || call.has_dropout || !call.change_score.empty()};
+  for (const Operand* input : {&call.q, &call.k, &call.v})
+    problem.aligned &= is_vectorizable(input->known);
+  if (const auto& packed = operands.packed) {
+    const int64_t sequences = std::max<int64_t>(packed->sequences(), 1);
+    problem.batch *= sequences;
+    problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
+  }
+
+  Configuration tiling = choose_configuration(problem, device);
+  if (operands.packed || operands.cache) tiling.cluster_x = 1;
+  // A run of neighbouring tiles would give one die the longest sequences.
+  if (operands.packed) tiling.xcd_order = 0;
+  if (operands.splits > 0 && tiling.splits > 1)
+    tiling.splits = static_cast<int>(std::min<int64_t>(operands.splits, kMostSplits));
+  call.configure(tiling);
+  call.block_k = tiling.block_k;
+  call.block_v = tiling.block_v;
+  return tiling;
+}
+
+/// The route of blocks that own `owned` rows of the scores (columns, if `transposed`) and take
+/// `walked` of the others a step. Without a mask it is absent.
+Operand plan_route(const AttentionOperands& operands, int owned, int walked, bool transposed,
+                   Executor& executor) {
+  if (!operands.mask) return {};
+  TensorArgument mask = *operands.mask;
+  std::array<int64_t, 4> shape = scores_shape(operands);
+  if (transposed) {
+    std::swap(mask.sizes[kLength], mask.sizes[kColumns]);
+    std::swap(mask.strides[kLength], mask.strides[kColumns]);
+    std::swap(shape[kLength], shape[kColumns]);
+  }
+  // Blocks and tiles that see the same entries share one look at them.
+  for (int dimension = 0; dimension < 4; ++dimension) {
+    if (mask.strides[dimension] == 0)
+      mask.sizes[dimension] = std::min<int64_t>(mask.sizes[dimension], 1);
+  }
+  const int64_t stops = ceil_div(shape[kColumns], walked) + 1;
+  const Operand route = executor.workspace(
+      DType::Int32,
+      {mask.sizes[kBatch], mask.sizes[kHeads], ceil_div(mask.sizes[kLength], owned), stops});
+  kernels::plan_mask::PlanMask{.mask = classified_mask(mask),
+                               .route = route,
+                               .block_m = owned,
+                               .block_n = walked,
+                               .tiles = ceil_div(mask.sizes[kColumns], walked)}
+      .launch(executor);
+  return {broadcast(route, {shape[kBatch], shape[kHeads], ceil_div(shape[kLength], owned), stops}),
+          {.unit_dimension = kColumns}};
+}
+
+void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
+  const CacheUse cache = operands.cache.value_or(CacheUse{});
+  kernels::attention::FlashAttn call{.out = classified_row_major(operands.out),
+                                     .sinks = operands.sinks,
+                                     .pages = operands.pages,
+                                     .lengths = cache.lengths,
+                                     .items = cache.items,
+                                     .pads = cache.pads,
+                                     .appended = cache.appended,
+                                     .checks_cache = operands.cache && !cache.is_checked};
+  fill(call, operands, executor.device(), heads_as_rows);
+  const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
+  const Configuration tiling = configure(call, operands, executor.device(), has_diagonal);
+  call.route = plan_route(operands, tiling.block_m, tiling.block_n, false, executor);
+  call.slack =
+      std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
+  call.is_split = tiling.splits > 1;
+  call.splits = tiling.splits;
+  call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
+
+  const auto& sizes = operands.k.sizes;
+  call.piece_rows = std::gcd(operands.pages ? sizes[kLength] : 0, tiling.block_n);
+  if (operands.packed) {
+    const int64_t keys = operands.pages ? kMaxSize : sizes[kLength];
+    const int64_t reach = operands.window.value_or(Window{}).left;
+    const PagedKeys paged = operands.pages
+                                ? PagedKeys{*operands.pages, sizes[kLength], sizes[kBatch], reach}
+                                : PagedKeys{};
+    call.plan = TilePlanner(*operands.packed, operands.q.sizes[kLength], keys, executor, paged)
+                    .plan(TilePlanner::Side::Queries, tiling.block_m);
+  }
+  call.launch(executor);
+}
+
+}  // namespace
+
+void attention_forward(const AttentionOperands& operands, Executor& executor) {
+  if (suits_heads_as_rows(operands))
+    return launch_forward(with_heads_as_rows(operands), true, executor);
+  launch_forward(operands, false, executor);
+}
+
+void attention_backward(const AttentionOperands& operands, const AttentionGradients& gradients,
+                        Executor& executor) {
+  using namespace kernels::attention_backward;
+  const Device& device = executor.device();
+  FlashAttnBackward call{
+      .out = classified(operands.out),
+      .d_out = classified_input(gradients.d_out),
+      .dq = classified_row_major(gradients.dq),
+      .dk = classified_row_major(gradients.dk),
+      .dv = classified_row_major(gradients.dv),
+      .d_mask = gradients.d_mask,
+      .d_sums = gradients.d_sums,
+      // On the CPU, atomic adds cost more than the two gemms that they save.
+      .sums_dq = !gradients.deterministic && device.target->platform != Platform::Cpu,
+      .one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1};
+  if (call.out.known.unit_dimension != kColumns) call.out.known = {};
+  fill(call, operands, device, false);
+  const Configuration tiling =
+      configure(call, operands, device, operands.causal || operands.window, &call.d_out);
+  call.query_route = plan_route(operands, tiling.block_n, tiling.block_m, true, executor);
+  if (!call.sums_dq)
+    call.key_route = plan_route(operands, tiling.block_n, tiling.block_m, false, executor);
+
+  if (const auto& packed = operands.packed) {
+    // See `workspace_start` in the program.
+    const int64_t queries = operands.q.sizes[kLength];
+    call.overhang = call.sums_dq ? tiling.block_m : std::max(tiling.block_m, tiling.block_n);
+    call.padded_length =
+        queries + packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
+    require(call.padded_length <= kMaxSize, "flash_attn_backward: the batch has ",
+            packed->sequences(), " sequences, which is too many. Split the call.");
+    using enum TilePlanner::Side;
+    TilePlanner planner(*packed, queries, operands.k.sizes[kLength], executor);
+    call.row_plan = planner.plan(Queries, kRows, call.overhang);
+    call.key_plan = planner.plan(Keys, tiling.block_n);
+    if (!call.sums_dq) call.query_plan = planner.plan(Queries, tiling.block_n);
+  }
+  call.launch(executor);
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,208 @@
+#include "families/attention/tuning.h"
+
+#include <algorithm>
+
+#include "kernels/attention.h"
+#include "kernels/attention_backward.h"
+#include "support/arithmetic.h"
+
+namespace tlt::jit {
+namespace {
+
+using Shapes = std::vector<Configuration>;
+using Values = SearchSpace::Values;
+
+constexpr int kMostColumns = 256;  // Of a GPU's accumulator.
+constexpr int kFewQueries = 16;
+/// With fewer queries than this, the keys are most likely a cache that has grown past them.
+constexpr int64_t kFewestKeys = 1024;
+static_assert(kMostSplits == kernels::attention::kMostSplits);
+
+Configuration attention(int m, int n, int threads) {
+  return {.block_m = m, .block_n = n, .threads = threads};
+}
+
+// ---- Tiles. `columns` is the wider of the head size and the value size. ----
+
+Shapes cpu_forward(int columns) {
+  Shapes shapes{attention(64, 64, 1), attention(8, 64, 1), attention(1, 64, 1)};
+  if (columns <= 128) shapes.insert(shapes.begin(), attention(256, 128, 1));
+  return shapes;
+}
+
+Shapes warpgroup_forward(const Problem& problem, int columns) {
+  if (!is_half(problem.dtype)) return {attention(64, columns <= kMostColumns ? 32 : 16, 128)};
+  if (!problem.aligned || columns > kMostColumns)
+    return {attention(64, columns <= 128 ? 64 : 32, 128)};
+  Shapes shapes;
+  for (const int queries : {192, 128, 64}) {
+    for (const int keys : {128, 96, 80, 64}) {
+      if (keys == 64 || (keys == 128 ? columns <= 128 : columns > 128 && !problem.elaborate))
+        shapes.push_back(attention(queries, keys, 2 * queries));
+    }
+  }
+  return shapes;
+}
+
+/// Two accumulators of `block_n` keys fill half of the registers.
+Shapes warpgroup_backward(const Problem& problem, int columns) {
+  if (!is_half(problem.dtype))
+    return {attention(columns <= 64 ? 32 : 16, columns <= 128 ? 64 : 32, 128)};
+  if (columns > 128) return {attention(64, 64, 256)};
+  if (columns > 64 || problem.elaborate || !problem.aligned) return {attention(64, 128, 256)};
+  return {attention(128, 128, 256), attention(64, 128, 256)};
+}
+
+/// Each warp reads all of the keys and the values, so it takes 32 queries where its registers
+/// allow.
+Shapes mma_forward(const Problem& problem, int columns) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (row_bytes > 1024) return {attention(16, 16, 64)};
+  if (row_bytes > 256 || !problem.is_plain())
+    return {attention(64, row_bytes <= 512 ? 32 : 16, 128)};
+  const Configuration small = attention(64, 64, 128);
+  return problem.elaborate && columns > 64
+             ? Shapes{small}
+             : Shapes{attention(128, 64, 128), attention(256, 64, 256), small};
+}
+
+Shapes mma_backward(const Problem& problem, int columns) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (row_bytes > 512) return {attention(16, 16, 128)};
+  if (row_bytes > 256 || !is_half(problem.dtype)) return {attention(16, 64, 256)};
+  return {attention(columns <= 64 ? 64 : 32, 128, 256)};
+}
+
+Shapes register_forward(const Problem& problem, int columns, int lanes) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (columns > kMostColumns) return {attention(64, row_bytes <= 1024 ? 32 : 16, 4 * lanes)};
+  // Two waves share a SIMD's registers only if a mask and dropout leave room for both.
+  const bool is_light = row_bytes <= 256 && problem.aligned;
+  const int keys = is_light && !problem.elaborate ? 64 : row_bytes <= 512 ? 32 : 16;
+  const Configuration small = attention(64, keys, 4 * lanes);
+  if (problem.elaborate && row_bytes > 512) return {small};
+  return {attention(is_light ? 256 : 128, keys, 8 * lanes), small};
+}
+
+Shapes register_backward(const Problem& problem, int columns, int lanes) {
+  const int row_bytes = columns * size_in_bytes(problem.dtype);
+  if (row_bytes <= 256 && is_half(problem.dtype)) return {attention(32, 128, 4 * lanes)};
+  return {attention(16, row_bytes <= 512 ? 64 : 16, 4 * lanes)};
+}
+
+// ---- Knobs ----
+
+/// Splitting pays only while processors would stand idle.
+Values split_counts(const Configuration& tile, const Problem& problem, int processors) {
+  const int64_t blocks = problem.batch * ceil_div(std::max<int64_t>(problem.n, 1), tile.block_v);
+  const auto fill = static_cast<int>(std::min<int64_t>(processors / blocks, kMostSplits));
+  return problem.m <= kFewQueries && fill > 1 ? Values{fill} : Values{1};
+}
+
+void offer_for_hopper(SearchSpace& space, bool backward) {
+  const Problem problem = space.problem;
+  const bool plain = problem.is_plain();
+  space.offer("stages", [=](const Configuration& tile) {
+    const bool crowded = !plain || std::max(tile.block_k, tile.block_v) > 128;
+    if (backward) return Values{crowded && is_half(problem.dtype) ? 1 : 2};
+    return problem.m <= kFewQueries && !crowded ? Values{2, 3} : Values{2};
+  });
+  if (backward) return;
+  space.offer("held_operands", [=](const Configuration& tile) {
+    if (!plain) return Values{0};
+    // A narrow tile's reads are too few to be worth the wait before the loop.
+    return tile.block_k > 64 && problem.m > kFewQueries ? Values{1, 0} : Values{0, 1};
+  });
+  space.offer("occupancy",
+              [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
+  // A cluster's blocks run in step, so all must walk the same keys.
+  const bool in_step = plain && !problem.variant && !problem.elaborate;
+  space.offer("cluster_x",
+              [=](const auto& tile) { return one_or_two(in_step && problem.m > tile.block_m); });
+}
+
+class TunableAttention final : public Tunable {
+ public:
+  TunableAttention(const auto& call, bool backward)
+      : Tunable(call, "causal", "mask_or_dropout"), backward_(backward) {
+    has_fixed_widths = true;
+  }
+
+  [[nodiscard]] Shapes tile_shapes(const Problem& problem, const Target& target) const override {
+    Configuration sizes;
+    complete(sizes, problem, target);
+    const int columns = std::max(sizes.block_k, sizes.block_v);
+    if (target.platform == Platform::Cpu)
+      return backward_ ? Shapes{attention(64, 64, 1)} : cpu_forward(columns);
+    if (target.warpgroup_gemm)
+      return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, columns);
+    if (target.platform == Platform::Cuda)
+      return (backward_ ? mma_backward : mma_forward)(problem, columns);
+    return (backward_ ? register_backward : register_forward)(problem, columns, target.lanes);
+  }
+
+  void offer(SearchSpace& space) const override {
+    if (!backward_) {
+      space.offer("splits", [problem = space.problem, count = space.processors](const auto& tile) {
+        return split_counts(tile, problem, count);
+      });
+    }
+    if (space.target.tensor_copies) return offer_for_hopper(space, backward_);
+    if (space.target.platform == Platform::Cuda) return space.offer_for_mma({2, 1});
+    space.offer_for_amd([](const Configuration& tile) {
+      return std::max(tile.block_m, tile.block_n) * 2 >= tile.threads;
+    });
+  }
+
+  /// `block_k` is the head size rounded up, and `block_v` the value size or one block's part of it.
+  void complete(Configuration& tile, const Problem& problem, const Target& target) const override {
+    const bool on_cpu = target.platform == Platform::Cpu;
+    // A warpgroup's half of dQ must be whole panels of shared memory.
+    const bool whole_panels = target.warpgroup_gemm && is_half(problem.dtype) && backward_;
+    const int64_t multiple = on_cpu ? 1 : whole_panels ? 64 : 32;
+    const auto padded = [&](int64_t size) {
+      return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
+    };
+    tile.block_k = padded(problem.k);
+    tile.block_v = padded(ceil_div(problem.n, !on_cpu && problem.n > kMostColumns ? 2 : 1));
+  }
+
+  [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
+                                                      const Target& target) const override {
+    const bool on_gpu = target.platform != Platform::Cpu;
+    return {{"batch", 1},
+            {"heads", problem.batch},
+            {"kv_heads", problem.batch},
+            {"planes", problem.batch},
+            {"q_length", problem.m},
+            {"kv_length", std::max(problem.m, kFewestKeys)},
+            {"head_size", problem.k},
+            {"value_size", problem.n},
+            {"causal", problem.variant && problem.m >= kFewestKeys},
+            {"late_scale", 1},
+            {"fuses_shift", on_gpu},
+            {"sums_dq", on_gpu}};
+  }
+
+  /// A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
+  [[nodiscard]] Habits habits(const Problem& problem, const Configuration& /*tile*/,
+                              const Target& target) const override {
+    const bool runs_late =
+        !backward_ && (target.platform != Platform::Cuda || target.warpgroup_gemm);
+    return {.register_growth = 1 + (runs_late ? 0.5 : 0) + (problem.elaborate ? 0.6 : 0)};
+  }
+
+ private:
+  bool backward_;
+};
+
+// They are never destroyed, since other threads may call while the process exits.
+const Tunable& forward = *new TunableAttention(kernels::attention::FlashAttn{}, false);
+const Tunable& gradients =
+    *new TunableAttention(kernels::attention_backward::FlashAttnBackward{}, true);
+
+}  // namespace
+
+const Tunable& tunable_attention(bool backward) { return backward ? gradients : forward; }
+
+}  // namespace tlt::jit

@@ -1,0 +1,146 @@
+#include "families/gemm/tuning.h"
+
+#include <algorithm>
+
+#include "kernels/gemm.h"
+#include "support/arithmetic.h"
+
+namespace tlt::jit {
+namespace {
+
+using Shapes = std::vector<Configuration>;
+using Values = SearchSpace::Values;
+
+/// wgmma takes 64 rows at least, but as few as 8 columns. So a product with this many rows or fewer
+/// is transposed.
+constexpr int kFewColumns = 32;
+
+Configuration gemm(int m, int n, int k, int threads) {
+  return {.block_m = m, .block_n = n, .block_k = k, .threads = threads};
+}
+
+/// Each product of a gated pair takes half of a GPU tile's columns.
+bool is_pair(const Problem& problem) { return problem.elaborate && !is_float8(problem.dtype); }
+
+/// With few rows, b is streamed from memory, so its tile is long whichever way b is contiguous.
+/// The largest tiles about fill 512 KB of second-level cache.
+Shapes cpu_gemms() {
+  return {gemm(256, 256, 128, 1), gemm(128, 256, 128, 1), gemm(64, 64, 64, 1),
+          gemm(32, 256, 128, 1),  gemm(16, 256, 16, 1),   gemm(16, 48, 256, 1),
+          gemm(4, 768, 16, 1),    gemm(4, 256, 16, 1),    gemm(4, 48, 256, 1),
+          gemm(1, 768, 16, 1),    gemm(1, 256, 16, 1),    gemm(1, 48, 256, 1)};
+}
+
+Shapes warpgroup_gemms(const Problem& problem) {
+  if (problem.n <= kFewColumns) {
+    const int columns = problem.n <= 16 && !is_pair(problem) ? 16 : kFewColumns;
+    return {gemm(128, columns, 128, 256), gemm(64, columns, 256, 128), gemm(64, columns, 128, 128)};
+  }
+  Shapes shapes;
+  for (const auto& [m, threads] :
+       {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
+    for (const int n : {256, 192, 128, 96, 64}) {
+      if (m * n > 128 * threads) continue;  // A larger accumulator leaves no room for a bias.
+      if (problem.elaborate && threads > 256) continue;  // With two, three warpgroups spill.
+      shapes.push_back(gemm(m, n, 64, threads));
+      if (m + n <= 256) shapes.push_back(gemm(m, n, 128, threads));  // Or its steps are too short.
+    }
+  }
+  return shapes;
+}
+
+/// With 64 x 64 results, a warp's loads from shared memory take half as long as its products.
+Shapes mma_gemms() {
+  return {gemm(128, 256, 64, 256), gemm(256, 128, 64, 256), gemm(128, 128, 64, 128),
+          gemm(128, 128, 32, 128), gemm(128, 64, 64, 128),  gemm(64, 64, 64, 128),
+          gemm(16, 64, 128, 128)};
+}
+
+/// Four warps have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles take more of
+/// k in a step, to keep as many bytes in flight.
+Shapes register_gemms() {
+  return {gemm(256, 256, 64, 256), gemm(256, 224, 64, 256), gemm(256, 192, 64, 256),
+          gemm(256, 128, 64, 256), gemm(128, 128, 64, 256), gemm(128, 64, 64, 256),
+          gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),  gemm(16, 16, 256, 64)};
+}
+
+/// Splitting pays only while processors would stand idle.
+Values split_counts(const Configuration& tile, const Problem& problem, int processors) {
+  constexpr int64_t kShortestShare = 512;  // Of k.
+  const int64_t for_each_tile = processors / problem.batch / ceil_div(problem.m, tile.block_m) /
+                                ceil_div(problem.n, tile.block_n);
+  const auto fill =
+      static_cast<int>(std::min({for_each_tile, problem.k / kShortestShare, int64_t{kMostSplits}}));
+  return fill > 1 ? Values{1, fill} : Values{1};
+}
+
+class TunableGemm final : public Tunable {
+ public:
+  TunableGemm() : Tunable(kernels::gemm::Gemm{}, "b_transposed", "two_sums") {}
+
+  [[nodiscard]] Shapes tile_shapes(const Problem& problem, const Target& target) const override {
+    if (target.platform == Platform::Cpu) return cpu_gemms();
+    Shapes shapes = !problem.is_plain()
+                        ? Shapes{gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)}
+                    : target.warpgroup_gemm             ? warpgroup_gemms(problem)
+                    : target.platform == Platform::Cuda ? mma_gemms()
+                                                        : register_gemms();
+    for (Configuration& shape : shapes) {
+      if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
+      if (is_pair(problem)) shape.block_n /= 2;
+    }
+    std::erase_if(shapes, [](const Configuration& shape) { return shape.block_n % 16 != 0; });
+    return shapes;
+  }
+
+  void offer(SearchSpace& space) const override {
+    const Problem problem = space.problem;
+    const bool plain = problem.is_plain();
+    space.offer("splits", [=, processors = space.processors](const Configuration& tile) {
+      return split_counts(tile, problem, processors);
+    });
+    if (space.target.platform == Platform::Hip)
+      return space.offer_for_amd([](const Configuration& tile) { return tile.block_m >= 64; });
+    if (!space.target.tensor_copies)
+      return space.offer_for_mma(plain ? Values{4, 3, 2} : Values{2, 1});
+    space.offer("stages", [=](const auto&) { return plain ? Values{8, 6, 5, 4, 3} : Values{2}; });
+    space.offer("occupancy",
+                [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
+    space.offer("cluster_x",
+                [=](const auto& tile) { return one_or_two(plain && problem.n > tile.block_n); });
+    space.offer("cluster_y", [=](const auto& tile) {
+      return one_or_two(plain && tile.cluster_x == 1 && problem.m > tile.block_m);
+    });
+  }
+
+  [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
+                                                      const Target& /*target*/) const override {
+    const bool is_narrow = is_float8(problem.dtype);
+    return {{"batch", problem.batch},
+            {"m", problem.m},
+            {"n", problem.n},
+            {"k", problem.k},
+            {"out_dtype", static_cast<int64_t>(is_narrow ? DType::BFloat16 : problem.dtype)},
+            {is_narrow ? "promotes" : "has_up", problem.elaborate}};
+  }
+
+  /// On Hopper each step's gemm overlaps the next, and so keeps its slot for one more step.
+  [[nodiscard]] Habits habits(const Problem& problem, const Configuration& tile,
+                              const Target& target) const override {
+    const int rows = tile.block_m + (problem.variant ? tile.block_n : tile.block_k);
+    return {.busy_slots = target.warpgroup_gemm ? 2 : 1, .missed_rows = static_cast<double>(rows)};
+  }
+};
+
+const Tunable& instance = *new TunableGemm;  // Other threads may call while the process exits.
+
+}  // namespace
+
+const Tunable& tunable_gemm() { return instance; }
+
+bool prefers_transpose(const Problem& problem, const Target& target) {
+  return target.warpgroup_gemm && problem.is_plain() && problem.m <= kFewColumns &&
+         problem.n > kFewColumns;
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,15 @@
+// The tiles and knobs of a matrix product. Its Problem's variant has b contiguous along k, as the
+// weight in `x @ w.T` is. An elaborate one has a second accumulator: that of a gated pair or, in
+// float8, that of each step.
+#pragma once
+
+#include "tuning/tunable.h"
+
+namespace tlt::jit {
+
+const Tunable& tunable_gemm();
+
+/// Whether to compute a product's transpose, and so to pose it with m and n exchanged.
+bool prefers_transpose(const Problem& problem, const Target& target);
+
+}  // namespace tlt::jit

@@ -1,0 +1,1 @@
+../../../kernels/score_options.py
