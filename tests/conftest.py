@@ -47,6 +47,16 @@ def pytest_configure(config):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 
+def pytest_itemcollected(item):
+    """Marks what a test needs. Its fixtures show that."""
+    if "transformers" in item.fixturenames or item.get_closest_marker("model"):
+        item.add_marker("model")
+    elif "lacking" in item.fixturenames:
+        item.add_marker("tools")
+    elif not item.get_closest_marker("gpu"):
+        item.add_marker("bare")
+
+
 def pytest_collection_modifyitems(config, items):
     """Samples each sweep. A real GPU is fast and rarely at hand, so it runs every case."""
     if config.getoption("whole_sweeps"):
@@ -83,6 +93,15 @@ def nvrtc(lacking):
         return _compiler.toolchain("sm_90a").name
     except RuntimeError as error:
         lacking(str(error))
+
+
+@pytest.fixture
+def transformers(lacking):
+    try:
+        import transformers
+    except ModuleNotFoundError:
+        lacking("transformers is not installed")
+    return transformers
 
 
 @pytest.fixture(params=PLACES)

@@ -135,7 +135,7 @@ class Runner:
         ]
         results = self.run(operator, arguments, operator is not flash_attn_sinks_backward)
         assert all(each.float().isfinite().all() for each in results), "a result is not finite"
-        judge_of(operator, arguments, given.get("sinks"))(results)
+        judge_of(operator, arguments, sinks=given.get("sinks"))(results)
         return results
 
     def run(self, function, arguments, has_knobs=True):

@@ -68,11 +68,7 @@ def forward(model, *inputs):
 
 @each("dynamic", [None, True])
 @on("cpu", "gpu")
-def test_gpt2_in_one_graph_for_many_lengths(place, lacking, dynamic):
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        lacking("GPT-2 needs transformers")
+def test_gpt2_in_one_graph_for_many_lengths(place, transformers, dynamic):
     sizes = {"vocab_size": 96, "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model = transformers.GPT2LMHeadModel(config).to(place.device, dtype_for(place)).eval()

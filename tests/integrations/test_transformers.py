@@ -46,15 +46,6 @@ SMALL = {
 }
 
 
-@pytest.fixture
-def transformers(lacking):
-    try:
-        import transformers
-    except ModuleNotFoundError:
-        lacking("transformers is not installed")
-    return transformers
-
-
 def small_model(transformers, name, **options):
     config = transformers.AutoConfig.for_model(name, **SMALL[name])
     if name in ("gpt2", "bert", "vit", "mistral"):

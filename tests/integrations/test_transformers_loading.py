@@ -13,6 +13,8 @@ transformers = pytest.importorskip("transformers")
 
 from support import tiny_models  # noqa: E402
 
+pytestmark = pytest.mark.model
+
 TOKENS = torch.randint(3, 30, (2, 24), generator=torch.Generator().manual_seed(0))
 REAL = (torch.arange(24) < torch.tensor([[24], [15]])).long()
 

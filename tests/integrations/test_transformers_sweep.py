@@ -21,6 +21,8 @@ import transformers
 
 from support import tiny_models
 
+pytestmark = pytest.mark.model
+
 WRONG_IN_EAGER = ("NemotronAsrStreaming", "Nemotron3_5Asr")
 """These take an additive mask for one of bools, and so invert it. "sdpa" is their reference."""
 

@@ -11,7 +11,7 @@ from tilelang_torch._base import accuracy
 
 
 @pytest.fixture
-def example(lacking):
+def example(transformers, lacking):
     try:
         from examples import gpt2
     except ModuleNotFoundError as error:

@@ -1,14 +1,12 @@
-"""Folders and modules depend in one direction only."""
+"""The C++ folders depend in one direction only. `lint-imports` holds Python's to the same."""
 
-import ast
-import graphlib
 import re
 
 import pytest
 
 from support.helpers import ROOT
 
-CSRC, PACKAGE = ROOT / "csrc", ROOT / "tilelang_torch"
+CSRC = ROOT / "csrc"
 
 
 def includes():
@@ -57,19 +55,3 @@ def test_only_a_family_includes_a_program():
 def test_only_one_folder_includes_pytorch_or_python_and_none_a_vendor(pattern, folders):
     users = {file for file, header in includes() if re.match(pattern, header)}
     assert {file.split("/")[-2] for file in users} == folders
-
-
-def imported_modules(path):
-    """The files of the package that a module imports as it loads."""
-    found = set()
-    for node in ast.parse(path.read_text()).body:
-        if isinstance(node, ast.ImportFrom) and node.level:
-            base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            found |= {base, *(base / name.name for name in node.names)}
-    return {each.with_suffix(".py") for each in found if each.with_suffix(".py").exists()}
-
-
-def test_python_modules_have_no_cycle():
-    graph = {path: imported_modules(path) for path in PACKAGE.rglob("*.py")}
-    order = list(graphlib.TopologicalSorter(graph).static_order())
-    assert order.index(PACKAGE / "_base/extension.py") < order.index(PACKAGE / "__init__.py")

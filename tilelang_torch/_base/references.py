@@ -8,8 +8,7 @@ from torch import Tensor
 
 from . import accuracy
 from .accuracy import Accuracy, in_float64, precision_of
-from .library import Call as Call
-from .library import named
+from .library import Call, named
 
 Precision = Callable[[Any], Any]
 Results = dict[str, Tensor]
@@ -28,7 +27,7 @@ class Reference:
     observed: Callable[[Call, Sequence[Tensor]], Sequence[Tensor]] = lambda call, results: results
     """The same, from what the operator gave."""
     terms: Callable[[Call], Results] = lambda call: {}
-    least_precision: Callable[[Call], float] = lambda call: precision_of(call["q"].dtype)
+    least_precision: Callable[[Call], float] = lambda call: 0.0
     """The rule's `e` for a result that is wider than the numbers which it came from."""
 
     @classmethod
@@ -36,13 +35,9 @@ class Reference:
         """For an operator with one result, from a function that takes the same arguments."""
 
         def results(call: Call, precision: Precision) -> Results:
-            return {
-                "the result": formula(
-                    *(precision(x) for name, x in call.items() if name != "sinks")
-                )
-            }
+            return {"the result": formula(*map(precision, call.values()))}
 
-        return cls(results, least_precision=lambda call: 0.0)
+        return cls(results)
 
 
 REFERENCES: dict[Any, Reference] = {}
@@ -50,13 +45,13 @@ REFERENCES: dict[Any, Reference] = {}
 
 
 def judge_of(
-    operator: Any, arguments: Sequence[Any], sinks: Tensor | None = None
+    operator: Any, arguments: Sequence[Any], **unseen: Any
 ) -> Callable[[Any], list[Accuracy]]:
     """A function that raises an AssertionError unless it is given the call's results.
 
     An operator that writes to its arguments must have run already.
     """
-    call, reference = {"sinks": sinks} | named(operator, arguments), REFERENCES[operator]
+    call, reference = unseen | named(operator, arguments), REFERENCES[operator]
     plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))
     terms, least_precision = reference.terms(call), reference.least_precision(call)
 

@@ -1,6 +1,7 @@
 """How attention's results are judged, in bounded memory at any length."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._base.accuracy import in_float64, precision_of
-from ..._base.references import Call, Precision, Reference, Results
+from ..._base.library import Call
+from ..._base.references import Precision, Reference, Results
 from ..._base.vmap import with_rank
 from ..gemm.formulas import widened
 from .cache import flash_attn_with_kvcache
@@ -139,7 +141,7 @@ def _backward(call: Call, precision: Precision) -> Results:
                 sums = part["sums"][:, :, rows]
                 options["grad_lse"] = (part["grad_sums"][:, :, rows] * sums).where(sums != 0, 0)
             # Sinks have no values, so beside them these keys still give the whole of `out`.
-            options["out"] = out if call["sinks"] is None else None
+            options["out"] = out if call.get("sinks") is None else None
             options |= {"share": share, **_dropout(part, rows)}
             dq, dk, dv, grad_scores = plain_attention_gradients(grad_out, *inputs, **options)
             totals["dq"][queries][:, :, rows] = dq
@@ -172,7 +174,7 @@ def _share_of_weight(call: Call, rows: slice, inputs: list[Any], options: Call) 
     """Less than 1 beside sinks, or where the sums that the backward is given hold other keys."""
     q, k, _, mask = map(in_float64, inputs)
     own = plain_log_sum_exp(q, k, mask, **options)
-    if call["sinks"] is not None:
+    if call.get("sinks") is not None:
         share: Tensor = (own - call["sinks"][:, None]).sigmoid()
         return share
     given = _log_sum_exp(call, call["maxima"][:, :, rows], call["sums"][:, :, rows])
@@ -260,13 +262,14 @@ def _observed_step(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
     return *_observed_forward(call, results), *new
 
 
+_reference = partial(Reference, least_precision=lambda call: precision_of(call["q"].dtype))
 REFERENCES = {
-    flash_attn_forward: Reference(_forward, _observed_forward),
-    flash_attn_backward: Reference(_backward, terms=_backward_terms),
+    flash_attn_forward: _reference(_forward, _observed_forward),
+    flash_attn_backward: _reference(_backward, terms=_backward_terms),
     flash_attn_sinks_backward: Reference(
         _sinks_backward,
         terms=_sinks_terms,
         least_precision=lambda call: precision_of(call["out"].dtype),
     ),
-    flash_attn_with_kvcache: Reference(_step, _observed_step),
+    flash_attn_with_kvcache: _reference(_step, _observed_step),
 }

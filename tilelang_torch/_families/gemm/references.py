@@ -41,7 +41,7 @@ def _precision_of_narrow_sums(call: Call) -> float:
 
 
 REFERENCES = {
-    gemm: Reference(_gemm, least_precision=lambda call: 0.0),
-    gemm_forward: Reference(_gemm_forward, least_precision=lambda call: 0.0),
+    gemm: Reference(_gemm),
+    gemm_forward: Reference(_gemm_forward),
     scaled_gemm: Reference(_scaled_gemm, least_precision=_precision_of_narrow_sums),
 }
