@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
+from ..language.builder import Parameter
 from ..language.expressions import DType
-from ..language.parameters import Parameter
 from . import no_derivative
 from .function import JITFunction
 from .kernel import JITKernel

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._base import accuracy
 from ..language import PrimFunc
-from ..language.parameters import Parameter
+from ..language.builder import Parameter
 from .reference import copies, results_of, run_in_float64, run_reference
 from .tolerances import Tolerances
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import _compiler
 from ..language import PrimFunc
+from ..language.builder import Parameter
 from ..language.expressions import DType
-from ..language.parameters import Parameter
 from . import tensor_layouts
 from .explanation import Explanation
 from .launch import encode, launch

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..language.builder import Parameter
 from ..language.expressions import Expr, Integer, text_of
-from ..language.parameters import Parameter
 from ..language.parameters import Tensor as TensorType
 from ..language.text import TYPES, Name, Symbol, names_in
 

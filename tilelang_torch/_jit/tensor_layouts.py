@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..language.parameters import Parameter
+from ..language.builder import Parameter
 
 laid_out = WeakIdKeyDictionary()
 """For each such tensor: its version then, the layout's fingerprint and the kernel's name."""

@@ -9,6 +9,7 @@ from . import foreign
 from .buffers import alloc_fragment, alloc_local, alloc_shared, alloc_var
 from .copies import atomic_add, atomic_addx2, atomic_addx4, copy
 from .debugging import device_assert, print
+from .eager import prim_func
 from .errors import TraceError as TraceError
 from .expressions import DType as dtype
 from .functions import Function, derivative, function, is_given
@@ -36,7 +37,7 @@ from .parameters import (
     alloc_global,
     empty,
 )
-from .program import PrimFunc, Ref, const, dynamic, knob, macro, prim_func
+from .program import PrimFunc, Ref, const, dynamic, knob, macro
 from .reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from .reductions import cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
 from .scalars import (

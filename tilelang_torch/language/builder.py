@@ -3,17 +3,54 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
 
 from .blocks import Block, Branch, KernelBlock, Line, ParallelLoop, Store
-from .errors import TraceError, caller
-from .expressions import Expr
-from .text import Name, Speller, Symbol, Text, identifier, names_in
-
-if TYPE_CHECKING:
-    from .parameters import Assertion, Parameter
+from .errors import Location, TraceError, caller
+from .expressions import ElementType, Expr, Integer, text_of
+from .text import Name, Speller, Symbol, Text, commas, identifier, names_in
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
+
+
+Role = Literal["argument", "result", "workspace", "status"]
+"""A status is a single integer that starts as 1, and that a failed assertion clears."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A tensor, or with no shape a scalar."""
+
+    handle: Name
+    dtype: ElementType
+    shape: tuple[Integer, ...] = ()
+    strides: tuple[Integer, ...] = ()
+    role: Role = "argument"
+    presence: Expr | bool = True
+
+    @property
+    def name(self) -> str:
+        return self.handle.hint or self.role
+
+    @property
+    def declaration(self) -> Text:
+        typed: Text = (self.handle, ": ", *text_of(self.dtype))
+        if not self.shape:
+            return ("scalar ", *typed)
+        sizes, strides = (commas(map(text_of, each)) for each in (self.shape, self.strides))
+        return ("tensor ", *typed, "[", *sizes, "] strides [", *strides, "]")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
+
+
+class Assertion(NamedTuple):
+    """A condition on sizes and scalars, which each call checks before it launches."""
+
+    condition: Expr
+    message: str
+    location: Location
 
 
 class Builder:

@@ -15,9 +15,9 @@ What a tensor can tell gets no field: whether it is given, its element type, and
 import re
 from collections.abc import Iterator, Mapping
 
+from .builder import Parameter
 from .expressions import DType, Expr, text_of
 from .functions import Function
-from .parameters import Parameter
 from .program import PrimFunc
 from .text import Symbol, names_in
 

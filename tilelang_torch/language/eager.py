@@ -5,17 +5,18 @@ and stops once every tensor is annotated. The second has the real sizes, and tra
 """
 
 import ast
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, overload
 
 from .buffers import Buffer
-from .builder import Builder, building
+from .builder import Builder, Parameter, building
 from .errors import TraceError
 from .frame import Frame
-from .parameters import Parameter, declare_parameter, is_parameter_type
-from .program import PrimFunc, finish
+from .parameters import declare_parameter, is_parameter_type
+from .program import PrimFunc, finish, trace
 from .rewrite import annotations_of, own_nodes, parse, rewrite
 
 
@@ -125,6 +126,20 @@ class EagerFunc:
         if pending:
             _Unannotated(min(pending)).refuse()
         return returned
+
+
+@overload
+def prim_func(func: Callable[..., object]) -> PrimFunc: ...
+@overload
+def prim_func(*, eager_jit: bool = False) -> Callable[[Callable[..., object]], Any]: ...
+def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = False) -> Any:
+    """Traces a function whose parameters are annotated as tensors and scalars.
+
+    With `eager_jit` the function is in the eager style, and the result traces it when called.
+    """
+    if func is None:
+        return functools.partial(prim_func, eager_jit=eager_jit)
+    return EagerFunc(func) if eager_jit else trace(func)
 
 
 def is_eager(function: Callable[..., object]) -> bool:

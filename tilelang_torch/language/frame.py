@@ -10,13 +10,12 @@ from typing import Any, NoReturn
 
 from .blocks import Block, Branch
 from .buffers import Buffer, Element, Variable
-from .builder import current
+from .builder import Assertion, current
 from .debugging import device_assert
 from .errors import TraceError, caller, not_built
 from .expressions import DType, Expr, TypeConstant, all_of, binary, call, unary
 from .jumps import Loop
 from .loops import While, serial
-from .parameters import Assertion
 
 _MOST_UNROLLED = 10_000
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from .buffers import Buffer, Shape, allocate, as_shape, space_of
-from .builder import current
-from .errors import Location, TraceError, not_built
+from .builder import Parameter, Role, current
+from .errors import TraceError, not_built
 from .expressions import (
     DType,
     ElementType,
@@ -16,48 +16,9 @@ from .expressions import (
     as_type,
     call,
     is_literal,
-    text_of,
 )
-from .text import Name, Symbol, Text, commas
+from .text import Name, Symbol
 from .views import view
-
-Role = Literal["argument", "result", "workspace", "status"]
-"""A status is a single integer that starts as 1, and that a failed assertion clears."""
-
-
-@dataclass(frozen=True, eq=False)
-class Parameter:
-    """A tensor, or with no shape a scalar."""
-
-    handle: Name
-    dtype: ElementType
-    shape: tuple[Integer, ...] = ()
-    strides: tuple[Integer, ...] = ()
-    role: Role = "argument"
-    presence: Expr | bool = True
-
-    @property
-    def name(self) -> str:
-        return self.handle.hint or self.role
-
-    @property
-    def declaration(self) -> Text:
-        typed: Text = (self.handle, ": ", *text_of(self.dtype))
-        if not self.shape:
-            return ("scalar ", *typed)
-        sizes, strides = (commas(map(text_of, each)) for each in (self.shape, self.strides))
-        return ("tensor ", *typed, "[", *sizes, "] strides [", *strides, "]")
-
-    def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
-
-
-class Assertion(NamedTuple):
-    """A condition on sizes and scalars, which each call checks before it launches."""
-
-    condition: Expr
-    message: str
-    location: Location
 
 
 @dataclass

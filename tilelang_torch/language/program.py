@@ -4,15 +4,15 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any
 
-from .builder import Builder, building, tracing
+from .builder import Assertion, Builder, Parameter, building, tracing
 from .errors import TraceError
 from .expressions import Expr, TypeConstant
 from .first_uses import clear_tiles_read_unset, overwritten
 from .frame import Frame
 from .functions import Function, OpenFunction
-from .parameters import Assertion, Parameter, declare_parameter
+from .parameters import declare_parameter
 from .rewrite import annotations_of, rewrite
 from .text import KEYWORDS, MODIFIERS, Name, Symbol, identifier
 
@@ -50,21 +50,7 @@ class Ref:
     """Annotates a macro's parameter that stands for the caller's variable or element."""
 
 
-@overload
-def prim_func(func: Callable[..., object]) -> PrimFunc: ...
-@overload
-def prim_func(*, eager_jit: bool = False) -> Callable[[Callable[..., object]], Any]: ...
-def prim_func(func: Callable[..., object] | None = None, *, eager_jit: bool = False) -> Any:
-    """Traces a function whose parameters are annotated as tensors and scalars.
-
-    With `eager_jit` the function is in the eager style, and the result traces it when called.
-    """
-    if func is None:
-        return functools.partial(prim_func, eager_jit=eager_jit)
-    if eager_jit:
-        from .eager import EagerFunc  # It is built on this module.
-
-        return EagerFunc(func)
+def trace(func: Callable[..., object]) -> PrimFunc:
     body = rewrite(func)
     annotations = annotations_of(func)
     with building(func.__name__) as builder:
