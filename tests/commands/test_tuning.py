@@ -62,7 +62,6 @@ def test_a_target_has_only_the_knobs_that_it_honours():
     assert knobs("gfx90a") == {"waves_per_simd", "mfma_size"}  # It has one die.
     assert knobs("gfx942", dtype="float32") == {"waves_per_simd", "xcd_order"}
     assert knobs("avx2") == set()
-    # ptxas overwrites the backward's held operands; see passes/savings/hold_operands.cpp.
     backward = task("sm_90a", 64, 4096, 64, 64, operator="flash_attn_backward")
     assert set(backward.chosen()) == {"block_m", "block_n", "threads", "stages"}
 
