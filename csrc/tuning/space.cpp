@@ -50,6 +50,11 @@ Configuration completed(Configuration configuration, const Problem& problem, con
 
 }  // namespace
 
+std::vector<const Tunable*>& Tunable::all() {
+  static auto& programs = *new std::vector<const Tunable*>;
+  return programs;
+}
+
 SearchSpace::SearchSpace(const Problem& problem, const Target& target, int processors)
     : problem(problem), target(target), processors(processors) {
   const bool on_gpu = target.platform != Platform::Cpu;

@@ -32,10 +32,7 @@ class Tunable {
   }
   virtual ~Tunable() = default;
 
-  static std::vector<const Tunable*>& all() {
-    static auto& programs = *new std::vector<const Tunable*>;
-    return programs;
-  }
+  static std::vector<const Tunable*>& all();
 
   /// The tiles, and the threads that share them, that suit a target. Largest first.
   [[nodiscard]] virtual std::vector<Configuration> tile_shapes(const Problem& problem,

@@ -5,7 +5,7 @@ import torch
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
-from support.helpers import each, on
+from support.helpers import on
 
 
 @T.function
@@ -64,7 +64,7 @@ def test_a_derivative_leaves_other_values_fixed():
     assert slopes(torch.arange(8.0), 2.0).tolist() == [*range(0, 16, 2)]
 
 
-@each(
+@pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: T.reinterpret(T.reinterpret(x, "int32") + 1, "float32"), "has no derivative"),
@@ -117,7 +117,7 @@ def test_a_workspace_is_no_argument():
     assert tlt.compile(reverse, -1)(torch.arange(8.0)).tolist() == [*range(7, -1, -1)]
 
 
-@each("annotation", [T.Function, T.Optional[T.Tensor((8,))]])
+@pytest.mark.parametrize("annotation", [T.Function, T.Optional[T.Tensor((8,))]])
 def test_a_program_that_is_traced_once_cannot_leave_a_parameter_open(annotation):
     @T.prim_func
     def fixed(x: T.Tensor((8,)), left_open: annotation):
