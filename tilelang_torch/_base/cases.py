@@ -47,10 +47,15 @@ class Subject:
         """The operator's, from a user's."""
         if self.translate is not None:
             return self.translate(*inputs, **options)
-        call = named(self.operator, inputs)
-        if unknown := options.keys() - call.keys():
-            raise TypeError(f"{self.name} has no argument {min(unknown)}. It has {list(call)}.")
-        return list((call | options).values())
+        return list(bound(self.operator, inputs, options).values())
+
+
+def bound(operator: Any, inputs: Inputs, options: Call) -> Call:
+    """A user's call, which the dispatcher has not checked."""
+    call = named(operator, inputs)
+    if unknown := options.keys() - call.keys():
+        raise TypeError(f"{operator._opname} has no argument {min(unknown)}. It has {list(call)}.")
+    return call | options
 
 
 class Case(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from . import switch
-from .library import library
+from .library import define
 
 _logger = logging.getLogger("tilelang_torch")
 _lock = threading.Lock()
@@ -61,10 +61,9 @@ def _record_fallback(result: Tensor, reason: str) -> Tensor:
     return result.new_ones(())
 
 
-library.define(
-    "_record_fallback(Tensor result, str reason) -> Tensor", tags=torch.Tag.cudagraph_unsafe
-)
-library.impl("_record_fallback", _record_fallback, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilelang::_record_fallback", lambda result, _: result.new_empty(()), lib=library
+define(
+    "_record_fallback(Tensor result, str reason) -> Tensor",
+    _record_fallback,
+    lambda result, _: result.new_empty(()),
+    torch.Tag.cudagraph_unsafe,
 )

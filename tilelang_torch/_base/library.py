@@ -1,6 +1,6 @@
 """The handle through which the operators' Python kernels are registered."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,18 +17,15 @@ Call = dict[str, Any]
 """An operator's arguments, by their names in the schema."""
 
 
-def require_one_device(operator: str, **tensors: Tensor | None) -> None:
-    """A single meta tensor brings a call to the fake kernel, which must not accept the mixture."""
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise RuntimeError(f"{operator}: {places}. Move them to one device.")
-
-
-def named(operator: Any, arguments: Sequence[Any]) -> Call:
+def named(operator: Any, arguments: Sequence[Any] = ()) -> Call:
     """A call's arguments, with the defaults that the dispatcher leaves out."""
     names, defaults = _parameters_of(operator)
     return dict(zip(names, (*arguments, *defaults[len(arguments) :]), strict=True))
+
+
+def in_order(operator: Any, call: Call) -> list[Any]:
+    """The reverse. It passes over the names that the operator lacks."""
+    return list(map(call.get, *_parameters_of(operator)))
 
 
 @cache
@@ -37,5 +34,25 @@ def _parameters_of(operator: Any) -> tuple[list[str], list[Any]]:
     return [each.name for each in parameters], [each.default_value for each in parameters]
 
 
-def tensors_of(operator: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
-    return {name: x for name, x in named(operator, arguments).items() if isinstance(x, Tensor)}
+def register_fake(operator: Any, fake: Callable[[Call], Any]) -> None:
+    """A single meta tensor brings a call to the fake kernel, which must not accept the mixture."""
+
+    def kernel(*arguments: Any) -> Any:
+        call = named(operator, arguments)
+        devices = {name: x.device for name, x in call.items() if isinstance(x, Tensor)}
+        if len(set(devices.values())) > 1:
+            public_name = operator._opname.removesuffix("_forward")
+            places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
+            raise RuntimeError(f"{public_name}: {places}. Move them to one device.")
+        return fake(call)
+
+    torch.library.register_fake(operator, kernel, lib=library)
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+    """An operator that is written in Python, and that a compiler takes for one node."""
+    library.define(schema, tags=tags)
+    operator = getattr(torch.ops.tilelang, schema.partition("(")[0]).default
+    library.impl(operator, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=library)
+    return operator

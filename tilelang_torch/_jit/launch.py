@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._base.library import library
+from .._base.library import define, library
 from . import no_derivative
 
 run_program = torch.ops.tilelang._run_program.default
@@ -95,12 +95,10 @@ def _launch_by_digest(
     run_program(_by_digest[digest], read, written, [0, *integers], reals)
 
 
-library.define(
+_launch = define(
     "_launch(int digest, Tensor[] read, Tensor(a!)[] written, SymInt[] integers, float[] reals)"
-    " -> ()"
+    " -> ()",
+    _launch_by_digest,
+    _fake,
 )
-library.impl("_launch", _launch_by_digest, "CompositeExplicitAutograd")
-library.impl(
-    "_launch", functools.partial(_under_autograd, torch.ops.tilelang._launch.default), "Autograd"
-)
-torch.library.register_fake("tilelang::_launch", _fake, lib=library)
+library.impl(_launch, functools.partial(_under_autograd, _launch), "Autograd")

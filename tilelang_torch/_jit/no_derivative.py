@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from .._base.library import library
+from .._base.library import define
 
 _REMEDY = "Give it one with tilelang_torch.custom_op(..., backward=...), or detach its inputs."
 
@@ -80,10 +80,9 @@ def _refuse_gradient(gradient: Tensor, name: str) -> Tensor:
     return gradient.new_zeros(())
 
 
-library.define(
-    "_refuse_gradient(Tensor gradient, str name) -> Tensor", tags=[torch.Tag.cudagraph_unsafe]
-)
-library.impl("_refuse_gradient", _refuse_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "tilelang::_refuse_gradient", lambda gradient, name: gradient.new_empty(()), lib=library
+define(
+    "_refuse_gradient(Tensor gradient, str name) -> Tensor",
+    _refuse_gradient,
+    lambda gradient, _: gradient.new_empty(()),
+    torch.Tag.cudagraph_unsafe,
 )

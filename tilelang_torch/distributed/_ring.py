@@ -17,22 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._base import autocast, flops
-from .._base.library import Call, library
+from .._base.library import Call, define, library
 from .._families.attention.flops import attention as attention_flops
 from .._families.attention.lse import flash_attn_backward_from_lse, flash_attn_with_lse
 from ._sequences import rank_in, require_two_chunks
-
-_OPTIONS = "bool is_causal, float? scale, str group, bool balanced"
-_TAGS = torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe
-library.define(
-    f"_ring_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor out, Tensor lse)",
-    tags=_TAGS,
-)
-library.define(
-    "_ring_attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
-    f"Tensor lse, {_OPTIONS}) -> (Tensor dq, Tensor dk, Tensor dv)",
-    tags=_TAGS,
-)
 
 
 def ring_attention(
@@ -65,9 +53,8 @@ def ring_attention(
     if is_causal and balanced:
         require_two_chunks("ring_attention", q.shape[2])
     members: Any = dist.group.WORLD if group is None else group
-    out: Tensor = torch.ops.tilelang._ring_attention(
-        *map(autocast.cast, (q, k, v)), is_causal, scale, members.group_name, balanced
-    )[0]
+    q, k, v = map(autocast.cast, (q, k, v))
+    out: Tensor = _ring(q, k, v, is_causal, scale, members.group_name, balanced)[0]
     return out
 
 
@@ -191,8 +178,7 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 
 @torch.autograd.function.once_differentiable
 def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> Any:
-    backward = torch.ops.tilelang._ring_attention_backward
-    return *backward(grad_out, *ctx.saved_tensors, *ctx.options), *(None for _ in ctx.options)
+    return *_ring_backward(grad_out, *ctx.saved_tensors, *ctx.options), *(None for _ in ctx.options)
 
 
 def _flops(call: Call, *, backward: bool) -> flops.Count:
@@ -200,16 +186,15 @@ def _flops(call: Call, *, backward: bool) -> flops.Count:
     return Ring(call["group"]).size * attention_flops(call, backward=backward)
 
 
-flops.register(
-    {
-        torch.ops.tilelang._ring_attention.default: partial(_flops, backward=False),
-        torch.ops.tilelang._ring_attention_backward.default: partial(_flops, backward=True),
-    }
+_OPTIONS = "bool is_causal, float? scale, str group, bool balanced"
+_FORWARD = f"_ring_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor out, Tensor lse)"
+_BACKWARD = (
+    "_ring_attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
+    f"Tensor lse, {_OPTIONS}) -> (Tensor dq, Tensor dk, Tensor dv)"
 )
-library.impl("_ring_attention", _forward, "CompositeExplicitAutograd")
-library.impl("_ring_attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("tilelang::_ring_attention", _fake_forward, lib=library)
-torch.library.register_fake("tilelang::_ring_attention_backward", _fake_backward, lib=library)
-torch.library.register_autograd(
-    "tilelang::_ring_attention", _differentiate, setup_context=_save, lib=library
-)
+_TAGS = torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe
+_ring = define(_FORWARD, _forward, _fake_forward, *_TAGS)
+_ring_backward = define(_BACKWARD, _backward, _fake_backward, *_TAGS)
+torch.library.register_autograd(_ring, _differentiate, setup_context=_save, lib=library)
+flops.register({_ring: partial(_flops, backward=False)})
+flops.register({_ring_backward: partial(_flops, backward=True)})

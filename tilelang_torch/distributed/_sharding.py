@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
+from .._base.library import named
 from .._families.attention.options import PER_HEAD
 from .._families.attention.seeds import BATCH, HEADS, keeps_groups_whole, shards_along
 
@@ -123,7 +124,7 @@ def _lined_up(tensor: OpStrategy | None, place: int) -> Placement:
 
 def _strategy(splits: Callable[[Arguments], Iterator[Split]], traced: OpSchema) -> OpStrategy:
     schema, mesh = traced.op._schema, traced.get_mesh_from_args()
-    call = dict(zip((each.name for each in schema.arguments), traced.args_schema, strict=False))
+    call = dict(zip(named(traced.op), traced.args_schema, strict=False))
     inputs = [name for name, argument in call.items() if isinstance(argument, OpStrategy)]
     names = [*(result.name for result in schema.returns), *inputs]
     usable = [split for split in splits(call) if split.keys() >= set(inputs)]

@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 
 from ..._base import fallbacks
-from ..._base.autograd import below_autograd, recorder, register, with_packed_rows
+from ..._base.autograd import (
+    below_autograd,
+    recorder,
+    refuse_derivatives,
+    register,
+    with_packed_rows,
+)
+from ..._base.library import Call, in_order, named
 from ..gemm.formulas import widened
 from .formulas import plain_attention_gradients
 from .operators import (
@@ -25,24 +32,17 @@ from .options import PER_HEAD, options_in
 drop_in_caller: ContextVar[int | None] = ContextVar("drop_in_caller", default=None)
 """The thread, if the call being recorded may hand its second derivative to PyTorch."""
 
-_NAMES = {
-    operator: [argument.name for argument in operator._schema.arguments]
-    for operator in (flash_attn_forward, flash_attn_backward, flash_attn_sinks_backward)
-}
-
-
-def _refuse(derivative: str) -> NoReturn:
-    raise NotImplementedError(
-        f"flash_attn has no {derivative}. "
-        "For plain attention, tilelang_torch.scaled_dot_product_attention hands that to PyTorch."
-    )
+_REFUSAL = (
+    "flash_attn has no {} derivative. "
+    "For plain attention, tilelang_torch.scaled_dot_product_attention hands that to PyTorch."
+)
 
 
 def _gradients_by_name(operator: Any, **gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(map(gradients.get, _NAMES[operator]))
+    return tuple(map(gradients.get, named(operator)))
 
 
-def _save(ctx: Any, call: dict[str, Any]) -> None:
+def _save(ctx: Any, call: Call) -> None:
     """Keeps arguments by name. A checkpoint may recompute the tensors, but not the seed: if it kept
     the results, it would draw another."""
     ctx.names = [name for name, x in call.items() if isinstance(x, Tensor) and name != "seed"]
@@ -50,7 +50,7 @@ def _save(ctx: Any, call: dict[str, Any]) -> None:
     ctx.others = call
 
 
-def _saved(ctx: Any) -> dict[str, Any]:
+def _saved(ctx: Any) -> Call:
     return dict(zip(ctx.names, ctx.saved_tensors, strict=True), **ctx.others)
 
 
@@ -58,7 +58,7 @@ class FlashAttention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
-        call = dict(zip(_NAMES[flash_attn_forward], arguments, strict=True))
+        call = named(flash_attn_forward, arguments)
         _save(ctx, call | {"out": out, "maxima": maxima, "sums": sums})
         ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
@@ -71,7 +71,7 @@ class FlashAttention(_SingleLevelFunction):
         if grad_out is None and grad_sums is None:
             return _gradients_by_name(flash_attn_forward)
         call = _saved(ctx)
-        needs = dict(zip(_NAMES[flash_attn_forward], ctx.needs_input_grad, strict=True))
+        needs = named(flash_attn_forward, ctx.needs_input_grad)
         if call["block_table"] is not None:
             raise NotImplementedError(
                 "flash_attn has no gradient with a block_table. Call it under torch.no_grad()."
@@ -86,13 +86,13 @@ class FlashAttention(_SingleLevelFunction):
         # A second derivative by the formula would miss the sinks, which this call is not given.
         token = drop_in_caller.set(ctx.drop_in_caller if call["sinks"] is None else None)
         try:
-            dq, dk, dv, dmask = flash_attn_backward(*map(call.get, _NAMES[flash_attn_backward]))
+            dq, dk, dv, dmask = flash_attn_backward(*in_order(flash_attn_backward, call))
         finally:
             drop_in_caller.reset(token)
         dsinks = None
         if needs["sinks"]:
             call["unit"] = unit_of_maxima(call["q"], call["attn_mask"], call["scale"], call)
-            dsinks = flash_attn_sinks_backward(*map(call.get, _NAMES[flash_attn_sinks_backward]))
+            dsinks = flash_attn_sinks_backward(*in_order(flash_attn_sinks_backward, call))
         dmask = dmask if needs["attn_mask"] else None
         return _gradients_by_name(
             flash_attn_forward, q=dq, k=dk, v=dv, attn_mask=dmask, sinks=dsinks
@@ -100,7 +100,7 @@ class FlashAttention(_SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse("forward-mode derivative")
+        raise NotImplementedError(_REFUSAL.format("forward-mode"))
 
 
 class FlashAttentionGradient(_SingleLevelFunction):
@@ -111,7 +111,7 @@ class FlashAttentionGradient(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        call = dict(zip(_NAMES[flash_attn_backward], arguments, strict=True))
+        call = named(flash_attn_backward, arguments)
         _save(ctx, call | dict.fromkeys(("out", "maxima", "sums", "grad_sums")))
         ctx.drop_in_caller = drop_in_caller.get() if call["cu_seqlens_q"] is None else None
         return below_autograd(flash_attn_backward, *arguments)
@@ -119,7 +119,7 @@ class FlashAttentionGradient(_SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         if ctx.drop_in_caller is None:
-            _refuse("second derivative")
+            raise NotImplementedError(_REFUSAL.format("second"))
         fallbacks.record("a second derivative is taken", ctx.drop_in_caller)
         call = _saved(ctx)
         names = "grad_out", "q", "k", "v", "attn_mask"
@@ -146,22 +146,10 @@ class FlashAttentionGradient(_SingleLevelFunction):
         # The formula recomputes out, maxima and sums, so their share is already in the others'.
         return _gradients_by_name(flash_attn_backward, **dict(zip(names, second, strict=False)))
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse("forward-mode derivative")
+    jvp = staticmethod(FlashAttention.jvp)
 
 
-class SinksGradient(_SingleLevelFunction):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        return below_autograd(flash_attn_sinks_backward, *arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        _refuse("second derivative")
-
-
-register(flash_attn_sinks_backward, recorder(SinksGradient, flash_attn_sinks_backward))
+refuse_derivatives(flash_attn_sinks_backward, _REFUSAL.format("second"))
 register(flash_attn, composite_flash_attn)
 register(flash_attn_forward, recorder(FlashAttention, flash_attn_forward))
 register(flash_attn_backward, recorder(FlashAttentionGradient, flash_attn_backward))

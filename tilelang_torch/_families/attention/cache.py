@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from ..._base.autograd import refuse_derivatives
-from ..._base.library import library, require_one_device, tensors_of
+from ..._base.library import Call, library, register_fake
 
 flash_attn_with_kvcache = torch.ops.tilelang.flash_attn_with_kvcache.default
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    require_one_device("flash_attn_with_kvcache", **tensors_of(flash_attn_with_kvcache, arguments))
-    q, _, v_cache = arguments[:3]
+def _fake(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    q, v_cache = call["q"], call["v_cache"]
     batch, length, heads, _ = q.shape
     maxima = q.new_empty((batch, heads, length), dtype=torch.float32)
     return q.new_empty(batch, length, heads, v_cache.shape[3]), maxima, torch.empty_like(maxima)
@@ -28,7 +27,7 @@ def _count_writes(*arguments: Any) -> Any:
         return flash_attn_with_kvcache(*arguments)
 
 
-torch.library.register_fake(flash_attn_with_kvcache, _fake, lib=library)
+register_fake(flash_attn_with_kvcache, _fake)
 library.impl(flash_attn_with_kvcache, _count_writes, "ADInplaceOrView")
 refuse_derivatives(
     flash_attn_with_kvcache,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._base import autocast
-from ..._base.library import library, named, require_one_device, tensors_of
+from ..._base.library import Call, library, register_fake
 from .options import options_in
 
 flash_attn = torch.ops.tilelang.flash_attn.default
@@ -101,36 +101,26 @@ def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
     return model.new_empty_strided((*model.shape[:3], head_size), (*strides, 1))
 
 
-def _fake_flash_attn_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    require_one_device("flash_attn", **tensors_of(flash_attn_forward, arguments))
-    q, k, v = arguments[:3]
-    for name, tensor in {"q": q, "k": k, "v": v}.items():
-        if tensor.dim() != 4:
+def _fake_flash_attn_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    for name in "qkv":
+        if call[name].dim() != 4:
             raise RuntimeError(
-                f"flash_attn: {name} has shape {tuple(tensor.shape)}. "
+                f"flash_attn: {name} has shape {tuple(call[name].shape)}. "
                 "Give it 4 dimensions: (batch, heads, length, head size)."
             )
-    maxima = q.new_empty(q.shape[:3], dtype=torch.float32)
-    return _empty_in_order_of(q, v.shape[3]), maxima, torch.empty_like(maxima)
+    maxima = call["q"].new_empty(call["q"].shape[:3], dtype=torch.float32)
+    return _empty_in_order_of(call["q"], call["v"].shape[3]), maxima, torch.empty_like(maxima)
 
 
-def _fake_flash_attn_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    require_one_device("flash_attn_backward", **tensors_of(flash_attn_backward, arguments))
-    call = named(flash_attn_backward, arguments)
+def _fake_flash_attn_backward(call: Call) -> tuple[Tensor, ...]:
     mask, dmask = call["attn_mask"], call["q"].new_empty(0)
     if call["mask_grad"] and mask is not None:
         dmask = mask.new_empty(mask.shape)
     return *(_empty_in_order_of(call[name], call[name].shape[3]) for name in "qkv"), dmask
 
 
-def _fake_sinks_backward(*arguments: Any) -> Tensor:
-    tensors = tensors_of(flash_attn_sinks_backward, arguments)
-    require_one_device("flash_attn_sinks_backward", **tensors)
-    return tensors["sinks"].new_empty(tensors["sinks"].shape)
-
-
-torch.library.register_fake(flash_attn_sinks_backward, _fake_sinks_backward, lib=library)
-torch.library.register_fake(flash_attn_forward, _fake_flash_attn_forward, lib=library)
-torch.library.register_fake(flash_attn_backward, _fake_flash_attn_backward, lib=library)
+register_fake(flash_attn_forward, _fake_flash_attn_forward)
+register_fake(flash_attn_backward, _fake_flash_attn_backward)
+register_fake(flash_attn_sinks_backward, lambda call: call["sinks"].new_empty(call["sinks"].shape))
 library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")
 autocast.register(flash_attn)

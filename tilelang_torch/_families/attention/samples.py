@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.cases import STEPS, Inputs, Subject, Tensors
-from ..._base.library import Call
+from ..._base.cases import STEPS, Inputs, Subject, Tensors, bound
+from ..._base.library import Call, in_order, named
 from .operators import (
     LARGEST_HEAD_SIZE,
     LARGEST_HEAD_SIZE_WITH_GRADIENT,
+    flash_attn,
     flash_attn_backward,
     flash_attn_forward,
 )
@@ -32,30 +33,23 @@ def _sample(
     return call | {"grad_out": tensor(shape)} if backward else call
 
 
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    lower_right: bool = False,
-) -> Inputs:
-    seed = torch.zeros(1, dtype=torch.int64, device=q.device) if dropout_p else None
-    return q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right
+def _forward(*inputs: Any, **options: Any) -> Inputs:
+    call = bound(flash_attn, inputs, options)
+    if call["dropout_p"]:
+        call["seed"] = call["q"].new_zeros(1, dtype=torch.int64)
+    return in_order(flash_attn_forward, call)
 
 
 def _backward(
     *inputs: Any, grad_out: Tensor | None = None, saved: Inputs = (), **options: Any
 ) -> Inputs:
     """Runs the forward, unless its results are given as `saved`."""
-    q, k, v, mask, *rules = _forward(*inputs, **options)
-    saved = saved or flash_attn_forward(q, k, v, mask, *rules)
-    grad_out = torch.randn_like(saved[0]) if grad_out is None else grad_out
-    flags = mask is not None and mask.requires_grad, torch.are_deterministic_algorithms_enabled()
-    return grad_out, q, k, v, *saved, mask, *rules, *flags
+    call = named(flash_attn_forward, _forward(*inputs, **options))
+    call["out"], call["maxima"], call["sums"] = saved or flash_attn_forward(*call.values())
+    call["grad_out"] = torch.randn_like(call["out"]) if grad_out is None else grad_out
+    call["mask_grad"] = call["attn_mask"] is not None and call["attn_mask"].requires_grad
+    call["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    return in_order(flash_attn_backward, call)
 
 
 def _one_block(

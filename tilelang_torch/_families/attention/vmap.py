@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.library import library
+from ..._base.library import library, named
 from ..._base.vmap import Dimensions, mapped_first
 from .operators import (
     composite_flash_attn,
@@ -34,7 +34,7 @@ def _attention(
     operator: Any, count: int, dimensions: Dimensions, arguments: Any, mask_grad: bool
 ) -> list[Tensor]:
     """Both inner operators take tensors that start with the batch, the mask, and then options."""
-    place = [argument.name for argument in operator._schema.arguments].index("attn_mask")
+    place = list(named(operator)).index("attn_mask")
     mask, dropout_p, seed, *options = arguments[place:]
     if count == 0:
         dropout_p, seed = 0.0, None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._base import autocast
-from ..._base.library import library, require_one_device
+from ..._base.library import Call, register_fake
 
 gemm = torch.ops.tilelang.gemm.default
 gemm_forward = torch.ops.tilelang.gemm_forward.default
@@ -18,8 +18,7 @@ FLOAT8_FORMATS = {
 """What `scaled_gemm` multiplies on a GPU, by its target. A CPU takes both formats."""
 
 
-def _empty_product(operator: str, a: Tensor, b: Tensor, **others: Tensor | None) -> Tensor:
-    require_one_device(operator, a=a, b=b, **others)
+def _empty_product(operator: str, a: Tensor, b: Tensor) -> Tensor:
     if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
         raise RuntimeError(
             f"{operator}: a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}. "
@@ -29,33 +28,17 @@ def _empty_product(operator: str, a: Tensor, b: Tensor, **others: Tensor | None)
     return a.new_empty((*batch, a.shape[-2], b.shape[-1]))
 
 
-def _fake_gemm_forward(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    up: Tensor | None = None,
-    up_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    out = _empty_product("gemm", a, b, bias=bias, residual=residual, up=up, up_bias=up_bias)
-    return out, torch.empty_like(out), a.new_empty(0 if up is None else out.shape)
+def _fake_gemm_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    out = _empty_product("gemm", call["a"], call["b"])
+    return out, torch.empty_like(out), out.new_empty(0 if call["up"] is None else out.shape)
 
 
-def _fake_scaled_gemm(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> Tensor:
-    out = _empty_product("scaled_gemm", a, b, scale_a=scale_a, scale_b=scale_b, bias=bias)
-    return torch.empty_like(out, dtype=out_dtype)
+def _fake_scaled_gemm(call: Call) -> Tensor:
+    out = _empty_product("scaled_gemm", call["a"], call["b"])
+    return torch.empty_like(out, dtype=call["out_dtype"])
 
 
-torch.library.register_fake(gemm, lambda *arguments: _fake_gemm_forward(*arguments)[0], lib=library)
-torch.library.register_fake(gemm_forward, _fake_gemm_forward, lib=library)
-torch.library.register_fake(scaled_gemm, _fake_scaled_gemm, lib=library)
+register_fake(gemm, lambda call: _fake_gemm_forward(call)[0])
+register_fake(gemm_forward, _fake_gemm_forward)
+register_fake(scaled_gemm, _fake_scaled_gemm)
 autocast.register(gemm)

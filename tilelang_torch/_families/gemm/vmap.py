@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base.library import library
+from ..._base.library import library, named
 from ..._base.vmap import Dimensions, mapped_first, with_rank
 from .operators import gemm, gemm_forward, scaled_gemm
 
@@ -20,8 +20,8 @@ def _mapped(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -
             "Give each at least 2; unsqueeze a vector."
         )
     call = {
-        argument.name: value if dimension is None else mapped_first(value, dimension, max(ranks))
-        for argument, (value, dimension) in zip(operator._schema.arguments, pairs, strict=False)
+        name: value if dimension is None else mapped_first(value, dimension, max(ranks))
+        for name, (value, dimension) in zip(named(operator), pairs, strict=False)
     }
     if call.get("up") is not None and call["up"].dim() != call["b"].dim():
         call["b"], call["up"] = torch.broadcast_tensors(call["b"], call["up"])

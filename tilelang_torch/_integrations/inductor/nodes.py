@@ -1,14 +1,11 @@
 """Questions about a traced graph's nodes. None of them adds a guard on a dynamic size."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-
-from ..._base.library import named
 
 aten = torch.ops.aten
 
@@ -26,11 +23,6 @@ def value(node: Node) -> Tensor:
     """The fake tensor that the node gave when it was traced."""
     result: Tensor = node.meta["val"]
     return result
-
-
-def by_name(operator: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments, with the defaults of those that it leaves out."""
-    return {**named(operator, arguments), **options}
 
 
 def is_tensor(argument: Any) -> bool:

@@ -10,6 +10,7 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
+from ..._base.library import named
 from . import nodes, policy, report
 from .epilogues import PRODUCTS, Chain, Product, is_scaled, longest_chain, product_at
 from .nodes import aten, same_shape, value
@@ -70,7 +71,7 @@ def _lower(graph: Graph, chain: Chain) -> None:
 
 
 def _lower_scaled(graph: Graph, node: Node, judge: policy.ProductJudge, reports: bool) -> None:
-    call = nodes.by_name(node.target, node.args, node.kwargs)
+    call = {**named(node.target, node.args), **node.kwargs}
     operands = [call[name] for name in ("self", "mat2", "scale_a", "scale_b")]
     a, b, *scales = map(value, operands)
     reason = "it scales its result" if call["scale_result"] else judge.scaled(a, b, *scales)
