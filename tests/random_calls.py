@@ -265,7 +265,7 @@ class Attention:
         call.setdefault("mask_grad", False)
         runner.check(flash_attn_backward, **call, deterministic=self.backward == "deterministic")
         if call["sinks"] is not None:
-            unit = unit_of_maxima(call["q"], call.get("attn_mask"), call["scale"], call)
+            unit = unit_of_maxima(call)
             runner.check(flash_attn_sinks_backward, **call, unit=unit)
 
 

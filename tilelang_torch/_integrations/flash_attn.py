@@ -13,12 +13,7 @@ from torch import Tensor
 
 from .._base import autocast
 from .._families.attention import cache as attention_cache
-from .._families.attention.operators import (
-    draw_seed,
-    flash_attn_forward,
-    log_sum_exp,
-    unit_of_maxima,
-)
+from .._families.attention.operators import log_sum_exp, seeded_forward
 
 
 def flash_attn_func(
@@ -42,16 +37,13 @@ def flash_attn_func(
     """
     _check_shapes("flash_attn_func", q, k, v, _BATCHED, _BATCHED)
     q, k, v = (autocast.cast(tensor).transpose(1, 2) for tensor in (q, k, v))
-    out, maxima, sums = flash_attn_forward(
-        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p, k), causal, softmax_scale, True),
+    out, maxima, sums = seeded_forward(
+        *(q, k, v, None, dropout_p, causal, softmax_scale, True),
         *(_window(window_size), softcap, alibi_slopes, None, None, 0, None, sinks, deterministic),
     )
     if not return_attn_probs:
         return out.transpose(1, 2)
-    unit = unit_of_maxima(
-        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
-    )
-    return out.transpose(1, 2), _softmax_lse(maxima, sums, unit), None
+    return out.transpose(1, 2), _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes), None
 
 
 def flash_attn_varlen_func(
@@ -86,18 +78,15 @@ def flash_attn_varlen_func(
         autocast.cast(tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
         for tensor in (q, k, v)
     )
-    out, maxima, sums = flash_attn_forward(
-        *(q, k, v, None, dropout_p, draw_seed(q, dropout_p, k), causal, softmax_scale, True),
+    out, maxima, sums = seeded_forward(
+        *(q, k, v, None, dropout_p, causal, softmax_scale, True),
         *(_window(window_size), softcap, alibi_slopes, cu_seqlens_q, cu_seqlens_k),
         *(_longest(max_seqlen_q, q.shape[2]), block_table, sinks, deterministic),
     )
     out = out.squeeze(0).transpose(0, 1)
     if not return_attn_probs:
         return out
-    unit = unit_of_maxima(
-        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
-    )
-    return out, _softmax_lse(maxima, sums, unit).squeeze(0), None
+    return out, _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes).squeeze(0), None
 
 
 def flash_attn_qkvpacked_func(
@@ -229,10 +218,7 @@ def flash_attn_with_kvcache(
     )
     if not return_softmax_lse:
         return out
-    unit = unit_of_maxima(
-        q, None, softmax_scale, {"softcap": softcap, "alibi_slopes": alibi_slopes}
-    )
-    return out, _softmax_lse(maxima, sums, unit)
+    return out, _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes)
 
 
 _BATCHED = "batch", "length", "heads", "head size"
@@ -323,6 +309,9 @@ def _cast_to(dtype: torch.dtype, tensor: Any) -> Any:
     return tensor.to(dtype) if tensor is not None and tensor.is_floating_point() else tensor
 
 
-def _softmax_lse(maxima: Tensor, sums: Tensor, unit: float) -> Tensor:
+def _lse(
+    maxima: Tensor, sums: Tensor, q: Tensor, scale: float | None, cap: float, slopes: Tensor | None
+) -> Tensor:
     """In this interface a row that sees no key has +inf."""
-    return log_sum_exp(maxima, sums, unit).masked_fill(sums == 0, math.inf)
+    call = {"q": q, "scale": scale, "softcap": cap, "alibi_slopes": slopes}
+    return log_sum_exp(maxima, sums, call).masked_fill(sums == 0, math.inf)

@@ -91,7 +91,7 @@ class FlashAttention(_SingleLevelFunction):
             drop_in_caller.reset(token)
         dsinks = None
         if needs["sinks"]:
-            call["unit"] = unit_of_maxima(call["q"], call["attn_mask"], call["scale"], call)
+            call["unit"] = unit_of_maxima(call)
             dsinks = flash_attn_sinks_backward(*in_order(flash_attn_sinks_backward, call))
         dmask = dmask if needs["attn_mask"] else None
         return _gradients_by_name(

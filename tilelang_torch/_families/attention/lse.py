@@ -8,14 +8,8 @@ from torch import Tensor
 
 from ..._base import autocast
 from ..._base.autograd import with_packed_rows
-from ..._base.library import library
-from .operators import (
-    draw_seed,
-    flash_attn_backward,
-    flash_attn_forward,
-    log_sum_exp,
-    unit_of_maxima,
-)
+from ..._base.library import in_order, library, named
+from .operators import flash_attn_backward, log_sum_exp, seeded_forward, unit_of_maxima
 from .options import with_options
 
 
@@ -39,56 +33,25 @@ flash_attn_with_lse = torch.ops.tilelang.flash_attn_with_lse.default
 flash_attn_backward_from_lse = torch.ops.tilelang.flash_attn_backward_from_lse.default
 
 
-def _with_lse(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    lower_right: bool = False,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    seed = draw_seed(q, dropout_p, k)
-    out, maxima, sums = flash_attn_forward(
-        q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
-    )
-    unit = unit_of_maxima(q, attn_mask, scale, options)
-    return out, log_sum_exp(maxima, sums, unit)
+def _with_lse(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    out, maxima, sums = seeded_forward(*arguments, **options)
+    return out, log_sum_exp(maxima, sums, named(flash_attn_with_lse, arguments) | options)
 
 
-def _backward_from_lse(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    attn_mask: Tensor | None = None,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    lower_right: bool = False,
-    **options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _backward_from_lse(*arguments: Any, **options: Any) -> Any:
+    call = named(flash_attn_backward_from_lse, arguments) | options
+    q, lse = call["q"], call["lse"].contiguous()
     if lse.dtype != torch.float32 or lse.shape != q.shape[:3]:
         raise RuntimeError(
             f"flash_attn_backward_from_lse: lse is {lse.dtype} {tuple(lse.shape)}. "
             f"Give it the forward's, torch.float32 {tuple(q.shape[:3])}."
         )
-    lse = lse.contiguous()
     sees_keys = lse != -math.inf
-    maxima = lse.where(sees_keys, 0) / unit_of_maxima(q, attn_mask, scale, options)
-    dq, dk, dv, _ = flash_attn_backward(
-        *(with_packed_rows(grad_out), q, k, v, out, maxima, sees_keys.float()),
-        *(attn_mask, 0.0, None, is_causal, scale, lower_right),
-        False,
-        torch.are_deterministic_algorithms_enabled(),
-        **options,
-    )
-    return dq, dk, dv
+    call["maxima"], call["sums"] = lse.where(sees_keys, 0) / unit_of_maxima(call), sees_keys.float()
+    call["grad_out"] = with_packed_rows(call["grad_out"])
+    call["dropout_p"], call["mask_grad"] = 0.0, False
+    call["deterministic"] = torch.are_deterministic_algorithms_enabled()
+    return flash_attn_backward(*in_order(flash_attn_backward, call))[:3]
 
 
 library.impl(flash_attn_with_lse, _with_lse, "CompositeImplicitAutograd")

@@ -34,39 +34,43 @@ def draw_seed(q: Tensor, dropout_p: float, k: Tensor | None = None) -> Tensor | 
     return spread(seed, q, k)
 
 
-def unit_of_maxima(q: Tensor, attn_mask: Tensor | None, scale: float | None, call: Any) -> float:
-    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py.
-
-    `call` maps names to arguments, and has at least the score options that are on.
-    """
-    if options_in(call) or (attn_mask is not None and attn_mask.dtype != torch.bool):
+def unit_of_maxima(call: Call) -> float:
+    """What the forward's maxima lack of their scale. See `late_scale` in kernels/scores.py."""
+    mask = call.get("attn_mask")
+    scale: float | None = call.get("scale")
+    if options_in(call) or (mask is not None and mask.dtype != torch.bool):
         return 1.0
     if scale is None:
-        return 1 / math.sqrt(max(q.shape[-1], 1))
+        return 1 / math.sqrt(max(call["q"].shape[-1], 1))
     return scale if scale > 0 else 1.0
 
 
-def log_sum_exp(maxima: Tensor, sums: Tensor, unit: float) -> Tensor:
-    return sums.log() + maxima * unit
+def log_sum_exp(maxima: Tensor, sums: Tensor, call: Call) -> Tensor:
+    """`call` has `q`, and any mask, scale and score options that the forward had."""
+    return sums.log() + maxima * unit_of_maxima(call)
 
 
-def composite_flash_attn(
+def seeded_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    *,
     scale: float | None = None,
     lower_right: bool = False,
+    *others: Any,
     **options: Any,
-) -> Tensor:
+) -> Any:
+    """`flash_attn_forward`, less the seed, which it draws."""
     seed = draw_seed(q, dropout_p, k)
-    out: Tensor = flash_attn_forward(
-        q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, **options
-    )[0]
-    return out
+    return flash_attn_forward(
+        q, k, v, attn_mask, dropout_p, seed, is_causal, scale, lower_right, *others, **options
+    )
+
+
+def composite_flash_attn(*arguments: Any, **options: Any) -> Any:
+    return seeded_forward(*arguments, **options)[0]
 
 
 def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Tensor | None:

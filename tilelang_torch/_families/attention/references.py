@@ -27,7 +27,6 @@ from .operators import (
     flash_attn_sinks_backward,
     keep_mask,
     log_sum_exp,
-    unit_of_maxima,
 )
 from .options import OPTIONS, PER_HEAD
 
@@ -98,8 +97,7 @@ def _dropout(call: Call, rows: slice) -> Call:
 
 
 def _log_sum_exp(call: Call, maxima: Tensor, sums: Tensor) -> Tensor:
-    options = call.get("attn_mask"), call["scale"], call
-    return log_sum_exp(maxima.double(), sums.double(), unit_of_maxima(call["q"], *options))
+    return log_sum_exp(maxima.double(), sums.double(), call)
 
 
 def _forward(call: Call, precision: Precision) -> Results:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._base.vmap import with_rank
-from ..._families.attention.operators import draw_seed, flash_attn_forward
+from ..._families.attention.operators import seeded_forward
 from .. import reasons
 
 
@@ -46,8 +46,8 @@ def attend(
         )
     query_offsets, key_offsets = _offsets(q, k)
     longest = q._maybe_max_seqlen
-    out = flash_attn_forward(
-        *(queries, keys, values, None, dropout_p, draw_seed(queries, dropout_p), is_causal, scale),
+    out = seeded_forward(
+        *(queries, keys, values, None, dropout_p, is_causal, scale),
         cu_seqlens_q=query_offsets,
         cu_seqlens_k=key_offsets,
         max_seqlen_q=queries.shape[2] if longest is None else longest,
