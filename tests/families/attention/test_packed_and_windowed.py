@@ -21,7 +21,7 @@ from support.helpers import (
 )
 from support.language_models import Kind, attend_each, check_lse, integers, offsets_of
 from support.oracle import check_with_gradients, with_gradients
-from tilelang_torch._families.attention.cases import Packed
+from tilelang_torch._families.attention.cases import Attention, Packed
 from tilelang_torch._families.attention.formulas import plain_attention
 from tilelang_torch._families.attention.operators import draw_seed, keep_mask
 
@@ -357,7 +357,20 @@ def test_the_cases_of_selftest(place, page_size):
     case = Packed((40, 0, 33), page_size)
     inputs = case.inputs(place.device)
     results, judge = case.run(inputs), case.judge(inputs)
-    assert len(judge(results)) == (1 if page_size else 4)
+    assert len(judge(results)) == (2 if page_size else 5)
     torch.testing.assert_close(results[0], case.run_pytorch(inputs)[0], atol=0.05, rtol=0)
     with pytest.raises(AssertionError):
         judge([results[0].flip(2), *results[1:]])
+
+
+@on("cpu", "gpu")
+def test_selftest_judges_each_result_of_the_last_repeat(place):
+    case = Attention((4, 1, 40, 32), causal=True, backward="atomic")
+    inputs = case.inputs(place.device)
+    results, judge = case.run(inputs), case.judge(inputs)
+    judge(results)
+    for spoilt in range(6):
+        wrong = [each.clone() for each in results]
+        wrong[spoilt][-1] *= 2
+        with pytest.raises(AssertionError):
+            judge(wrong)

@@ -1,29 +1,68 @@
-"""`selftest`'s cases of attention, and the results that they should give."""
+"""`selftest`'s cases of attention."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, bfloat16
 
-from ..._base import accuracy
+from ..._base.accuracy import Accuracy
 from ..._base.cases import Case, Inputs, Judge, by_formula, describe, random_tensors
+from ..._base.library import Call, in_order, named
 from ..._base.references import judge_of
-from .formulas import plain_attention, rounding_terms
 from .operators import flash_attn_backward, flash_attn_forward, keep_mask
+
+_SAVED = "out", "maxima", "sums"
+
+
+class _Passes(Case):
+    """The forward, and then the backward if there is one. A float mask gets a gradient too.
+
+    The inputs are the forward's arguments, and then the result's gradient. A batch repeats its
+    first two items, so that a shape large enough to get the large tiles has a cheap reference.
+    Every repeat is checked. Dropout and a mask's gradient allow no repeats.
+    """
+
+    backward: Literal["atomic", "deterministic", None]
+
+    def run(self, inputs: Inputs) -> Sequence[Tensor]:
+        call = self._after_forward(inputs)
+        saved = [call[name] for name in _SAVED]
+        if self.backward is None:
+            return saved
+        gradients = flash_attn_backward(*in_order(flash_attn_backward, call))
+        return [*saved, *gradients[: 4 if call["mask_grad"] else 3]]
+
+    def judge(self, inputs: Inputs) -> Judge:
+        call = self._after_forward(inputs)
+        repeats = max(len(call["q"]) // 2, 1)
+        call |= {name: call[name].chunk(repeats)[0] for name in (*"qkv", "grad_out", *_SAVED)}
+        operators = [flash_attn_forward, *([flash_attn_backward] if self.backward else [])]
+        judges = [judge_of(each, in_order(each, call), sinks=call["sinks"]) for each in operators]
+
+        def check(results: Sequence[Tensor]) -> list[Accuracy]:
+            accuracies = []
+            for repeat in zip(*(result.chunk(repeats) for result in results), strict=True):
+                for judge, own in zip(judges, (repeat[:3], repeat[3:]), strict=False):
+                    accuracies += judge(own)
+            return accuracies
+
+        return check
+
+    def _after_forward(self, inputs: Inputs) -> Call:
+        """The arguments of both operators."""
+        *arguments, grad_out = inputs
+        call = named(flash_attn_forward, arguments) | {"grad_out": grad_out}
+        call |= zip(_SAVED, flash_attn_forward(*arguments), strict=True)
+        call["mask_grad"] = call["attn_mask"] is not None and call["attn_mask"].is_floating_point()
+        return call | {"deterministic": self.backward == "deterministic"}
 
 
 @dataclass(frozen=True)
-class Attention(Case):
-    """The forward, and then the backward if there is one.
-
-    The batch repeats its first two items, so that a shape large enough to get the large tiles has
-    a cheap reference. Every repeat is checked. Dropout and a mask's gradient allow no repeats.
-    """
-
+class Attention(_Passes):
     shape: tuple[int, int, int, int]
     """Of q."""
     dtype: torch.dtype = bfloat16
@@ -33,7 +72,6 @@ class Attention(Case):
     mask: Literal["bool", "float", None] = None
     dropout: float = 0.0
     backward: Literal["atomic", "deterministic", None] = None
-    """A float mask gets a gradient too."""
 
     def __str__(self) -> str:
         flags = {
@@ -43,7 +81,7 @@ class Attention(Case):
             f"{self.mask} mask": self.mask is not None,
             "dropout": self.dropout > 0,
             f"{self.backward} backward": self.backward is not None,
-            "mask gradient": self._has_mask_gradient,
+            "mask gradient": self.mask == "float" and self.backward is not None,
         }
         return describe("attention", self.shape, self.dtype, flags)
 
@@ -53,12 +91,7 @@ class Attention(Case):
         product = 2 * math.prod(self.shape) * (self.keys or self.shape[2])
         return products * product / (2 if self.causal else 1)
 
-    @property
-    def _has_mask_gradient(self) -> bool:
-        return self.mask == "float" and self.backward is not None
-
     def inputs(self, device: torch.device) -> Inputs:
-        """q, k, v, the mask, the seed and the result's gradient."""
         batch, heads, length, size = self.shape
         keys, distinct = self.keys or length, min(batch, 2)
         randn = random_tensors(self.dtype, device)
@@ -73,20 +106,10 @@ class Attention(Case):
             mask = mask > -0.5
             mask[: length // 2, keys // 3 :] = False  # Whole tiles, which the kernels skip.
         seed = torch.tensor([0x1234_5678_9ABC], device=device) if self.dropout else None
-        return q, k, v, mask, seed, grad_out
-
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        q, k, v, mask, seed, grad_out = inputs
-        options = mask, self.dropout, seed, self.causal, None, False
-        out, maxima, sums = flash_attn_forward(q, k, v, *options)
-        if self.backward is None:
-            return [out]
-        how = self._has_mask_gradient, self.backward == "deterministic"
-        gradients = flash_attn_backward(grad_out, q, k, v, out, maxima, sums, *options, *how)
-        return [out, *gradients[: 4 if self._has_mask_gradient else 3]]
+        return q, k, v, mask, self.dropout, seed, self.causal, None, grad_out
 
     def run_pytorch(self, inputs: Inputs) -> object:
-        q, k, v, mask, _, grad_out = inputs
+        q, k, v, mask, *_, grad_out = inputs
         q, k, v = (x.detach().requires_grad_(self.backward is not None) for x in (q, k, v))
         out = torch.nn.functional.scaled_dot_product_attention(
             q, k, v, mask, self.dropout, self.causal, enable_gqa=self.group > 1
@@ -94,56 +117,20 @@ class Attention(Case):
         return torch.autograd.grad(out, (q, k, v), grad_out) if self.backward else out
 
     def judge(self, inputs: Inputs) -> Judge:
-        q, k, v, mask, seed, grad_out = inputs
-        keep = keep_mask(q, k, self.dropout, seed)  # Launches a kernel.
-        if keep is not None:
-            self._check_dropout_rate(keep)
-        tensors = [q[:2], k[:2], v[:2], mask, grad_out[:2]]
-        plain = self._formula(tensors, keep)
-        wide = list(map(accuracy.in_float64, tensors))
-        exact, terms = self._formula(wide, keep), None
-        if self.backward:
-            q, k, _, mask, grad_out = wide
-            terms = rounding_terms(grad_out, exact[0], q, k, mask, is_causal=self.causal)
-
-        def check(results: Sequence[Tensor]) -> list[accuracy.Accuracy]:
-            out, *gradients = (_worst_repeat(*pair) for pair in zip(results, exact, strict=True))
-            accuracies = [accuracy.check_result(out, plain[0], exact[0])]
-            if gradients:
-                accuracies += accuracy.check_gradients(gradients, plain[1:], exact[1:], terms)
-            return accuracies
-
-        return check
-
-    def _formula(self, tensors: Inputs, keep: Tensor | None) -> list[Tensor]:
-        *arguments, grad_out = tensors
-        count = 0 if self.backward is None else 4 if self._has_mask_gradient else 3
-        leaves = [x.detach().requires_grad_() for x in arguments[:count]]
-        out = plain_attention(
-            *leaves, *arguments[count:], keep=keep, dropout_p=self.dropout, is_causal=self.causal
-        )
-        return [out.detach(), *(torch.autograd.grad(out, leaves, grad_out) if leaves else ())]
-
-    def _check_dropout_rate(self, keep: Tensor) -> None:
-        dropped = 1 - keep.double().mean().item()
-        deviation = math.sqrt(self.dropout * (1 - self.dropout) / keep.numel())
-        if not abs(dropped - self.dropout) < 5 * deviation:
-            raise AssertionError(f"{dropped:.3f} of the weights are dropped, not {self.dropout}")
+        q, k, _, _, rate, seed, *_ = inputs
+        if (keep := keep_mask(q, k, rate, seed)) is not None:
+            dropped = 1 - keep.double().mean().item()
+            if not abs(dropped - rate) < 5 * math.sqrt(rate * (1 - rate) / keep.numel()):
+                raise AssertionError(f"{dropped:.3f} of the weights are dropped, not {rate}")
+        return super().judge(inputs)
 
 
-def _worst_repeat(result: Tensor, exact: Tensor) -> Tensor:
-    """Of each element."""
-    repeats = result.reshape(-1, *exact.shape)
-    least, most = repeats.amin(0), repeats.amax(0)
-    return least.where(exact - least > most - exact, most)
-
-
-@dataclass(frozen=True)
-class Packed(Case):
+class Packed(_Passes):
     """A causal packed batch with a window, a cap, ALiBi and sinks. Pages have no backward."""
 
-    lengths: tuple[int, ...]
-    page_size: int | None = None
+    def __init__(self, lengths: tuple[int, ...], page_size: int | None = None) -> None:
+        self.lengths, self.page_size = lengths, page_size
+        self.backward = None if page_size else "atomic"
 
     def __str__(self) -> str:
         flags = {f"pages of {self.page_size}": bool(self.page_size), "backward": not self.page_size}
@@ -154,12 +141,8 @@ class Packed(Case):
         return (2 if self.page_size else 7) * 4 * 128 * sum(length**2 for length in self.lengths)
 
     def inputs(self, device: torch.device) -> Inputs:
-        """q, k, v, the slopes, the offsets, the pages' numbers, the sinks and the gradient."""
-        randn, tokens, count = (
-            random_tensors(bfloat16, device),
-            sum(self.lengths),
-            len(self.lengths),
-        )
+        randn = random_tensors(bfloat16, device)
+        tokens, count = sum(self.lengths), len(self.lengths)
         offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32, device=device)
         shape, pages = (1, 2, tokens, 128), None
         if self.page_size:
@@ -167,36 +150,9 @@ class Packed(Case):
             pages = torch.arange(shape[0], device=device).flip(0).view(count, -1).int()
         q, grad_out = randn(2, 1, 4, tokens, 128)
         slopes = randn(4).float().abs() / 64
-        return q, randn(*shape), randn(*shape), slopes, offsets, pages, randn(4), grad_out
-
-    def run(self, inputs: Inputs) -> Sequence[Tensor]:
-        saved = flash_attn_forward(*self._forward(inputs))
-        if self.page_size:
-            return [*saved]
-        return [*saved, *flash_attn_backward(*self._backward(inputs, saved))[:3]]
+        dense = q, randn(*shape), randn(*shape), None, 0.0, None, True, None, True
+        rules = [300, 0], 20.0, slopes
+        return *dense, *rules, offsets, offsets, max(self.lengths), pages, randn(4), grad_out
 
     def run_pytorch(self, inputs: Inputs) -> object:
-        return by_formula(flash_attn_forward, self._forward(inputs))
-
-    def judge(self, inputs: Inputs) -> Judge:
-        def check(results: Sequence[Tensor]) -> list[accuracy.Accuracy]:
-            saved, gradients = results[:3], results[3:]
-            forward = judge_of(flash_attn_forward, self._forward(inputs))(saved)
-            accuracies = [max(forward, key=lambda each: each.share)]
-            if gradients:
-                arguments = self._backward(inputs, saved)
-                accuracies += judge_of(flash_attn_backward, arguments, sinks=inputs[6])(gradients)
-            return accuracies
-
-        return check
-
-    def _rules(self, inputs: Inputs) -> list[Any]:
-        slopes, offsets = inputs[3:5]
-        return [[300, 0], 20.0, slopes, offsets, offsets, max(self.lengths)]
-
-    def _forward(self, inputs: Inputs) -> list[Any]:
-        return [*inputs[:3], None, 0.0, None, True, None, True, *self._rules(inputs), *inputs[5:7]]
-
-    def _backward(self, inputs: Inputs, saved: Sequence[Tensor]) -> list[Any]:
-        options = None, 0.0, None, True, None, True, False, False, None
-        return [inputs[7], *inputs[:3], *saved, *options, *self._rules(inputs)]
+        return by_formula(flash_attn_forward, inputs[:-1])
