@@ -1,6 +1,5 @@
 """Builds the kernels that a call would run on a target's flagship card. Needs no GPU."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from .. import _compiler
 from .._base import ranking
 from .._base.cases import Sample
 from .._base.state import exchanged
+from .._jit.explanation import numbered
 from . import amd_report, hot_loop
 
 Program = tuple[str, _compiler.Specialization]
@@ -50,10 +50,8 @@ def run(sample: Sample, target: str, folder: Path | None) -> None:
 def write_files(build: _compiler.Build, folder: Path) -> None:
     """Writes each kernel's IR after every pass, its source, its binary and the compiler's log."""
     folder.mkdir(parents=True, exist_ok=True)
-    passes_run: Counter[str] = Counter()
-    for kernel_name, pass_name, ir in build.passes:
-        passes_run[kernel_name] += 1
-        (folder / f"{kernel_name}.{passes_run[kernel_name]:02}.{pass_name}.tile").write_text(ir)
+    for name, ir in numbered(build.passes).items():
+        (folder / f"{name}.tile").write_text(ir)
     for kernel in build.kernels:
         (folder / (kernel.name + build.toolchain.source_suffix)).write_text(kernel.source)
         (folder / (kernel.name + build.toolchain.binary_suffix)).write_bytes(kernel.binary)

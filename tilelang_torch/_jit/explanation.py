@@ -1,13 +1,20 @@
 """What the compiler made of a user's program, for people to read."""
 
+import itertools
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .. import _compiler
 from .layout_picture import LayoutPicture
 
 _DECLARATION = re.compile(r"^ *(?:shared|fragment) (\w+):.* layout ", re.MULTILINE)
+
+
+def numbered(passes: Iterable[tuple[str, str, str]]) -> dict[str, str]:
+    counts: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+    return {f"{kernel}.{next(counts[kernel]):02}.{name}": ir for kernel, name, ir in passes}
 
 
 class Explanation:
@@ -30,12 +37,7 @@ class Explanation:
     @property
     def passes(self) -> dict[str, str]:
         """The IR after each pass, in order, under names such as "matmul.01.bind"."""
-        count: Counter[str] = Counter()
-        passes = {}
-        for kernel, name, ir in self._translation.passes:
-            count[kernel] += 1
-            passes[f"{kernel}.{count[kernel]:02}.{name}"] = ir
-        return passes
+        return numbered(self._translation.passes)
 
     @property
     def dataflow(self) -> str:

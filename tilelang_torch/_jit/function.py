@@ -20,7 +20,7 @@ from ..language import PrimFunc
 from ..language.eager import EagerFunc, is_eager
 from .capture import Request, captured, enrol
 from .kernel import JITKernel
-from .sizes import Reading
+from .sizes import Reading, sizes_in
 from .variants import MOST_KERNELS, Variant, Variants
 
 
@@ -146,12 +146,9 @@ class JITFunction:
 
     def readings(self, variant: Variant, settings: dict[str, Any]) -> list[Reading]:
         if variant.readings is None:
-            present = self._present(settings)
-            _, sources = self.eager.probe(self.complete(settings)) if self.eager else ((), ())
-            variant.readings = [
-                Reading(constant, present.index(operand), dimension, is_stride)
-                for constant, operand, is_stride, dimension in sources
-            ]
+            operands, names = self.eager.probe(self.complete(settings)) if self.eager else ([], {})
+            found = sizes_in(operands, lambda x: names.get(x) if isinstance(x, int) else None)
+            variant.readings = list(found.values())
         return variant.readings
 
     def _read(

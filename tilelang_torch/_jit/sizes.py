@@ -58,16 +58,24 @@ class Reading(NamedTuple):
 
 
 def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
-    found = {
-        key_of(each.handle): Reading(key_of(each.handle), position)
-        for position, each in enumerate(inputs)
-        if not each.shape
-    }
+    """Of the scalars and the dynamic sizes."""
+
+    def key_in(size: Integer) -> str | None:
+        return key_of(size.name) if isinstance(size, Expr) and size.name is not None else None
+
+    scalars = (Reading(key_of(x.handle), place) for place, x in enumerate(inputs) if not x.shape)
+    return sizes_in(inputs, key_in) | {each.key: each for each in scalars}
+
+
+def sizes_in(
+    inputs: Sequence[Parameter], key_in: Callable[[Integer], str | None]
+) -> dict[str, Reading]:
+    """The first size, or failing that the first stride, that has each key."""
+    found: dict[str, Reading] = {}
     for is_stride in (False, True):
         for position, tensor in enumerate(inputs):
             for dimension, value in enumerate(tensor.strides if is_stride else tensor.shape):
-                if isinstance(value, Expr) and value.name is not None:
-                    key = key_of(value.name)
+                if key := key_in(value):
                     found.setdefault(key, Reading(key, position, dimension, is_stride))
     return found
 

@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn, overload
+from typing import Any, NoReturn, overload
 
 from .buffers import Buffer
 from .builder import Builder, Parameter, building
@@ -18,15 +18,6 @@ from .frame import Frame
 from .parameters import declare_parameter, is_parameter_type
 from .program import PrimFunc, finish, trace
 from .rewrite import annotations_of, own_nodes, parse, rewrite
-
-
-class Source(NamedTuple):
-    """Where a call finds the value of a T.const."""
-
-    constant: str
-    operand: str
-    is_stride: bool
-    dimension: int
 
 
 class EagerFunc:
@@ -47,8 +38,8 @@ class EagerFunc:
         annotated = {*self._annotations, *_annotated_in_body(parse(function))}
         self.operands = tuple(name for name in self.signature.parameters if name in annotated)
 
-    def probe(self, settings: Mapping[str, object]) -> tuple[list[Parameter], list[Source]]:
-        """The operands, on made-up sizes, and where they hold the constants.
+    def probe(self, settings: Mapping[str, object]) -> tuple[list[Parameter], dict[int, str]]:
+        """The operands, on made-up sizes, and the constant that each of those stands for.
 
         An operand that is in `settings`, as None, is absent.
         """
@@ -56,14 +47,7 @@ class EagerFunc:
         with building(self.function.__name__) as builder, suppress(_Annotated):
             if any(name not in settings for name in self.operands):
                 self._run(builder, settings, made_up, is_probe=True)
-        operands = [each for each in self._in_order(builder) if each.role == "argument"]
-        found: dict[str, Source] = {}
-        for is_stride in (False, True):
-            for tensor in operands:
-                for dimension, value in enumerate(tensor.strides if is_stride else tensor.shape):
-                    if isinstance(value, int) and (name := made_up.names.get(value)):
-                        found.setdefault(name, Source(name, tensor.name, is_stride, dimension))
-        return operands, list(found.values())
+        return [each for each in self._in_order(builder) if each.role == "argument"], made_up.names
 
     def result_count(self) -> int:
         returns = [
