@@ -12,23 +12,20 @@ from ..._base.library import in_order, library, named
 from .operators import flash_attn_backward, log_sum_exp, seeded_forward, unit_of_maxima
 from .options import with_options
 
-
-def _define(schema: str) -> None:
-    library.define(with_options(schema))
-
-
-_define(
+_WITH_LSE = (
     "flash_attn_with_lse(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, "
     "float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool lower_right=False, "
     "int[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) "
     "-> (Tensor out, Tensor lse)"
 )
-_define(
+_FROM_LSE = (
     "flash_attn_backward_from_lse(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
     "Tensor lse, Tensor? attn_mask=None, bool is_causal=False, *, float? scale=None, "
     "bool lower_right=False, int[]? window_size=None, float softcap=0.0, "
     "Tensor? alibi_slopes=None) -> (Tensor dq, Tensor dk, Tensor dv)"
 )
+library.define(with_options(_WITH_LSE))
+library.define(with_options(_FROM_LSE))
 flash_attn_with_lse = torch.ops.tilelang.flash_attn_with_lse.default
 flash_attn_backward_from_lse = torch.ops.tilelang.flash_attn_backward_from_lse.default
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..._families.gemm.formulas import ACTIVATIONS
 from .nodes import (
     CAST,
     RESHAPES,
@@ -65,8 +65,7 @@ def activation_of(source: Node) -> Activation | None:
 def _samples() -> tuple[Tensor, dict[str, Tensor]]:
     sizes = torch.logspace(-20, 16, 200, base=2, dtype=torch.float64, device="cpu")
     x = torch.cat([-sizes, sizes])
-    tanh = F.gelu(x, approximate="tanh")
-    return x, {"relu": x.relu(), "gelu": F.gelu(x), "gelu_tanh": tanh, "silu": F.silu(x)}
+    return x, {name: function(x) for name, function in ACTIVATIONS.items() if name}
 
 
 def _evaluated(node: Node, results: dict[Node, Tensor], source: Node) -> Tensor | None:

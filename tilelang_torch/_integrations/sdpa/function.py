@@ -95,7 +95,7 @@ def attend(
             return jagged.like(q, attend(*values, None, dropout_p, is_causal, scale, enable_gqa))
         if is_causal and (lower_right or mask is not None) and reason != reasons.NESTED:
             mask, is_causal = _with_causal(mask, q, k, lower_right), False
-        return _hand_over(reason, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa)
+        return _hand_over(reason, (q, k, v, mask, dropout_p, is_causal), scale, enable_gqa)
 
     if shapes.suit_the_operator(q.shape, k.shape, v.shape, enable_gqa):
         # The dispatcher takes a keyword far more slowly than it fills in a default.
@@ -147,38 +147,29 @@ def attend_with_rules(
     keep = None
     if 0 < dropout_p < 1:
         keep = torch.rand(*q.shape[:3], k.shape[2], device=q.device) >= dropout_p
+    diagonal = k.shape[2] - q.shape[2] if lower_right else 0
+    options = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, **rules}
+    out = _by_formula(q, k, v, mask, keep=keep, diagonal=diagonal, **options)
+    return fallbacks.recorded(out, reason)
+
+
+def _by_formula(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
     with torch.autocast(q.device.type, enabled=False):
-        out = plain_attention(
-            *(widened(q), widened(k), widened(v), mask),
-            keep=keep,
-            dropout_p=dropout_p,
-            is_causal=is_causal,
-            diagonal=k.shape[2] - q.shape[2] if lower_right else 0,
-            scale=scale,
-            **rules,
-        )
-    return fallbacks.recorded(out.to(q.dtype), reason)
+        return plain_attention(widened(q), widened(k), widened(v), mask, **options).to(q.dtype)
 
 
-def _hand_over(
-    reason: str,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
+def by_pytorch(*arguments: Any, **options: Any) -> Any:
+    """PyTorch's own kernel, whatever `enable()` has put in front of it."""
+    return aten_attention._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *arguments, **options)
+
+
+def _hand_over(reason: str, call: tuple[Any, ...], scale: float | None, enable_gqa: bool) -> Tensor:
+    q, k, v, mask, dropout_p, is_causal = call
+
     def with_our_dropout(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         keep = keep_mask(q, k, dropout_p, draw_seed(q, dropout_p))
-        inputs = widened(q), widened(k), widened(v), mask
-        with torch.autocast(q.device.type, enabled=False):
-            out = plain_attention(
-                *inputs, keep=keep, dropout_p=dropout_p, is_causal=is_causal, scale=scale
-            )
-        return out.to(q.dtype)
+        rules = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+        return _by_formula(q, k, v, mask, keep=keep, **rules)
 
     if mask is not None and (q.dtype, mask.dtype) == (torch.float64, torch.float32):
         mask = mask.double()  # PyTorch's fused CPU kernel misreads it otherwise.
@@ -196,9 +187,8 @@ def _hand_over(
         out = F.scaled_dot_product_attention(*arguments, **options)
         if switch.is_routed:
             return out  # The call came back to us, and was recorded then.
-    else:  # PyTorch's own kernel, whatever `enable()` has put in front of it.
-        composite = torch.DispatchKey.CompositeImplicitAutograd
-        out = aten_attention._op_dk(composite, *arguments, **options)
+    else:
+        out = by_pytorch(*arguments, **options)
     return fallbacks.recorded(out, reason)
 
 

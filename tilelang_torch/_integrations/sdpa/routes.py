@@ -15,7 +15,7 @@ from torch import Tensor
 from ..._base import fallbacks, switch
 from .. import reasons
 from . import fast_paths, jagged
-from .function import aten_attention, attend, scaled_dot_product_attention
+from .function import aten_attention, attend, by_pytorch, scaled_dot_product_attention
 
 # Autograd's keys alone would miss inference mode. The last key comes before `torch.func`'s
 # transforms, of which vmap would call PyTorch's kernel directly.
@@ -74,11 +74,8 @@ def _attention(
     if switch.is_unanimous and is_plain and 0 <= dropout_p <= 1:
         return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = query, key, value, attn_mask, dropout_p, is_causal
-    if not _is_off_in_this_thread():
-        return scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
-    composite = torch.DispatchKey.CompositeImplicitAutograd
-    theirs: Tensor = aten_attention._op_dk(composite, *call, scale=scale, enable_gqa=enable_gqa)
-    return theirs
+    attention = by_pytorch if _is_off_in_this_thread() else scaled_dot_product_attention
+    return attention(*call, scale=scale, enable_gqa=enable_gqa)
 
 
 def _fused_module(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -109,9 +106,8 @@ def _route_eager_code(undo: ExitStack) -> None:
 
     # In evaluation, MultiheadAttention and TransformerEncoderLayer call fused operators.
     for operator in fast_paths.OPERATORS:
-        register(
-            library, operator, partial(_fused_module, operator), _BEFORE_THE_BACKEND.name, True
-        )
+        kernel = partial(_fused_module, operator)
+        register(library, operator, kernel, _BEFORE_THE_BACKEND.name, with_keyset=True)
 
     # Two subclasses take the call before the dispatcher sees it.
     biased_attention = CausalBias._dispatch
@@ -125,10 +121,9 @@ def _route_eager_code(undo: ExitStack) -> None:
     def routed_jagged_attention(*arguments: Any, **options: Any) -> Any:
         if _is_off_in_this_thread():
             return jagged_attention(*arguments, **options)
-        call = dict(zip(("query", "key", "value", "attn_mask"), arguments, strict=False)) | options
-        if jagged.suit_our_kernels(
-            call["query"], call["key"], call["value"], call.get("attn_mask")
-        ):
+        names = "query", "key", "value", "attn_mask"
+        call = dict(zip(names, arguments, strict=False)) | options
+        if jagged.suit_our_kernels(*map(call.get, names)):
             return scaled_dot_product_attention(*arguments, **options)
         return fallbacks.recorded(jagged_attention(*arguments, **options), reasons.NESTED)
 
@@ -161,12 +156,8 @@ def _route_compiled_code(undo: ExitStack) -> None:
 
     # Assigning to the setting would reach only this thread.
     config: Any = torch.compiler.config
-    _replace(
-        undo,
-        config._config["cache_key_tag"],
-        "env_value_force",
-        config.cache_key_tag + cache_tag(),
-    )
+    tag = config.cache_key_tag + cache_tag()
+    _replace(undo, config._config["cache_key_tag"], "env_value_force", tag)
 
 
 @cache
