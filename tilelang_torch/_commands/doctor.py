@@ -86,11 +86,8 @@ def runtimes(gpus: Gpus) -> Iterator[Finding]:
             while True:  # Until the runtime refuses a number.
                 found.append(_compiler.Gpu(runtime, len(found)))
         except RuntimeError as error:
-            yield (
-                Finding(runtime, found[0].driver)
-                if found
-                else Finding(runtime, str(error), Verdict.NOTE)
-            )
+            text, verdict = (found[0].driver, Verdict.FINE) if found else (str(error), Verdict.NOTE)
+            yield Finding(runtime, text, verdict)
 
 
 def devices(gpus: Gpus) -> Iterator[Finding]:

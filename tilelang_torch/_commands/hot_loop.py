@@ -71,11 +71,7 @@ class Instruction:
         shape = re.match(r"v_mfma_f32_(\d+)x", self.name)
         if not shape:
             return 0
-        return (
-            2 * int(shape[1])
-            if self.name.endswith("f32")
-            else int(shape[1]) * architecture.slowness
-        )
+        return int(shape[1]) * (2 if self.name.endswith("f32") else architecture.slowness)
 
 
 @cache
@@ -128,13 +124,12 @@ class Path:
         exposed = uncovered = 0
         for lap in range(2):
             for each in self.instructions:
+                wait = re.search(r"vmcnt\((\d+)\)", each.operands)
                 if each.kind == "mfma":
                     uncovered = 0
                 elif each.kind == "global" and "load" in each.name:
                     uncovered += 1
-                elif (wait := re.search(r"vmcnt\((\d+)\)", each.operands)) and int(
-                    wait[1]
-                ) < uncovered:
+                elif wait and int(wait[1]) < uncovered:
                     exposed += lap
                     uncovered = int(wait[1])
         return exposed
@@ -160,21 +155,15 @@ class Profile:
 
 def find_objdump() -> str | None:
     names = [f"llvm-objdump-{release}" for release in range(30, 18, -1)]
-    return next(
-        filter(
-            None, map(shutil.which, [*names, "/opt/rocm/llvm/bin/llvm-objdump", "llvm-objdump"])
-        ),
-        None,
-    )
+    names += ["/opt/rocm/llvm/bin/llvm-objdump", "llvm-objdump"]
+    return next(filter(None, map(shutil.which, names)), None)
 
 
 def disassemble(code_object: bytes) -> str:
     objdump = find_objdump()
     if objdump is None:
         raise RuntimeError("disassembling AMD's code needs llvm-objdump 19 or later. Install LLVM.")
-    result = subprocess.run(
-        [objdump, "--disassemble", "-"], input=code_object, capture_output=True, check=False
-    )
+    result = subprocess.run([objdump, "--disassemble", "-"], input=code_object, capture_output=True)
     if result.returncode != 0:
         raise RuntimeError(f"{objdump} failed: {result.stderr.decode().strip()}")
     return result.stdout.decode()
@@ -202,14 +191,11 @@ class FlowGraph:
         self.blocks: dict[int, list[Instruction]] = {}
         block: list[Instruction] = []
         for each in instructions:
-            if (
-                not block
-                or each.address in targets
-                or block[-1].target is not None
-                or block[-1].name == "s_endpgm"
-            ):
+            if not block or each.address in targets:
                 block = self.blocks[each.address] = []
             block.append(each)
+            if each.target is not None or each.name == "s_endpgm":
+                block = []
         self.successors: dict[int, list[int]] = {}
         for start, following in zip(self.blocks, [*list(self.blocks)[1:], None], strict=True):
             last = self.blocks[start][-1]

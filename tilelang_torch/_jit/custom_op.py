@@ -43,10 +43,8 @@ def custom_op(
         )
     elif isinstance(kernel, JITKernel):
         mutates_args = [each.name for each in kernel.mutated]
-        schema, kernel = (
-            _schema(kernel.inputs, mutates_args, len(kernel.out_idx), {}),
-            kernel.__call__,
-        )
+        schema = _schema(kernel.inputs, mutates_args, len(kernel.out_idx), {})
+        kernel = kernel.__call__
     else:
         schema = torch.library.infer_schema(kernel, mutates_args=mutates_args)
         kernel = _with_writes_checked(name, kernel, mutates_args)
@@ -98,11 +96,8 @@ def _from_eager(
         kernel, operands = function.specialize(
             (), dict(zip(names, arguments, strict=False)) | settings
         )
-        if unlisted := [each.name for each in kernel.mutated if each.name not in mutates_args]:
-            raise RuntimeError(
-                f"{kernel.prim_func.name} writes to {unlisted}. Give custom_op those names as "
-                "mutates_args."
-            )
+        unlisted = [each.name for each in kernel.mutated if each.name not in mutates_args]
+        _refuse_writes(kernel.prim_func.name, unlisted)
         return kernel(*operands)
 
     return _schema(parameters, mutates_args, function.eager.result_count(), function.defaults), run
@@ -125,13 +120,15 @@ def _with_writes_checked(
             if not x.is_inference() and not (declared and x.untyped_storage() in declared)
         ]
         result = function(*args, **kwargs)
-        if unlisted := [key for key, x, version in versions if x._version != version]:
-            raise RuntimeError(
-                f"{name} writes to {unlisted}. Give custom_op those names as mutates_args."
-            )
+        _refuse_writes(name, [key for key, x, version in versions if x._version != version])
         return result
 
     return function if mutated == "unknown" else run
+
+
+def _refuse_writes(name: str, names: list[str]) -> None:
+    if names:
+        raise RuntimeError(f"{name} writes to {names}. Give custom_op those names as mutates_args.")
 
 
 def _schema(

@@ -130,11 +130,8 @@ def _check_by_rule(kernel: Kernel, found: Tensor, plain: Tensor, exact: object, 
 def _as_if_rounded_alike(kernel: Kernel, found: Tensor, plain: Tensor) -> Tensor:
     """Integers must be equal, but a float that is quantised near a tie may round either way."""
     takes_floats = any("float" in str(each.dtype) for each in kernel.inputs if each.shape)
-    if (
-        found.shape != plain.shape
-        or found.dtype not in (torch.int8, torch.uint8)
-        or not takes_floats
-    ):
+    is_quantised = takes_floats and found.dtype in (torch.int8, torch.uint8)
+    if found.shape != plain.shape or not is_quantised:
         return found
     is_next = (found.double() - plain.double()).abs() == 1
     are_few = is_next.sum() <= _MOST_ROUNDED_OTHERWISE * is_next.numel()

@@ -121,11 +121,8 @@ class FusedGemm(_SingleLevelFunction):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         tangent, tangent_product, tangent_up = _tangents(ctx, tangents)
-        return (
-            tangent.clone() if tangent is tangent_product else tangent,
-            tangent_product,
-            tangent_up,
-        )
+        own = tangent.clone() if tangent is tangent_product else tangent
+        return own, tangent_product, tangent_up
 
 
 _record_linear, _record_fused = recorder(LinearGemm, gemm), recorder(FusedGemm, gemm_forward)

@@ -124,6 +124,7 @@ def _may_defer(recipe: dict[str, Any]) -> bool:
     if not all(type(size) is int for size in sizes) or "device" not in recipe:
         return False
     queries, first_query, keys, first_key = sizes
+    device = torch.device(recipe["device"]).type
     is_windowed = keys >= (recipe.get("local_size") or keys + 1)
     may_be_none = recipe.get("allow_is_causal_skip", True) or recipe.get(
         "allow_is_bidirectional_skip"
@@ -133,11 +134,8 @@ def _may_defer(recipe: dict[str, Any]) -> bool:
         or first_query + queries != first_key + keys
         or (may_be_none and not is_windowed)
         or recipe.get("use_vmap", True)  # A model's own rule, which may be anything.
-        or (
-            torch.device(recipe["device"]).type == "cuda"
-            and torch.cuda.is_current_stream_capturing()
-        )
-        or torch.device(recipe["device"]).type == "meta"
+        or (device == "cuda" and torch.cuda.is_current_stream_capturing())
+        or device == "meta"
     ):
         return False
     padding = recipe.get("attention_mask")
