@@ -1,16 +1,27 @@
-"""The handle through which the operators' Python kernels are registered."""
+"""Loads the operators, and has the handle through which their Python kernels are registered."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import extension
+TORCH_RELEASE = tuple(int(number) for number in torch.__version__.split(".")[:2])
+_EXTENSION = Path(__file__).parents[1] / "libtilelang_ops.so"
 
-extension.load()
-
+if TORCH_RELEASE < (2, 10):
+    raise ImportError(
+        f"tilelang_torch needs PyTorch 2.10 or later, and this is {torch.__version__}. "
+        "Upgrade it as https://pytorch.org/get-started describes."
+    )
+if not _EXTENSION.exists():
+    raise ImportError(
+        f"tilelang_torch is not built: {_EXTENSION} is missing. "
+        "Run `./run build` in the repository, and use .venv/bin/python."
+    )
+torch.ops.load_library(str(_EXTENSION))
 library = torch.library.Library("tilelang", "FRAGMENT")
 
 Call = dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..._base.extension import TORCH_RELEASE
+from ..._base.library import TORCH_RELEASE
 from ..._base.vmap import with_rank
 
 # From 2.14 PyTorch gives inputs of rank 3 a batch of one, which their mask may have too.

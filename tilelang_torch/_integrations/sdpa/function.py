@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._base import autocast, fallbacks, switch
-from ..._base.extension import TORCH_RELEASE
+from ..._base.library import TORCH_RELEASE
 from ..._families.attention import shapes
 from ..._families.attention.autograd import drop_in_caller
 from ..._families.attention.formulas import causal_mask, plain_attention
