@@ -37,13 +37,16 @@ def flash_attn_func(
     """
     _check_shapes("flash_attn_func", q, k, v, _BATCHED, _BATCHED)
     q, k, v = (autocast.cast(tensor).transpose(1, 2) for tensor in (q, k, v))
+    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = seeded_forward(
-        *(q, k, v, None, dropout_p, causal, softmax_scale, True),
-        *(_window(window_size), softcap, alibi_slopes, None, None, 0, None, sinks, deterministic),
+        *(q, k, v, None, dropout_p, causal, softmax_scale, True, _window(window_size)),
+        sinks=sinks,
+        deterministic=deterministic,
+        **options,
     )
     if not return_attn_probs:
         return out.transpose(1, 2)
-    return out.transpose(1, 2), _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes), None
+    return out.transpose(1, 2), _lse(maxima, sums, q, softmax_scale, options), None
 
 
 def flash_attn_varlen_func(
@@ -78,15 +81,21 @@ def flash_attn_varlen_func(
         autocast.cast(tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
         for tensor in (q, k, v)
     )
+    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = seeded_forward(
-        *(q, k, v, None, dropout_p, causal, softmax_scale, True),
-        *(_window(window_size), softcap, alibi_slopes, cu_seqlens_q, cu_seqlens_k),
-        *(_longest(max_seqlen_q, q.shape[2]), block_table, sinks, deterministic),
+        *(q, k, v, None, dropout_p, causal, softmax_scale, True, _window(window_size)),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=_longest(max_seqlen_q, q.shape[2]),
+        block_table=block_table,
+        sinks=sinks,
+        deterministic=deterministic,
+        **options,
     )
     out = out.squeeze(0).transpose(0, 1)
     if not return_attn_probs:
         return out
-    return out, _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes).squeeze(0), None
+    return out, _lse(maxima, sums, q, softmax_scale, options).squeeze(0), None
 
 
 def flash_attn_qkvpacked_func(
@@ -211,14 +220,19 @@ def flash_attn_with_kvcache(
         cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     if torch._C._is_any_autocast_enabled():  # The caches cannot be cast, so the rest follow them.
         q, k, v = (_cast_to(k_cache.dtype, tensor) for tensor in (q, k, v))
+    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = attention_cache.flash_attn_with_kvcache(
         *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin),
         *(cache_seqlens, cache_batch_idx, cache_leftpad, block_table, softmax_scale, causal),
-        *(_window(window_size), softcap, rotary_interleaved, alibi_slopes, num_splits, sinks),
+        window_size=_window(window_size),
+        rotary_interleaved=rotary_interleaved,
+        num_splits=num_splits,
+        sinks=sinks,
+        **options,
     )
     if not return_softmax_lse:
         return out
-    return out, _lse(maxima, sums, q, softmax_scale, softcap, alibi_slopes)
+    return out, _lse(maxima, sums, q, softmax_scale, options)
 
 
 _BATCHED = "batch", "length", "heads", "head size"
@@ -310,8 +324,8 @@ def _cast_to(dtype: torch.dtype, tensor: Any) -> Any:
 
 
 def _lse(
-    maxima: Tensor, sums: Tensor, q: Tensor, scale: float | None, cap: float, slopes: Tensor | None
+    maxima: Tensor, sums: Tensor, q: Tensor, scale: float | None, options: dict[str, Any]
 ) -> Tensor:
     """In this interface a row that sees no key has +inf."""
-    call = {"q": q, "scale": scale, "softcap": cap, "alibi_slopes": slopes}
+    call = {"q": q, "scale": scale, **options}
     return log_sum_exp(maxima, sums, call).masked_fill(sums == 0, math.inf)
