@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/visit.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
@@ -27,29 +28,30 @@ std::optional<std::vector<int>> dimensions_of(const Parallel& loop, const Buffer
 
 }  // namespace
 
+std::vector<ElementAccess> element_accesses(const Block& block) {
+  std::vector<ElementAccess> accesses;
+  for (const Store* store : find_all<Store>(block))
+    accesses.push_back({store->buffer, store->indices, true});
+  for (const Stmt& stmt : block) {
+    walk_exprs(stmt, [&](const Expr& expr) {
+      if (expr->op == Op::Load) accesses.push_back({expr->name, expr->operands});
+    });
+  }
+  return accesses;
+}
+
 std::map<std::string, FragmentUse> fragment_uses(const Parallel& loop, const Kernel& kernel) {
   std::map<std::string, FragmentUse> uses;
-  const auto record = [&](const std::string& name, const Exprs& indices, bool written) {
+  for (const auto& [name, indices, written] : element_accesses(loop.body)) {
     const Buffer& buffer = kernel.buffer(name);
-    if (buffer.space != Space::Fragment) return;
+    if (buffer.space != Space::Fragment) continue;
     const auto dimensions = dimensions_of(loop, buffer, indices);
     FragmentUse& use = uses.try_emplace(name, FragmentUse{dimensions}).first->second;
     use.written = use.written || written;
     if (use.dimensions != dimensions) use.dimensions.reset();
-  };
-  walk(loop.body, [&](const Stmt& stmt) {
-    if (const auto* store = stmt.as<Store>()) record(store->buffer, store->indices, true);
-    for (const Expr* root : exprs_of(stmt)) {
-      walk(*root, [&](const Expr& expr) {
-        if (expr->op == Op::Load) record(expr->name, expr->operands, false);
-      });
-    }
-  });
-
-  int64_t iterations = 1;
-  for (const int64_t extent : loop.shape()) iterations *= extent;
+  }
   for (auto& [name, use] : uses) {
-    use.spans_loop = use.dimensions && kernel.buffer(name).elements() == iterations;
+    use.spans_loop = use.dimensions && kernel.buffer(name).elements() == product(loop.shape());
     // Several iterations would write one element, and its replicas could come to differ.
     if (use.written && !use.spans_loop) use.dimensions.reset();
   }

@@ -10,6 +10,15 @@
 
 namespace tlt {
 
+struct ElementAccess {
+  std::string buffer;
+  Exprs indices;
+  bool is_store = false;
+};
+
+/// The loads and stores of single elements.
+std::vector<ElementAccess> element_accesses(const Block& block);
+
 /// A use is regular if each iteration finds its element in its own thread's registers, given the
 /// right layout: every index is one of the loop's, over the fragment's whole extent.
 struct FragmentUse {

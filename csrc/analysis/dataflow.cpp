@@ -34,9 +34,9 @@ std::vector<Dependence> dataflow_graph(const Block& body) {
 }
 
 bool has_stable_operands(const Stmt& stmt, const Kernel& kernel, const Names& unstable) {
-  return std::ranges::all_of(exprs_of(stmt), [&](const Expr* expr) {
-    return is_stable(*expr, kernel) && !intersect(names_in(*expr), unstable);
-  });
+  return !operands_mention(stmt, unstable) &&
+         std::ranges::all_of(exprs_of(stmt),
+                             [&](const Expr* expr) { return is_stable(*expr, kernel); });
 }
 
 Names unstable_variables(const Kernel& kernel) {
@@ -54,11 +54,9 @@ Names unstable_variables(const Kernel& kernel) {
 Names variables_following(const Block& block, const std::string& name) {
   Names following{name};
   walk(block, [&](const Stmt& stmt) {
-    if (const auto* let = stmt.as<Let>();
-        let != nullptr && intersect(names_in(let->value), following))
+    if (const auto* let = stmt.as<Let>(); let != nullptr && mentions(let->value, following))
       following.insert(let->name);
-    if (const auto* loop = stmt.as<For>();
-        loop != nullptr && intersect(names_in(loop->start), following))
+    if (const auto* loop = stmt.as<For>(); loop != nullptr && mentions(loop->start, following))
       following.insert(loop->name);
   });
   return following;
@@ -73,6 +71,12 @@ bool is_revisited(const Buffer& tensor, const Kernel& kernel) {
     readers += count_readers(kernel.body, other.name);
   }
   return writers > 0 && writers + readers > 1;
+}
+
+int count_uses(const Block& block, const std::string& buffer) {
+  int count = 0;
+  walk(block, [&](const Stmt& stmt) { count += own_effects(stmt).touches(buffer) ? 1 : 0; });
+  return count;
 }
 
 int count_writers(const Block& block, const std::string& buffer) {

@@ -57,10 +57,8 @@ Names divergent_names(const Kernel& kernel) {
 }
 
 bool diverges(const Stmt& stmt, const Names& divergent) {
-  if (stmt.as<If>() == nullptr && stmt.as<For>() == nullptr)
-    return intersect(names_in(stmt), divergent);
-  return std::ranges::any_of(
-      exprs_of(stmt), [&](const Expr* expr) { return intersect(names_in(*expr), divergent); });
+  return stmt.as<If>() || stmt.as<For>() ? operands_mention(stmt, divergent)
+                                         : mentions(stmt, divergent);
 }
 
 void verify_convergence(const Kernel& kernel) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/accesses.h"
 #include "analysis/effects.h"
 
 namespace tlt {
@@ -77,13 +78,9 @@ bool are_accessed_alike(const Program& program, const std::string& a, const std:
     };
     walk(kernel.body, [&](const Stmt& stmt) {
       for (const Region* region : regions_of(stmt)) add(region->buffer, region->ranges);
-      if (const auto* store = stmt.as<Store>()) add(store->buffer, store->indices);
     });
-    for (const Stmt& stmt : kernel.body) {
-      walk_exprs(stmt, [&](const Expr& expr) {
-        if (expr->op == Op::Load) add(expr->name, expr->operands);
-      });
-    }
+    for (const ElementAccess& access : element_accesses(kernel.body))
+      add(access.buffer, access.indices);
   }
   return are_stable && std::ranges::adjacent_find(accesses, std::not_equal_to()) == accesses.end();
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ir/visit.h"
+#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -15,11 +16,7 @@ Region Buffer::whole() const {
   return region;
 }
 
-int64_t Buffer::elements() const {
-  int64_t product = 1;
-  for (const int64_t size : shape()) product *= size;
-  return product;
-}
+int64_t Buffer::elements() const { return product(shape()); }
 
 int64_t Buffer::slot_elements() const { return layout ? layout->size(Axis::Offset) : elements(); }
 

@@ -91,6 +91,9 @@ struct For {
   Expr condition{};  ///< If given, the loop also ends when this is false before an iteration.
 
   [[nodiscard]] Expr variable() const;
+  [[nodiscard]] bool overlaps_steps() const {
+    return kind == Kind::Pipelined && stages.constant() > 1;
+  }
 };
 
 struct Parallel {

@@ -196,6 +196,11 @@ Names declared_names(const Block& block) {
   return names;
 }
 
+bool operands_mention(const Stmt& stmt, const Names& names) {
+  return std::ranges::any_of(exprs_of(stmt),
+                             [&](const Expr* expr) { return mentions(*expr, names); });
+}
+
 bool intersect(const Names& a, const Names& b) {
   return std::ranges::any_of(a, [&](const std::string& name) { return b.contains(name); });
 }

@@ -55,11 +55,34 @@ Names declared_names(const Block& block);
 
 bool intersect(const Names& a, const Names& b);
 
+/// Whether an expression, a statement or a block mentions any of `names`.
+bool mentions(const auto& code, const Names& names) { return intersect(names_in(code), names); }
+/// The same for a statement's own expressions.
+bool operands_mention(const Stmt& stmt, const Names& names);
+
+/// The statements of one kind in a statement or a block, in program order.
+template <class Kind>
+std::vector<const Kind*> find_all(const auto& code) {
+  std::vector<const Kind*> found;
+  walk(code, [&](const Stmt& stmt) {
+    if (const auto* node = stmt.as<Kind>()) found.push_back(node);
+  });
+  return found;
+}
+
 template <class Kind>
 bool contains(const Stmt& stmt) {
-  bool found = false;
-  walk(stmt, [&](const Stmt& inner) { found = found || inner.as<Kind>() != nullptr; });
-  return found;
+  return !find_all<Kind>(stmt).empty();
+}
+
+/// `rewrite` for the statements of one kind. `block` stays whole until the end, so `change` may
+/// analyse the kernel that it belongs to.
+template <class Kind>
+void replace_all(Block& block, const std::function<Block(Stmt)>& change) {
+  Block result = block;
+  rewrite(result,
+          [&](Stmt stmt) { return stmt.as<Kind>() ? change(std::move(stmt)) : Block{stmt}; });
+  block = std::move(result);
 }
 
 }  // namespace tlt

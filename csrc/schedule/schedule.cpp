@@ -68,7 +68,7 @@ class Expander {
     for (size_t order = 0; order < schedule.size(); ++order) {
       const auto [statement, lag] = schedule[order];
       time[statement] = {lag, order};
-      if (lag != 0 && intersect(names_in(body_[statement]), unstable_)) {
+      if (lag != 0 && mentions(body_[statement], unstable_)) {
         return cat("`", headline(kernel_, body_[statement]),
                    "` depends on a value that changes in the loop");
       }
@@ -146,17 +146,12 @@ class Expander {
 
 void pipeline_loops(Kernel& kernel, Context& context, const std::vector<Policy>& policies) {
   const Names unstable = unstable_variables(kernel);
-  Block body = kernel.body;  // Policies look at the whole kernel, so it must stay whole.
-  rewrite(body, [&](Stmt stmt) -> Block {
-    const auto* loop = stmt.as<For>();
-    if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->stages.constant() < 2) {
-      return {std::move(stmt)};
-    }
+  replace_all<For>(kernel.body, [&](Stmt stmt) -> Block {
+    if (!stmt.as<For>()->overlaps_steps()) return {std::move(stmt)};
     Expander expander(std::move(stmt), kernel, context, unstable);
     for (const Policy policy : policies) expander.try_policy(policy);
     return expander.expand();
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt

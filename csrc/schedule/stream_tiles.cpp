@@ -20,8 +20,7 @@ class Streamer {
 
   Block stream(Stmt stmt) {
     auto* loop = stmt.as<For>();
-    if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->stages.constant() < 2)
-      return {std::move(stmt)};
+    if (!loop->overlaps_steps()) return {std::move(stmt)};
     const std::vector<size_t> fetches = fetches_in(stmt);
     int64_t slot_bytes = 0;
     for (const size_t fetch : fetches) slot_bytes += tile_of(loop->body, fetch).bytes();
@@ -104,13 +103,10 @@ class Streamer {
     if (count_writers(kernel_.body, tile.name) != 1 ||
         count_readers(after, tile.name) != count_readers(kernel_.body, tile.name))
       return "the tile is written elsewhere too, or not read just after the copy";
-    bool is_asynchronous = false;
-    walk(after, [&](const Stmt& stmt) {
-      const auto* gemm = stmt.as<Gemm>();
-      is_asynchronous |= gemm != nullptr && gemm->plan->asynchronous &&
-                         own_effects(stmt).reads.contains(tile.name);
-    });
-    if (is_asynchronous) return "wgmma reads it";
+    for (const Gemm* gemm : find_all<Gemm>(after)) {
+      if (gemm->plan->asynchronous && own_effects({*gemm}).reads.contains(tile.name))
+        return "wgmma reads it";
+    }
 
     const Run from = held_by_thread(global_run(tensor, copy.source), *staged.layout);
     const Run to = shared_run(*tile.layout, tile.dtype(), tile.whole());
@@ -132,9 +128,7 @@ class Streamer {
 
 void stream_tiles(Kernel& kernel, Context& context) {
   Streamer streamer(kernel, context);
-  Block body = kernel.body;  // A copy, since the analyses read the kernel's body.
-  rewrite(body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
-  kernel.body = std::move(body);
+  replace_all<For>(kernel.body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
 }
 
 }  // namespace tlt

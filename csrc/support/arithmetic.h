@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 namespace tlt {
 
@@ -11,6 +12,9 @@ constexpr int64_t floor_div(int64_t a, int64_t b) {
 constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) * b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return floor_div(a + b - 1, b); }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+constexpr int64_t product(const auto& factors) {
+  return std::reduce(factors.begin(), factors.end(), int64_t{1}, std::multiplies());
+}
 constexpr bool is_power_of_two(int64_t a) { return a > 0 && (a & (a - 1)) == 0; }
 
 /// The smallest power of two that is at least `a`.

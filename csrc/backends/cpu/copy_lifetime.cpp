@@ -1,6 +1,6 @@
 #include "backends/cpu/copy_lifetime.h"
 
-#include "analysis/effects.h"
+#include "analysis/dataflow.h"
 
 namespace tlt::cpu {
 
@@ -9,9 +9,7 @@ std::vector<size_t> readers_of_copy(const Kernel& kernel, const Block& block, si
   const Buffer& tile = kernel.buffer(copy.target.buffer);
   if (tile.space == Space::Global || copy.target != tile.whole()) return {};
 
-  int uses_elsewhere = -1;  // The copy is one use.
-  const auto uses = [&](const Stmt& stmt) { return own_effects(stmt).touches(tile.name) ? 1 : 0; };
-  walk(kernel.body, [&](const Stmt& stmt) { uses_elsewhere += uses(stmt); });
+  int uses_elsewhere = count_uses(kernel.body, tile.name) - 1;  // The copy is one use.
 
   Names unchanged = own_effects(block[position]).reads;  // With those that its indices load.
   unchanged.insert(tile.name);
@@ -21,7 +19,7 @@ std::vector<size_t> readers_of_copy(const Kernel& kernel, const Block& block, si
     if (intersect(effects.writes, unchanged)) break;
     if (!effects.reads.contains(tile.name)) continue;
     readers.push_back(later);
-    walk(block[later], [&](const Stmt& stmt) { uses_elsewhere -= uses(stmt); });
+    uses_elsewhere -= count_uses({block[later]}, tile.name);
   }
   return uses_elsewhere == 0 ? readers : std::vector<size_t>{};
 }

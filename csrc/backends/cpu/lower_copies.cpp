@@ -158,20 +158,14 @@ class CopyLowering {
   int rows_ = -1;
 };
 
-Block lower(Kernel& kernel, const Copy& copy) {
-  if (!copy.atomic && !copy.target.shape().empty()) return CopyLowering(kernel, copy).run();
-  return {loop_of(kernel, copy, Spread::Parallel)};
-}
-
 }  // namespace
 
 void lower_copies(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    const auto* copy = stmt.as<Copy>();
-    return copy ? lower(kernel, *copy) : Block{std::move(stmt)};
+  replace_all<Copy>(kernel.body, [&](const Stmt& stmt) -> Block {
+    const Copy& copy = *stmt.as<Copy>();
+    if (!copy.atomic && !copy.target.shape().empty()) return CopyLowering(kernel, copy).run();
+    return {loop_of(kernel, copy, Spread::Parallel)};
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt::cpu

@@ -77,12 +77,7 @@ Block lower(Kernel& kernel, const Reduce& reduce) {
 }  // namespace
 
 void lower_reductions(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    const auto* reduce = stmt.as<Reduce>();
-    return reduce ? lower(kernel, *reduce) : Block{std::move(stmt)};
-  });
-  kernel.body = std::move(body);
+  replace_all<Reduce>(kernel.body, [&](Stmt stmt) { return lower(kernel, *stmt.as<Reduce>()); });
 }
 
 }  // namespace tlt::cpu

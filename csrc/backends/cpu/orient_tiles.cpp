@@ -104,11 +104,8 @@ Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
 
 void orient_tiles(Kernel& kernel, Context& context) {
   Names operands;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    if (const auto* gemm = stmt.as<Gemm>()) {
-      operands.insert({gemm->a.buffer, gemm->b.buffer, gemm->c.buffer});
-    }
-  });
+  for (const Gemm* gemm : find_all<Gemm>(kernel.body))
+    operands.insert({gemm->a.buffer, gemm->b.buffer, gemm->c.buffer});
   const int lanes = lanes_of(context.target);
   const std::vector<int> inner = Search(kernel, lanes).run();
   for (size_t i = 0; i < kernel.buffers.size(); ++i) {
@@ -117,12 +114,8 @@ void orient_tiles(Kernel& kernel, Context& context) {
       lay_out(tile, inner[i], operands.contains(tile.name) ? lanes : 1);
   }
 
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    return stmt.as<Gemm>() ? align_operands(kernel, std::move(stmt), context)
-                           : Block{std::move(stmt)};
-  });
-  kernel.body = std::move(body);
+  replace_all<Gemm>(kernel.body,
+                    [&](Stmt stmt) { return align_operands(kernel, std::move(stmt), context); });
 }
 
 }  // namespace tlt::cpu

@@ -67,7 +67,7 @@ class Stager {
         range = {range.start - variable, candidate.extent};
         box.within.push_back(variable);
       }
-      if (intersect(names_in(range.start), inner_names_) || !is_harmless(range.start)) {
+      if (mentions(range.start, inner_names_) || !is_harmless(range.start)) {
         return std::nullopt;
       }
       box.region.ranges.push_back(range);
@@ -120,11 +120,8 @@ class Stager {
 }  // namespace
 
 void stage_accesses(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    return stmt.as<Parallel>() ? Stager(kernel, std::move(stmt)).run() : Block{std::move(stmt)};
-  });
-  kernel.body = std::move(body);
+  replace_all<Parallel>(kernel.body,
+                        [&](Stmt stmt) { return Stager(kernel, std::move(stmt)).run(); });
 }
 
 }  // namespace tlt::cpu

@@ -40,12 +40,9 @@ Block stage(Kernel& kernel, Gemm gemm, Context& context, const Location& locatio
 }  // namespace
 
 void stage_operands(Kernel& kernel, Context& context) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    return gemm ? stage(kernel, *gemm, context, stmt.location) : Block{std::move(stmt)};
+  replace_all<Gemm>(kernel.body, [&](Stmt stmt) {
+    return stage(kernel, *stmt.as<Gemm>(), context, stmt.location);
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt::cpu

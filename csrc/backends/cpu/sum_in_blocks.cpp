@@ -70,11 +70,8 @@ Block in_blocks(Kernel& kernel, Stmt stmt, Context& context) {
 }  // namespace
 
 void sum_in_blocks(Kernel& kernel, Context& context) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) {
-    return stmt.as<For>() ? in_blocks(kernel, std::move(stmt), context) : Block{std::move(stmt)};
-  });
-  kernel.body = std::move(body);
+  replace_all<For>(kernel.body,
+                   [&](Stmt stmt) { return in_blocks(kernel, std::move(stmt), context); });
 }
 
 }  // namespace tlt::cpu

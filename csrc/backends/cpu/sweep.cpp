@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "analysis/accesses.h"
 #include "backends/cpu/tiles.h"
 #include "ir/visit.h"
 #include "support/arithmetic.h"
@@ -19,9 +20,7 @@ constexpr double kCrossLanes = 4;     // To reduce one vector to a scalar.
 constexpr double kForbidden = std::numeric_limits<double>::infinity();
 
 double elements_of(const std::vector<int64_t>& shape) {
-  double product = 1;
-  for (const int64_t extent : shape) product *= static_cast<double>(extent);
-  return product;
+  return static_cast<double>(product(shape));
 }
 
 struct SweepBuilder {
@@ -87,7 +86,7 @@ struct SweepBuilder {
 
   void operator()(const Parallel& loop) {
     add_axes(loop.shape(), 1);
-    const auto add_element = [&](const std::string& buffer, const Exprs& indices) {
+    for (const auto& [buffer, indices, is_store] : element_accesses(loop.body)) {
       std::vector<int> axes(indices.size(), Sweep::kNone);
       for (size_t dimension = 0; dimension < indices.size(); ++dimension) {
         const Names names = names_in(indices[dimension]);
@@ -96,14 +95,6 @@ struct SweepBuilder {
         }
       }
       add_access(buffer, std::move(axes), kGather * elements_of(loop.shape()));
-    };
-    walk(loop.body, [&](const Stmt& stmt) {
-      if (const auto* store = stmt.as<Store>()) add_element(store->buffer, store->indices);
-    });
-    for (const Stmt& stmt : loop.body) {
-      walk_exprs(stmt, [&](const Expr& node) {
-        if (node->op == Op::Load) add_element(node->name, node->operands);
-      });
     }
   }
 

@@ -26,8 +26,7 @@ Sharing find_sharing(const Kernel& kernel, const std::string& index, int size) {
   const Names own = variables_following(kernel.body, index);
   Sharing sharing;
   walk(kernel.body, [&](const Stmt& stmt) {
-    const bool differs = std::ranges::any_of(
-        exprs_of(stmt), [&](const Expr* expr) { return intersect(names_in(*expr), own); });
+    const bool differs = operands_mention(stmt, own);
     if (differs && !blocks_of(stmt).empty() && contains<Handoff>(stmt))
       sharing.objection = "its blocks take different numbers of steps";
     if (differs || stmt.as<Copy>() == nullptr) return;

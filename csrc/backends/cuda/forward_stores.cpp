@@ -34,11 +34,9 @@ void forward_in(Block& block, const Names& accumulators, Kernel& kernel, Context
 
 void forward_stores(Kernel& kernel, Context& context) {
   Names accumulators;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    if (gemm != nullptr && kernel.space(gemm->c) == Space::Fragment)
-      accumulators.insert(gemm->c.buffer);
-  });
+  for (const Gemm* gemm : find_all<Gemm>(kernel.body)) {
+    if (kernel.space(gemm->c) == Space::Fragment) accumulators.insert(gemm->c.buffer);
+  }
   forward_in(kernel.body, accumulators, kernel, context);
 }
 

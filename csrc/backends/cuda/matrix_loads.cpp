@@ -1,5 +1,7 @@
 #include "backends/cuda/matrix_loads.h"
 
+#include <algorithm>
+
 #include "analysis/vectors.h"
 #include "backends/cuda/matrix_stores.h"
 #include "ir/visit.h"
@@ -8,13 +10,9 @@ namespace tlt {
 namespace {
 
 bool feeds_mma(const std::string& fragment, const Kernel& kernel) {
-  bool feeds = false;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    feeds |= gemm != nullptr && !gemm->plan->asynchronous &&
-             (gemm->a.buffer == fragment || gemm->b.buffer == fragment);
+  return std::ranges::any_of(find_all<Gemm>(kernel.body), [&](const Gemm* gemm) {
+    return !gemm->plan->asynchronous && (gemm->a.buffer == fragment || gemm->b.buffer == fragment);
   });
-  return feeds;
 }
 
 /// Whether an element's index is that of its group's first register plus that of its place in the

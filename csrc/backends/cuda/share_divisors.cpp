@@ -19,7 +19,7 @@ void share_divisors(Kernel& kernel, Context& context) {
       return !varying.contains(name) && (buffer == nullptr || buffer->space == Space::Fragment);
     };
     rewrite_exprs(loop->body, [&](const Expr& expr) {
-      if (expr->op != Op::Divide || !intersect(names_in(expr.operand(0)), varying) ||
+      if (expr->op != Op::Divide || !mentions(expr.operand(0), varying) ||
           !std::ranges::all_of(names_in(expr.operand(1)), is_shared))
         return expr;
       context.note(stmt.location, "quotients share their divisor's reciprocal");

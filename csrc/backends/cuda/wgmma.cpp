@@ -153,15 +153,13 @@ Block lower_await(const Await& await, Threads& threads) {
 
 std::string define_wgmma_wrappers(const Kernel& kernel) {
   Names definitions;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    const auto* evaluation = stmt.as<Evaluate>();
-    if (evaluation == nullptr) return;
+  for (const Evaluate* evaluation : find_all<Evaluate>(kernel.body)) {
     const Node& wrapper = *evaluation->call;
     if (wrapper.name.starts_with("wgmma_ss") || wrapper.name.starts_with("wgmma_rs"))
       definitions.insert(define_wrapper(wrapper));
     if (wrapper.name == "keep_operand")
       definitions.insert(define_keeper(wrapper.template_arguments[0]));
-  });
+  }
   if (definitions.empty()) return "";
   // ptxas serialises wgmma in a kernel that calls a function, as a message would, and after a trap
   // it keeps to the registers that a thread starts with. A store to address 0 costs neither.

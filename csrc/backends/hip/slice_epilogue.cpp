@@ -102,12 +102,11 @@ int64_t count_slices(const Block& loops) {
 Names large_results(const Block& block, const Threads& threads) {
   const Names read = effects_of(block).reads;
   Names results;
-  walk(threads.kernel.body, [&](const Stmt& stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    if (threads.warps <= kSimds && gemm != nullptr && read.contains(gemm->c.buffer) &&
+  for (const Gemm* gemm : find_all<Gemm>(threads.kernel.body)) {
+    if (threads.warps <= kSimds && read.contains(gemm->c.buffer) &&
         gemm->plan->instruction.starts_with("mfma_32x32"))
       results.insert(gemm->c.buffer);
-  });
+  }
   return results;
 }
 

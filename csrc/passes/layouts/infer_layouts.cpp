@@ -8,6 +8,7 @@
 #include "analysis/vectors.h"
 #include "ir/visit.h"
 #include "passes/layouts/gemm_plans.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
@@ -256,8 +257,7 @@ class Inference {
     }
     for (const Loop& loop : loops_) {
       Parallel& parallel = *loop.stmt->as<Parallel>();
-      int64_t iterations = 1;
-      for (const int64_t extent : parallel.shape()) iterations *= extent;
+      const int64_t iterations = product(parallel.shape());
       if (parallel.layout || iterations <= largest) continue;
       largest = iterations;
       seed = [&] {

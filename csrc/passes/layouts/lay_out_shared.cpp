@@ -181,16 +181,15 @@ std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>&
       contiguous = 0;
   }
   int64_t columns = 0;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    if (gemm == nullptr || !gemm->plan->asynchronous) return;
+  for (const Gemm* gemm : find_all<Gemm>(kernel.body)) {
+    if (!gemm->plan->asynchronous) continue;
     if (gemm->a.buffer == tile.name)
       columns = std::gcd(columns, contiguous == gemm->k_of_a() ? gemm->k() : 64);
     if (gemm->b.buffer == tile.name) {
       columns = std::gcd(
           columns, contiguous == gemm->k_of_b() ? gemm->k() : gemm->n() / gemm->plan->warps_n);
     }
-  });
+  }
   const int element = size_in_bytes(tile.dtype());
   const auto loads_matrices = [&](const Traffic& each) {
     const int along = matrix_dimension(*each.fragment->layout, tile.dtype());

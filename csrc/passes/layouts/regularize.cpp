@@ -91,7 +91,7 @@ class Regularizer {
     const Buffer& from = kernel_.buffer(copy->source.buffer);
     const Buffer& to = kernel_.buffer(copy->target.buffer);
     const std::vector<int64_t> shape = copy->source.shape();
-    const int64_t moved = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    const int64_t moved = product(shape);
     const bool stays = copy->source.ranges == copy->target.ranges && from.sizes == to.sizes;
     if (stays || moved == std::max(from.elements(), to.elements())) return {std::move(stmt)};
     Buffer& slice = kernel_.add_buffer(from.name + "_slice", Space::Shared, from.dtype(), shape);

@@ -5,6 +5,7 @@
 
 #include "analysis/vectors.h"
 #include "ir/visit.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
@@ -21,8 +22,7 @@ Block stage(Kernel& kernel, Copy copy, const Target& target) {
                       : Run{static_cast<int>(shape.size()) - 1, 16 / element};
 
   // A load takes a whole register, however narrow it is.
-  int64_t bytes = std::max<int64_t>(element, 4 / run.width);
-  for (const int64_t extent : shape) bytes *= extent;
+  const int64_t bytes = std::max<int64_t>(element, 4 / run.width) * product(shape);
   const int cut = shape.size() > 1 && run.dimension == 0 ? 1 : 0;
   // `stream_tiles` will probably turn this load into cp.async, which needs no registers.
   const bool streams = target.async_copies && !target.tensor_copies &&

@@ -11,8 +11,7 @@ namespace {
 
 /// The box that a load covers, if it steps once through each of the loop's indices, in order.
 std::optional<Region> box_of(const Expr& element, const Parallel& loop, const Kernel& kernel) {
-  Names indices;
-  for (const Index& index : loop.indices) indices.insert(index.name);
+  const Names indices = declared_names({{loop}});
   Region box{element->name, {}};
   auto next = loop.indices.begin();
   for (const Expr& position : element->operands) {
@@ -21,8 +20,7 @@ std::optional<Region> box_of(const Expr& element, const Parallel& loop, const Ke
       range = {position - next->variable(), next->extent};
       ++next;
     }
-    if (intersect(names_in(range.start), indices) || !is_stable(range.start, kernel))
-      return std::nullopt;
+    if (mentions(range.start, indices) || !is_stable(range.start, kernel)) return std::nullopt;
     box.ranges.push_back(range);
   }
   return next == loop.indices.end() ? std::optional(box) : std::nullopt;
@@ -53,9 +51,7 @@ Block staged(Stmt stmt, Kernel& kernel) {
 }  // namespace
 
 void stage_loads(Kernel& kernel, Context& /*context*/) {
-  Block body = kernel.body;  // A copy, since `is_stable` reads the kernel's body.
-  rewrite(body, [&](Stmt stmt) { return staged(std::move(stmt), kernel); });
-  kernel.body = std::move(body);
+  replace_all<Parallel>(kernel.body, [&](Stmt stmt) { return staged(std::move(stmt), kernel); });
 }
 
 }  // namespace tlt

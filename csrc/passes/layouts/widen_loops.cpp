@@ -30,13 +30,9 @@ int64_t irregular_bytes(const Stmt& stmt, const Kernel& kernel) {
 
 std::optional<Exprs> sole_indices(const Stmt& stmt, const std::string& buffer) {
   std::vector<Exprs> all;
-  walk(stmt, [&](const Stmt& inner) {
-    const auto* store = inner.as<Store>();
-    if (store != nullptr && store->buffer == buffer) all.push_back(store->indices);
-  });
-  walk_exprs(stmt, [&](const Expr& expr) {
-    if (expr->op == Op::Load && expr->name == buffer) all.push_back(expr->operands);
-  });
+  for (const ElementAccess& access : element_accesses({stmt})) {
+    if (access.buffer == buffer) all.push_back(access.indices);
+  }
   if (std::ranges::count(all, all.at(0)) != std::ssize(all)) return std::nullopt;
   return all[0];
 }
@@ -65,7 +61,7 @@ std::optional<std::vector<Reach>> box_in(const Buffer& fragment, const Stmt& stm
     // An access may stand under a condition, and an iteration outside the fragment must still run.
     const bool fits =
         box[i].start->facts.min >= 0 && box[i].end()->facts.max <= fragment.shape()[i];
-    if (!fits || intersect(names_in(box[i].start), varying)) return std::nullopt;
+    if (!fits || mentions(box[i].start, varying)) return std::nullopt;
   }
   return box;
 }

@@ -35,12 +35,10 @@ class Steps {
   }
 
  private:
-  [[nodiscard]] bool changes(const Expr& value) const {
-    return intersect(names_in(value), changing_);
-  }
+  [[nodiscard]] bool changes(const Expr& value) const { return mentions(value, changing_); }
   /// Whether a value changes from step to step, or within one.
   [[nodiscard]] bool varies(const Expr& value) const {
-    return changes(value) || intersect(names_in(value), inner_);
+    return changes(value) || mentions(value, inner_);
   }
 
   /// Adds `value * scale` to a linear form, inlining the loop's lets `depth` levels deep.
@@ -105,21 +103,18 @@ bool meets_itself(const Stmt& stmt, const std::vector<Steps>& loops, const Kerne
                loops, [&](const Steps& loop) { return loop.keep_apart(ranges, has_owners); }) &&
            !is_revisited(buffer, kernel);  // Then it gets its barriers anyway.
   };
-  bool meets = false;
   if (const auto* copy = stmt.as<Copy>())
     return !copy->atomic && collides(copy->target.buffer, copy->target.ranges);
   if (const auto* fill = stmt.as<Fill>()) return collides(fill->target.buffer, fill->target.ranges);
   if (const auto* reduce = stmt.as<Reduce>())
     return collides(reduce->result.buffer, reduce->result.ranges);
   if (stmt.as<Parallel>() == nullptr) return false;
-  walk(stmt, [&](const Stmt& inner) {
-    const auto* store = inner.as<Store>();
-    if (store == nullptr || store->atomic) return;
+  return std::ranges::any_of(find_all<Store>(stmt), [&](const Store* store) {
     std::vector<Range> ranges;
     for (const Expr& index : store->indices) ranges.push_back({index});
-    meets = meets || collides(store->buffer, ranges, follows_every_index(stmt, store->indices));
+    return !store->atomic &&
+           collides(store->buffer, ranges, follows_every_index(stmt, store->indices));
   });
-  return meets;
 }
 
 void order_in(Block& block, std::vector<Steps>& loops, const Kernel& kernel, Context& context) {

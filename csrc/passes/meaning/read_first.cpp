@@ -41,10 +41,9 @@ class LoadHoister {
         loop_(*stmt.as<Parallel>()),
         unknown_(with_aliases(effects_of(stmt), kernel).writes),
         inner_(declared_names({stmt})) {
-    walk(stmt, [&](const Stmt& inner) {
-      const auto* store = inner.as<Store>();
-      if (store != nullptr && kernel.buffer(store->buffer).memory > 0) stores_.push_back(*store);
-    });
+    for (const Store* store : find_all<Store>(stmt)) {
+      if (kernel.buffer(store->buffer).memory > 0) stores_.push_back(*store);
+    }
   }
 
   Names hoisted;
@@ -56,7 +55,7 @@ class LoadHoister {
       bool is_known = is_exact;
       for (Expr* root : exprs_of(stmt)) {
         *root = rewrite(*root, [&](const Expr& expr) { return saved(expr, early); });
-        is_known = is_known && !intersect(names_in(*root), unknown_);
+        is_known = is_known && !mentions(*root, unknown_);
       }
       if (const auto* store = stmt.as<Store>()) passed_.push_back(*store);
       if (const auto* loop = stmt.as<For>()) unknown_.insert(loop->name);
@@ -89,7 +88,7 @@ class LoadHoister {
       return false;
     // An index that is the same in all iterations may tell the two apart.
     const auto may_meet = [&](const Expr& a, const Expr& b) {
-      return intersect(names_in(a), inner_) || !is_stable(a, kernel_) || !equal(a, b).is(0);
+      return mentions(a, inner_) || !is_stable(a, kernel_) || !equal(a, b).is(0);
     };
     return !are_same_view(from, to) ||
            std::ranges::equal(element->operands, store.indices, may_meet);
@@ -105,7 +104,7 @@ class LoadHoister {
     for (const Index& index : loop_.indices) at.push_back(index.variable());
     const Buffer& fragment =
         kernel_.add_buffer(expr->name + "_before", Space::Fragment, expr->type, loop_.shape());
-    const auto is_known = [&](const Expr& index) { return !intersect(names_in(index), unknown_); };
+    const auto is_known = [&](const Expr& index) { return !mentions(index, unknown_); };
     require(fragment.elements() <= kMostElements && std::ranges::all_of(expr->operands, is_known),
             location_, "this loop may overwrite `", expr,
             "` under another name before it reads it. ",
@@ -158,8 +157,7 @@ class Reader {
     const Names written = with_aliases(effects_of(stmt), kernel_).writes;
     const auto* loop = stmt.as<For>();
     for (Expr* expr : exprs_of(stmt)) {
-      if ((loop != nullptr && expr == &loop->condition) || !intersect(names_in(*expr), written))
-        continue;
+      if ((loop != nullptr && expr == &loop->condition) || !mentions(*expr, written)) continue;
       const Let let{kernel_.fresh_name("before"), *expr};
       before.push_back({let});
       *expr = let.variable();

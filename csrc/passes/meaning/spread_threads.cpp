@@ -59,7 +59,7 @@ class Spreader {
 
   /// Whether a loop or a branch holds only single threads' work, with nothing for them to exchange.
   [[nodiscard]] bool is_all_private(const Stmt& stmt) const {
-    if (stmt.as<Let>() != nullptr || !intersect(names_in(stmt), divergent_)) return false;
+    if (stmt.as<Let>() != nullptr || !mentions(stmt, divergent_)) return false;
     bool all = true;
     walk(stmt, [&](const Stmt& inner) {
       const bool has_effect = inner.as<Store>() != nullptr || inner.as<Print>() != nullptr;
@@ -77,7 +77,7 @@ class Spreader {
     const std::vector<const Region*> regions = regions_of(stmt);
     const auto is_local = [&](const Region* each) { return kernel_.space(*each) == Space::Local; };
     const auto is_own = [&](const Range& range) {
-      return !kernel_.thread.empty() && intersect(names_in(range.start), divergent_);
+      return !kernel_.thread.empty() && mentions(range.start, divergent_);
     };
     return !regions.empty() && std::ranges::none_of(regions, is_local) &&
            std::ranges::none_of(regions.back()->ranges, is_own);
@@ -89,7 +89,7 @@ class Spreader {
     for (const Stmt& stmt : block) {
       if (diverges(stmt, divergent_)) {
         require(
-            !intersect(names_in(stmt), found_), stmt.location,
+            !mentions(stmt, found_), stmt.location,
             "a single thread uses what an atomic add found, but that add names no thread, so it "
             "runs once for the block. For one in each thread, put it in a T.Parallel loop. For "
             "one in all, pass its result through a shared tile.");
@@ -98,7 +98,7 @@ class Spreader {
       if (stmt.as<Parallel>() != nullptr) continue;
       const auto* store = stmt.as<Store>();
       if (store != nullptr && !store->previous.empty()) found_.insert(store->previous);
-      if (const auto* let = stmt.as<Let>(); let != nullptr && intersect(names_in(stmt), found_))
+      if (const auto* let = stmt.as<Let>(); let != nullptr && mentions(stmt, found_))
         found_.insert(let->name);
       for (const Block* inner : blocks_of(stmt)) refuse_ambiguous_atomics(*inner);
     }
@@ -137,8 +137,7 @@ class Spreader {
 
   /// The iterations that one of `count` threads takes, when they take them in turn.
   For share_of(Parallel loop, const Expr& thread, int64_t count) {
-    int64_t iterations = 1;
-    for (const int64_t extent : loop.shape()) iterations *= extent;
+    const int64_t iterations = product(loop.shape());
     For turns{kernel_.fresh_name("turn"), 0, ceil_div(iterations, count)};
     const Expr position = turns.variable() * count + thread;
     Substitution indices;

@@ -22,8 +22,8 @@ int trend_of_work(const Kernel& kernel) {
   int trend = 0;
   walk(kernel.body, [&](const Stmt& stmt) {
     if (const auto* loop = stmt.as<For>(); loop != nullptr && loop->kind == For::Kind::Pipelined) {
-      trend += static_cast<int>(intersect(names_in(loop->end), dependent)) -
-               static_cast<int>(intersect(names_in(loop->start), dependent));
+      trend += static_cast<int>(mentions(loop->end, dependent)) -
+               static_cast<int>(mentions(loop->start, dependent));
     }
   });
   return std::clamp(trend, -1, 1);
@@ -219,12 +219,8 @@ class Orderer {
 }  // namespace
 
 bool suits_persistence(const Kernel& kernel) {
-  bool adds_atomically = false;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    adds_atomically |= (stmt.as<Copy>() != nullptr && stmt.as<Copy>()->atomic) ||
-                       (stmt.as<Store>() != nullptr && stmt.as<Store>()->atomic);
-  });
-  return !adds_atomically &&
+  return std::ranges::none_of(find_all<Copy>(kernel.body), &Copy::atomic) &&
+         std::ranges::none_of(find_all<Store>(kernel.body), &Store::atomic) &&
          std::ranges::any_of(kernel.buffers, [](const Buffer& tile) { return tile.ring > 0; });
 }
 

@@ -69,9 +69,7 @@ Lives lives_of(const Kernel& kernel, bool tightly) {
   Lives lives;
   size_t position = 0;
   add_lives(kernel.body, kernel, tightly, position, lives);
-  walk(kernel.body, [&](const Stmt& stmt) {
-    if (const auto* copy = stmt.as<Copy>()) lives[copy->staging] = {};
-  });
+  for (const Copy* copy : find_all<Copy>(kernel.body)) lives[copy->staging] = {};
   for (const Buffer& tile : kernel.buffers) {
     if (tile.ring > 0 || tile.ahead > 0 || tile.alternates) lives[tile.name] = {};
   }

@@ -4,12 +4,10 @@
 #include <utility>
 
 #include "analysis/accesses.h"
-#include "analysis/effects.h"
+#include "analysis/dataflow.h"
 
 namespace tlt {
 namespace {
-
-bool mentions(const Expr& value, const Names& shares) { return intersect(names_in(value), shares); }
 
 /// Whether `value` is linear in the partial sums, so that it commutes with adding them up.
 bool is_linear(const Expr& value, const Names& shares) {
@@ -27,10 +25,9 @@ Names shares_of(const Reduce& sum, const Block& body) {
   Names shares{sum.result.buffer};
   for (size_t before = 0; before != shares.size();) {
     before = shares.size();
-    walk(body, [&](const Stmt& stmt) {
-      const auto* store = stmt.as<Store>();
-      if (store != nullptr && mentions(store->value, shares)) shares.insert(store->buffer);
-    });
+    for (const Store* store : find_all<Store>(body)) {
+      if (mentions(store->value, shares)) shares.insert(store->buffer);
+    }
   }
   return shares;
 }
@@ -57,15 +54,10 @@ bool starts_at_zero(const std::string& fragment, const Block& block, size_t end)
 /// Whether each iteration overwrites a fragment before it reads it, and nothing else uses it.
 bool is_temporary(const std::string& fragment, const Reduce& sum, const Block& body,
                   const Kernel& kernel) {
-  const auto uses = [&](const Block& block) {
-    int count = 0;
-    walk(block,
-         [&](const Stmt& stmt) { count += static_cast<int>(own_effects(stmt).touches(fragment)); });
-    return count;
-  };
   const auto first = std::ranges::find_if(
       body, [&](const Stmt& stmt) { return effects_of(stmt).touches(fragment); });
-  return first->as<Reduce>() == &sum && !sum.accumulate && uses(body) == uses(kernel.body);
+  return first->as<Reduce>() == &sum && !sum.accumulate &&
+         count_uses(body, fragment) == count_uses(kernel.body, fragment);
 }
 
 /// Defers one sum of the loop at `block[position]`, and returns what must follow the loop.

@@ -44,16 +44,13 @@ Expr changes_when(const Block& body) {
 }  // namespace
 
 void guard_masks(Kernel& kernel, Context& context) {
-  Block body = kernel.body;
-  rewrite(body, [&](Stmt stmt) -> Block {
+  replace_all<Parallel>(kernel.body, [&](Stmt stmt) -> Block {
     const auto* loop = stmt.as<Parallel>();
-    if (loop == nullptr) return {std::move(stmt)};
     const Expr needed = holds_somewhere(changes_when(loop->body), loop->indices);
     if (needed.is(1) || !is_stable(needed, kernel)) return {std::move(stmt)};
     context.note(stmt.location, "the mask runs only when ", needed);
     return when(needed, {std::move(stmt)});
   });
-  kernel.body = std::move(body);
 }
 
 }  // namespace tlt

@@ -20,24 +20,21 @@ bool is_fixed(const Expr& index, const Names& varying) {
 }  // namespace
 
 void hoist_loads(Kernel& kernel, Context& /*context*/) {
-  const Names written = with_aliases(effects_of(kernel.body), kernel).writes;
-  rewrite(kernel.body, [&](Stmt stmt) {
+  const Names written = changing_buffers(kernel);
+  replace_all<Parallel>(kernel.body, [&](Stmt stmt) {
     Block result;
-    if (auto* loop = stmt.as<Parallel>()) {
-      Names varying = declared_names(loop->body);
-      for (const Index& index : loop->indices) varying.insert(index.name);
-      rewrite_exprs(loop->body, [&](const Expr& expr) {
-        const bool moves = expr->op == Op::Load && !written.contains(expr->name) &&
-                           kernel.buffer(expr->name).space == Space::Global &&
-                           std::ranges::all_of(expr->operands, [&](const Expr& index) {
-                             return is_fixed(index, varying);
-                           });
-        if (!moves) return expr;
-        const Let let{kernel.fresh_name(expr->name + "_value"), expr};
-        result.push_back({let});
-        return let.variable();
-      });
-    }
+    const Names varying = declared_names({stmt});
+    rewrite_exprs(stmt.as<Parallel>()->body, [&](const Expr& expr) {
+      const bool moves = expr->op == Op::Load && !written.contains(expr->name) &&
+                         kernel.buffer(expr->name).space == Space::Global &&
+                         std::ranges::all_of(expr->operands, [&](const Expr& index) {
+                           return is_fixed(index, varying);
+                         });
+      if (!moves) return expr;
+      const Let let{kernel.fresh_name(expr->name + "_value"), expr};
+      result.push_back({let});
+      return let.variable();
+    });
     result.push_back(std::move(stmt));
     return result;
   });
