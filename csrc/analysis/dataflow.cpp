@@ -73,6 +73,13 @@ bool is_revisited(const Buffer& tensor, const Kernel& kernel) {
   return writers > 0 && writers + readers > 1;
 }
 
+bool is_fetch(const Block& body, size_t position, const Kernel& kernel) {
+  const Copy* fetch = kernel.copy_between(body[position], Space::Global, Space::Fragment);
+  const auto* commit = body[position + 1].as<Copy>();
+  return fetch != nullptr && commit != nullptr && commit->source == fetch->target &&
+         count_readers(kernel.body, fetch->target.buffer) == 1;
+}
+
 int count_uses(const Block& block, const std::string& buffer) {
   int count = 0;
   walk(block, [&](const Stmt& stmt) { count += own_effects(stmt).touches(buffer) ? 1 : 0; });

@@ -35,6 +35,9 @@ Names variables_following(const Block& block, const std::string& name);
 /// it, or one statement may both read and write it.
 bool is_revisited(const Buffer& tensor, const Kernel& kernel);
 
+/// Whether `body[position]` loads a tensor's tile into a fragment that only the next copy reads.
+bool is_fetch(const Block& body, size_t position, const Kernel& kernel);
+
 /// The statements that read or write a buffer.
 int count_uses(const Block& block, const std::string& buffer);
 int count_writers(const Block& block, const std::string& buffer);

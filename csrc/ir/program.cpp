@@ -43,6 +43,16 @@ const Buffer& Kernel::buffer(const std::string& buffer_name) const {
   return *found;
 }
 
+const Copy* Kernel::copy_between(const Stmt& stmt, Space from, Space to) const {
+  const auto* copy = stmt.as<Copy>();
+  return copy != nullptr && space(copy->source) == from && space(copy->target) == to ? copy
+                                                                                     : nullptr;
+}
+
+bool Kernel::fills_ring(const Stmt& stmt) const {
+  return stmt.as<Copy>() != nullptr && buffer(stmt.as<Copy>()->target.buffer).ring > 0;
+}
+
 Buffer& Kernel::own_buffer(const std::string& buffer_name) {
   const auto own = std::ranges::find(buffers, buffer_name, &Buffer::name);
   invariant(own != buffers.end(), "the kernel has no buffer named ", buffer_name);
@@ -56,6 +66,10 @@ Buffer& Kernel::add_buffer(const std::string& hint, Space space, DType dtype,
                                      .element = type_name(dtype),
                                      .sizes = Exprs(shape.begin(), shape.end()),
                                      .layout = std::move(layout)});
+}
+
+Buffer& Kernel::add_buffer_like(const Region& region, const std::string& suffix, Space space) {
+  return add_buffer(region.buffer + suffix, space, dtype(region), region.shape());
 }
 
 void Kernel::reserve_names() {

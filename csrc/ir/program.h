@@ -38,6 +38,7 @@ struct Buffer {
   /// The rest require sizes that are known at compile time.
   [[nodiscard]] std::vector<int64_t> shape() const { return whole().shape(); }
   [[nodiscard]] int64_t elements() const;
+  [[nodiscard]] int64_t dense_bytes() const { return elements() * size_in_bytes(dtype()); }
   /// What a shared tile occupies: one slot, and all of them.
   [[nodiscard]] int64_t slot_elements() const;
   [[nodiscard]] int64_t bytes() const;
@@ -104,12 +105,17 @@ struct Kernel {
   [[nodiscard]] const Buffer& buffer(const std::string& buffer_name) const;
   [[nodiscard]] Space space(const Region& region) const { return buffer(region.buffer).space; }
   [[nodiscard]] DType dtype(const Region& region) const { return buffer(region.buffer).dtype(); }
+  /// Null unless the statement copies from the one space to the other.
+  [[nodiscard]] const Copy* copy_between(const Stmt& stmt, Space from, Space to) const;
+  [[nodiscard]] bool fills_ring(const Stmt& stmt) const;
   /// One of the kernel's own buffers, to change.
   Buffer& own_buffer(const std::string& buffer_name);
 
   /// Declares a buffer, under a fresh name like `hint`.
   Buffer& add_buffer(const std::string& hint, Space space, DType dtype,
                      const std::vector<int64_t>& shape, std::optional<Layout> layout = {});
+  /// One that can hold a copy of `region`, named after its buffer.
+  Buffer& add_buffer_like(const Region& region, const std::string& suffix, Space space);
   /// Notes the names in use. A pass may take the body apart, so this comes before the first one.
   void reserve_names();
   /// Reserves `hint`, with a number after it if the kernel has such a name already.

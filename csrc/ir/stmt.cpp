@@ -75,6 +75,21 @@ void append(Block& block, Block more) {
                std::make_move_iterator(more.end()));
 }
 
+Block joined(std::initializer_list<Block> parts) {
+  Block block;
+  for (const Block& part : parts) append(block, part);
+  return block;
+}
+
+bool is_handoff(const Stmt& stmt, Handoff::Kind kind) {
+  return stmt.as<Handoff>() != nullptr && stmt.as<Handoff>()->kind == kind;
+}
+
+const Gemm* asynchronous_gemm(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  return gemm != nullptr && gemm->plan->asynchronous ? gemm : nullptr;
+}
+
 bool is_scalar(const Stmt& stmt) {
   return stmt.as<Let>() || stmt.as<Store>() || stmt.as<If>() || stmt.as<For>() || stmt.as<Print>();
 }

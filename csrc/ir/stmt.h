@@ -224,6 +224,11 @@ Cases(Handlers...) -> Cases<Handlers...>;
 std::string to_text(const Location& location);
 
 void append(Block& block, Block more);
+Block joined(std::initializer_list<Block> parts);
+
+bool is_handoff(const Stmt& stmt, Handoff::Kind kind);
+/// Null for any other statement.
+const Gemm* asynchronous_gemm(const Stmt& stmt);
 
 /// Whether one thread can run the statement itself, though perhaps not those inside it.
 bool is_scalar(const Stmt& stmt);

@@ -174,13 +174,18 @@ Digits insert_digit(const Digits& digits, int64_t weight, Digit digit) {
   return merged(result);
 }
 
-Digits replica_digits(const Layout& layout, Axis axis, int64_t size) {
+Digits digits_on(Axis axis, const Layout& layout) {
   Digits used;
   for (int dimension = 0; dimension < layout.rank(); ++dimension) {
     std::ranges::copy_if(layout.digits(dimension), std::back_inserter(used),
                          [&](const Digit& digit) { return digit.axis == axis; });
   }
   std::ranges::sort(used, {}, &Digit::stride);
+  return used;
+}
+
+Digits replica_digits(const Layout& layout, Axis axis, int64_t size) {
+  Digits used = digits_on(axis, layout);
   used.push_back({axis, 1, size});
   Digits gaps;
   int64_t covered = 1;

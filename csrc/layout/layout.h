@@ -109,6 +109,8 @@ class Layout {
 /// Inserts `digit` so that it is worth `weight`, splitting the digit that lies across that point.
 Digits insert_digit(const Digits& digits, int64_t weight, Digit digit);
 
+/// Those of every dimension that lie on `axis`, by stride.
+Digits digits_on(Axis axis, const Layout& layout);
 /// The digits of `axis` that a layout ignores, out of `size` positions. They number the replicas.
 Digits replica_digits(const Layout& layout, Axis axis, int64_t size);
 

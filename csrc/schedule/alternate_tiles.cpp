@@ -12,10 +12,8 @@ void alternate_tiles(Kernel& kernel, Context& context) {
     const auto* loop = stmt.as<For>();
     if (loop == nullptr) return;
     for (auto writer = loop->body.begin(); writer != loop->body.end(); ++writer) {
-      const auto* copy = writer->as<Copy>();
-      if (copy == nullptr || kernel.space(copy->source) != Space::Fragment ||
-          kernel.space(copy->target) != Space::Shared)
-        continue;
+      const Copy* copy = kernel.copy_between(*writer, Space::Fragment, Space::Shared);
+      if (copy == nullptr) continue;
       Buffer& tile = kernel.own_buffer(copy->target.buffer);
       const auto readers = std::count_if(writer, loop->body.end(), [&](const Stmt& later) {
         return own_effects(later).reads.contains(tile.name);

@@ -56,11 +56,8 @@ class RingAssigner {
     }
     // From the end, so that a copy that moves down is not met again.
     for (size_t position = block.size(); position-- > 0;) {
-      const auto* copy = block[position].as<Copy>();
-      if (copy == nullptr || kernel_.space(copy->source) != Space::Global ||
-          kernel_.space(copy->target) != Space::Shared ||
-          kernel_.buffer(copy->target.buffer).ring > 0)
-        continue;
+      const Copy* copy = kernel_.copy_between(block[position], Space::Global, Space::Shared);
+      if (copy == nullptr || kernel_.buffer(copy->target.buffer).ring > 0) continue;
       const std::vector<size_t> fills = fills_of(block, copy->target.buffer);
       std::string why_not = predictable ? "" : "it runs under a condition on computed data";
       for (size_t piece = 0; piece < fills.size() && why_not.empty(); ++piece)
@@ -78,10 +75,8 @@ class RingAssigner {
   [[nodiscard]] std::vector<size_t> fills_of(const Block& block, const std::string& tile) const {
     std::vector<size_t> positions;
     for (size_t position = 0; position < block.size(); ++position) {
-      const auto* copy = block[position].as<Copy>();
-      if (copy != nullptr && copy->target.buffer == tile &&
-          kernel_.space(copy->source) == Space::Global)
-        positions.push_back(position);
+      const Copy* copy = kernel_.copy_between(block[position], Space::Global, Space::Shared);
+      if (copy != nullptr && copy->target.buffer == tile) positions.push_back(position);
     }
     return positions;
   }

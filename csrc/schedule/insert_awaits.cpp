@@ -16,11 +16,6 @@ struct InFlight {
 
 using Queue = std::deque<InFlight>;
 
-const Gemm* asynchronous_gemm(const Stmt& stmt) {
-  const auto* gemm = stmt.as<Gemm>();
-  return gemm != nullptr && gemm->plan->asynchronous ? gemm : nullptr;
-}
-
 bool reads(const InFlight& flight, const std::string& buffer) {
   return flight.gemm.a.buffer == buffer || flight.gemm.b.buffer == buffer;
 }
@@ -34,10 +29,9 @@ class AwaitPlacer {
     Queue queue;
     Block result;
     for (Stmt& stmt : block) {
-      const auto* handoff = stmt.as<Handoff>();
-      if (handoff != nullptr && handoff->kind == Handoff::Kind::Release) {
+      if (is_handoff(stmt, Handoff::Kind::Release)) {
         const auto reader = std::find_if(queue.rbegin(), queue.rend(), [&](const InFlight& flight) {
-          return reads(flight, handoff->buffer);
+          return reads(flight, stmt.as<Handoff>()->buffer);
         });
         (reader != queue.rend() ? reader->releases : result).push_back(std::move(stmt));
         continue;

@@ -33,22 +33,16 @@ size_t before_first_use(const Block& body, size_t commit) {
 void fetch_early(Schedule& schedule, const Block& body, const Kernel& kernel) {
   const Names written = changing_buffers(kernel);
   for (size_t i = 0; i + 1 < body.size(); ++i) {
-    const auto* fetch = body[i].as<Copy>();
-    const auto* commit = body[i + 1].as<Copy>();
-    if (fetch != nullptr && commit != nullptr && kernel.space(fetch->source) == Space::Global &&
-        !written.contains(fetch->source.buffer) && kernel.space(fetch->target) == Space::Fragment &&
-        commit->source == fetch->target && count_readers(kernel.body, commit->source.buffer) == 1) {
-      place_after(schedule, repeats_a_fetch(body, i) ? before_first_use(body, i + 1) : i + 1,
-                  {i, -1});
-    }
+    if (!is_fetch(body, i, kernel) || written.contains(body[i].as<Copy>()->source.buffer)) continue;
+    place_after(schedule, repeats_a_fetch(body, i) ? before_first_use(body, i + 1) : i + 1,
+                {i, -1});
   }
 }
 
 void copy_ahead(Schedule& schedule, const Block& body, const Kernel& kernel) {
   size_t last_acquire = 0;
   for (size_t i = 0; i < body.size(); ++i) {
-    const auto* handoff = body[i].as<Handoff>();
-    if (handoff != nullptr && handoff->kind == Handoff::Kind::Acquire) last_acquire = i;
+    if (is_handoff(body[i], Handoff::Kind::Acquire)) last_acquire = i;
   }
   for (size_t i = last_acquire; i-- > 0;) {
     const auto* copy = body[i].as<Copy>();
@@ -72,17 +66,13 @@ void finish_late(Schedule& schedule, const Block& body, const Kernel& /*kernel*/
 void accumulate_late(Schedule& schedule, const Block& body, const Kernel& kernel) {
   std::vector<size_t> gemms;
   for (size_t i = 0; i < body.size(); ++i) {
-    if (const auto* gemm = body[i].as<Gemm>(); gemm != nullptr && gemm->plan->asynchronous)
-      gemms.push_back(i);
+    if (asynchronous_gemm(body[i]) != nullptr) gemms.push_back(i);
   }
   if (gemms.size() != 2 || body[gemms[1]].as<Gemm>()->clear) return;
 
   // The gemm takes along the copies that fill its rings, and the releases that follow it.
-  const auto fills_ring = [&](const Stmt& stmt) {
-    return stmt.as<Copy>() != nullptr && kernel.buffer(stmt.as<Copy>()->target.buffer).ring > 0;
-  };
   size_t first = gemms[1];
-  while (fills_ring(body[first - 1])) --first;
+  while (kernel.fills_ring(body[first - 1])) --first;
   const auto between = std::span(body).first(first).subspan(gemms[0] + 1);
   if (std::ranges::all_of(between, [](const Stmt& stmt) { return stmt.as<Handoff>() != nullptr; }))
     return;

@@ -8,16 +8,13 @@
 namespace tlt {
 
 void split_roles(Kernel& kernel, Context& context) {
-  const auto fills_ring = [&](const Stmt& stmt) {
-    return stmt.as<Copy>() != nullptr && kernel.buffer(stmt.as<Copy>()->target.buffer).ring > 0;
-  };
   kernel.producer = kernel.body;
   rewrite(kernel.producer, [&](Stmt stmt) -> Block {
-    const bool kept = fills_ring(stmt) || stmt.as<Let>() || stmt.as<If>() || stmt.as<For>();
+    const bool kept = kernel.fills_ring(stmt) || stmt.as<Let>() || stmt.as<If>() || stmt.as<For>();
     return kept ? Block{std::move(stmt)} : Block{};
   });
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
-    if (!fills_ring(stmt)) return {std::move(stmt)};
+    if (!kernel.fills_ring(stmt)) return {std::move(stmt)};
     const Copy& copy = *stmt.as<Copy>();
     const Range& from = copy.source.ranges[copy.source.dimensions()[0]];
     const Range& to = copy.target.ranges[0];

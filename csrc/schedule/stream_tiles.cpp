@@ -69,13 +69,8 @@ class Streamer {
     const Block& body = loop.as<For>()->body;
     std::vector<size_t> fetches;
     for (size_t i = 0; i + 1 < body.size(); ++i) {
-      const auto* fetch = body[i].as<Copy>();
       const auto* commit = body[i + 1].as<Copy>();
-      if (fetch == nullptr || commit == nullptr || kernel_.space(fetch->source) != Space::Global ||
-          kernel_.space(fetch->target) != Space::Fragment || commit->source != fetch->target ||
-          kernel_.space(commit->target) != Space::Shared ||
-          count_readers(kernel_.body, fetch->target.buffer) != 1)
-        continue;
+      if (!is_fetch(body, i, kernel_) || kernel_.space(commit->target) != Space::Shared) continue;
       const bool is_stable = has_stable_operands(loop, kernel_, unstable_) &&
                              has_stable_operands(body[i], kernel_, unstable_);
       const std::string why_not =

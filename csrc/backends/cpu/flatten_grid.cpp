@@ -18,8 +18,7 @@ void flatten_grid(Kernel& kernel, Context& context) {
     body.push_back({Let{index.name, cast(value, index.variable()->type)}});
     rest = rest / extent;
   }
-  append(body, std::move(kernel.body));
-  kernel.body = std::move(body);
+  kernel.body = joined({body, kernel.body});
   kernel.grid = {task};
   kernel.band.reset();
 }

@@ -5,7 +5,6 @@
 #include "analysis/bounds.h"
 #include "backends/cpu/tiles.h"
 #include "ir/visit.h"
-#include "passes/layouts/tile_loops.h"
 
 namespace tlt::cpu {
 namespace {
@@ -104,9 +103,8 @@ class CopyLowering {
   Block convert_apart(DType type, int inner) {
     Buffer& between = kernel_.add_buffer(source_.buffer + "_rows", Space::Shared, type, shape_);
     lay_out(between, inner);
-    Block block = CopyLowering(kernel_, {source_, between.whole()}).run();
-    append(block, CopyLowering(kernel_, {between.whole(), target_}).run());
-    return block;
+    return joined({CopyLowering(kernel_, {source_, between.whole()}).run(),
+                   CopyLowering(kernel_, {between.whole(), target_}).run()});
   }
 
   /// Loops over the dimensions that the routine does not take. `corner` has the earlier ones.

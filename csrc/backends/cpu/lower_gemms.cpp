@@ -96,8 +96,7 @@ class GemmLowering {
       if (*operand == copy.target) *operand = copy.source;
     }
     const GemmAxis axis = axis_of(gemm);
-    Block packed{packing};
-    append(packed, loops(gemm, axis));
+    Block packed = joined({{packing}, loops(gemm, axis)});
     const Expr in_range = is_all_in_range(kernel_.buffer(copy.source.buffer), copy.source);
     return {{If{in_range, loops(direct, axis), std::move(packed)}, gemm.location}};
   }

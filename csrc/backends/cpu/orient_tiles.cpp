@@ -88,8 +88,7 @@ Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
     const int wanted = axis == GemmAxis::K ? depth_dimension : 1 - depth_dimension;
     if (inner_dimension(kernel, operand) == wanted) return;
     context.note(stmt.location, "the gemm reads a transposed copy of `", operand.buffer, "`");
-    Buffer& copy = kernel.add_buffer(operand.buffer + "_transposed", Space::Shared,
-                                     kernel.dtype(operand), operand.shape());
+    Buffer& copy = kernel.add_buffer_like(operand, "_transposed", Space::Shared);
     lay_out(copy, wanted, lanes);
     block.push_back({Copy{std::exchange(operand, copy.whole()), copy.whole()}});
   };

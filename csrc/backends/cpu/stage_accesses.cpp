@@ -39,15 +39,13 @@ class Stager {
     }
   }
 
-  Block run() && {
+  Block run() {
     for (size_t i = 0; i < body().size(); ++i) stage_store(i);
     const Names written = with_aliases(effects_of(body()), kernel_).writes;
     rewrite_exprs(body(), [&](const Expr& node) {
       return node->op == Op::Load && !written.contains(node->name) ? staged_load(node) : node;
     });
-    before_.push_back(std::move(stmt_));
-    append(before_, std::move(after_));
-    return std::move(before_);
+    return joined({before_, {stmt_}, after_});
   }
 
  private:
@@ -76,9 +74,7 @@ class Stager {
   }
 
   Region add_tile(const Region& region) {
-    return kernel_
-        .add_buffer(region.buffer + "_tile", Space::Shared, kernel_.dtype(region), region.shape())
-        .whole();
+    return kernel_.add_buffer_like(region, "_tile", Space::Shared).whole();
   }
 
   Expr staged_load(const Expr& access) {

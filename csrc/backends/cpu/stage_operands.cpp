@@ -32,9 +32,7 @@ Block stage(Kernel& kernel, Gemm gemm, Context& context, const Location& locatio
     if (is_result) after.push_back({Copy{copy, *operand}});
     *operand = copy;
   }
-  before.push_back({std::move(gemm)});
-  append(before, std::move(after));
-  return before;
+  return joined({before, {Stmt{gemm}}, after});
 }
 
 }  // namespace

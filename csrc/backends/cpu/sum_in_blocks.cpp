@@ -60,11 +60,8 @@ Block in_blocks(Kernel& kernel, Stmt stmt, Context& context) {
   const Expr ends_block = equal(loop.variable() % kStepsInBlock, kStepsInBlock - 1);
   append(loop.body, when(both(is_long.variable(), ends_block), std::move(between)));
 
-  Block block{{is_long}};
-  append(block, when(is_long.variable(), std::move(before)));
-  block.push_back(std::move(stmt));
-  append(block, when(is_long.variable(), std::move(after)));
-  return block;
+  return joined(
+      {{Stmt{is_long}}, when(is_long.variable(), before), {stmt}, when(is_long.variable(), after)});
 }
 
 }  // namespace

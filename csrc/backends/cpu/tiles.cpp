@@ -55,10 +55,6 @@ int inner_dimension(const Kernel& kernel, const Region& region) {
   return -1;
 }
 
-Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within) {
-  return load(region.buffer, kernel.dtype(region), region.indices(within));
-}
-
 Stmt store_to(const Kernel& kernel, const Region& region, const Exprs& within, const Expr& value) {
   return {Store{region.buffer, region.indices(within), cast(value, kernel.dtype(region))}};
 }

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ir/program.h"
+#include "passes/layouts/tile_loops.h"
 #include "target/target.h"
 
 namespace tlt::cpu {
@@ -27,7 +27,6 @@ Expr offset_of(const Buffer& buffer, const Exprs& indices);
 /// The dimension of the region's tile along which elements are contiguous, or -1.
 int inner_dimension(const Kernel& kernel, const Region& region);
 
-Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within);
 Stmt store_to(const Kernel& kernel, const Region& region, const Exprs& within, const Expr& value);
 
 /// A parallel loop over `shape`, or for an empty shape its one iteration.

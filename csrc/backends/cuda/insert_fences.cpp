@@ -33,10 +33,6 @@ void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) 
   block = std::move(result);
 }
 
-bool is_handoff(const Stmt& stmt, Handoff::Kind kind) {
-  return stmt.as<Handoff>() != nullptr && stmt.as<Handoff>()->kind == kind;
-}
-
 bool is_fence(const Stmt& stmt) {
   return stmt.as<Evaluate>() != nullptr && stmt.as<Evaluate>()->call->name == "fence_async";
 }
@@ -77,8 +73,8 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
   Names operands;
   Names read_by_threads;
   walk(kernel.body, [&](const Stmt& stmt) {
-    const auto* gemm = stmt.as<Gemm>();
-    if (gemm == nullptr || !gemm->plan->asynchronous) {
+    const Gemm* gemm = asynchronous_gemm(stmt);
+    if (gemm == nullptr) {
       read_by_threads.merge(own_effects(stmt).reads);
       return;
     }

@@ -8,10 +8,8 @@ namespace tlt {
 namespace {
 
 const std::string* register_operand(const Stmt& stmt, const Kernel& kernel) {
-  const auto* gemm = stmt.as<Gemm>();
-  const bool has_one =
-      gemm != nullptr && gemm->plan->asynchronous && kernel.space(gemm->a) == Space::Fragment;
-  return has_one ? &gemm->a.buffer : nullptr;
+  const Gemm* gemm = asynchronous_gemm(stmt);
+  return gemm != nullptr && kernel.space(gemm->a) == Space::Fragment ? &gemm->a.buffer : nullptr;
 }
 
 /// Finds the register operands that may hold one value for two gemms. A fragment is "fresh" if it

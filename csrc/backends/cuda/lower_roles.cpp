@@ -48,8 +48,7 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
     if (auto lowered = slots.lower(stmt)) return lowered;
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
-    if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->plan->asynchronous)
-      return lower_wgmma(*gemm, threads);
+    if (const Gemm* gemm = asynchronous_gemm(stmt)) return lower_wgmma(*gemm, threads);
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
     if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);
@@ -104,8 +103,7 @@ void lower_roles(Kernel& kernel, Context& context) {
   } else {
     body.insert(body.begin(), evaluate("follow_previous_kernel"));
   }
-  body.insert(body.begin(), {{threads.lane}, {threads.warp}});
-  kernel.body = std::move(body);
+  kernel.body = joined({{{threads.lane}, {threads.warp}}, body});
   flatten_buffers(kernel);
 }
 

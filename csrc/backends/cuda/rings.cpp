@@ -6,6 +6,7 @@
 
 #include "analysis/effects.h"
 #include "backends/cuda/form_clusters.h"
+#include "backends/cuda/slots.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "passes/placement/plan_shared.h"
@@ -237,13 +238,8 @@ Block Rings::hand_off(const Handoff& handoff) const {
 }
 
 void Rings::select_slots(Block& consumers) const {
-  rewrite_exprs(consumers, [&](const Expr& expr) {
-    const auto found = expr->op == Op::Address ? ring_of_.find(expr->name) : ring_of_.end();
-    if (found == ring_of_.end()) return expr;
-    const Expr slot = slot_in(found->second->taken, found->second->depth);
-    return address(expr->name,
-                   slot * threads_.kernel.buffer(expr->name).slot_elements() + expr.operand(0));
-  });
+  for (const auto& [tile, ring] : ring_of_)
+    shift_slots(consumers, threads_.kernel.buffer(tile), slot_in(ring->taken, ring->depth));
 }
 
 }  // namespace tlt

@@ -46,13 +46,14 @@ std::optional<Block> Slots::lower(const Stmt& stmt) const {
     return std::nullopt;
   const auto& [written, read] = counters_.at(copy->target.buffer);
   Block block = lower_copy(*copy, threads_);
-  shift(block, copy->target.buffer, written - read);
+  shift_slots(block, threads_.kernel.buffer(copy->target.buffer), written - read);
   block.push_back(evaluate("copy_async_commit"));
   return block;
 }
 
 void Slots::select(Block& block) const {
-  for (const auto& [tile, counters] : counters_) shift(block, tile, counters.read);
+  for (const auto& [tile, counters] : counters_)
+    shift_slots(block, threads_.kernel.buffer(tile), counters.read);
 }
 
 Stmt Slots::advance(const Expr& counter, const std::string& tile) const {
@@ -62,10 +63,10 @@ Stmt Slots::advance(const Expr& counter, const std::string& tile) const {
                 ahead > 1 ? tlt::select(less(counter, ahead), counter + 1, 0) : counter ^ 1}};
 }
 
-void Slots::shift(Block& block, const std::string& tile, const Expr& slots) const {
+void shift_slots(Block& block, const Buffer& tile, const Expr& slots) {
   rewrite_exprs(block, [&](const Expr& expr) {
-    if (expr->op != Op::Address || expr->name != tile) return expr;
-    return address(tile, slots * threads_.kernel.buffer(tile).slot_elements() + expr.operand(0));
+    if (expr->op != Op::Address || expr->name != tile.name) return expr;
+    return address(tile.name, slots * tile.slot_elements() + expr.operand(0));
   });
 }
 

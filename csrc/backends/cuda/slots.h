@@ -10,6 +10,9 @@
 
 namespace tlt {
 
+/// Moves the addresses in `tile` by a number of slots.
+void shift_slots(Block& block, const Buffer& tile, const Expr& slots);
+
 class Slots {
  public:
   explicit Slots(Threads& threads);
@@ -28,8 +31,6 @@ class Slots {
   };
 
   [[nodiscard]] Stmt advance(const Expr& counter, const std::string& tile) const;
-  /// Moves the addresses in `tile` by a number of slots.
-  void shift(Block& block, const std::string& tile, const Expr& slots) const;
 
   Threads& threads_;
   std::map<std::string, Counters> counters_;

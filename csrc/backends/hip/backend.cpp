@@ -49,9 +49,8 @@ void offset_blocks(Kernel& kernel, Context& /*context*/) {
 
 void lower(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
-  Block body{{threads.lane}, {threads.warp}};
-  append(body, lower_with_sliced_epilogue(kernel.body, threads, context));
-  kernel.body = std::move(body);
+  kernel.body = joined({{{threads.lane}, {threads.warp}},
+                        lower_with_sliced_epilogue(kernel.body, threads, context)});
   flatten_buffers(kernel);
   // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
   rewrite_exprs(kernel.body, [](const Expr& expr) {

@@ -37,8 +37,7 @@ struct Uses {
 
 int64_t registers_of(const Names& names, const Kernel& kernel) {
   int64_t bytes = 0;
-  for (const std::string& name : names)
-    bytes += kernel.buffer(name).elements() * size_in_bytes(kernel.buffer(name).dtype());
+  for (const std::string& name : names) bytes += kernel.buffer(name).dense_bytes();
   return bytes / 4;
 }
 

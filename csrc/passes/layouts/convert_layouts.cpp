@@ -42,10 +42,9 @@ Block conversion(Kernel& kernel, const Buffer& from, const Buffer& to, const Tar
     return {std::move(renumber)};
   }
   const int64_t most_bytes = target.shared_bytes / 4;
-  const int64_t pieces = ceil_div(from.elements() * size_in_bytes(from.dtype()), most_bytes);
+  const int64_t pieces = ceil_div(from.dense_bytes(), most_bytes);
   if (pieces > 1) return exchange_in_pieces(kernel, from, to, ceil_div(from.shape()[0], pieces));
-  const Region shared =
-      kernel.add_buffer(from.name + "_exchange", Space::Shared, from.dtype(), from.shape()).whole();
+  const Region shared = kernel.add_buffer_like(from.whole(), "_exchange", Space::Shared).whole();
   return {{Copy{from.whole(), shared}}, {Copy{shared, to.whole()}}};
 }
 
@@ -121,9 +120,7 @@ Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
     settle(gemm->b, layouts.b, true, false);
     settle(gemm->c, layouts.c, !gemm->clear, true);
   }
-  before.push_back(std::move(stmt));
-  append(before, std::move(after));
-  return before;
+  return joined({before, {stmt}, after});
 }
 
 }  // namespace

@@ -115,48 +115,37 @@ struct Score {
   int64_t conflicts = 0;  ///< In one access of each kind.
 };
 
-class Scorer {
- public:
-  Scorer(const Layout& plain, const Buffer& tile, const std::vector<Traffic>& traffic,
-         const Target& target)
-      : tile_(tile), traffic_(traffic), target_(target) {
-    for (const Traffic& each : traffic) offsets_.push_back(lane_offsets(plain, each, target.lanes));
+/// `plain_offsets` has the `lane_offsets` of each copy.
+Score score_of(const Layout& swizzled, const Buffer& tile, const std::vector<Traffic>& traffic,
+               const std::vector<std::vector<int64_t>>& plain_offsets, const Target& target) {
+  const int element = size_in_bytes(tile.dtype());
+  Score total;
+  for (size_t i = 0; i < traffic.size(); ++i) {
+    const Traffic& each = traffic[i];
+    const Layout& fragment = *each.fragment->layout;
+    const int64_t width =
+        held_by_thread(shared_run(swizzled, tile.dtype(), each.region), fragment).width;
+    const int bytes = static_cast<int>(width) * element;
+    std::vector<int64_t> offsets = plain_offsets[i];
+    for (int64_t& offset : offsets) offset = swizzled.swizzle().apply(offset) * element;
+    const LaneGroups groups = target.lane_groups(bytes, each.is_read);
+    const int passes = bank_passes(offsets, bytes, groups, target.banks);
+    // One more for issuing it, so that of two equal costs the wider access wins.
+    total.passes += (passes + 1) * fragment.size(Axis::Register) / width * each.weight;
+    total.conflicts += passes - static_cast<int64_t>(groups.size());
   }
-
-  [[nodiscard]] Score score(const Layout& swizzled) const {
-    const int element = size_in_bytes(tile_.dtype());
-    Score total;
-    for (size_t i = 0; i < traffic_.size(); ++i) {
-      const Traffic& each = traffic_[i];
-      const Layout& fragment = *each.fragment->layout;
-      const int64_t width =
-          held_by_thread(shared_run(swizzled, tile_.dtype(), each.region), fragment).width;
-      const int bytes = static_cast<int>(width) * element;
-      std::vector<int64_t> offsets = offsets_[i];
-      for (int64_t& offset : offsets) offset = swizzled.swizzle().apply(offset) * element;
-      const LaneGroups groups = target_.lane_groups(bytes, each.is_read);
-      const int passes = bank_passes(offsets, bytes, groups, target_.banks);
-      // One more for issuing it, so that of two equal costs the wider access wins.
-      total.passes += (passes + 1) * fragment.size(Axis::Register) / width * each.weight;
-      total.conflicts += passes - static_cast<int64_t>(groups.size());
-    }
-    return total;
-  }
-
- private:
-  const Buffer& tile_;
-  const std::vector<Traffic>& traffic_;
-  const Target& target_;
-  std::vector<std::vector<int64_t>> offsets_;
-};
+  return total;
+}
 
 void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, Context& context) {
   Score best;
   for (const Layout& plain : unswizzled_candidates(tile, traffic)) {
-    const Scorer scorer(plain, tile, traffic, context.target);
+    std::vector<std::vector<int64_t>> offsets;
+    for (const Traffic& each : traffic)
+      offsets.push_back(lane_offsets(plain, each, context.target.lanes));
     for (const Swizzle& swizzle : swizzle_candidates(tile, context.target)) {
       const Layout layout = plain.with_swizzle(swizzle);
-      const Score score = scorer.score(layout);
+      const Score score = score_of(layout, tile, traffic, offsets, context.target);
       if (tile.layout && score.passes >= best.passes) continue;
       tile.layout = layout;
       best = score;

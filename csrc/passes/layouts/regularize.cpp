@@ -55,14 +55,10 @@ class Regularizer {
 
   /// Unrolls a loop that loads a tile in pieces, such as pages: later passes expect plain copies.
   Block write_out_pieces(Stmt stmt) {
-    const auto loads_piece = [&](const Stmt& inner) {
-      const auto* copy = inner.as<Copy>();
-      return copy != nullptr && kernel_.space(copy->source) == Space::Global &&
-             kernel_.space(copy->target) == Space::Shared;
-    };
     const auto* loop = stmt.as<For>();
     if (loop == nullptr || loop->kind != For::Kind::Unrolled || !loop->start.constant() ||
-        !loop->end.constant() || loop->body.empty() || !loads_piece(loop->body.back()) ||
+        !loop->end.constant() || loop->body.empty() ||
+        !kernel_.copy_between(loop->body.back(), Space::Global, Space::Shared) ||
         !std::all_of(loop->body.begin(), loop->body.end() - 1,
                      [](const Stmt& inner) { return inner.as<Let>() != nullptr; })) {
       return {std::move(stmt)};
@@ -84,17 +80,14 @@ class Regularizer {
 
   /// A slice that moves between fragments crosses threads, so it alone goes through shared memory.
   Block split_slice_copy(Stmt stmt) {
-    const auto* copy = stmt.as<Copy>();
-    if (copy == nullptr || kernel_.space(copy->source) != Space::Fragment ||
-        kernel_.space(copy->target) != Space::Fragment || copy->source.shape().empty())
-      return {std::move(stmt)};
+    const Copy* copy = kernel_.copy_between(stmt, Space::Fragment, Space::Fragment);
+    if (copy == nullptr || copy->source.shape().empty()) return {std::move(stmt)};
     const Buffer& from = kernel_.buffer(copy->source.buffer);
     const Buffer& to = kernel_.buffer(copy->target.buffer);
-    const std::vector<int64_t> shape = copy->source.shape();
-    const int64_t moved = product(shape);
+    const int64_t moved = product(copy->source.shape());
     const bool stays = copy->source.ranges == copy->target.ranges && from.sizes == to.sizes;
     if (stays || moved == std::max(from.elements(), to.elements())) return {std::move(stmt)};
-    Buffer& slice = kernel_.add_buffer(from.name + "_slice", Space::Shared, from.dtype(), shape);
+    Buffer& slice = kernel_.add_buffer_like(copy->source, "_slice", Space::Shared);
     slice.transient = true;
     Copy onward = *copy;
     onward.source = slice.whole();
@@ -117,14 +110,9 @@ class Regularizer {
     if (auto* gemm = stmt.as<Gemm>()) {
       for (Region* operand : {&gemm->a, &gemm->b}) {
         if (operand->buffer != gemm->c.buffer) continue;
-        const Copy aside{*operand, kernel_
-                                       .add_buffer(operand->buffer + "_before", Space::Shared,
-                                                   kernel_.dtype(*operand), operand->shape())
-                                       .whole()};
-        *operand = aside.target;
-        Block staged = stage_operands(std::move(stmt));
-        staged.insert(staged.begin(), {aside});
-        return staged;
+        const Region aside = kernel_.add_buffer_like(*operand, "_before", Space::Shared).whole();
+        const Stmt copy{Copy{std::exchange(*operand, aside), aside}};
+        return joined({{copy}, stage_operands(std::move(stmt))});
       }
       const DType sum = accumulator_for(kernel_.dtype(gemm->a));
       if (!is_whole_fragment(gemm->c) || kernel_.dtype(gemm->c) != sum)
@@ -180,9 +168,7 @@ class Regularizer {
                     "` goes through shared memory: its indices are irregular");
       spill(stmt, name, kernel_, before, after);
     }
-    before.push_back(std::move(stmt));
-    append(before, std::move(after));
-    return before;
+    return joined({before, {stmt}, after});
   }
 
   Kernel& kernel_;

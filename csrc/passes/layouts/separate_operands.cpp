@@ -73,8 +73,7 @@ void separate(Kernel& kernel, const Buffer& tile, Context& context) {
   }
 
   Buffer& second =
-      kernel.add_buffer(tile.name + "_transposed", held ? Space::Fragment : Space::Shared,
-                        tile.dtype(), tile.shape());
+      kernel.add_buffer_like(tile.whole(), "_transposed", held ? Space::Fragment : Space::Shared);
   second.location = tile.location;
   for (const Use& use : uses) {
     use.operand->buffer = second.name;

@@ -48,11 +48,10 @@ Block stage(Kernel& kernel, Copy copy, const Target& target) {
 }  // namespace
 
 void stage_copies(Kernel& kernel, Context& context) {
-  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+  replace_all<Copy>(kernel.body, [&](Stmt stmt) -> Block {
     const auto* copy = stmt.as<Copy>();
-    if (copy == nullptr || kernel.space(copy->source) == Space::Fragment ||
-        kernel.space(copy->target) == Space::Fragment ||
-        kernel.buffer(copy->target.buffer).ring > 0) {
+    if (kernel.space(copy->source) == Space::Fragment ||
+        kernel.space(copy->target) == Space::Fragment || kernel.fills_ring(stmt)) {
       return {std::move(stmt)};
     }
     return stage(kernel, *copy, context.target);

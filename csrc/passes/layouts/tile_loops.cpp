@@ -7,10 +7,6 @@ namespace {
 
 constexpr int64_t kMostUnrolled = 256;
 
-Expr element(const Kernel& kernel, const Region& region, const Exprs& at) {
-  return load(region.buffer, kernel.dtype(region), region.indices(at));
-}
-
 Expr is_before_ends(const Region& region, const Exprs& at) {
   const Exprs indices = region.indices(at);
   Expr holds = boolean(true);
@@ -21,6 +17,10 @@ Expr is_before_ends(const Region& region, const Exprs& at) {
 }
 
 }  // namespace
+
+Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within) {
+  return load(region.buffer, kernel.dtype(region), region.indices(within));
+}
 
 Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
                const std::function<Block(const Exprs&)>& body) {
@@ -43,7 +43,7 @@ Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
 
 Stmt loop_of(Kernel& kernel, const Copy& copy, Spread spread) {
   return loop_over(kernel, copy.target.shape(), spread, [&](const Exprs& at) {
-    const Expr value = select(is_before_ends(copy.source, at), element(kernel, copy.source, at),
+    const Expr value = select(is_before_ends(copy.source, at), element_of(kernel, copy.source, at),
                               zero(kernel.dtype(copy.source)));
     return when(is_before_ends(copy.target, at),
                 {{Store{copy.target.buffer, copy.target.indices(at),
@@ -64,11 +64,12 @@ Stmt loop_of(Kernel& kernel, const Gemm& gemm) {
     const auto operand = [&](const Region& region, int k_dimension, const Expr& other) {
       Exprs index{other, other};
       index[k_dimension] = loop.variable();
-      return cast(element(kernel, region, index), type);
+      return cast(element_of(kernel, region, index), type);
     };
     const Expr product =
         operand(gemm.a, gemm.k_of_a(), at[0]) * operand(gemm.b, gemm.k_of_b(), at[1]);
-    loop.body = {{Store{gemm.c.buffer, gemm.c.indices(at), element(kernel, gemm.c, at) + product}}};
+    loop.body = {
+        {Store{gemm.c.buffer, gemm.c.indices(at), element_of(kernel, gemm.c, at) + product}}};
     Block block =
         when(boolean(gemm.clear), {{Store{gemm.c.buffer, gemm.c.indices(at), zero(type)}}});
     block.push_back({std::move(loop)});

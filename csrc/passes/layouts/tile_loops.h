@@ -10,6 +10,8 @@ namespace tlt {
 /// Whether each thread runs all of a loop, or the threads share it.
 enum class Spread : uint8_t { Serial, Parallel };
 
+Expr element_of(const Kernel& kernel, const Region& region, const Exprs& within);
+
 Stmt loop_over(Kernel& kernel, const std::vector<int64_t>& shape, Spread spread,
                const std::function<Block(const Exprs&)>& body);
 

@@ -22,8 +22,7 @@ struct Reach {
 int64_t irregular_bytes(const Stmt& stmt, const Kernel& kernel) {
   int64_t bytes = 0;
   for (const auto& [name, use] : fragment_uses(*stmt.as<Parallel>(), kernel)) {
-    const Buffer& fragment = kernel.buffer(name);
-    if (!use.dimensions) bytes += fragment.elements() * size_in_bytes(fragment.dtype());
+    if (!use.dimensions) bytes += kernel.buffer(name).dense_bytes();
   }
   return bytes;
 }

@@ -22,16 +22,6 @@ Layout with_warps(const Layout& layout, int64_t lanes) {
   return Layout(std::move(dimensions), layout.swizzle());
 }
 
-Digits digits_on(Axis axis, const Layout& layout) {
-  Digits digits;
-  for (int i = 0; i < layout.rank(); ++i) {
-    std::ranges::copy_if(layout.digits(i), std::back_inserter(digits),
-                         [&](const Digit& digit) { return digit.axis == axis; });
-  }
-  std::ranges::sort(digits, {}, &Digit::stride);
-  return digits;
-}
-
 /// Whether each digit's stride passes a test against the span of those below it.
 bool all_strides(Axis axis, const Layout& layout, bool (*fits)(int64_t stride, int64_t span)) {
   int64_t span = 1;

@@ -178,7 +178,7 @@ class Reader {
     const Space space = is_private || from.space == Space::Local ? Space::Local
                         : from.space == Space::Fragment          ? Space::Shared
                                                                  : Space::Fragment;
-    Buffer& aside = kernel_.add_buffer(from.name + "_before", space, from.dtype(), source.shape());
+    Buffer& aside = kernel_.add_buffer_like(source, "_before", space);
     require(!is_gpu || aside.elements() <= kMostElements / (space == Space::Local ? 64 : 1),
             stmt.location, "`", from.name, "` may overlap `", to.name, "`, and its ",
             aside.elements(),

@@ -15,8 +15,7 @@ constexpr int64_t kLargeBytes = 4096;
 bool reads_fixed_element(const Expr& expr, const Kernel& kernel) {
   if (expr->op != Op::Load) return false;
   const Buffer& buffer = kernel.buffer(expr->name);
-  return buffer.space == Space::Fragment &&
-         buffer.elements() * size_in_bytes(buffer.dtype()) >= kLargeBytes &&
+  return buffer.space == Space::Fragment && buffer.dense_bytes() >= kLargeBytes &&
          std::ranges::all_of(expr->operands,
                              [](const Expr& index) { return index->op == Op::Integer; });
 }
@@ -30,9 +29,8 @@ void share_fixed_elements(Block& block, Kernel& kernel) {
       if (!reads_fixed_element(expr, kernel)) return expr;
       Buffer& cell = kernel.add_buffer(expr->name + "_element", Space::Shared, expr->type, {1});
       cell.transient = true;
-      Stmt copy{Parallel{{{kernel.fresh_name("e"), 1}}, {{Store{cell.name, {0}, expr}}}}};
-      copy.location = stmt.location;
-      result.push_back(std::move(copy));
+      result.push_back({Parallel{{{kernel.fresh_name("e"), 1}}, {{Store{cell.name, {0}, expr}}}},
+                        stmt.location});
       return load(cell.name, expr->type, {0});
     };
     if (stmt.as<Parallel>() == nullptr) {
@@ -66,8 +64,7 @@ bool share_scalar_fragments(const Block& block, Kernel& kernel, Context& context
 
 void spill(Stmt& stmt, const std::string& fragment, Kernel& kernel, Block& before, Block& after) {
   const Buffer& held = kernel.buffer(fragment);
-  const Buffer& shared =
-      kernel.add_buffer(fragment + "_spill", Space::Shared, held.dtype(), held.shape());
+  const Buffer& shared = kernel.add_buffer_like(held.whole(), "_spill", Space::Shared);
   before.push_back({Copy{held.whole(), shared.whole()}});
   if (effects_of(stmt).writes.contains(fragment))
     after.push_back({Copy{shared.whole(), held.whole()}});

@@ -31,8 +31,7 @@ Block guarded(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel)
   const auto passes = [&](const Exprs& at) {
     return less(load(limit.name, limit.dtype(), at), load(top.name, top.dtype(), at));
   };
-  append(block, if_any_in_warp(top, passes, std::move(rare), kernel));
-  return block;
+  return joined({block, if_any_in_warp(top, passes, std::move(rare), kernel)});
 }
 
 /// The same, with a test on the floats' bits. A negative limit or a NaN takes the slow path.
@@ -63,8 +62,7 @@ Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel&
         negation(at_most(as(load(bound.name, DType::Int32, at), DType::Float32), most)));
   };
   rare.insert(rare.begin(), stmt);
-  append(block, if_any_in_warp(bound, may_pass, std::move(rare), kernel));
-  return block;
+  return joined({block, if_any_in_warp(bound, may_pass, std::move(rare), kernel)});
 }
 
 bool writes_memory(const Block& block, const Kernel& kernel) {

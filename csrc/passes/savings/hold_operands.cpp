@@ -22,8 +22,7 @@ int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) 
 
 /// TMA writes only shared memory, so the tile stays, and a copy takes it on to registers.
 void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
-  const Region held =
-      kernel.add_buffer(tile.name + "_held", Space::Fragment, tile.dtype(), tile.shape()).whole();
+  const Region held = kernel.add_buffer_like(tile.whole(), "_held", Space::Fragment).whole();
   update(kernel.body, [&](Stmt& stmt) {
     if (auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->a == tile.whole()) gemm->a = held;
   });
@@ -37,11 +36,8 @@ void hold_operands(Kernel& kernel, Context& context) {
   const bool lands = context.target.tensor_copies;
   for (size_t position = 0; position < kernel.body.size(); ++position) {
     const Stmt& stmt = kernel.body[position];
-    const auto* copy = stmt.as<Copy>();
-    if (copy == nullptr || kernel.space(copy->source) != Space::Global ||
-        kernel.space(copy->target) != Space::Shared) {
-      continue;
-    }
+    const Copy* copy = kernel.copy_between(stmt, Space::Global, Space::Shared);
+    if (copy == nullptr) continue;
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
     int uses = 0;
     for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
