@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "ir/simplify.h"
 #include "ir/visit.h"
 #include "support/arithmetic.h"
 
@@ -17,42 +18,9 @@ struct Value {
 };
 
 std::optional<int64_t> fold(Op op, int64_t a, int64_t b) {
-  switch (op) {
-    case Op::Add:
-      return a + b;
-    case Op::Subtract:
-      return a - b;
-    case Op::Multiply:
-      return a * b;
-    case Op::FloorDivide:
-      return b == 0 ? 0 : floor_div(a, b);
-    case Op::CeilDivide:
-      return b == 0 ? 0 : ceil_div(a, b);
-    case Op::Modulo:
-      return b == 0 ? 0 : floor_mod(a, b);
-    case Op::Min:
-      return std::min(a, b);
-    case Op::Max:
-      return std::max(a, b);
-    case Op::And:
-      return a & b;
-    case Op::Or:
-      return a | b;
-    case Op::Less:
-      return a < b;
-    case Op::LessEqual:
-      return a <= b;
-    case Op::Equal:
-      return a == b;
-    case Op::NotEqual:
-      return a != b;
-    case Op::Not:
-      return a == 0;
-    case Op::Cast:
-      return a;
-    default:
-      return std::nullopt;
-  }
+  if (op == Op::Cast) return a;
+  if (b == 0 && (op == Op::FloorDivide || op == Op::CeilDivide || op == Op::Modulo)) return 0;
+  return op == Op::CeilDivide ? ceil_div(a, b) : fold_integers(op, a, b);
 }
 
 class Tracker {

@@ -17,19 +17,23 @@ bool is_signed_index(DType type) { return type == DType::Int32 || type == DType:
 bool is_literal(const Expr& expr) { return expr->op <= Op::TypeName; }
 
 template <class Number>
-Expr compare(Op op, Number a, Number b) {
+std::optional<int64_t> compare(Op op, Number a, Number b) {
   switch (op) {
     case Op::Less:
-      return boolean(a < b);
+      return a < b;
     case Op::LessEqual:
-      return boolean(a <= b);
+      return a <= b;
     case Op::Equal:
-      return boolean(a == b);
+      return a == b;
     case Op::NotEqual:
-      return boolean(a != b);
+      return a != b;
     default:
-      return {};
+      return std::nullopt;
   }
+}
+
+Expr literal(std::optional<int64_t> value, DType type) {
+  return value ? integer(*value, type) : Expr();
 }
 
 Expr fold_reals(Op op, double a, double b) {
@@ -45,47 +49,7 @@ Expr fold_reals(Op op, double a, double b) {
     case Op::Negate:
       return real(-a);
     default:
-      return compare(op, a, b);
-  }
-}
-
-Expr fold_integers(Op op, DType type, int64_t a, int64_t b) {
-  const auto bits = static_cast<uint64_t>(a);
-  const auto wrap = [&](uint64_t value) { return integer(static_cast<int64_t>(value), type); };
-  const bool shifts = b >= 0 && b < 64;
-  switch (op) {
-    case Op::Add:
-      return wrap(bits + b);
-    case Op::Subtract:
-      return wrap(bits - b);
-    case Op::Multiply:
-      return wrap(bits * b);
-    case Op::FloorDivide:
-      return b > 0 ? integer(floor_div(a, b), type) : Expr();
-    case Op::Modulo:
-      return b > 0 ? integer(floor_mod(a, b), type) : Expr();
-    case Op::ShiftLeft:
-      return shifts ? wrap(bits << b) : Expr();
-    case Op::ShiftRight:
-      return shifts ? integer(a >> b, type) : Expr();
-    case Op::And:
-      return wrap(bits & b);
-    case Op::Or:
-      return wrap(bits | b);
-    case Op::Xor:
-      return wrap(bits ^ b);
-    case Op::Negate:
-      return wrap(-bits);
-    case Op::Not:
-      return boolean(a == 0);
-    case Op::Invert:
-      return type == DType::Bool ? boolean(a == 0) : wrap(~bits);
-    case Op::Min:
-      return integer(std::min(a, b), type);
-    case Op::Max:
-      return integer(std::max(a, b), type);
-    default:
-      return compare(op, a, b);
+      return literal(compare(op, a, b), DType::Bool);
   }
 }
 
@@ -211,8 +175,8 @@ Expr simplify_order(Op op, const Expr& a, const Expr& b) {
     return gap.min >= 0 ? (op == Op::Min ? b : a) : Expr();
   }
   if ((op == Op::Equal || op == Op::NotEqual) && gap.min < 0 && gap.max > 0) return {};
-  Expr at_min = compare<int64_t>(op, gap.min, 0);
-  return at_min == compare<int64_t>(op, gap.max, 0) ? at_min : Expr();
+  const std::optional<int64_t> at_min = compare<int64_t>(op, gap.min, 0);
+  return at_min == compare<int64_t>(op, gap.max, 0) ? literal(at_min, DType::Bool) : Expr();
 }
 
 Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
@@ -249,6 +213,45 @@ Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
 
 }  // namespace
 
+std::optional<int64_t> fold_integers(Op op, int64_t a, int64_t b) {
+  const auto bits = static_cast<uint64_t>(a);
+  const bool shifts = b >= 0 && b < 64;
+  switch (op) {
+    case Op::Add:
+      return bits + b;
+    case Op::Subtract:
+      return bits - b;
+    case Op::Multiply:
+      return bits * b;
+    case Op::FloorDivide:
+      return b > 0 ? std::optional(floor_div(a, b)) : std::nullopt;
+    case Op::Modulo:
+      return b > 0 ? std::optional(floor_mod(a, b)) : std::nullopt;
+    case Op::ShiftLeft:
+      return shifts ? std::optional<int64_t>(bits << b) : std::nullopt;
+    case Op::ShiftRight:
+      return shifts ? std::optional(a >> b) : std::nullopt;
+    case Op::And:
+      return bits & b;
+    case Op::Or:
+      return bits | b;
+    case Op::Xor:
+      return bits ^ b;
+    case Op::Negate:
+      return -bits;
+    case Op::Not:
+      return a == 0;
+    case Op::Invert:
+      return ~bits;
+    case Op::Min:
+      return std::min(a, b);
+    case Op::Max:
+      return std::max(a, b);
+    default:
+      return compare(op, a, b);
+  }
+}
+
 Expr simplify(const Node& node) {
   const Op op = node.op;
   const Expr& a = node.operands.front();
@@ -274,7 +277,8 @@ Expr simplify(const Node& node) {
   if (is_literal(a) && is_literal(b)) {
     if (a->op == Op::Real) return fold_reals(op, a->real, b->real);
     const bool beyond_int64 = a->type == DType::UInt64 && (a->integer < 0 || b->integer < 0);
-    return beyond_int64 ? Expr() : fold_integers(op, node.type, a->integer, b->integer);
+    if (op == Op::Invert && a->type == DType::Bool) return negation(a);
+    return beyond_int64 ? Expr() : literal(fold_integers(op, a->integer, b->integer), node.type);
   }
   if (a->type == DType::Bool) return simplify_logic(op, a, b);
   if (is_signed_index(a->type)) return simplify_signed(op, a, b);
