@@ -2,9 +2,7 @@
 
 #include <utility>
 
-#include "backends/cpu/backend.h"
-#include "backends/cuda/backend.h"
-#include "backends/hip/backend.h"
+#include "analysis/effects.h"
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
@@ -31,6 +29,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.run("order_steps", order_steps);
   pipeline.optimize("hoist_loads", hoist_loads);
   pipeline.optimize("start_sums", start_sums);
+  pipeline.written = effects_of(pipeline.kernel.body).writes;
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:
       return compile_for_cuda(pipeline);

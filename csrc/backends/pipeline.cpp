@@ -2,6 +2,12 @@
 
 #include "analysis/divergence.h"
 #include "ir/printer.h"
+#include "passes/layouts/convert_layouts.h"
+#include "passes/layouts/infer_layouts.h"
+#include "passes/savings/defer_sums.h"
+#include "passes/savings/guard_masks.h"
+#include "passes/savings/guard_maxima.h"
+#include "passes/savings/skip_identities.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -24,6 +30,15 @@ void Pipeline::optimize(const std::string& name, Pass pass) {
 void Pipeline::lower(const std::string& name, Pass pass) {
   level = Level::Thread;
   run(name, pass);
+}
+
+void distribute_fragments(Pipeline& pipeline) {
+  pipeline.run("infer_layouts", infer_layouts);
+  pipeline.run("convert_layouts", convert_layouts);
+  pipeline.optimize("defer_sums", defer_sums);  // After conversions, which would need whole sums.
+  pipeline.optimize("guard_masks", guard_masks);
+  pipeline.optimize("guard_maxima", guard_maxima);
+  pipeline.optimize("skip_identities", skip_identities);
 }
 
 }  // namespace tlt

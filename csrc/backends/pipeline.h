@@ -17,6 +17,8 @@ struct Pipeline {
   /// Whether all warps of a block must reach whatever needs them all. It holds on a GPU, once code
   /// for single threads has become parallel loops.
   bool converges = false;
+  /// What the kernel stores to. It is noted early, since a call's pointers do not say.
+  Names written{};
 
   void run(const std::string& name, Pass pass);
   /// For a pass without which the kernel would only be slower.
@@ -24,5 +26,13 @@ struct Pipeline {
   /// For the pass that leaves the kernel at the thread level.
   void lower(const std::string& name, Pass pass);
 };
+
+/// The passes that both GPUs run to give fragments their layouts, and the savings that need those.
+void distribute_fragments(Pipeline& pipeline);
+
+// Each back end's list of passes, in its backend.cpp.
+KernelPlan compile_for_cpu(Pipeline& pipeline);
+KernelPlan compile_for_cuda(Pipeline& pipeline);
+KernelPlan compile_for_hip(Pipeline& pipeline);
 
 }  // namespace tlt

@@ -1,6 +1,9 @@
 // The places where a kernel can run.
 #pragma once
 
+#include <span>
+#include <string>
+
 #include "target/target.h"
 
 namespace tlt::jit {
@@ -29,5 +32,11 @@ Device flagship_device(const Target& target);
 
 /// Turns the simulator on for this thread, or off with null. Returns the previous setting.
 const Target* exchange_simulated_target(const Target* target);
+
+/// The target named `architecture`. An NVIDIA card also runs the code of earlier ones with its
+/// major number, unless that is for one card alone, as a final "a" says: it gets the latest of
+/// those, or the one that TILELANG_TORCH_CUDA_TARGET names. Null if it runs none.
+const Target* target_for_gpu(const std::string& architecture,
+                             std::span<const Target> targets = all_targets());
 
 }  // namespace tlt::jit

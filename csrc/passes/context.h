@@ -4,6 +4,7 @@
 #include <string>
 
 #include "ir/program.h"
+#include "ir/visit.h"
 #include "support/specialization.h"
 #include "support/text.h"
 #include "target/target.h"

@@ -1,4 +1,4 @@
-#include "jit/gpu_target.h"
+#include "jit/device.h"
 #include "jit/offload.h"
 #include "jit/warming.h"
 #include "python/bindings.h"

@@ -3,7 +3,6 @@
 
 #include "check.h"
 #include "jit/device.h"
-#include "jit/gpu_target.h"
 #include "runtime/launcher.h"
 #include "runtime/library.h"
 #include "runtime/system.h"

@@ -1,8 +1,7 @@
-#include "backends/cpu/backend.h"
-
+// The CPU back end. A block is one task for one thread, so it needs no layout inference and no
+// schedule. docs/cpu.md describes it.
 #include <algorithm>
 
-#include "analysis/effects.h"
 #include "backends/cpu/flatten_grid.h"
 #include "backends/cpu/lower_accesses.h"
 #include "backends/cpu/lower_copies.h"
@@ -14,6 +13,7 @@
 #include "backends/cpu/stage_operands.h"
 #include "backends/cpu/vectorize_loops.h"
 #include "backends/cpu/widen_tiles.h"
+#include "backends/pipeline.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
 #include "passes/savings/guard_masks.h"
@@ -75,9 +75,6 @@ KernelPlan plan_of(const Kernel& kernel, const Names& written, const Target& tar
 }  // namespace
 
 KernelPlan compile_for_cpu(Pipeline& pipeline) {
-  // Asked now, because a routine's pointers do not say which of them it writes.
-  const Names written = effects_of(pipeline.kernel.body).writes;
-
   pipeline.optimize("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
   pipeline.optimize("stage_accesses", cpu::stage_accesses);
   pipeline.optimize("merge_tiles", cpu::merge_tiles);
@@ -92,7 +89,7 @@ KernelPlan compile_for_cpu(Pipeline& pipeline) {
   pipeline.run("flatten_grid", cpu::flatten_grid);
   pipeline.lower("lower_accesses", cpu::lower_accesses);
   pipeline.run("remove_unused", remove_unused);
-  return plan_of(pipeline.kernel, written, pipeline.context.target);
+  return plan_of(pipeline.kernel, pipeline.written, pipeline.context.target);
 }
 
 }  // namespace tlt

@@ -1,6 +1,4 @@
-#include "backends/cuda/backend.h"
-
-#include "analysis/effects.h"
+// The back end for NVIDIA. On Hopper it uses wgmma, TMA and a producer warp where they fit.
 #include "backends/cuda/form_clusters.h"
 #include "backends/cuda/forward_stores.h"
 #include "backends/cuda/insert_fences.h"
@@ -9,21 +7,16 @@
 #include "backends/cuda/share_divisors.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
+#include "backends/pipeline.h"
 #include "emit/gpu_kernel.h"
-#include "passes/layouts/convert_layouts.h"
-#include "passes/layouts/infer_layouts.h"
 #include "passes/layouts/lay_out_shared.h"
 #include "passes/layouts/regularize.h"
 #include "passes/layouts/slice_gemms.h"
 #include "passes/layouts/stage_copies.h"
 #include "passes/placement/order_blocks.h"
 #include "passes/placement/plan_shared.h"
-#include "passes/savings/defer_sums.h"
-#include "passes/savings/guard_masks.h"
-#include "passes/savings/guard_maxima.h"
 #include "passes/savings/hold_operands.h"
 #include "passes/savings/remove_unused.h"
-#include "passes/savings/skip_identities.h"
 #include "schedule/alternate_tiles.h"
 #include "schedule/assign_rings.h"
 #include "schedule/insert_awaits.h"
@@ -43,7 +36,6 @@ void schedule_loops(Kernel& kernel, Context& context) {
 }  // namespace
 
 KernelPlan compile_for_cuda(Pipeline& pipeline) {
-  const Names written = effects_of(pipeline.kernel.body).writes;
   const Options& options = pipeline.context.options;
   const bool has_tma = pipeline.context.target.tensor_copies;
   if (has_tma) pipeline.optimize("forward_stores", forward_stores);
@@ -51,12 +43,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   if (options.holds_operands) pipeline.optimize("hold_operands", hold_operands);
   if (has_tma) pipeline.optimize("assign_rings", assign_rings);
   pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.
-  pipeline.run("infer_layouts", infer_layouts);
-  pipeline.run("convert_layouts", convert_layouts);
-  pipeline.optimize("defer_sums", defer_sums);  // After conversions, which would need whole sums.
-  pipeline.optimize("guard_masks", guard_masks);
-  pipeline.optimize("guard_maxima", guard_maxima);
-  pipeline.optimize("skip_identities", skip_identities);
+  distribute_fragments(pipeline);
   pipeline.optimize("share_divisors", share_divisors);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);   // Now that every access is a copy.
@@ -80,7 +67,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const std::string cluster =
       kernel.cluster > 1 ? cat(" __cluster_dims__(", kernel.cluster, ")") : "";
   KernelPlan plan = emit_gpu_kernel(
-      kernel, written, planned_shared_bytes(kernel),
+      kernel, pipeline.written, planned_shared_bytes(kernel),
       cat("#define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, ",
           options.occupancy, ")", cluster, " void\n",
           embedded_prelude("backends/cuda/prelude/instructions.h"), define_wgmma_wrappers(kernel)),

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/cuda/matrix_loads.h"
-#include "backends/cuda/matrix_stores.h"
+#include "backends/cuda/matrices.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"

@@ -5,7 +5,7 @@
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
-#include "backends/cuda/matrix_stores.h"
+#include "backends/cuda/matrices.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "lowering/lower.h"

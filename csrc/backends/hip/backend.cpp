@@ -1,17 +1,14 @@
-#include "backends/hip/backend.h"
-
+// The back end for AMD's CDNA cards: MFMA, swizzled LDS, and prefetch through registers.
 #include <algorithm>
 #include <utility>
 
-#include "analysis/effects.h"
 #include "backends/hip/interleave.h"
 #include "backends/hip/pin_registers.h"
 #include "backends/hip/round_operands.h"
 #include "backends/hip/slice_epilogue.h"
+#include "backends/pipeline.h"
 #include "emit/gpu_kernel.h"
 #include "lowering/lower.h"
-#include "passes/layouts/convert_layouts.h"
-#include "passes/layouts/infer_layouts.h"
 #include "passes/layouts/lay_out_shared.h"
 #include "passes/layouts/regularize.h"
 #include "passes/layouts/separate_operands.h"
@@ -20,12 +17,8 @@
 #include "passes/layouts/stage_loads.h"
 #include "passes/placement/order_blocks.h"
 #include "passes/placement/plan_shared.h"
-#include "passes/savings/defer_sums.h"
-#include "passes/savings/guard_masks.h"
-#include "passes/savings/guard_maxima.h"
 #include "passes/savings/hold_operands.h"
 #include "passes/savings/remove_unused.h"
-#include "passes/savings/skip_identities.h"
 #include "schedule/insert_barriers.h"
 #include "schedule/policies.h"
 #include "support/embedded.h"
@@ -65,18 +58,12 @@ void lower(Kernel& kernel, Context& context) {
 }  // namespace
 
 KernelPlan compile_for_hip(Pipeline& pipeline) {
-  const Names written = effects_of(pipeline.kernel.body).writes;
   pipeline.run("regularize", regularize);
   pipeline.optimize("separate_operands", separate_operands);
   pipeline.optimize("hold_operands", hold_operands);
   pipeline.optimize("stage_loads", stage_loads);
   pipeline.run("stage_copies", stage_copies);
-  pipeline.run("infer_layouts", infer_layouts);
-  pipeline.run("convert_layouts", convert_layouts);
-  pipeline.optimize("defer_sums", defer_sums);  // After conversions, which would need whole sums.
-  pipeline.optimize("guard_masks", guard_masks);
-  pipeline.optimize("guard_maxima", guard_maxima);
-  pipeline.optimize("skip_identities", skip_identities);
+  distribute_fragments(pipeline);
   pipeline.optimize("round_operands", round_operands);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);  // Now that every access is a copy.
@@ -92,7 +79,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
 
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
   return emit_gpu_kernel(
-      pipeline.kernel, written, shared_bytes,
+      pipeline.kernel, pipeline.written, shared_bytes,
       cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
           ";\nconstexpr int kWavesPerSimd = ", pipeline.context.options.waves_per_simd, ";\n",
           embedded_prelude("backends/hip/prelude/instructions.h")),

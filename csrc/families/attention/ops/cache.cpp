@@ -2,7 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include "families/attention/append.h"
-#include "families/attention/ops/options.h"
+#include "families/attention/ops/inputs.h"
 #include "ops/destination.h"
 #include "support/error.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "families/attention/ops/options.h"
 #include "support/error.h"
 
 namespace tlt::ops {

@@ -72,4 +72,10 @@ TensorArgument layout_like(const TensorArgument& model, int64_t columns);
 
 inline bool needs_seed(double dropout_p) { return dropout_p > 0 && dropout_p < 1; }
 
+/// Requires the operands of plain attention. Throws a UserError, as `AttentionInputs` does.
+void add_options(const AttentionOptions& options, const Input& q, jit::AttentionOperands& operands);
+
+/// The slots that a sequence can have in k and v.
+int64_t capacity_of(const jit::AttentionOperands& operands);
+
 }  // namespace tlt::ops

@@ -1,8 +1,8 @@
-#include "families/attention/ops/options.h"
-
+// Checking what a language model adds to plain attention.
 #include <algorithm>
 #include <cfloat>
 
+#include "families/attention/ops/inputs.h"
 #include "support/error.h"
 
 namespace tlt::ops {

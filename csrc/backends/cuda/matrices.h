@@ -1,4 +1,6 @@
-// stmatrix: a warp stores 16 x 16 elements of an accumulator to shared memory in one instruction.
+// stmatrix and ldmatrix. In one instruction a warp stores 16 x 16 elements of an accumulator to
+// shared memory, or loads up to four matrices of 8 rows of 16 bytes, which it can transpose if
+// their elements have 16 bits.
 #pragma once
 
 #include <optional>
@@ -19,5 +21,8 @@ Exprs matrix_row(const Expr& lane);
 
 /// A copy from an accumulator to the rows of a 16-bit shared tile, or nothing for any other copy.
 std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads);
+
+/// A copy from a shared tile to the operand of an mma.sync, or nothing for any other copy.
+std::optional<Block> lower_matrix_load(const Copy& copy, Threads& threads);
 
 }  // namespace tlt
