@@ -29,7 +29,7 @@ bool may_share_bytes(const TensorArgument& a, const TensorArgument& b) {
   const auto bytes_of_b = static_cast<int64_t>(runtime::bytes_spanned(b));
   if (bytes_of_a == 0 || bytes_of_b == 0 || gap >= bytes_of_a || -gap >= bytes_of_b) return false;
   // Both may repeat with one of the strides, and keep to different parts of each repetition.
-  return std::ranges::none_of(std::span(a.strides).first(a.rank), [&](int64_t stride) {
+  return std::ranges::none_of(a.used_strides(), [&](int64_t stride) {
     const int64_t period = stride * size_in_bytes(a.dtype);
     if (period == 0) return false;
     const int64_t start = floor_mod(gap, period);
@@ -38,12 +38,9 @@ bool may_share_bytes(const TensorArgument& a, const TensorArgument& b) {
 }
 
 bool are_same_view(const TensorArgument& a, const TensorArgument& b) {
-  const auto shape_of = [](const TensorArgument& tensor, const auto& numbers) {
-    return std::span(numbers).first(tensor.rank);
-  };
   return a.data == b.data && a.dtype == b.dtype &&
-         std::ranges::equal(shape_of(a, a.sizes), shape_of(b, b.sizes)) &&
-         std::ranges::equal(shape_of(a, a.strides), shape_of(b, b.strides));
+         std::ranges::equal(a.used_sizes(), b.used_sizes()) &&
+         std::ranges::equal(a.used_strides(), b.used_strides());
 }
 
 void note_overlaps(std::span<const TensorArgument> tensors, const std::bitset<kMaxTensors>& written,

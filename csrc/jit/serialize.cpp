@@ -9,17 +9,22 @@
 namespace tlt::jit {
 namespace {
 
-template <class T, class Expected>
-concept Is = std::is_same_v<std::remove_const_t<T>, Expected>;
+template <class T, class... Expected>
+concept Is = (std::is_same_v<std::remove_const_t<T>, Expected> || ...);
 
 template <class T>
 concept Resizable = requires(std::remove_const_t<T> items) { items.resize(0); };
 
 // The fields of each structure. One that gains a field stops compiling until it is listed here.
 
-auto fields(Is<Formula::Step> auto& step) {
-  auto& [kind, value, dimension] = step;
-  return std::tie(kind, value, dimension);
+auto fields(Is<runtime::Binary, Build> auto& pair) {
+  auto& [first, second] = pair;
+  return std::tie(first, second);
+}
+
+auto fields(Is<Formula::Step, Source, ProgramPlan> auto& triple) {
+  auto& [first, second, third] = triple;
+  return std::tie(first, second, third);
 }
 auto fields(Is<Formula> auto& formula) {
   auto& [steps] = formula;
@@ -33,25 +38,9 @@ auto fields(Is<ParameterPlan> auto& parameter) {
   auto& [kind, dtype, index, written, value, map] = parameter;
   return std::tie(kind, dtype, index, written, value, map);
 }
-auto fields(Is<Source> auto& source) {
-  auto& [types, instructions, body] = source;
-  return std::tie(types, instructions, body);
-}
 auto fields(Is<KernelPlan> auto& kernel) {
   auto& [name, source, parameters, blocks, threads, shared_bytes, cluster, occupancy] = kernel;
   return std::tie(name, source, parameters, blocks, threads, shared_bytes, cluster, occupancy);
-}
-auto fields(Is<ProgramPlan> auto& plan) {
-  auto& [target, kernels, report] = plan;
-  return std::tie(target, kernels, report);
-}
-auto fields(Is<runtime::Binary> auto& binary) {
-  auto& [code, log] = binary;
-  return std::tie(code, log);
-}
-auto fields(Is<Build> auto& build) {
-  auto& [plan, binaries] = build;
-  return std::tie(plan, binaries);
 }
 
 template <class T>

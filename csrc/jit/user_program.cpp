@@ -20,20 +20,6 @@
 namespace tlt::jit {
 namespace {
 
-/// Prints as Python does, such as "(8,)".
-template <class Items>
-std::string tuple_text(const Items& items) {
-  return cat("(", join(items), std::size(items) == 1 ? ",)" : ")");
-}
-
-std::string sizes_text(const TensorArgument& tensor) {
-  return tuple_text(std::span(tensor.sizes).first(tensor.rank));
-}
-
-std::string strides_text(const TensorArgument& tensor) {
-  return tuple_text(std::span(tensor.strides).first(tensor.rank));
-}
-
 int64_t count_mentions(const Signature& signature, const std::string& symbol) {
   const auto mentions = [&](const Expr& expr) { return names_in(expr).contains(symbol); };
   int64_t count = 0;
@@ -88,13 +74,6 @@ TensorClass classify_as(const UserProgram::Tensor& declared, TensorArgument& ten
   }
   tensor = rewritten;
   return found;
-}
-
-bool fits(int64_t value, DType type) {
-  const int bits = 8 * size_in_bytes(type);
-  if (bits == 64) return true;
-  const int64_t lowest = is_unsigned(type) ? 0 : -(int64_t{1} << (bits - 1));
-  return value >= lowest && value < lowest + (int64_t{1} << bits);
 }
 
 std::string percent_decoded(std::string_view text) {
@@ -197,27 +176,26 @@ void UserProgram::add_scalars(Call& call, std::span<const int64_t> integers,
 
 void UserProgram::check_shape(const Tensor& declared, const TensorArgument& tensor,
                               const Arguments& arguments) const {
-  if (std::cmp_not_equal(tensor.rank, declared.dimensions.size())) {
-    fail(name_, ": ", declared.name, " has shape ", sizes_text(tensor), ", but is declared as ",
-         declared.shape_text, ". Give it ", declared.dimensions.size(), " dimensions.");
-  }
+  const auto refuse = [&](const auto&... remedy) {
+    fail(name_, ": ", declared.name, " has shape ", tuple_text(tensor.used_sizes()),
+         ", but is declared as ", declared.shape_text, ". Give ", remedy...);
+  };
+  if (std::cmp_not_equal(tensor.rank, declared.dimensions.size()))
+    refuse("it ", declared.dimensions.size(), " dimensions.");
   for (int i = 0; i < tensor.rank; ++i) {
     const int64_t size = declared.dimensions[i].size.evaluate(arguments);
-    if (size == tensor.sizes[i]) continue;
-    fail(name_, ": ", declared.name, " has shape ", sizes_text(tensor), ", but is declared as ",
-         declared.shape_text, ". Give dimension ", i, " the size ", size, ".");
+    if (size != tensor.sizes[i]) refuse("dimension ", i, " the size ", size, ".");
   }
 }
 
 /// A stride that nothing steps over takes its declared value, and any other must have it.
 void UserProgram::settle_strides(const Tensor& declared, TensorArgument& tensor,
                                  const Arguments& arguments) const {
-  const bool is_empty = std::ranges::count(std::span(tensor.sizes).first(tensor.rank), 0) > 0;
   for (int i = 0; i < tensor.rank; ++i) {
     const int64_t stride = declared.dimensions[i].stride.evaluate(arguments);
-    if (stride != tensor.strides[i] && tensor.sizes[i] > 1 && !is_empty) {
-      fail(name_, ": ", declared.name, " has strides ", strides_text(tensor), ", but dimension ", i,
-           " is declared with the stride ", stride, ". Pass ", declared.name,
+    if (stride != tensor.strides[i] && tensor.sizes[i] > 1 && !tensor.is_empty()) {
+      fail(name_, ": ", declared.name, " has strides ", tuple_text(tensor.used_strides()),
+           ", but dimension ", i, " is declared with the stride ", stride, ". Pass ", declared.name,
            ".contiguous() for a T.Tensor, or declare its strides with T.StridedTensor.");
     }
     tensor.strides[i] = stride;

@@ -87,9 +87,7 @@ void fill_with_nan(const Tensor& tensor, const TensorArgument& layout) {
 
 std::string to_text(const Place& place) { return place.is_gpu ? cat("cuda:", place.index) : "cpu"; }
 
-std::string to_text(const Shape& shape) {
-  return cat("(", join(shape.sizes), shape.sizes.size() == 1 ? ",)" : ")");
-}
+std::string to_text(const Shape& shape) { return tuple_text(shape.sizes); }
 
 Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
              std::initializer_list<DType> dtypes)
@@ -132,8 +130,12 @@ void set_contiguous_strides(TensorArgument& tensor) {
   }
 }
 
-bool is_empty(const TensorArgument& tensor) {
-  return std::ranges::count(std::span(tensor.sizes).first(tensor.rank), 0) > 0;
+std::string take_string(StringHandle handle) {
+  const char* characters = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+  std::string text = characters;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
 }
 
 Tensor allocate(TensorArgument& layout, const Place& place) {
@@ -149,7 +151,7 @@ Tensor allocate(TensorArgument& layout, const Place& place) {
     // Libraries that retry with a smaller batch look for PyTorch's first sentence.
     throw_out_of_memory(cat(place.is_gpu ? "CUDA" : "CPU", " out of memory. There is no room on ",
                             place, " for a ", layout.dtype, " tensor of shape ",
-                            Shape{std::span(layout.sizes).first(layout.rank)},
+                            Shape{layout.used_sizes()},
                             ", or the device has failed. Free some memory, or split the call."));
   }
   Tensor tensor(handle);

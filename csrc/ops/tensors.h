@@ -39,17 +39,18 @@ struct Input : TensorArgument {
   void require_same_place_as(const Input& other) const;
   void require_same_kind_as(const Input& other) const;
 
-  [[nodiscard]] Shape shape() const { return {std::span(sizes).first(rank)}; }
+  [[nodiscard]] Shape shape() const { return {used_sizes()}; }
 
   const char* operator_name;
   const char* name;
   Place place;
 };
 
+/// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
+std::string take_string(StringHandle handle);
+
 /// Sets the strides that pack a tensor densely, with the last dimension innermost.
 void set_contiguous_strides(TensorArgument& tensor);
-
-bool is_empty(const TensorArgument& tensor);
 
 /// An uninitialised tensor with the dtype, sizes and strides of `layout`, whose data this sets.
 /// While this thread warms, it holds NaN.

@@ -15,15 +15,6 @@
 namespace tlt::ops {
 namespace {
 
-/// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
-std::string take_string(StringHandle handle) {
-  const char* characters = nullptr;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
-  std::string text = characters;
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  return text;
-}
-
 /// Copies all that a tensor spans, so that its strides stay, and points `argument` at the copy.
 Tensor copy_of(const Tensor& tensor, TensorArgument& argument, const Place& place) {
   const auto bytes = static_cast<int64_t>(runtime::bytes_spanned(argument));

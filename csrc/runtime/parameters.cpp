@@ -9,13 +9,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-bool fits(int64_t value, DType type) {
-  const int bits = 8 * size_in_bytes(type);
-  if (bits == 64) return true;
-  const int64_t lowest = is_unsigned(type) ? 0 : -(int64_t{1} << (bits - 1));
-  return value >= lowest && value < lowest + (int64_t{1} << bits);
-}
-
 int64_t integer_value(const KernelPlan& kernel, const ParameterPlan& parameter,
                       const Arguments& arguments) {
   const int64_t value = parameter.value.evaluate(arguments);

@@ -55,8 +55,7 @@ GlobalMemory::GlobalMemory(const KernelPlan& kernel, const Arguments& arguments)
   for (const ParameterPlan& parameter : kernel.parameters) {
     if (parameter.kind != Kind::Pointer && parameter.kind != Kind::TensorMap) continue;
     const TensorArgument& tensor = arguments.tensors[parameter.index];
-    const auto sizes = std::span(tensor.sizes).first(tensor.rank);
-    if (tensor.data == nullptr || std::ranges::count(sizes, 0) > 0) continue;
+    if (tensor.data == nullptr || tensor.is_empty()) continue;
     regions_.emplace_back(parameter.index, tensor, parameter.written);
   }
 }

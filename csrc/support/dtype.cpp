@@ -35,6 +35,13 @@ const Row& row_of(DType type) { return kRows.at(static_cast<size_t>(type)); }
 
 int size_in_bytes(DType type) { return row_of(type).bytes; }
 
+bool fits(int64_t value, DType type) {
+  const int bits = 8 * size_in_bytes(type);
+  if (bits == 64) return true;
+  const int64_t lowest = is_unsigned(type) ? 0 : -(int64_t{1} << (bits - 1));
+  return value >= lowest && value < lowest + (int64_t{1} << bits);
+}
+
 std::string to_text(DType type) { return std::string(row_of(type).name); }
 
 std::string source_name(DType type) { return std::string(row_of(type).source_name); }

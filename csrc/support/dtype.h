@@ -41,6 +41,8 @@ constexpr bool is_unsigned(DType type) {
 }
 
 int size_in_bytes(DType type);
+/// Whether an integer type holds the value. Those of 64 bits take any.
+bool fits(int64_t value, DType type);
 
 /// PyTorch's name for the type, such as "bfloat16".
 std::string to_text(DType type);

@@ -2,6 +2,7 @@
 // A plan is plain data. It serves every call of one shape class, on any card of its target.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
@@ -21,6 +22,12 @@ struct TensorArgument {
   int rank = 0;
   std::array<int64_t, kMaxRank> sizes{};
   std::array<int64_t, kMaxRank> strides{};
+
+  [[nodiscard]] std::span<const int64_t> used_sizes() const { return std::span(sizes).first(rank); }
+  [[nodiscard]] std::span<const int64_t> used_strides() const {
+    return std::span(strides).first(rank);
+  }
+  [[nodiscard]] bool is_empty() const { return std::ranges::count(used_sizes(), 0) > 0; }
 };
 
 /// One scalar of a call; the parameter's type says which field counts.

@@ -40,4 +40,10 @@ std::string join(const Items& items, std::string_view separator = ", ") {
   return join(items, separator, [](const auto& item) { return to_text(item); });
 }
 
+/// Prints as Python does, such as "(8,)".
+template <class Items>
+std::string tuple_text(const Items& items) {
+  return cat("(", join(items), std::size(items) == 1 ? ",)" : ")");
+}
+
 }  // namespace tlt

@@ -41,7 +41,7 @@ jit::CacheUse checked_use(const AttentionInputs& inputs, const OptionalTensor& l
 TensorArgument checked_tokens(const char* name, const Tensor& tensor, int64_t tokens,
                               const Input& q, const Input& cache) {
   for (int dimension = 0; dimension < cache.rank; ++dimension) {
-    require(cache.strides[dimension] != 0 || cache.sizes[dimension] <= 1 || is_empty(cache), kName,
+    require(cache.strides[dimension] != 0 || cache.sizes[dimension] <= 1 || cache.is_empty(), kName,
             ": ", cache.name,
             " is expanded, so appending would write one element twice. Clone it.");
   }
@@ -97,7 +97,7 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
     new_k = checked_tokens("k", *k, -1, inputs.q, inputs.k);
     new_v = checked_tokens("v", *v, new_k.sizes[kLength], inputs.q, inputs.v);
     use.appended = new_k.sizes[kLength];
-    require(use.appended <= capacity_of(step) || is_empty(new_k), kName, ": k has ", use.appended,
+    require(use.appended <= capacity_of(step) || new_k.is_empty(), kName, ": k has ", use.appended,
             " new tokens, and the cache's capacity is ", capacity_of(step), ". Give it more room.");
   }
   use.is_checked = k || inputs.q.sizes[kLength] > kMostDecodedQueries;
@@ -129,7 +129,7 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
     jit::check_cache(step, executor);
   }
   if (rotation && rotation->cosines.sizes[1] > 0) step.q = rotation->turned_q;
-  if (!is_empty(step.sums)) jit::attention_forward(step, executor);
+  if (!step.sums.is_empty()) jit::attention_forward(step, executor);
   return results;
 }
 

@@ -122,7 +122,7 @@ Input checked_input(const Input& q, const char* name, const Tensor& tensor,
   const Input input(q.operator_name, name, tensor, dtypes);
   input.require_same_place_as(q);
   const auto suits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
-  if (!std::ranges::equal(input.shape().sizes, shape, suits)) {
+  if (!std::ranges::equal(input.used_sizes(), shape, suits)) {
     const auto text = [](int64_t wanted) { return wanted < 0 ? "any" : cat(wanted); };
     fail(q.operator_name, ": ", name, " has shape ", input.shape(), ". Give it ", dimensions,
          ", which is (", join(std::span(shape), ", ", text), ") here.");

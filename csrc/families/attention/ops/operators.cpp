@@ -16,7 +16,7 @@ using Results = std::tuple<Tensor, Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 void attend(const AttentionInputs& inputs) {
-  if (is_empty(inputs.operands.sums)) return;
+  if (inputs.operands.sums.is_empty()) return;
   DeviceExecutor executor(inputs.q.place);
   jit::attention_forward(inputs.operands, executor);
 }
@@ -48,8 +48,8 @@ TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
                      const TensorArgument& expected) {
   const Input input(q.operator_name, name, tensor, {expected.dtype});
   input.require_same_place_as(q);
-  const Shape shape{std::span(expected.sizes).first(expected.rank)};
-  require(std::ranges::equal(input.shape().sizes, shape.sizes), q.operator_name, ": ", name,
+  const Shape shape{expected.used_sizes()};
+  require(std::ranges::equal(input.used_sizes(), shape.sizes), q.operator_name, ": ", name,
           " has shape ", input.shape(), ". Give it the forward's, ", shape, ".");
   const bool packed = expected.rank == 4 || input.sizes[2] <= 1 || input.strides[2] == 1;
   require(packed, q.operator_name, ": ", name, " has a stride of ", input.strides[2],
@@ -97,8 +97,8 @@ Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out
     gradients.d_mask->data = d_mask.data;
     set_contiguous_strides(*gradients.d_mask);
   }
-  if (!is_empty(gradients.dq) || !is_empty(gradients.dk) || !is_empty(gradients.dv) ||
-      !is_empty(d_mask)) {
+  if (!gradients.dq.is_empty() || !gradients.dk.is_empty() || !gradients.dv.is_empty() ||
+      !d_mask.is_empty()) {
     DeviceExecutor executor(place);
     jit::attention_backward(operands, gradients, executor);
   }

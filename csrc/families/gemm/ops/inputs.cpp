@@ -46,9 +46,8 @@ GemmInputs::GemmInputs(const char* operator_name, const Tensor& a, const Tensor&
 void GemmInputs::add_up(const Tensor& up) {
   const Input& input = keep(Name::kUp, "up", up, {});
   const Input& b = *inputs_[Name::kB];
-  require(std::ranges::equal(input.shape().sizes, b.shape().sizes), operator_name_,
-          ": up has shape ", input.shape(), " and b has shape ", b.shape(),
-          ". Give them one shape.");
+  require(std::ranges::equal(input.used_sizes(), b.used_sizes()), operator_name_, ": up has shape ",
+          input.shape(), " and b has shape ", b.shape(), ". Give them one shape.");
 }
 
 void GemmInputs::add(Name name, const char* label, const std::optional<Tensor>& tensor,
@@ -61,9 +60,8 @@ void GemmInputs::add(Name name, const char* label, const std::optional<Tensor>& 
     broadcasts &= size == 1 || size == size_from_end(layout_, place);
   }
   require(broadcasts, operator_name_, ": ", label, " has shape ", input.shape(),
-          " and the product has shape ", Shape{std::span(layout_.sizes).first(layout_.rank)},
-          ". Give ", label, " a shape that broadcasts to the product's, such as (",
-          size_from_end(layout_, 1), ",).");
+          " and the product has shape ", Shape{layout_.used_sizes()}, ". Give ", label,
+          " a shape that broadcasts to the product's, such as (", size_from_end(layout_, 1), ",).");
 }
 
 Tensor GemmInputs::add_result(Name name, DType dtype, bool present) {
@@ -75,7 +73,7 @@ Tensor GemmInputs::add_result(Name name, DType dtype, bool present) {
 }
 
 void GemmInputs::launch(const jit::Function* activation, bool fast_sums) {
-  if (is_empty(layout_)) return;
+  if (layout_.is_empty()) return;
   operands_.activation = activation;
   operands_.fast_sums = fast_sums;
   DeviceExecutor executor(a().place);

@@ -14,13 +14,9 @@ using Optional = std::optional<Tensor>;
 using torch::headeronly::ScalarType;
 using enum jit::GemmOperands::Name;
 
-/// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
 const jit::Function* activation_named(std::optional<StringHandle> handle) {
   if (!handle) return nullptr;
-  const char* text = nullptr;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(*handle, &text));
-  const std::string name = text;
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(*handle));
+  const std::string name = take_string(*handle);
   using kernels::activations::kFunctions;
   const auto* const found = std::ranges::find(kFunctions, name, &jit::Function::name);
   require(found != kFunctions.end(), "gemm: activation is '", name, "'. Pass one of ",
