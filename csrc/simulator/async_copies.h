@@ -1,9 +1,9 @@
-// A block's cp.async copies. Each is checked when it is issued, and arrives as late as is legal: in
-// its own thread's wait.
+// Copies that each thread commits in groups: a block's cp.async, or its TMA stores. They move their
+// data as late as is legal, in their own thread's wait.
 #pragma once
 
-#include <array>
 #include <deque>
+#include <functional>
 #include <map>
 
 #include "simulator/shared_memory.h"
@@ -12,21 +12,19 @@ namespace tlt::simulator {
 
 class AsyncCopies {
  public:
-  AsyncCopies(Ordering& ordering, SharedMemory& shared) : ordering_(ordering), shared_(shared) {}
+  explicit AsyncCopies(Ordering& ordering) : ordering_(ordering) {}
 
-  void issue(const Thread& thread, uint32_t address, const void* data, uint32_t bytes);
+  /// Returns the copy's access, for the caller to declare. Its time is the number of its group.
+  Access issue(const Thread& thread, Access::Kind kind, std::function<void()> complete);
   void commit(const Thread& thread) { ++queue_of(thread).committed; }
   void wait(const Thread& thread, int pending);
-
-  /// Throws if a copy has not arrived.
-  void finish() const;
+  /// Throws if a copy is not complete. `what` names it, and `missing` ends the message.
+  void finish(const char* what, const char* missing) const;
 
  private:
   struct Copy {
-    Access access;  // Its time is the number of its group.
-    uint32_t address;
-    uint32_t bytes;
-    std::array<std::byte, kChunkBytes> data;
+    Access access;
+    std::function<void()> complete;
   };
   struct Queue {
     Agent agent = 0;
@@ -37,7 +35,6 @@ class AsyncCopies {
   Queue& queue_of(const Thread& thread);
 
   Ordering& ordering_;
-  SharedMemory& shared_;
   std::map<int, Queue> queues_;  // By thread.
 };
 

@@ -37,7 +37,7 @@ struct Block {
       : threads(scheduler.threads().subspan(static_cast<size_t>(rank) * launch.threads,
                                             launch.threads)),
         shared(launch.shared[rank]),
-        copies(ordering, shared),
+        copies(ordering),
         mbarriers(scheduler, ordering, shared),
         tma(scheduler, ordering, shared, launch.global, mbarriers),
         warpgroups(scheduler, threads, launch.lanes, launch.occupancy) {
@@ -74,9 +74,11 @@ class Cluster final : public Services {
       own_wgmmas().require_idle();
     });
     for (const Block& each : blocks_) {
-      each.copies.finish();
+      each.copies.finish("cp.async",
+                         "has arrived; a copy_async_commit or a copy_async_wait is missing");
       each.mbarriers.finish();
-      each.tma.finish();
+      each.tma.stores.finish(
+          "TMA store", "has read its shared memory; a tma_commit or a tma_wait_read is missing");
       each.warpgroups.finish();
     }
     for (int warp = 0; warp < scheduler_.warps(); ++warp) launch_.banks.tally(warp);
@@ -275,7 +277,10 @@ class Cluster final : public Services {
     const Thread& thread = enter("copy_async", site);
     std::array<std::byte, kChunkBytes> data;
     load_or_zero(data.data(), from, bytes, in_range);
-    block().copies.issue(thread, address, data.data(), bytes);
+    SharedMemory& shared = block().shared;
+    const auto arrive = [=, &shared] { std::memcpy(shared.at(address), data.data(), bytes); };
+    shared.write(block().copies.issue(thread, Access::Kind::AsyncCopy, arrive),
+                 ordering_.past(thread.index), address, bytes);
     launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), false});
   }
 
@@ -326,11 +331,11 @@ class Cluster final : public Services {
     ++launch_.statistics.tensor_copies;
   }
 
-  void tma_commit() override { block().tma.commit(); }
+  void tma_commit() override { block().tma.stores.commit(scheduler_.current()); }
 
   void tma_wait_read(int pending, Site site) override {
     enter("tma_wait_read", site);
-    block().tma.wait_read(pending);
+    block().tma.stores.wait(scheduler_.current(), pending);
   }
 
   // ---- Matrix instructions ----

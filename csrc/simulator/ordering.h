@@ -3,10 +3,11 @@
 // An agent is anything that does things in order, and a stamp is a time on one agent's line:
 //
 //   agent                    its time counts            others learn of it through
-//   a thread                 its releases and fences    a barrier, or an mbarrier that it arrives
-//   on a thread's fenced past   the same                   the same, up to its last fence_async an
-//   mbarrier              phases, with their loads   mbarrier_wait a warp's wgmmas committed groups
-//   wgmma_wait a thread's TMA stores    committed groups           tma_wait_read
+//   a thread                 its releases and fences    a barrier, or its arrival at an mbarrier
+//   a thread's fenced past   the same                   the same, up to its last fence_async
+//   an mbarrier              phases, with their loads   mbarrier_wait
+//   a warp's wgmmas          committed groups           wgmma_wait
+//   a thread's TMA stores    committed groups           tma_wait_read
 //
 // Each thread has a clock: the latest stamp of every agent that it knows to be in its past. Say
 // a wgmma reads a tile with the stamp (warp 0's wgmmas, 3). Lane 0 learns that stamp in wgmma_wait

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "simulator/async_copies.h"
 #include "simulator/global_memory.h"
 #include "simulator/mbarriers.h"
 #include "simulator/tensor_map.h"
@@ -19,7 +20,8 @@ class Tma {
  public:
   Tma(Scheduler& scheduler, Ordering& ordering, SharedMemory& shared, const GlobalMemory& global,
       Mbarriers& mbarriers)
-      : scheduler_(scheduler),
+      : stores(ordering),
+        scheduler_(scheduler),
         ordering_(ordering),
         shared_(shared),
         global_(global),
@@ -27,33 +29,17 @@ class Tma {
 
   void load(const TensorCopy& copy, uint32_t barrier);
   void store(const TensorCopy& copy, bool add);
-  void commit();
-  void wait_read(int pending);
 
-  /// Throws if some store has not read its shared memory.
-  void finish() const;
+  AsyncCopies stores;
 
  private:
-  struct Store {
-    Access access;  // Its time is the number of its group.
-    std::vector<TensorMap::Chunk> chunks;
-    std::optional<Element> added;
-  };
-  struct Queue {
-    Agent agent = 0;
-    uint32_t committed = 0;
-    std::deque<Store> stores;
-  };
-
-  Queue& own_queue();
-  void complete(const Store& store);
+  void complete(const std::vector<TensorMap::Chunk>& chunks, std::optional<Element> added);
 
   Scheduler& scheduler_;
   Ordering& ordering_;
   SharedMemory& shared_;
   const GlobalMemory& global_;
   Mbarriers& mbarriers_;
-  std::map<int, Queue> queues_;  // By thread.
 };
 
 }  // namespace tlt::simulator
