@@ -15,23 +15,6 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-/// Python's name for a type that our kernels do not take.
-std::string python_name(ScalarType type) {
-  if (type == ScalarType::Double) return "float64";
-  if (type == ScalarType::Half) return "float16";
-  if (type == ScalarType::Float) return "float32";
-  if (type == ScalarType::Long) return "int64";
-  if (type == ScalarType::Int) return "int32";
-  if (type == ScalarType::Short) return "int16";
-  if (type == ScalarType::Char) return "int8";
-  if (type == ScalarType::Byte) return "uint8";
-  if (type == ScalarType::ComplexFloat) return "complex64";
-  if (type == ScalarType::ComplexDouble) return "complex128";
-  std::string name = toString(type);
-  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-  return name;
-}
-
 int32_t torch_dtype(DType type) {
   // In the order of DType.
   static constexpr std::array kCodes{aoti_torch_dtype_bool,
@@ -51,6 +34,19 @@ int32_t torch_dtype(DType type) {
   return kCodes.at(static_cast<size_t>(type))();
 }
 
+/// Python's name for any of PyTorch's types. `code` is its number.
+std::string python_name(ScalarType type, int32_t code) {
+  for (int ours = 0; ours <= static_cast<int>(DType::Float32); ++ours) {
+    if (code == torch_dtype(static_cast<DType>(ours))) return to_text(static_cast<DType>(ours));
+  }
+  if (type == ScalarType::Double) return "float64";
+  if (type == ScalarType::ComplexFloat) return "complex64";
+  if (type == ScalarType::ComplexDouble) return "complex128";
+  std::string name = toString(type);
+  for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+  return name;
+}
+
 DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<DType> dtypes) {
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
@@ -60,8 +56,9 @@ DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<D
   std::vector<DType> others = dtypes;
   const DType last = others.back();
   std::erase(others, last);
-  fail(input.operator_name, ": ", input.name, " has dtype ", python_name(tensor.scalar_type()),
-       ". Convert it to ", join(others), others.empty() ? "" : " or ", last, ".");
+  fail(input.operator_name, ": ", input.name, " has dtype ",
+       python_name(tensor.scalar_type(), code), ". Convert it to ", join(others),
+       others.empty() ? "" : " or ", last, ".");
 }
 
 /// Whether this thread only asks which kernels its calls would need.

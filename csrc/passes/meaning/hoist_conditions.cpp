@@ -7,9 +7,9 @@
 namespace tlt {
 
 void hoist_conditions(Kernel& kernel, Context& context) {
-  rewrite(kernel.body, [&](Stmt stmt) -> Block {
+  replace_all<For>(kernel.body, [&](Stmt stmt) -> Block {
     auto* loop = stmt.as<For>();
-    if (loop == nullptr || !loop->condition) return {std::move(stmt)};
+    if (!loop->condition) return {std::move(stmt)};
     if (loop->kind == For::Kind::Pipelined)
       context.note(stmt.location, "declined to overlap this loop's steps: it may end early");
     const std::string flag = kernel.add_buffer("goes_on", Space::Local, DType::Bool, {1}).name;

@@ -15,8 +15,6 @@ constexpr const char* kName = "flash_attn_with_kvcache";
 /// better than the registers that they would take from attention.
 constexpr int64_t kMostDecodedQueries = 16;
 
-enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize };
-
 jit::CacheUse checked_use(const AttentionInputs& inputs, const OptionalTensor& lengths,
                           const OptionalTensor& items, const OptionalTensor& pads) {
   const int64_t batch = inputs.q.sizes[kBatch];

@@ -8,8 +8,6 @@
 namespace tlt::ops {
 namespace {
 
-enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize, kRank };
-
 void check_inputs(const Input& q, const Input& k, const Input& v, const AttentionOptions& options,
                   int64_t largest_head) {
   const int heads_at = options.is_cached ? kLength : kHeads;

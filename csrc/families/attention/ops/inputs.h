@@ -11,6 +11,8 @@ namespace tlt::ops {
 
 inline constexpr int64_t kLargestHead = 512;
 
+enum Dimension : uint8_t { kBatch, kHeads, kLength, kHeadSize, kRank };
+
 using OptionalTensor = std::optional<Tensor>;
 using WindowSize = std::optional<std::vector<int64_t>>;
 

@@ -8,8 +8,6 @@
 namespace tlt::ops {
 namespace {
 
-enum Dimension : uint8_t { kBatch, kHeads, kLength };
-
 constexpr int64_t kSmallestPage = 16;
 
 /// A bound on the right makes the call causal, with its diagonal moved by that much.
