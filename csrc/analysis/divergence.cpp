@@ -1,7 +1,5 @@
 #include "analysis/divergence.h"
 
-#include <algorithm>
-
 #include "analysis/effects.h"
 #include "ir/printer.h"
 #include "support/error.h"

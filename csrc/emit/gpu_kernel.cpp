@@ -5,7 +5,6 @@
 
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
-#include "ir/visit.h"
 #include "support/embedded.h"
 #include "support/text.h"
 

@@ -1,7 +1,6 @@
 // A signed integer expression as a sum of terms: 64 * step + lane - 1.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "ir/expr.h"

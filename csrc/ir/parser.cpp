@@ -4,7 +4,6 @@
 
 #include "ir/expr_parser.h"
 #include "ir/printer.h"
-#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {

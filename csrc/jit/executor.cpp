@@ -1,7 +1,5 @@
 #include "jit/executor.h"
 
-#include <algorithm>
-
 #include "jit/tensor_class.h"
 #include "support/arithmetic.h"
 

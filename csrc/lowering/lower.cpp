@@ -2,9 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
-#include "support/error.h"
-
 namespace tlt {
 namespace {
 

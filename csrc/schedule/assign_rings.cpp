@@ -1,7 +1,6 @@
 #include "schedule/assign_rings.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"

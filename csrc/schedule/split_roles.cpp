@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
 #include "passes/savings/remove_unused.h"
 
 namespace tlt {

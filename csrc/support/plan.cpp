@@ -1,7 +1,5 @@
 #include "support/plan.h"
 
-#include <algorithm>
-
 #include "support/arithmetic.h"
 #include "support/error.h"
 

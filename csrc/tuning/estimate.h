@@ -4,8 +4,6 @@
 // waves, one to a processor, and a last wave costs as much as a full one.
 #pragma once
 
-#include <string>
-
 #include "analysis/workload.h"
 #include "target/target.h"
 #include "tuning/problem.h"

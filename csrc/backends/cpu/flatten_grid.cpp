@@ -1,7 +1,5 @@
 #include "backends/cpu/flatten_grid.h"
 
-#include <utility>
-
 namespace tlt::cpu {
 
 void flatten_grid(Kernel& kernel, Context& context) {

@@ -4,7 +4,6 @@
 
 #include "analysis/bounds.h"
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 

@@ -1,10 +1,7 @@
 #include "backends/cpu/lower_copies.h"
 
-#include <utility>
-
 #include "analysis/bounds.h"
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

@@ -5,7 +5,6 @@
 
 #include "backends/cpu/tiles.h"
 #include "ir/printer.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

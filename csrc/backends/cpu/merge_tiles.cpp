@@ -1,7 +1,6 @@
 #include "backends/cpu/merge_tiles.h"
 
 #include "backends/cpu/copy_lifetime.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

@@ -6,7 +6,6 @@
 
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

@@ -1,9 +1,6 @@
 #include "backends/cpu/stage_operands.h"
 
-#include <utility>
-
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 #include "support/error.h"
 
 namespace tlt::cpu {

@@ -1,13 +1,11 @@
 #include "backends/cpu/vectorize_loops.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "backends/cpu/tiles.h"
-#include "ir/visit.h"
 
 namespace tlt::cpu {
 namespace {

@@ -1,7 +1,5 @@
 #include "backends/cuda/form_clusters.h"
 
-#include <algorithm>
-
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
 #include "passes/placement/order_blocks.h"

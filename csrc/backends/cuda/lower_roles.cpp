@@ -1,6 +1,5 @@
 #include "backends/cuda/lower_roles.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "backends/cuda/matrices.h"
@@ -8,7 +7,6 @@
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
-#include "ir/visit.h"
 #include "lowering/lower.h"
 
 namespace tlt {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "analysis/vectors.h"
-#include "ir/visit.h"
 #include "lowering/lower.h"
 
 namespace tlt {

@@ -11,7 +11,6 @@
 #include <deque>
 #include <map>
 #include <string>
-#include <vector>
 
 #include "lowering/threads.h"
 

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
 #include "lowering/lower.h"
 
 namespace tlt {

@@ -1,9 +1,7 @@
 #include "backends/cuda/wgmma.h"
 
 #include <numeric>
-#include <utility>
 
-#include "ir/visit.h"
 #include "layout/standard.h"
 
 namespace tlt {

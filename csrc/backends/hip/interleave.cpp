@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "ir/visit.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <tuple>
-#include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/vectors.h"
-#include "ir/visit.h"
 #include "passes/layouts/gemm_plans.h"
 #include "support/arithmetic.h"
 

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "analysis/vectors.h"
-#include "ir/visit.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

@@ -1,8 +1,6 @@
 #include "passes/layouts/regularize.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 #include <utility>
 
 #include "analysis/accesses.h"

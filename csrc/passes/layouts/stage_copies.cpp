@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "analysis/vectors.h"
-#include "ir/visit.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

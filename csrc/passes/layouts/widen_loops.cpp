@@ -5,7 +5,6 @@
 
 #include "analysis/accesses.h"
 #include "ir/linear.h"
-#include "ir/visit.h"
 #include "passes/layouts/tile_loops.h"
 
 namespace tlt {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/visit.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

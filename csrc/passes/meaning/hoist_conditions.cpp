@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
-
 namespace tlt {
 
 void hoist_conditions(Kernel& kernel, Context& context) {

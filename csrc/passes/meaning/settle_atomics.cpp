@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
 #include "passes/layouts/tile_loops.h"
 
 namespace tlt {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "analysis/effects.h"
-#include "ir/visit.h"
 
 namespace tlt {
 namespace {

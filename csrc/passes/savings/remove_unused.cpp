@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "ir/visit.h"
-
 namespace tlt {
 namespace {
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "analysis/accesses.h"
-#include "ir/visit.h"
 #include "passes/savings/warp_vote.h"
 
 namespace tlt {
