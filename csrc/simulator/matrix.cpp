@@ -145,7 +145,8 @@ void multiply_fragments(std::span<const Thread> lanes) {
 
 void multiply_add(float* c, const float* a, RightOperand b, int m, int n, int k) {
   // Sixteen rows of two columns at a time: eight vectors, which stay in registers on any host.
-  using Vector = float __attribute__((vector_size(16), aligned(4), may_alias));
+  // The matrices are only aligned as floats. In an `auto`, GCC would forget that.
+  using Vector [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = float;
   const auto element_at = [m](auto* matrix, int row, int column) {
     return matrix + static_cast<ptrdiff_t>(column) * m + row;
   };
@@ -153,7 +154,7 @@ void multiply_add(float* c, const float* a, RightOperand b, int m, int n, int k)
     for (int column = 0; column < n; column += 2) {
       Vector sums[2][4] = {};  // NOLINT(modernize-avoid-c-arrays): a template drops attributes.
       for (int step = 0; step < k; ++step) {
-        const auto* left = reinterpret_cast<const Vector*>(element_at(a, row, step));
+        const Vector* left = reinterpret_cast<const Vector*>(element_at(a, row, step));
 #pragma GCC unroll 8
         for (int i = 0; i < 8; ++i) {
           sums[i / 4][i % 4] += left[i % 4] * b.data[step * b.k_step + (column + i / 4) * b.n_step];
