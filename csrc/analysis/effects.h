@@ -7,7 +7,8 @@
 
 namespace tlt {
 
-/// Buffers by name. A partial or conditional write also counts as a write.
+/// Buffers by name. A partial or conditional write also counts as a write. So does an atomic
+/// add, which is not counted as a read, so a buffer that is only written may keep old values.
 struct Effects {
   Names reads;
   Names writes;

@@ -38,13 +38,12 @@ Knob knob_named(std::string_view name, const Problem& problem, const Target& tar
   return knob;
 }
 
-/// Sets what the target has no knob for.
-Configuration completed(Configuration configuration, const Problem& problem, const Target& target) {
+/// Sets what the target has, unless a knob says otherwise.
+Configuration with_defaults(Configuration configuration, const Target& target) {
   if (target.platform == Platform::Hip) {
     configuration.stages = 2;  // One tile in shared memory, and the next in registers.
     configuration.held_operands = 1;
   }
-  problem.program->complete(configuration, problem, target);
   return configuration;
 }
 
@@ -91,7 +90,10 @@ void SearchSpace::offer_for_amd(const std::function<bool(const Configuration&)>&
 std::vector<Configuration> list_configurations(const Problem& problem, const Target& target,
                                                int processors) {
   std::vector<Configuration> all = problem.program->tile_shapes(problem, target);
-  for (Configuration& each : all) each = completed(each, problem, target);
+  for (Configuration& each : all) {
+    each = with_defaults(each, target);
+    problem.program->complete(each, problem, target);
+  }
   for (const Knob& knob : SearchSpace(problem, target, processors).knobs) {
     if (!knob.values) continue;
     std::vector<Configuration> varied;
@@ -116,7 +118,7 @@ Settings settings_of(const Configuration& configuration, const Problem& problem,
 Configuration configuration_from(const Settings& settings, const Problem& problem,
                                  const Target& target) {
   const std::vector<Knob> knobs = SearchSpace(problem, target).knobs;
-  Configuration configuration;
+  Configuration configuration = with_defaults({}, target);
   for (const auto& [name, value] : settings) {
     const auto knob = std::ranges::find(knobs, name, &Knob::name);
     require(knob != knobs.end(), name, " is no knob of ", target.name, " here. It has ",
@@ -135,7 +137,8 @@ Configuration configuration_from(const Settings& settings, const Problem& proble
         knob.values || std::ranges::count(settings, knob.name, &Settings::value_type::first) > 0,
         knob.name, " is missing.");
   }
-  return completed(configuration, problem, target);
+  problem.program->complete(configuration, problem, target);
+  return configuration;
 }
 
 }  // namespace tlt

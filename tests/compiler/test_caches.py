@@ -67,13 +67,13 @@ def training_steps(device):
 @each("card", [("gfx942", 304), ("sm_90a", 132), ("avx2", 16)])
 def test_training_on_changing_shapes_needs_few_programs(card, tmp_path, lacking):
     stand_ins.require_compiler(card[0], lacking)
-    keys = _compiler.Warming(bytes(tmp_path), *card)
+    keys = _compiler.Warming(*card, bytes(tmp_path))
     _compiler.exchange_warming(keys)
     try:
         training_steps("cpu")
     finally:
         _compiler.exchange_warming(None)
-    assert 2 <= len(keys) <= MOST_TRAINING_PROGRAMS
+    assert 2 <= len(keys.programs()) <= MOST_TRAINING_PROGRAMS
 
 
 @on("gpu")

@@ -172,7 +172,7 @@ def scratch_of(tmp_path, monkeypatch, lacking):
             lacking(str(error))
         with tlt.warm(tmp_path, target):
             call()
-        reports = "".join(path.read_text() for path in tmp_path.glob("kernels/*/report"))
+        reports = "".join(path.read_text() for path in tmp_path.glob("kernels-*/*/report"))
         assert "warning" not in reports  # Such as ptxas serialising wgmma.
         return max(map(int, re.findall(r"(\d+) bytes of scratch", reports)))
 

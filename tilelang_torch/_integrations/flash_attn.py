@@ -37,7 +37,7 @@ def flash_attn_func(
     """
     _check_shapes("flash_attn_func", q, k, v, _BATCHED, _BATCHED)
     q, k, v = (autocast.cast(tensor).transpose(1, 2) for tensor in (q, k, v))
-    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    options: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = seeded_forward(
         *(q, k, v, None, dropout_p, causal, softmax_scale, True, _window(window_size)),
         sinks=sinks,
@@ -81,7 +81,7 @@ def flash_attn_varlen_func(
         autocast.cast(tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
         for tensor in (q, k, v)
     )
-    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    options: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = seeded_forward(
         *(q, k, v, None, dropout_p, causal, softmax_scale, True, _window(window_size)),
         cu_seqlens_q=cu_seqlens_q,
@@ -220,7 +220,7 @@ def flash_attn_with_kvcache(
         cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     if torch._C._is_any_autocast_enabled():  # The caches cannot be cast, so the rest follow them.
         q, k, v = (_cast_to(k_cache.dtype, tensor) for tensor in (q, k, v))
-    options = {"softcap": softcap, "alibi_slopes": alibi_slopes}
+    options: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = attention_cache.flash_attn_with_kvcache(
         *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin),
         *(cache_seqlens, cache_batch_idx, cache_leftpad, block_table, softmax_scale, causal),

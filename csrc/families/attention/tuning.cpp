@@ -73,7 +73,7 @@ Shapes mma_backward(const Problem& problem, int columns) {
   return {attention(columns <= 64 ? 64 : 32, 128, 256)};
 }
 
-Shapes register_forward(const Problem& problem, int columns, int lanes) {
+Shapes mfma_forward(const Problem& problem, int columns, int lanes) {
   const int row_bytes = columns * size_in_bytes(problem.dtype);
   if (columns > kMostColumns) return {attention(64, row_bytes <= 1024 ? 32 : 16, 4 * lanes)};
   // Two waves share a SIMD's registers only if a mask and dropout leave room for both.
@@ -84,7 +84,7 @@ Shapes register_forward(const Problem& problem, int columns, int lanes) {
   return {attention(is_light ? 256 : 128, keys, 8 * lanes), small};
 }
 
-Shapes register_backward(const Problem& problem, int columns, int lanes) {
+Shapes mfma_backward(const Problem& problem, int columns, int lanes) {
   const int row_bytes = columns * size_in_bytes(problem.dtype);
   if (row_bytes <= 256 && is_half(problem.dtype)) return {attention(32, 128, 4 * lanes)};
   return {attention(16, row_bytes <= 512 ? 64 : 16, 4 * lanes)};
@@ -138,7 +138,7 @@ class TunableAttention final : public Tunable {
       return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, columns);
     if (target.platform == Platform::Cuda)
       return (backward_ ? mma_backward : mma_forward)(problem, columns);
-    return (backward_ ? register_backward : register_forward)(problem, columns, target.lanes);
+    return (backward_ ? mfma_backward : mfma_forward)(problem, columns, target.lanes);
   }
 
   void offer(SearchSpace& space) const override {

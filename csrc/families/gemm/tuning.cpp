@@ -56,9 +56,10 @@ Shapes mma_gemms() {
           gemm(16, 64, 128, 128)};
 }
 
+/// For AMD. A step's two operands must fit its 64 KB of shared memory, or the estimate drops them.
 /// Four warps have a SIMD each, and so 256 AGPRs for the accumulator. The small tiles take more of
 /// k in a step, to keep as many bytes in flight.
-Shapes register_gemms() {
+Shapes mfma_gemms() {
   return {gemm(256, 256, 64, 256), gemm(256, 224, 64, 256), gemm(256, 192, 64, 256),
           gemm(256, 128, 64, 256), gemm(128, 128, 64, 256), gemm(128, 64, 64, 256),
           gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),  gemm(16, 16, 256, 64)};
@@ -84,7 +85,7 @@ class TunableGemm final : public Tunable {
                         ? Shapes{gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)}
                     : target.warpgroup_gemm             ? warpgroup_gemms(problem)
                     : target.platform == Platform::Cuda ? mma_gemms()
-                                                        : register_gemms();
+                                                        : mfma_gemms();
     for (Configuration& shape : shapes) {
       if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
       if (is_pair(problem)) shape.block_n /= 2;
