@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "jit/call.h"
@@ -42,12 +43,10 @@ template <class Result, class... Parameters>
 void call_unboxed(Result (*kernel)(const ScoreOptions&, Parameters...), const ScoreOptions& options,
                   StableIValue* stack) {
   using torch::stable::detail::from, torch::stable::detail::to;
+  const auto results = [&]<size_t... Place>(std::index_sequence<Place...>) {
+    return kernel(options, to<std::remove_cvref_t<Parameters>>(stack[Place])...);
+  }(std::index_sequence_for<Parameters...>());
   size_t next = 0;
-  const std::tuple<std::remove_cvref_t<Parameters>...> arguments{
-      to<std::remove_cvref_t<Parameters>>(stack[next++])...};
-  const auto results =
-      std::apply([&](auto&... each) { return kernel(options, each...); }, arguments);
-  next = 0;
   std::apply([&](const auto&... each) { ((stack[next++] = from(each)), ...); }, results);
 }
 
