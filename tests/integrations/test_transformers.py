@@ -275,6 +275,15 @@ def test_float64_with_a_cap_and_sinks_is_handed_to_the_formula(transformers):
     assert tlt.stats().fallbacks == before + 1
 
 
+def test_the_first_model_need_not_import_transformers_masks(transformers):
+    script = """
+import tilelang_torch
+from transformers.modeling_utils import AttentionInterface
+print("tilelang" in AttentionInterface())
+"""
+    assert output_of(start_python("-c", script)).strip() == "True"
+
+
 def test_transformers_may_be_imported_first(transformers):
     """Every other test imports it after the package."""
     script = """

@@ -3,7 +3,8 @@
 Importing transformers takes seconds, so this waits until the program does that itself.
 """
 
-import sys
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -141,7 +142,8 @@ def _joined(mask: Tensor | None, other: Tensor | None) -> Tensor | None:
 
 
 def _register(models: ModuleType) -> None:
-    masks = sys.modules.get("transformers.masking_utils")
+    name = "transformers.masking_utils"  # Not every model imports it.
+    masks = import_module(name) if find_spec(name) else None
     # Without a mask function a model would ignore padding, so an old release gets neither.
     if masks is not None and hasattr(masks, "AttentionMaskInterface"):
         masks.AttentionMaskInterface.register(NAME, deferring(masks.sdpa_mask))
