@@ -2,7 +2,7 @@
 
 Each function here is an argument of the attention operators, under its own name. Its last
 parameter is that argument: a float, which is off at 0, or a float32 for each head. Before that it
-takes as many as it needs of:
+takes the first few of these, in this order:
 
     score             after the scale and the earlier options, and before any mask
     distance          from the key to the query's place among the keys, as a float32
