@@ -34,7 +34,6 @@ from .parameters import (
     Tensor,
     Workspace,
     alloc_buffer,
-    alloc_global,
     empty,
 )
 from .program import PrimFunc, Ref, const, dynamic, knob, macro
@@ -98,6 +97,7 @@ float32: Any = dtype("float32")
 
 # TileLang's other spellings.
 Serial = parallel = serial
+alloc_global = alloc_buffer
 Unroll, Vectorized, symbolic, cdiv, Select = unroll, vectorized, dynamic, ceildiv, if_then_else
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 int, half, float, tfloat32, float8_e4m3 = int32, float16, float32, float32, float8_e4m3fn

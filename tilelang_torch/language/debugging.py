@@ -14,7 +14,8 @@ def print(obj: object = None, msg: str = "") -> None:
     if isinstance(obj, str):
         msg = obj
         obj = None
-    label = _literal(msg or str(obj.buffer if isinstance(obj, Region | Variable) else obj))
+    label = msg or str(obj.buffer if isinstance(obj, Region | Variable) else obj)
+    label = label.replace("{}", "{ }")  # Or it would take a value.
     if obj is None:
         _print(label)
     elif isinstance(obj, Buffer | Region):
@@ -35,10 +36,6 @@ def device_assert(condition: object, msg: str = "", no_stack_info: bool = False)
     builder.failures.append(f"{caller()}: {msg or f'`{condition}` is false'}")
     with builder.branch(unary("!", as_expr(condition))):
         status[0] = 0
-
-
-def _literal(text: str) -> str:
-    return text.replace("{}", "{ }")
 
 
 def _print(text: str, *values: object) -> None:

@@ -9,7 +9,7 @@ from .buffers import Buffer, Element, Region, Span, allocate
 from .builder import current
 from .errors import TraceError, not_built
 from .expressions import Expr, Integer, Scalar, all_of, is_literal, is_run_time, simplified
-from .loops import parallel_nest, serial_loop
+from .loops import parallel_nest, serial_loop, serial_nest
 from .scalars import ceildiv, if_then_else
 from .text import names_in
 
@@ -72,7 +72,7 @@ def copy_elements(user: str, source: Region, target: Region, operator: str) -> N
     with _pieces(user, source, target, extents) as (corner, shape):
         aside = allocate(user, "local" if is_private else "fragment", shape, source.buffer.dtype)
         for is_reading in (True, False):
-            with _serial_nest(user, shape) if is_private else parallel_nest(shape) as within:
+            with serial_nest(user, shape) if is_private else parallel_nest(shape) as within:
                 indices = [start + index for start, index in zip(corner, within, strict=True)]
                 held = Element(aside, within)
                 limits = zip(indices, extents, shape, strict=True)
@@ -109,7 +109,7 @@ def _nest_over(
     starts = [span.start for span in target.spans if isinstance(span.start, Expr)]
     is_own = any(thread in start.without_lets().text for start in starts)
     if not current().parallel_loops and (is_own or any(map(_is_local, regions))):
-        return _serial_nest(user, extents)
+        return serial_nest(user, extents)
     return parallel_nest(extents)
 
 
@@ -164,12 +164,6 @@ def _pieces(
                 "Copy through another buffer.",
             )
         yield corner, shape
-
-
-@contextmanager
-def _serial_nest(user: str, shape: Sequence[Integer]) -> Iterator[list[Expr]]:
-    with ExitStack() as loops:
-        yield [loops.enter_context(serial_loop(user, 0, extent)) for extent in shape]
 
 
 def _element(region: Region, indices: list[Expr]) -> Element:

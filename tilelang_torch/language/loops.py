@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -136,6 +136,12 @@ def serial_loop(
         yield Expr((counter,), dtype="int32")
 
 
+@contextmanager
+def serial_nest(user: str, extents: Iterable[Integer]) -> Iterator[list[Expr]]:
+    with ExitStack() as loops:
+        yield [loops.enter_context(serial_loop(user, 0, extent)) for extent in extents]
+
+
 def _bound(user: str, value: object) -> Integer:
     """A bound is read once, before the loop."""
     bound = as_integer(value, f"a bound of {user}")
@@ -211,9 +217,8 @@ def vectorized(
 
 def grid(*extents: Integer) -> Iterator[Any]:
     """A nest of serial loops."""
-    with ExitStack() as stack:
-        loops = (serial_loop("T.grid", 0, _bound("T.grid", extent)) for extent in extents)
-        yield _one_or_all([stack.enter_context(loop) for loop in loops])
+    with serial_nest("T.grid", (_bound("T.grid", extent) for extent in extents)) as indices:
+        yield _one_or_all(indices)
 
 
 def Persistent(

@@ -148,13 +148,11 @@ def empty(*shape: Any, dtype: object = "float32") -> Any:
     return _allocated(shape[0] if len(shape) == 1 else shape, dtype, "result")
 
 
-def alloc_global(shape: Shape, dtype: object, scope: str = "global") -> Buffer:
-    """A workspace in global memory, which lasts for one call and starts as zeros."""
-    return alloc_buffer(shape, dtype, scope)
-
-
 def alloc_buffer(shape: Shape, dtype: object = "float32", scope: str = "global") -> Buffer:
-    """A buffer in the memory that `scope` names."""
+    """A buffer in the memory that `scope` names.
+
+    In global memory it is a workspace, which lasts for one call and starts as zeros.
+    """
     if scope == "global":
         return _allocated(shape, dtype, "workspace")
     return allocate("T.alloc_buffer", space_of("T.alloc_buffer", scope), shape, dtype)

@@ -42,8 +42,7 @@ class PrimFunc:
     def script(self) -> str:
         return self.ir
 
-    def __str__(self) -> str:
-        return self.ir
+    __str__ = script
 
 
 class Ref:

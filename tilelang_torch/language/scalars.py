@@ -2,6 +2,7 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,8 @@ exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
 sqrt, rsqrt, tanh, sigmoid = map(_function, ("sqrt", "rsqrt", "tanh", "sigmoid"))
 erf, sin, cos = map(_function, ("erf", "sin", "cos"))
 floor, ceil, round, trunc = map(_function, ("floor", "ceil", "round", "trunc"))
-
-
-def pow(x: Scalar, y: Scalar) -> Any:
-    return x**y
+pow, floordiv, floormod = operator.pow, operator.floordiv, operator.mod
+shift_left, shift_right = operator.lshift, operator.rshift
 
 
 def isnan(x: Scalar) -> Any:
@@ -56,22 +55,6 @@ def clamp(dst: Scalar, min_val: Scalar, max_val: Scalar) -> Any:
 
 def ceildiv(a: Any, b: Any) -> Any:
     return call("ceildiv", a, b) if _is_symbolic(a, b) else -(-a // b)
-
-
-def floordiv(a: Any, b: Any) -> Any:
-    return a // b
-
-
-def floormod(a: Any, b: Any) -> Any:
-    return a % b
-
-
-def shift_left(a: Any, b: Any) -> Any:
-    return a << b
-
-
-def shift_right(a: Any, b: Any) -> Any:
-    return a >> b
 
 
 def if_then_else(cond: object, a: Scalar, b: Scalar) -> Any:

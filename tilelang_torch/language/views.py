@@ -28,7 +28,7 @@ def view(src: Buffer, shape: "Shape | None" = None, dtype: object = None) -> Buf
     sizes = src.shape if shape is None else as_shape(shape)
     result = Buffer(Name(), src.scope, sizes, src.dtype if dtype is None else as_type(dtype))
     ratio = 1 if result.dtype is src.dtype else _bits(result) / _bits(src)
-    ours, theirs = _volume(sizes), _volume(src.shape)
+    ours, theirs = math.prod(sizes), math.prod(src.shape)
     if isinstance(ours, int) and isinstance(theirs, int) and ours * ratio != theirs:
         raise TraceError(
             f"a view of {result.dtype}{list(sizes)} does not have the size of `{src}`, which is "
@@ -37,10 +37,6 @@ def view(src: Buffer, shape: "Shape | None" = None, dtype: object = None) -> Buf
     kind = _Reshaped if ratio == 1 else _Joined if ratio > 1 else _Split
     result.alias = kind(result, src)
     return result
-
-
-def _volume(shape: Indices) -> Any:
-    return math.prod(shape)
 
 
 def _bits(buffer: Buffer) -> int:
@@ -55,7 +51,7 @@ def _position(indices: Indices, shape: Indices, base: Buffer) -> Any:
     """An element's number. Out of a global tensor's range it is negative, to stay out of range."""
     if not base.is_global:
         return flatten(indices, shape)
-    if not isinstance(_volume(base.shape), int) or _volume(base.shape) >= 2**28:
+    if not isinstance(math.prod(base.shape), int) or math.prod(base.shape) >= 2**28:
         indices = [cast(indices[0], "int64"), *indices[1:]]
     return _if_inside(indices, shape, flatten(indices, shape))
 
@@ -173,7 +169,7 @@ def annotate_layout(layout_map: Mapping[Buffer, Layout | Fragment | None]) -> No
 
 def _permute(tensor: Buffer, layout: Layout) -> None:
     layout.check_shape(tensor.shape, f"`{tensor}`")
-    needed, present = _volume(layout.output_shape), _volume(tensor.shape)
+    needed, present = math.prod(layout.output_shape), math.prod(tensor.shape)
     if isinstance(needed, int) and isinstance(present, int) and needed != present:
         raise TraceError(
             f"the layout of `{tensor}` spreads its {present} elements over the shape "
