@@ -14,7 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from .library import library
+from .library import library, named
 
 
 def below_autograd(operator: Any, *arguments: object) -> Any:
@@ -37,7 +37,7 @@ def with_packed_rows(gradient: Tensor) -> Tensor:
 
 def recorder(function: Any, operator: Any) -> Callable[..., Any]:
     # The dispatcher leaves out trailing arguments that have their defaults.
-    defaults = [argument.default_value for argument in operator._schema.arguments]
+    defaults = list(named(operator).values())
 
     def record(*arguments: object) -> Any:
         arguments = *arguments, *defaults[len(arguments) :]

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Calls `action` with the module once it has run, which may be now."""
     if name in sys.modules:
         action(sys.modules[name])
@@ -20,7 +20,7 @@ class _Watcher:
     """A finder that leaves finding to the others."""
 
     name: str
-    action: Callable[[ModuleType], None]
+    action: Callable[[ModuleType], object]
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -14,10 +14,6 @@ Precision = Callable[[Any], Any]
 Results = dict[str, Tensor]
 
 
-def _as_given(tensor: Any) -> Any:
-    return tensor
-
-
 @dataclass(frozen=True)
 class Reference:
     """How one operator is judged."""
@@ -52,7 +48,7 @@ def judge_of(
     An operator that writes to its arguments must have run already.
     """
     call, reference = unseen | named(operator, arguments), REFERENCES[operator]
-    plain, exact = (reference.formula(call, each) for each in (_as_given, in_float64))
+    plain, exact = (reference.formula(call, each) for each in (lambda x: x, in_float64))
     terms, least_precision = reference.terms(call), reference.least_precision(call)
 
     def check(name: str, result: Tensor) -> Accuracy:

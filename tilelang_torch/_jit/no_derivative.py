@@ -13,19 +13,15 @@ from .._base.library import define
 _REMEDY = "Give it one with tilelang_torch.custom_op(..., backward=...), or detach its inputs."
 
 
-def refuse_tangents(tensors: Sequence[Tensor]) -> None:
+def sources(read: Sequence[Tensor], written: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors that a gradient would have to reach. Call it before the kernel writes."""
     if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(each).tangent is not None for each in tensors
+        forward_ad.unpack_dual(each).tangent is not None for each in (*read, *written)
     ):
         raise NotImplementedError(
             "a tile kernel has no forward-mode derivative. Detach its inputs, or call it from a "
             "torch.autograd.Function with a jvp."
         )
-
-
-def sources(read: Sequence[Tensor], written: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors that a gradient would have to reach. Call it before the kernel writes."""
-    refuse_tangents([*read, *written])
     if not torch.is_grad_enabled():
         return []
     found = [each for each in (*read, *written) if each.requires_grad]

@@ -86,8 +86,7 @@ def _draw(kind: TensorSupplyType, like: Tensor, generator: torch.Generator) -> T
     if kind is TensorSupplyType.Integer or not like.is_floating_point():
         is_signed = like.dtype != torch.bool and like.dtype.is_signed
         return values.random_(*((-2, 3) if is_signed else (0, 2)), generator=generator)
-    is_normal = kind in (TensorSupplyType.Normal, TensorSupplyType.Randn)
-    if is_normal:
+    if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
         return values.normal_(generator=generator)
     return values.uniform_(-1, 1, generator=generator)
 

@@ -8,9 +8,4 @@ from ._sequences import gather_sequence, shard_sequence
 
 __all__ = ["gather_sequence", "ring_attention", "shard_sequence"]
 
-
-def _register_sharding_rules(_: object) -> None:
-    import_module("._sharding", __name__)
-
-
-after_import("torch.distributed.tensor", _register_sharding_rules)
+after_import("torch.distributed.tensor", lambda _: import_module("._sharding", __name__))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -181,9 +180,9 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> Any:
     return *_ring_backward(grad_out, *ctx.saved_tensors, *ctx.options), *(None for _ in ctx.options)
 
 
-def _flops(call: Call, *, backward: bool) -> flops.Count:
+def _flops(call: Call) -> flops.Count:
     """This process's queries, against every process's keys."""
-    return Ring(call["group"]).size * attention_flops(call, backward=backward)
+    return Ring(call["group"]).size * attention_flops(call)
 
 
 _OPTIONS = "bool is_causal, float? scale, str group, bool balanced"
@@ -196,5 +195,4 @@ _TAGS = torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe
 _ring = define(_FORWARD, _forward, _fake_forward, *_TAGS)
 _ring_backward = define(_BACKWARD, _backward, _fake_backward, *_TAGS)
 torch.library.register_autograd(_ring, _differentiate, setup_context=_save, lib=library)
-flops.register({_ring: partial(_flops, backward=False)})
-flops.register({_ring_backward: partial(_flops, backward=True)})
+flops.register({_ring: _flops, _ring_backward: _flops})

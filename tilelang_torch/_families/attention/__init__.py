@@ -1,6 +1,5 @@
 """Attention: dense, packed and cached."""
 
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,8 +27,8 @@ def _sinks_of_the_forward(operator: Any, call: Call, results: Any) -> Call:
 FAMILY = Family(
     references=REFERENCES,
     flops={
-        flash_attn_forward: partial(flops.attention, backward=False),
-        flash_attn_backward: partial(flops.attention, backward=True),
+        flash_attn_forward: flops.attention,
+        flash_attn_backward: flops.attention,
         flash_attn_with_kvcache: flops.decoding,
     },
     composites={flash_attn: composite_flash_attn},  # So that dropout's seed is seen.

@@ -7,14 +7,14 @@ from ..._base.flops import Count
 from ..._base.library import Call
 
 
-def attention(call: Call, *, backward: bool) -> Count:
+def attention(call: Call) -> Count:
     q, k, v = call["q"], call["k"], call["v"]
     if call.get("cu_seqlens_q") is None:
         pairs = q.shape[0] * q.shape[2] * k.shape[2]
     else:
         pairs = _packed_pairs(call)
     # The backward computes the scores again, and then two gradients of each product.
-    key_products, value_products = (3, 2) if backward else (1, 1)
+    key_products, value_products = (3, 2) if "grad_out" in call else (1, 1)
     return 2 * q.shape[1] * pairs * (key_products * q.shape[3] + value_products * v.shape[3])
 
 

@@ -80,14 +80,10 @@ def _evaluated(node: Node, results: dict[Node, Tensor], source: Node) -> Tensor 
         return first
     if node.target is aten.relu.default and first is results[source]:  # Then it bends only at 0.
         return first.relu()
-    if node.target in _ANALYTIC and all(_lines_up(each, node, results) for each in inputs):
+    if node.target in _ANALYTIC and all(x in results and same_shape(x, node) for x in inputs):
         result: Tensor = node.target(*map_arg(node.args, results.get), **node.kwargs)
         return result
     return None
-
-
-def _lines_up(operand: Node, node: Node, results: dict[Node, Tensor]) -> bool:
-    return operand in results and same_shape(operand, node)
 
 
 def _isolated(name: str, result: Node, source: Node) -> Activation | None:

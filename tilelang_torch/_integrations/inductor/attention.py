@@ -18,9 +18,7 @@ from ..._base import autocast
 from ..sdpa import fast_paths
 from ..sdpa.function import scaled_dot_product_attention
 from . import policy, report
-from .nodes import hint
-
-aten = torch.ops.aten
+from .nodes import aten, hint
 
 
 def lower_attention(graph: Graph, force: bool, reports: bool) -> None:
@@ -58,7 +56,7 @@ class Site:
         **options: Any,
     ) -> Tensor:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
-        reason = self._reason_to_leave(*arguments)
+        reason = policy.reason_to_leave_attention(*arguments, self.force)
         self._report(query, reason)
         if reason is not None:
             return F.scaled_dot_product_attention(*arguments, **options)
@@ -88,7 +86,7 @@ class Site:
     def _unfused(self, operator: Any, arguments: Any, options: Any) -> Any:
         call = fast_paths.Call(operator, arguments, options)
         heads = call.x if call.x.is_nested else call.in_heads(call.x)
-        reason = self._reason_to_leave(heads, heads, heads, None, 0.0, False)
+        reason = policy.reason_to_leave_attention(heads, heads, heads, None, 0.0, False, self.force)
         if reason is None and not call.is_self_attention:
             reason = "it is a fused call whose query, key and value differ"
         if reason is None and call.needs_weights:
@@ -97,12 +95,6 @@ class Site:
             return call.results(fast_paths.in_steps(call, self.attention), call.x.new_empty(0))
         self._report(heads, reason)
         return operator(*arguments, **options)
-
-    def _reason_to_leave(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, causal: bool
-    ) -> str | None:
-        q, k, v, mask = map(autocast.cast, (q, k, v, mask))
-        return policy.reason_to_leave_attention(q, k, v, mask, dropout_p, causal, self.force)
 
     def _report(self, query: Tensor, reason: str | None) -> None:
         # A graph also runs once without being traced, for its metadata.

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import _compiler
-from ..._base import ranking, switch, tuning_file
+from ..._base import autocast, ranking, switch, tuning_file
 from ..._families.gemm.operators import FLOAT8_FORMATS, gemm
 from .. import reasons
 from .nodes import hint
@@ -53,6 +53,7 @@ def reason_to_leave_attention(
     causal: bool,
     force: bool,
 ) -> str | None:
+    q, k, v, mask = map(autocast.cast, (q, k, v, mask))
     if (reason := reasons.reason_for(q, k, v, mask)) is not None:
         return reason
     if force or switch.is_routed:

@@ -1,6 +1,5 @@
 """The fused operators that PyTorch's modules call in evaluation, in steps around our attention."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +9,7 @@ from torch import Tensor
 from ..._base import switch
 from ..._base.library import named
 from ..._families.attention.operators import flash_attn_forward
-
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+from ..._families.attention.shapes import Attention
 
 _ENCODER_LAYER = torch.ops.aten._transformer_encoder_layer_fwd.default
 OPERATORS = torch.ops.aten._native_multi_head_attention.default, _ENCODER_LAYER

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -77,8 +76,8 @@ def _kind(argument: object) -> object:
 
 
 def _check(operator: Any, arguments: Sequence[Any], results: Any, unseen: Call) -> None:
-    call = dict(islice(named(operator, arguments).items(), len(arguments)))
-    text = ", ".join(f"{name}={_describe(argument)}" for name, argument in call.items())
+    given = zip(named(operator), arguments, strict=False)
+    text = ", ".join(f"{name}={_describe(argument)}" for name, argument in given)
     try:
         references.judge_of(operator, arguments, **unseen)(results)
     except AssertionError as error:
