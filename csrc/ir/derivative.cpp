@@ -60,13 +60,20 @@ Expr partial(const Expr& y, size_t index) {
   }
 }
 
+/// Leaves out a factor of 1, and cancels `c` against `1 / c`, as in the slope of `c * f(x * (1 /
+/// c))`.
+Expr times(const Expr& a, const Expr& b) {
+  if (a == real(1) || b == real(1)) return a == real(1) ? b : a;
+  const bool cancels = b->op == Op::Multiply && b.operand(1) == over(1, a);
+  return cancels ? b.operand(0) : a * b;
+}
+
 }  // namespace
 
 Expr derivative(const Expr& value, const std::string& name) {
   const Expr flat = real(0);
-  const Expr one = real(1);
   if (value->op < Op::Add || !names_in(value).contains(name))
-    return value->op == Op::Variable && value->name == name ? one : flat;
+    return value->op == Op::Variable && value->name == name ? real(1) : flat;
   Exprs slopes;
   for (const Expr& operand : value->operands) slopes.push_back(derivative(operand, name));
   // The side that is not taken may have a slope of NaN, so it must not be multiplied by zero.
@@ -79,7 +86,7 @@ Expr derivative(const Expr& value, const std::string& name) {
   for (size_t i = 0; i < slopes.size(); ++i) {
     const Expr outer = slopes[i] == flat ? Expr() : partial(value, i);
     if (!outer) continue;
-    const Expr term = slopes[i] == one ? outer : outer == one ? slopes[i] : outer * slopes[i];
+    const Expr term = times(outer, slopes[i]);
     sum = sum == flat ? cast(term, DType::Float32) : sum + term;
   }
   return sum;
