@@ -6,15 +6,9 @@
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
-#include "passes/meaning/accept_layouts.h"
 #include "passes/meaning/bind.h"
-#include "passes/meaning/hoist_conditions.h"
-#include "passes/meaning/order_steps.h"
-#include "passes/meaning/read_first.h"
-#include "passes/meaning/settle_atomics.h"
-#include "passes/meaning/spread_threads.h"
-#include "passes/savings/hoist_loads.h"
-#include "passes/savings/start_sums.h"
+#include "passes/meaning/passes.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

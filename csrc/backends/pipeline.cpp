@@ -2,12 +2,8 @@
 
 #include "analysis/divergence.h"
 #include "ir/printer.h"
-#include "passes/layouts/convert_layouts.h"
-#include "passes/layouts/infer_layouts.h"
-#include "passes/savings/defer_sums.h"
-#include "passes/savings/guard_masks.h"
-#include "passes/savings/guard_maxima.h"
-#include "passes/savings/skip_identities.h"
+#include "passes/layouts/passes.h"
+#include "passes/savings/passes.h"
 #include "support/error.h"
 
 namespace tlt {

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "lowering/lower.h"
-#include "passes/layouts/infer_layouts.h"
+#include "passes/layouts/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,9 +1,8 @@
-#include "schedule/alternate_tiles.h"
-
 #include <algorithm>
 
 #include "analysis/dataflow.h"
-#include "passes/placement/plan_shared.h"
+#include "passes/placement/passes.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 

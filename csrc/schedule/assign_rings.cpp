@@ -1,12 +1,10 @@
-#include "schedule/assign_rings.h"
-
 #include <algorithm>
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
-#include "passes/placement/order_blocks.h"
-#include "passes/placement/plan_shared.h"
+#include "passes/placement/passes.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,10 +1,9 @@
-#include "schedule/insert_awaits.h"
-
 #include <algorithm>
 #include <deque>
 #include <utility>
 
 #include "analysis/effects.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,9 +1,8 @@
-#include "schedule/insert_barriers.h"
-
 #include <utility>
 
 #include "analysis/dataflow.h"
 #include "analysis/divergence.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,8 +1,7 @@
-#include "schedule/split_roles.h"
-
 #include <utility>
 
-#include "passes/savings/remove_unused.h"
+#include "passes/savings/passes.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 

@@ -1,12 +1,11 @@
-#include "schedule/stream_tiles.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "analysis/vectors.h"
-#include "passes/placement/plan_shared.h"
+#include "passes/placement/passes.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 namespace {

@@ -2,25 +2,16 @@
 #include <iterator>
 #include <sstream>
 
-#include "backends/cuda/insert_fences.h"
+#include "backends/cuda/passes.h"
 #include "check.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
-#include "passes/layouts/convert_layouts.h"
-#include "passes/layouts/infer_layouts.h"
-#include "passes/layouts/lay_out_shared.h"
-#include "passes/layouts/regularize.h"
-#include "passes/layouts/slice_gemms.h"
-#include "passes/layouts/stage_copies.h"
-#include "passes/placement/plan_shared.h"
-#include "passes/savings/defer_sums.h"
-#include "passes/savings/guard_masks.h"
-#include "schedule/assign_rings.h"
-#include "schedule/insert_awaits.h"
-#include "schedule/insert_barriers.h"
+#include "passes/layouts/passes.h"
+#include "passes/placement/passes.h"
+#include "passes/savings/passes.h"
+#include "schedule/passes.h"
 #include "schedule/policies.h"
-#include "schedule/split_roles.h"
 
 namespace tlt {
 namespace {

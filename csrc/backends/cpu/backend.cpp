@@ -2,22 +2,11 @@
 // schedule. docs/cpu.md describes it.
 #include <algorithm>
 
-#include "backends/cpu/flatten_grid.h"
-#include "backends/cpu/lower_accesses.h"
-#include "backends/cpu/lower_copies.h"
-#include "backends/cpu/lower_gemms.h"
-#include "backends/cpu/lower_reductions.h"
-#include "backends/cpu/merge_tiles.h"
-#include "backends/cpu/orient_tiles.h"
-#include "backends/cpu/stage_accesses.h"
-#include "backends/cpu/stage_operands.h"
-#include "backends/cpu/vectorize_loops.h"
-#include "backends/cpu/widen_tiles.h"
+#include "backends/cpu/passes.h"
 #include "backends/pipeline.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
-#include "passes/savings/guard_masks.h"
-#include "passes/savings/remove_unused.h"
+#include "passes/savings/passes.h"
 #include "support/embedded.h"
 
 namespace tlt {

@@ -1,4 +1,4 @@
-#include "backends/cpu/flatten_grid.h"
+#include "backends/cpu/passes.h"
 
 namespace tlt::cpu {
 

@@ -1,8 +1,7 @@
-#include "backends/cpu/lower_accesses.h"
-
 #include <utility>
 
 #include "analysis/bounds.h"
+#include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 #include "support/arithmetic.h"
 #include "support/error.h"

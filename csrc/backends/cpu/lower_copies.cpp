@@ -1,6 +1,5 @@
-#include "backends/cpu/lower_copies.h"
-
 #include "analysis/bounds.h"
+#include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 
 namespace tlt::cpu {

@@ -1,5 +1,3 @@
-#include "backends/cpu/lower_gemms.h"
-
 #include <map>
 #include <utility>
 
@@ -7,6 +5,7 @@
 #include "analysis/effects.h"
 #include "backends/cpu/copy_lifetime.h"
 #include "backends/cpu/gemm_loops.h"
+#include "backends/cpu/passes.h"
 #include "backends/cpu/sum_in_blocks.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"

@@ -1,8 +1,7 @@
-#include "backends/cpu/lower_reductions.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 #include "ir/printer.h"
 

@@ -1,6 +1,5 @@
-#include "backends/cpu/merge_tiles.h"
-
 #include "backends/cpu/copy_lifetime.h"
+#include "backends/cpu/passes.h"
 
 namespace tlt::cpu {
 namespace {

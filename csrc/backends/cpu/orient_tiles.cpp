@@ -1,9 +1,8 @@
-#include "backends/cpu/orient_tiles.h"
-
 #include <algorithm>
 #include <limits>
 #include <utility>
 
+#include "backends/cpu/passes.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
 

@@ -1,9 +1,8 @@
-#include "backends/cpu/stage_accesses.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
+#include "backends/cpu/passes.h"
 #include "ir/linear.h"
 
 namespace tlt::cpu {

@@ -1,5 +1,4 @@
-#include "backends/cpu/stage_operands.h"
-
+#include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 #include "support/error.h"
 

@@ -1,9 +1,8 @@
-#include "backends/cpu/vectorize_loops.h"
-
 #include <utility>
 
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
+#include "backends/cpu/passes.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
 

@@ -1,8 +1,7 @@
-#include "backends/cpu/widen_tiles.h"
-
 #include <map>
 #include <utility>
 
+#include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 
 namespace tlt::cpu {

@@ -1,8 +1,7 @@
-#include "backends/cuda/form_clusters.h"
-
 #include "analysis/dataflow.h"
+#include "backends/cuda/passes.h"
 #include "layout/standard.h"
-#include "passes/placement/order_blocks.h"
+#include "passes/placement/passes.h"
 
 namespace tlt {
 namespace {

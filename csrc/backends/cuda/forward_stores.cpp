@@ -1,6 +1,5 @@
-#include "backends/cuda/forward_stores.h"
-
 #include "analysis/dataflow.h"
+#include "backends/cuda/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,9 +1,8 @@
-#include "backends/cuda/insert_fences.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
+#include "backends/cuda/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,8 +1,7 @@
-#include "backends/cuda/keep_operands.h"
-
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "backends/cuda/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,8 +1,7 @@
-#include "backends/cuda/lower_roles.h"
-
 #include <utility>
 
 #include "backends/cuda/matrices.h"
+#include "backends/cuda/passes.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"

@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "analysis/effects.h"
-#include "backends/cuda/form_clusters.h"
+#include "backends/cuda/passes.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
-#include "passes/placement/plan_shared.h"
+#include "passes/placement/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

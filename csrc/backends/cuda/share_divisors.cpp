@@ -1,8 +1,7 @@
-#include "backends/cuda/share_divisors.h"
-
 #include <algorithm>
 
 #include "analysis/dataflow.h"
+#include "backends/cuda/passes.h"
 
 namespace tlt {
 

@@ -9,8 +9,8 @@
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
 #include "lowering/lower.h"
-#include "passes/placement/plan_shared.h"
-#include "schedule/assign_rings.h"
+#include "passes/placement/passes.h"
+#include "schedule/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,9 +1,8 @@
-#include "backends/hip/interleave.h"
-
 #include <algorithm>
 #include <optional>
 #include <utility>
 
+#include "backends/hip/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

@@ -1,9 +1,8 @@
-#include "backends/hip/pin_registers.h"
-
 #include <map>
 #include <utility>
 
 #include "analysis/effects.h"
+#include "backends/hip/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,6 +1,5 @@
-#include "backends/hip/round_operands.h"
-
 #include "analysis/effects.h"
+#include "backends/hip/passes.h"
 
 namespace tlt {
 namespace {

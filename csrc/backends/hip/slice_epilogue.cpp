@@ -9,7 +9,7 @@
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
 #include "analysis/vectors.h"
-#include "backends/hip/pin_registers.h"
+#include "backends/hip/passes.h"
 #include "lowering/lower.h"
 #include "support/arithmetic.h"
 

@@ -1,12 +1,10 @@
-#include "passes/layouts/convert_layouts.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
 #include "passes/layouts/gemm_plans.h"
-#include "passes/layouts/infer_layouts.h"
+#include "passes/layouts/passes.h"
 #include "passes/layouts/tile_loops.h"
 #include "passes/meaning/share_scalars.h"
 #include "support/arithmetic.h"

@@ -1,11 +1,10 @@
-#include "passes/layouts/infer_layouts.h"
-
 #include <algorithm>
 #include <tuple>
 
 #include "analysis/accesses.h"
 #include "analysis/vectors.h"
 #include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

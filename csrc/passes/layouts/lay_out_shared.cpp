@@ -1,11 +1,10 @@
-#include "passes/layouts/lay_out_shared.h"
-
 #include <algorithm>
 #include <limits>
 #include <numeric>
 #include <utility>
 
 #include "analysis/vectors.h"
+#include "passes/layouts/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

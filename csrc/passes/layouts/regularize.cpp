@@ -1,11 +1,10 @@
-#include "passes/layouts/regularize.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
 #include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/passes.h"
 #include "passes/layouts/tile_loops.h"
 #include "passes/layouts/widen_loops.h"
 #include "passes/meaning/share_scalars.h"

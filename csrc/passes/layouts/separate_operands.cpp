@@ -1,9 +1,8 @@
-#include "passes/layouts/separate_operands.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "passes/layouts/passes.h"
 
 namespace tlt {
 namespace {

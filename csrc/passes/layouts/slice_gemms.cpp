@@ -1,8 +1,7 @@
-#include "passes/layouts/slice_gemms.h"
-
 #include <utility>
 
 #include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/passes.h"
 
 namespace tlt {
 namespace {

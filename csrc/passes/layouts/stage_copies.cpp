@@ -1,9 +1,8 @@
-#include "passes/layouts/stage_copies.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/vectors.h"
+#include "passes/layouts/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

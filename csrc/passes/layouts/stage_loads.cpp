@@ -1,10 +1,9 @@
-#include "passes/layouts/stage_loads.h"
-
 #include <optional>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
+#include "passes/layouts/passes.h"
 
 namespace tlt {
 namespace {

@@ -1,8 +1,7 @@
-#include "passes/meaning/accept_layouts.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "passes/meaning/passes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {

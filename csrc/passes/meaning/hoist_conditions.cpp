@@ -1,6 +1,6 @@
-#include "passes/meaning/hoist_conditions.h"
-
 #include <utility>
+
+#include "passes/meaning/passes.h"
 
 namespace tlt {
 

@@ -1,10 +1,9 @@
-#include "passes/meaning/order_steps.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "analysis/dataflow.h"
 #include "ir/linear.h"
+#include "passes/meaning/passes.h"
 
 namespace tlt {
 namespace {

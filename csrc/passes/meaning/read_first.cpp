@@ -1,11 +1,10 @@
-#include "passes/meaning/read_first.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/divergence.h"
 #include "analysis/effects.h"
 #include "ir/printer.h"
+#include "passes/meaning/passes.h"
 #include "support/error.h"
 
 namespace tlt {

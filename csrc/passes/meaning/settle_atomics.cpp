@@ -1,8 +1,7 @@
-#include "passes/meaning/settle_atomics.h"
-
 #include <utility>
 
 #include "passes/layouts/tile_loops.h"
+#include "passes/meaning/passes.h"
 
 namespace tlt {
 

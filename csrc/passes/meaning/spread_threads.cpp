@@ -1,5 +1,3 @@
-#include "passes/meaning/spread_threads.h"
-
 #include <algorithm>
 #include <utility>
 
@@ -7,6 +5,7 @@
 #include "analysis/effects.h"
 #include "ir/printer.h"
 #include "passes/layouts/tile_loops.h"
+#include "passes/meaning/passes.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 

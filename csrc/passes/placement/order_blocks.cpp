@@ -1,5 +1,3 @@
-#include "passes/placement/order_blocks.h"
-
 #include <algorithm>
 #include <cmath>
 #include <tuple>
@@ -7,6 +5,7 @@
 
 #include "analysis/dataflow.h"
 #include "ir/printer.h"
+#include "passes/placement/passes.h"
 #include "support/error.h"
 
 namespace tlt {

@@ -1,10 +1,9 @@
-#include "passes/placement/plan_shared.h"
-
 #include <algorithm>
 #include <limits>
 #include <map>
 
 #include "analysis/dataflow.h"
+#include "passes/placement/passes.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 

@@ -1,10 +1,9 @@
-#include "passes/savings/defer_sums.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/accesses.h"
 #include "analysis/dataflow.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

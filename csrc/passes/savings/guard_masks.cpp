@@ -1,10 +1,9 @@
-#include "passes/savings/guard_masks.h"
-
 #include <utility>
 
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
 #include "ir/printer.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

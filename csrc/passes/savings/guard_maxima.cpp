@@ -1,9 +1,8 @@
-#include "passes/savings/guard_maxima.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "passes/savings/passes.h"
 #include "passes/savings/warp_vote.h"
 
 namespace tlt {

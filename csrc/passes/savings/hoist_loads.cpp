@@ -1,8 +1,7 @@
-#include "passes/savings/hoist_loads.h"
-
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

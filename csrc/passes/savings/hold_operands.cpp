@@ -1,6 +1,5 @@
-#include "passes/savings/hold_operands.h"
-
 #include "analysis/dataflow.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

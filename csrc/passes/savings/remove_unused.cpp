@@ -1,7 +1,7 @@
-#include "passes/savings/remove_unused.h"
-
 #include <algorithm>
 #include <utility>
+
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

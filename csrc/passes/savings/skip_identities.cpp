@@ -1,8 +1,7 @@
-#include "passes/savings/skip_identities.h"
-
 #include <utility>
 
 #include "analysis/accesses.h"
+#include "passes/savings/passes.h"
 #include "passes/savings/warp_vote.h"
 
 namespace tlt {

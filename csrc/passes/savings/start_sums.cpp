@@ -1,5 +1,3 @@
-#include "passes/savings/start_sums.h"
-
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -7,6 +5,7 @@
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
+#include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {

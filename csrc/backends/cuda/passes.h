@@ -1,0 +1,83 @@
+// NVIDIA's own passes, in the order in which they run.
+#pragma once
+
+#include "passes/context.h"
+
+namespace tlt {
+
+/// TileLang's users pass a result through a shared tile to make its stores wide. `stage_stores`
+/// does that with no barrier and far less memory, so the tile goes:
+///
+///     copy total -> out_tile    =>  copy total -> out[..]
+///     copy out_tile -> out[..]
+///
+/// Ensures: no shared tile of a tensor's type serves only to carry an accumulator there.
+void forward_stores(Kernel& kernel, Context& context);
+
+/// On NVIDIA an IEEE division takes a dozen instructions, a branch and a call. Where a row is
+/// divided by one value, as at the end of a softmax, its reciprocal can be computed once. The
+/// prelude's `divide_f32` multiplies by that reciprocal, which the vendor's compiler then hoists:
+///
+///     x[i, j] = x[i, j] / sum[i]  =>  x[i, j] = $divide_f32(x[i, j], sum[i])
+///
+/// Ensures: a divisor is so shared if it is in registers, and the same along a long last index of a
+/// loop. A quotient is still correctly rounded, unless it or its dividend is below 2^-100.
+void share_divisors(Kernel& kernel, Context& context);
+
+/// Neighbouring blocks often load the same tile: two blocks of a product's row need the same rows
+/// of a. In a cluster each loads half of that tile, and TMA delivers both halves to both.
+///
+///     grid [x < X, y < Y]          =>      grid [pair < ceildiv(X, 2), y < Y] cluster 2
+///                                            let x = min(pair * 2 + rank, X - 1)
+///
+/// Where X is odd the last tile is computed twice, and both blocks store the same values.
+/// Requires: `assign_rings`.
+/// Ensures: if the options ask for a cluster and the kernel allows it, each ring whose source the
+/// cluster's blocks share is `multicast`. Otherwise the report says why not.
+void form_clusters(Kernel& kernel, Context& context);
+
+Expr rank_in_cluster(int size);
+
+/// TMA and wgmma reach shared memory through the "async proxy". A barrier does not order them
+/// against a thread's own loads and stores, so the thread fences those first:
+///
+///       copy weights -> tile
+///     + call $fence_async()     or the wgmma after the barrier may read old bytes
+///       barrier
+///       copy ring -> values
+///     + call $fence_async()     or TMA may refill the slot too soon
+///       release ring
+///
+/// Requires: `insert_barriers` and `split_roles`.
+/// Ensures: a fence follows each thread's stores to an operand of an asynchronous gemm, and its
+/// loads from a ring, before it lets others go on.
+void insert_fences(Kernel& kernel, Context& context);
+
+/// Works around ptxas 12.8 to 13.0, which can free a wgmma's register operand although the loop's
+/// next step multiplies it again: attention's weights then overwrite its queries. ptxas does keep a
+/// value that an ordinary instruction reads later, so such an operand gets a read that never runs:
+///
+///     for step in 0 .. n { gemm q, k -> s }  =>  for step in 0 .. n { gemm q, k -> s }
+///                                                call $keep_operand<64>(&q[0])
+///
+/// The read also stops ptxas before 13.3 from merging an operand with the registers that it was
+/// copied from, which may be overwritten while the gemm is in flight.
+/// tests/support/wgmma_operands.py looks for both faults in the machine code.
+/// Requires: `insert_awaits`.
+/// Ensures: each register operand of an asynchronous gemm is read by `keep_operand` after the gemm,
+/// with no write in between, unless every such gemm gets a value that was just loaded or converted.
+/// Those are exempt because a read in a hot loop costs up to 15% of attention's speed.
+void keep_operands(Kernel& kernel, Context& context);
+
+/// Lowers an NVIDIA kernel to the thread level. A producer becomes one more warpgroup, in which a
+/// single thread issues the TMA loads. It gives most of its registers to the consumers:
+///
+///     threads 256 { A } producer { B }  =>  threads 384 {
+///                                             if 8 <= warp { call $shrink_registers<24>()  B }
+///                                             else { call $grow_registers<240>()  A }
+///                                           }
+///
+/// Requires: `insert_awaits`.
+void lower_roles(Kernel& kernel, Context& context);
+
+}  // namespace tlt
