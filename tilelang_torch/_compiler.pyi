@@ -13,13 +13,7 @@ class TensorClass:
     aligned: bool
     whole_vectors: bool
     short_strides: bool
-    def __init__(
-        self,
-        unit_dimension: int = -1,
-        aligned: bool = False,
-        whole_vectors: bool = False,
-        short_strides: bool = False,
-    ) -> None: ...
+    def __init__(self, aligned: bool) -> None: ...
 
 class Options:
     holds_operands: bool
@@ -48,9 +42,14 @@ class Kernel:
     name: str
     threads: int
     source: str
+    body: str  # The source after the instruction wrappers.
     binary: bytes
     log: str
     resources: Resources | None
+    def simulate(
+        self, body: str, tensors: Sequence[Tensor], reals: Sequence[float], processors: int
+    ) -> None:
+        """Runs `body` in place of the generated one, on the program's own arguments."""
 
 class Build:
     specialization: Specialization
@@ -59,8 +58,11 @@ class Build:
     kernels: list[Kernel]
     passes: list[tuple[str, str, str]]  # The kernel's name, the pass's, and the IR that it left.
 
-def build(ir: str, specialization: Specialization, target: str) -> Build:
-    """Compiles for the target's flagship card, past the caches. Needs no GPU."""
+def build(ir: str, specialization: Specialization, target: str, binaries: bool = True) -> Build:
+    """Compiles for the target's flagship card, past the caches. Needs no GPU.
+
+    Without `binaries`, only our compiler runs, and not the vendor's.
+    """
 
 def sources(ir: str, specialization: Specialization, target: str) -> list[str]:
     """What our compiler alone makes of each kernel."""
@@ -77,11 +79,12 @@ class Gpu:
     driver: str  # The release and the path of the HIP runtime or the CUDA driver.
     def __init__(self, runtime: str, device: int = 0) -> None: ...
 
-class Offload:
-    def __init__(self, runtime: str, device: int = 0) -> None:
+class Device:
+    target: str
+    def __init__(self, runtime: str, index: int = 0) -> None:
         """Raises unless the runtime has that device, and we have a target for it."""
 
-def exchange_offload(offload: Offload | None) -> Offload | None: ...
+def exchange_offload(gpu: Device | None) -> Device | None: ...
 def take_offloaded_seconds() -> float:
     """How long this thread's offloaded kernels took since it last asked, without the copies."""
 
@@ -98,16 +101,6 @@ def exchange_warming(warming: Warming | None) -> Warming | None: ...
 def cpu_target() -> str: ...
 def flagship_gpus() -> dict[str, tuple[str, int]]:
     """For each GPU target, its flagship card and that card's processors."""
-
-# simulations.cpp
-
-class EditableKernel:
-    body: str  # The generated source, after the instruction wrappers.
-    def __init__(self, ir: str, specialization: Specialization, target: str) -> None: ...
-    def simulate(
-        self, body: str, tensors: Sequence[Tensor], reals: Sequence[float], processors: int
-    ) -> None:
-        """Runs `body` in place of the generated one, on the program's own arguments."""
 
 # state.cpp
 
@@ -172,11 +165,6 @@ def exchange_trial(trial: Trial | None) -> Trial | None: ...
 
 # user_programs.cpp
 
-class Translation:
-    report: str
-    sources: list[tuple[str, str]]  # Each kernel's name and source.
-    passes: list[tuple[str, str, str]]  # As in a Build.
-
 class Placement:
     shape: list[int]
     layout: str
@@ -193,14 +181,9 @@ class UserProgram:
         self, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
     ) -> Specialization: ...
 
-def translate(ir: str, specialization: Specialization, target: str) -> Translation:
-    """Runs our compiler, and not the vendor's."""
-
 def placement(ir: str, buffer: str) -> Placement | None:
     """`ir` is what a pass left. None unless it gives that buffer a layout."""
 
 def tile_graph(ir: str) -> str: ...
 def host_target() -> tuple[str, bool]:
     """The target that this thread's CPU tensors run on, and whether it is a GPU's."""
-
-def gpu_target(runtime: str, device: int) -> str: ...

@@ -11,9 +11,8 @@ namespace tlt::jit {
 
 Configuration choose_configuration(const Problem& problem, const Device& device);
 
-/// From now on, the problem and its neighbours get `configuration` on such a device.
-void set_tuned_configuration(const Problem& problem, const Target& target, int processors,
-                             const Configuration& configuration);
+/// From now on, the task and its neighbours get `configuration`.
+void set_tuned_configuration(const Task& task, const Configuration& configuration);
 void forget_tuned_configurations();
 
 /// What the autotuner asks of one thread's calls.
@@ -21,10 +20,8 @@ struct Trial {
   std::optional<Configuration> configuration;  ///< To use, whatever the problem.
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
-  Options options{};  ///< For users' programs, which have no configuration.
-  /// The last call's.
-  std::optional<Problem> problem{};
-  Device device{};
+  Options options{};           ///< For users' programs, which have no configuration.
+  std::optional<Task> task{};  ///< The last call's.
 };
 
 /// Null outside a trial.

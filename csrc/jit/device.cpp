@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "jit/offload.h"
 #include "jit/once_map.h"
 #include "jit/warming.h"
 #include "runtime/launcher.h"
@@ -15,6 +14,7 @@ namespace tlt::jit {
 namespace {
 
 thread_local const Target* simulated_target = nullptr;
+thread_local std::optional<Device> offload;
 
 std::string gpu_target_names() {
   std::vector<std::string> names;
@@ -77,7 +77,7 @@ Device host_device(int threads) {
     device.simulated = true;
     return device;
   }
-  if (const std::optional<Device> device = offload_device()) return *device;
+  if (offload) return *offload;
   return {.target = &cpu_target(), .processors = threads};
 }
 
@@ -91,6 +91,12 @@ const Target* exchange_simulated_target(const Target* target) {
          gpu_target_names(), ".");
   }
   return std::exchange(simulated_target, target);
+}
+
+std::optional<Device> exchange_offload(const std::optional<Device>& gpu) {
+  const std::optional<Device> previous = std::exchange(offload, gpu);
+  if (offload) offload->offloaded = true;
+  return previous;
 }
 
 const Target* target_for_gpu(const std::string& architecture, std::span<const Target> targets) {

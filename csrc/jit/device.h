@@ -1,6 +1,7 @@
 // The places where a kernel can run.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 
@@ -32,6 +33,10 @@ Device flagship_device(const Target& target);
 
 /// Turns the simulator on for this thread, or off with null. Returns the previous setting.
 const Target* exchange_simulated_target(const Target* target);
+
+/// Sends this thread's CPU tensors to a real GPU, which PyTorch need not know about, or with none
+/// stops that. Returns the previous setting.
+std::optional<Device> exchange_offload(const std::optional<Device>& gpu);
 
 /// The target named `architecture`. An NVIDIA card also runs the code of earlier ones with its
 /// major number, unless that is for one card alone, as a final "a" says: it gets the latest of

@@ -1,7 +1,6 @@
 #include "jit/executor.h"
 
 #include "jit/tensor_class.h"
-#include "support/arithmetic.h"
 
 namespace tlt::jit {
 

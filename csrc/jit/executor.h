@@ -5,6 +5,7 @@
 
 #include "jit/call.h"
 #include "jit/device.h"
+#include "support/arithmetic.h"
 
 namespace tlt::jit {
 
@@ -25,7 +26,7 @@ class Executor {
 };
 
 // The IR's functions, for the sizes of the workspaces that a program declares.
-constexpr int64_t ceildiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline constexpr auto ceildiv = ceil_div;
 constexpr int64_t select(bool condition, int64_t a, int64_t b) { return condition ? a : b; }
 constexpr int64_t min(int64_t a, int64_t b) { return std::min(a, b); }
 constexpr int64_t max(int64_t a, int64_t b) { return std::max(a, b); }

@@ -1,17 +1,21 @@
 #include "jit/launch.h"
 
+#include <chrono>
 #include <new>
+#include <utility>
 
 #include "jit/configurations.h"
 #include "jit/find_build.h"
-#include "jit/offload.h"
 #include "jit/once_map.h"
 #include "jit/simulation.h"
 #include "jit/warming.h"
+#include "runtime/staging.h"
 #include "support/error.h"
 
 namespace tlt::jit {
 namespace {
+
+thread_local std::chrono::duration<double> offloaded_time{};
 
 struct LoadedKey {
   Key key;
@@ -56,11 +60,20 @@ void launch_in_order(const std::vector<LoadedKernel>& kernels, const Arguments& 
   }
 }
 
-void launch_offloaded(const std::vector<LoadedKernel>& kernels, const Arguments& arguments) {
+/// Stages the tensors to the GPU, launches on the null stream, waits, and copies the results back.
+void launch_offloaded(const std::vector<LoadedKernel>& kernels, const Arguments& arguments,
+                      const Device& device) {
   std::vector<const KernelPlan*> plans;
   for (const LoadedKernel& kernel : kernels) plans.push_back(kernel.plan);
-  run_offloaded(plans, arguments,
-                [&](const Arguments& staged) { launch_in_order(kernels, staged, {}); });
+  const auto memory = device.target->platform == Platform::Cuda ? runtime::cuda_memory(device.index)
+                                                                : runtime::hip_memory(device.index);
+  const runtime::Staging staging(*memory, plans, arguments);
+  memory->synchronize();  // An upload may return before its bytes arrive.
+  const auto start = std::chrono::steady_clock::now();
+  launch_in_order(kernels, staging.arguments(), {});
+  memory->synchronize();
+  offloaded_time += std::chrono::steady_clock::now() - start;
+  staging.download();
 }
 
 }  // namespace
@@ -78,9 +91,11 @@ void launch(const Call& call, const Device& device, const runtime::Queue& queue)
 
   const Arguments arguments =
       call.arguments(device.simulated ? kSimulatedProcessors : device.processors);
-  if (device.offloaded) return launch_offloaded(kernels, arguments);
+  if (device.offloaded) return launch_offloaded(kernels, arguments, device);
   launch_in_order(kernels, arguments, queue);
 }
+
+double take_offloaded_seconds() { return std::exchange(offloaded_time, {}).count(); }
 
 Counters& counters() {
   static Counters totals;

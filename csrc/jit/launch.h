@@ -16,6 +16,10 @@ namespace tlt::jit {
 /// Launches the program's kernels in order. Thread-safe.
 void launch(const Call& call, const Device& device, const runtime::Queue& queue);
 
+/// How long this thread's offloaded kernels took since it last asked, from launch to completion by
+/// the host's clock. Copies do not count.
+double take_offloaded_seconds();
+
 /// Totals for the process.
 struct Counters {
   std::atomic<int64_t> compiles = 0;   ///< Programs compiled.

@@ -5,6 +5,8 @@
 // the class of the matrix, and shares its kernel.
 #pragma once
 
+#include <bitset>
+
 #include "jit/call.h"
 
 namespace tlt::jit {
@@ -24,5 +26,17 @@ Operand classified_row_major(TensorArgument tensor);
 constexpr bool is_vectorizable(const TensorClass& tensor_class) {
   return tensor_class.aligned && tensor_class.unit_dimension >= 0;
 }
+
+// A caller may pass one tensor twice, or views that overlap.
+
+/// False only if no byte is in both. It sees that columns of one matrix are apart.
+bool may_share_bytes(const TensorArgument& a, const TensorArgument& b);
+
+/// Whether equal indices name the same element in both.
+bool are_same_view(const TensorArgument& a, const TensorArgument& b);
+
+/// Sets `memory` and `view` in the classes of tensors that overlap one which is written.
+void note_overlaps(std::span<const TensorArgument> tensors, const std::bitset<kMaxTensors>& written,
+                   std::span<TensorClass> classes);
 
 }  // namespace tlt::jit

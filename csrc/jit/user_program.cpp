@@ -12,7 +12,6 @@
 #include "ir/verifier.h"
 #include "jit/configurations.h"
 #include "jit/once_map.h"
-#include "jit/overlaps.h"
 #include "jit/tensor_class.h"
 #include "passes/meaning/bind.h"
 #include "support/error.h"

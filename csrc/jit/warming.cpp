@@ -1,5 +1,6 @@
 #include "jit/warming.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "jit/bundle.h"
@@ -21,7 +22,7 @@ Warming::Warming(const Target& target, int processors, std::optional<std::string
 }
 
 void Warming::note(const Key& key) {
-  if (seen_.insert(key).second) keys_.push_back(key);
+  if (std::ranges::find(keys_, key) == keys_.end()) keys_.push_back(key);
 }
 
 std::string Warming::store(size_t index) const {

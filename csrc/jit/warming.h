@@ -4,7 +4,6 @@
 
 #include <optional>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
 #include "jit/call.h"
@@ -29,14 +28,9 @@ class Warming {
   [[nodiscard]] std::string store(size_t index) const;
 
  private:
-  struct Hash {
-    size_t operator()(const Key& key) const { return key.hash(); }
-  };
-
   std::optional<std::string> bundle_;
   Device device_;
   std::string source_suffix_;
-  std::unordered_set<Key, Hash> seen_;
   std::vector<Key> keys_;
 };
 

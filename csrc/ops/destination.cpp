@@ -37,24 +37,23 @@ void run_on_torch_threads(int workers, void (*work)(void*), void* context) {
 
 }  // namespace
 
-Destination destination_for(const Place& place) {
-  if (!place.is_gpu) {
+DeviceExecutor::DeviceExecutor(const Place& place) : place_(place) {
+  if (place.is_gpu) {
+    static const GpuSupport gpus = find_gpu_support();
+    device_ = jit::gpu_device(gpus.platform, place.index);
+    TORCH_ERROR_CODE_CHECK(gpus.current_stream(place.index, &queue_.stream));
+  } else {
     uint32_t threads = 1;
     TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
-    return {jit::host_device(static_cast<int>(threads)), {.run_on_threads = run_on_torch_threads}};
+    device_ = jit::host_device(static_cast<int>(threads));
+    queue_.run_on_threads = run_on_torch_threads;
   }
-  static const GpuSupport gpus = find_gpu_support();
-  Destination destination{.device = jit::gpu_device(gpus.platform, place.index)};
-  TORCH_ERROR_CODE_CHECK(gpus.current_stream(place.index, &destination.queue.stream));
-  return destination;
 }
 
 void DeviceExecutor::allocate(TensorArgument& workspace) {
   workspaces_.push_back(ops::allocate(workspace, place_));
 }
 
-void DeviceExecutor::launch(const jit::Call& call) {
-  jit::launch(call, destination_.device, destination_.queue);
-}
+void DeviceExecutor::launch(const jit::Call& call) { jit::launch(call, device_, queue_); }
 
 }  // namespace tlt::ops

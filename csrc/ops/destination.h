@@ -9,27 +9,21 @@
 
 namespace tlt::ops {
 
-struct Destination {
-  jit::Device device;
-  runtime::Queue queue;  ///< The device's current stream, or PyTorch's thread pool.
-};
-
-/// Throws a UserError for a GPU that we do not support.
-Destination destination_for(const Place& place);
-
-/// Launches there, with workspaces from PyTorch's allocator.
+/// Launches on the device's current stream or PyTorch's thread pool, with workspaces from PyTorch's
+/// allocator.
 class DeviceExecutor final : public jit::Executor {
  public:
-  explicit DeviceExecutor(const Place& place)
-      : place_(place), destination_(destination_for(place)) {}
+  /// Throws a UserError for a GPU that we do not support.
+  explicit DeviceExecutor(const Place& place);
 
-  [[nodiscard]] const jit::Device& device() const override { return destination_.device; }
+  [[nodiscard]] const jit::Device& device() const override { return device_; }
   void allocate(TensorArgument& workspace) override;
   void launch(const jit::Call& call) override;
 
  private:
   Place place_;
-  Destination destination_;
+  jit::Device device_;
+  runtime::Queue queue_;
   std::vector<Tensor> workspaces_;
 };
 

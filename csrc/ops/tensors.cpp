@@ -8,7 +8,6 @@
 #include "jit/configurations.h"
 #include "jit/warming.h"
 #include "ops/out_of_memory.h"
-#include "support/error.h"
 
 namespace tlt::ops {
 namespace {
@@ -47,7 +46,7 @@ std::string python_name(ScalarType type, int32_t code) {
   return name;
 }
 
-DType dtype_of(const Input& input, const Tensor& tensor, std::initializer_list<DType> dtypes) {
+DType dtype_of(const Input& input, const Tensor& tensor, DTypes dtypes) {
   int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   for (const DType type : dtypes) {
@@ -86,8 +85,7 @@ std::string to_text(const Place& place) { return place.is_gpu ? cat("cuda:", pla
 
 std::string to_text(const Shape& shape) { return tuple_text(shape.sizes); }
 
-Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
-             std::initializer_list<DType> dtypes)
+Input::Input(const char* operator_name, const char* name, const Tensor& tensor, DTypes dtypes)
     : operator_name(operator_name), name(name) {
   if (!tensor.is_cpu() && !takes_meta_tensors()) {
     require(tensor.is_cuda(), operator_name, ": ", name,
@@ -103,9 +101,15 @@ Input::Input(const char* operator_name, const char* name, const Tensor& tensor,
   std::ranges::copy(all_sizes, sizes.begin());
   std::ranges::copy(tensor.strides(), strides.begin());
   using jit::kMaxSize;
-  require(std::ranges::max(sizes) <= kMaxSize, operator_name, ": ", name, " has shape ", shape(),
-          "; the limit for one dimension is ", kMaxSize, ". Split the call.");
+  require_shape(std::ranges::max(sizes) <= kMaxSize, "; the limit for one dimension is ", kMaxSize,
+                ". Split the call.");
   data = const_cast<void*>(tensor.const_data_ptr());
+}
+
+Input Input::sibling(const char* label, const Tensor& tensor, DTypes dtypes) const {
+  const Input input(operator_name, label, tensor, dtypes);
+  input.require_same_place_as(*this);
+  return input;
 }
 
 void Input::require_same_place_as(const Input& other) const {

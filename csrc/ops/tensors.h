@@ -7,11 +7,16 @@
 #include <span>
 #include <string>
 
+#include "support/error.h"
 #include "support/plan.h"
 
 namespace tlt::ops {
 
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using DTypes = std::initializer_list<DType>;
+
+inline constexpr DTypes kFloats{DType::Float16, DType::BFloat16, DType::Float32};
 
 /// The CPU, or a GPU. PyTorch calls AMD's GPUs "cuda" too.
 struct Place {
@@ -32,12 +37,19 @@ std::string to_text(const Shape& shape);
 /// An operator's input, with the names that errors call it by.
 struct Input : TensorArgument {
   /// Throws a UserError unless the tensor's dtype, device, rank and sizes suit our kernels.
-  Input(const char* operator_name, const char* name, const Tensor& tensor,
-        std::initializer_list<DType> dtypes = {DType::Float16, DType::BFloat16, DType::Float32});
+  Input(const char* operator_name, const char* name, const Tensor& tensor, DTypes dtypes = kFloats);
+
+  /// Another input of this operator, which must be on the same device.
+  [[nodiscard]] Input sibling(const char* label, const Tensor& tensor, DTypes dtypes) const;
 
   /// Throw a UserError unless the two have one device, and for the second, one dtype too.
   void require_same_place_as(const Input& other) const;
   void require_same_kind_as(const Input& other) const;
+
+  /// Unless it `fits`, throws a UserError that gives this input's shape, and then the `remedy`.
+  void require_shape(bool fits, const auto&... remedy) const {
+    if (!fits) fail(operator_name, ": ", name, " has shape ", shape(), remedy...);
+  }
 
   [[nodiscard]] Shape shape() const { return {used_sizes()}; }
 

@@ -6,11 +6,8 @@
 
 #include <algorithm>
 
-#include "jit/launch.h"
 #include "ops/destination.h"
-#include "ops/tensors.h"
 #include "runtime/staging.h"
-#include "support/error.h"
 
 namespace tlt::ops {
 namespace {
@@ -64,9 +61,9 @@ void run_program(StringHandle encoded_ir, const std::vector<Tensor>& read,
     if (!program.tensors()[i].written) ++next_read;
   }
   const jit::Call call = program.call(tensors, std::span(integers).subspan(1), reals);
-  const Destination destination = destination_for(first ? first->place : Place{});
-  jit::launch(call, destination.device, destination.queue);
-  if (!destination.device.absent) return;
+  DeviceExecutor executor(first ? first->place : Place{});
+  executor.launch(call);
+  if (!executor.device().absent) return;
   // No kernel ran, and a result must not show what its memory held before.
   int64_t unset = integers.front();
   for (Tensor tensor : written) {

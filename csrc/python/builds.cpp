@@ -1,17 +1,18 @@
 #include "jit/build.h"
+#include "jit/simulation.h"
 #include "python/bindings.h"
+#include "support/error.h"
 
 namespace tlt::python {
 namespace {
 
-using namespace py::literals;
-
 /// A build, with everything that `inspect` shows of it.
 struct Inspection {
   struct Kernel {
+    const Target* target;
     KernelPlan plan;
-    runtime::Binary binary;
-    std::optional<runtime::Resources> resources;
+    runtime::Binary binary{};
+    std::optional<runtime::Resources> resources{};
   };
 
   Specialization specialization;
@@ -22,25 +23,47 @@ struct Inspection {
 };
 
 Inspection inspect(const std::string& ir, const Specialization& specialization,
-                   const std::string& target) {
+                   const std::string& target, bool binaries) {
   const jit::Device device = jit::flagship_device(target_named(target));
-  Inspection inspection{.specialization = specialization, .toolchain = jit::toolchain_for(device)};
-  const auto keep_pass = [&](const auto&... pass) { inspection.passes.emplace_back(pass...); };
+  Inspection result{.specialization = specialization};
+  if (binaries) result.toolchain = jit::toolchain_for(device);
+  const auto keep_pass = [&](const auto&... pass) { result.passes.emplace_back(pass...); };
   const jit::Build build =
-      jit::build_program(ir, specialization, device, inspection.toolchain, keep_pass);
-  inspection.report = build.plan.report;
+      binaries ? jit::build_program(ir, specialization, device, result.toolchain, keep_pass)
+               : jit::Build{compile_program(ir, specialization, *device.target, keep_pass)};
+  result.report = build.plan.report;
+  for (const KernelPlan& plan : build.plan.kernels) result.kernels.push_back({device.target, plan});
   for (size_t i = 0; i < build.binaries.size(); ++i) {
-    const KernelPlan& plan = build.plan.kernels[i];
-    const runtime::Binary& binary = build.binaries[i];
-    inspection.kernels.push_back({plan, binary, jit::resources_of(plan, binary, device)});
+    Inspection::Kernel& kernel = result.kernels[i];
+    kernel.binary = build.binaries[i];
+    kernel.resources = jit::resources_of(kernel.plan, kernel.binary, device);
   }
-  return inspection;
+  return result;
+}
+
+void simulate(const Inspection::Kernel& kernel, const std::string& body,
+              const std::vector<py::object>& tensors, const std::vector<double>& reals,
+              int processors) {
+  const Target& target = *kernel.target;
+  require(target.platform != Platform::Cpu, "target is '", target.name, "', which is no GPU");
+  std::vector<TensorArgument> tensor_arguments(tensors.size());
+  std::vector<ScalarArgument> scalar_arguments(reals.size());
+  for (size_t i = 0; i < tensors.size(); ++i) tensor_arguments[i] = describe(tensors[i]);
+  for (size_t i = 0; i < reals.size(); ++i) scalar_arguments[i].real = reals[i];
+  const Arguments arguments{tensor_arguments, scalar_arguments, processors};
+
+  const py::gil_scoped_release released;
+  KernelPlan edited = kernel.plan;
+  edited.source.body = body;
+  const jit::Device device{.target = &target, .simulated = true, .processors = processors};
+  const runtime::Binary binary = jit::toolchain_for(device).compile(
+      simulator::host_source(edited, jit::simulated_machine(target)));
+  jit::load_kernel(edited, binary, device)(edited.blocks.evaluate(arguments), arguments, {});
 }
 
 void bind_specializations(py::module_& module) {
   py::class_<TensorClass>(module, "TensorClass")
-      .def(py::init<int8_t, bool, bool, bool>(), "unit_dimension"_a = -1, "aligned"_a = false,
-           "whole_vectors"_a = false, "short_strides"_a = false)
+      .def(py::init([](bool aligned) { return TensorClass{.aligned = aligned}; }), "aligned"_a)
       .def_readonly("unit_dimension", &TensorClass::unit_dimension)
       .def_readonly("aligned", &TensorClass::aligned)
       .def_readonly("whole_vectors", &TensorClass::whole_vectors)
@@ -73,10 +96,12 @@ void bind_inspections(py::module_& module) {
       .def_property_readonly("name", [](const Kernel& self) { return self.plan.name; })
       .def_property_readonly("threads", [](const Kernel& self) { return self.plan.threads; })
       .def_property_readonly("source", [](const Kernel& self) { return self.plan.source.text(); })
+      .def_property_readonly("body", [](const Kernel& self) { return self.plan.source.body; })
       .def_property_readonly("binary",
                              [](const Kernel& self) { return py::bytes(self.binary.code); })
       .def_property_readonly("log", [](const Kernel& self) { return self.binary.log; })
-      .def_readonly("resources", &Kernel::resources);
+      .def_readonly("resources", &Kernel::resources)
+      .def("simulate", simulate);
   py::class_<Inspection>(module, "Build")
       .def_readonly("specialization", &Inspection::specialization)
       .def_readonly("report", &Inspection::report)
@@ -90,7 +115,7 @@ void bind_inspections(py::module_& module) {
 void bind_builds(py::module_& module) {
   bind_specializations(module);
   bind_inspections(module);
-  module.def("build", inspect, "ir"_a, "specialization"_a, "target"_a,
+  module.def("build", inspect, "ir"_a, "specialization"_a, "target"_a, "binaries"_a = true,
              py::call_guard<py::gil_scoped_release>());
   module.def("sources", [](const std::string& ir, const Specialization& specialization,
                            const std::string& target) {

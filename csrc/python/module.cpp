@@ -4,7 +4,6 @@ PYBIND11_MODULE(_compiler, module) {
   module.doc() = "The tile compiler, and the caches that it shares with the operators.";
   tlt::python::bind_builds(module);
   tlt::python::bind_offloads(module);
-  tlt::python::bind_simulations(module);
   tlt::python::bind_state(module);
   tlt::python::bind_tuning(module);
   tlt::python::bind_user_programs(module);

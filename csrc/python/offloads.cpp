@@ -1,8 +1,7 @@
 #include "jit/device.h"
-#include "jit/offload.h"
+#include "jit/launch.h"
 #include "jit/warming.h"
 #include "python/bindings.h"
-#include "runtime/launcher.h"
 #include "support/error.h"
 
 namespace tlt::python {
@@ -12,10 +11,6 @@ Platform platform_named(const std::string& runtime) {
   require(runtime == "hip" || runtime == "cuda", "offload: runtime is '", runtime,
           "'. Choose 'hip' or 'cuda'.");
   return runtime == "hip" ? Platform::Hip : Platform::Cuda;
-}
-
-jit::Offload make_offload(const std::string& runtime, int device) {
-  return {jit::gpu_device(platform_named(runtime), device)};
 }
 
 /// Its architecture is given as the target that we compile for, where there is one.
@@ -56,15 +51,18 @@ void bind_warming(py::module_& module) {
 }  // namespace
 
 void bind_offloads(py::module_& module) {
-  using namespace py::literals;
   py::class_<runtime::Gpu>(module, "Gpu")
       .def(py::init(&describe_gpu), "runtime"_a, "device"_a = 0)
       .def_readonly("name", &runtime::Gpu::name)
       .def_readonly("architecture", &runtime::Gpu::architecture)
       .def_readonly("processors", &runtime::Gpu::processors)
       .def_readonly("driver", &runtime::Gpu::driver);
-  py::class_<jit::Offload>(module, "Offload")
-      .def(py::init(&make_offload), "runtime"_a, "device"_a = 0);
+  py::class_<jit::Device>(module, "Device")
+      .def(py::init([](const std::string& runtime, int index) {
+             return jit::gpu_device(platform_named(runtime), index);
+           }),
+           "runtime"_a, "index"_a = 0)
+      .def_property_readonly("target", [](const jit::Device& self) { return self.target->name; });
   module.def("exchange_offload", jit::exchange_offload);
   module.def("take_offloaded_seconds", jit::take_offloaded_seconds);
   bind_warming(module);

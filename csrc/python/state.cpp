@@ -6,12 +6,9 @@
 #include "python/bindings.h"
 
 namespace tlt::python {
-namespace {
 
-using namespace py::literals;
-
-/// Paths cross as bytes, since a file's name need not be text.
-void bind_stored_builds(py::module_& module) {
+void bind_state(py::module_& module) {
+  // Paths cross as bytes, since a file's name need not be text.
   py::class_<jit::Entry>(module, "Entry")
       .def_readonly("name", &jit::Entry::name)
       .def_readonly("bytes", &jit::Entry::bytes)
@@ -22,12 +19,6 @@ void bind_stored_builds(py::module_& module) {
   module.def("clear_cache", jit::clear_cache);
   module.def("list_cache", [] { return jit::list_entries(jit::cache_folder()); });
   module.def("list_bundle", jit::list_bundle);
-}
-
-}  // namespace
-
-void bind_state(py::module_& module) {
-  bind_stored_builds(module);
 
   module.def("counters", [] {
     const auto& [compiles, disk_hits, launches] = jit::counters();

@@ -9,19 +9,6 @@
 namespace tlt::python {
 namespace {
 
-using namespace py::literals;
-
-/// A problem on one kind of device.
-struct Task {
-  Problem problem;
-  const Target* target;
-  int processors;
-
-  [[nodiscard]] Configuration parse(const std::map<std::string, int>& settings) const {
-    return configuration_from({settings.begin(), settings.end()}, problem, *target);
-  }
-};
-
 constexpr std::array kTraits{&Problem::aligned, &Problem::variant, &Problem::elaborate};
 
 /// An error starts with the name of the field at fault.
@@ -57,18 +44,18 @@ py::dict fields_of(const Task& task) {
                   "traits"_a = traits);
 }
 
-py::dict as_dict(const Task& task, const Configuration& configuration) {
+py::dict as_dict(const SearchSpace& space, const Configuration& configuration) {
   py::dict result;
-  for (const auto& [name, value] : settings_of(configuration, task.problem, *task.target))
-    result[py::str(name)] = value;
+  for (const SearchSpace::Knob& knob : space.knobs)
+    result[py::cast(knob.name)] = configuration.*knob.field;
   return result;
 }
 
 py::list ranking_of(const Task& task) {
+  const SearchSpace space(task);
   py::list rows;
-  for (const auto& [configuration, estimate] :
-       rank_configurations(task.problem, *task.target, task.processors)) {
-    rows.append(py::make_tuple(as_dict(task, configuration), estimate.microseconds, estimate.limit,
+  for (const auto& [configuration, estimate] : rank_configurations(task)) {
+    rows.append(py::make_tuple(as_dict(space, configuration), estimate.microseconds, estimate.limit,
                                estimate.waves, estimate.registers, estimate.shared_bytes,
                                estimate.objection));
   }
@@ -78,26 +65,22 @@ py::list ranking_of(const Task& task) {
 }  // namespace
 
 void bind_tuning(py::module_& module) {
-  using Given = std::map<std::string, int>;
+  using Given = SearchSpace::Settings;
   py::class_<Task>(module, "Task")
       .def(py::init(&make_task), "operator"_a, "target"_a, "processors"_a, "dtype"_a, "shape"_a,
            "traits"_a)
       .def("fields", fields_of)
       .def("ranking", ranking_of)
-      .def("rounded",
-           [](Task self) {
-             self.problem = self.problem.rounded();
-             return self;
-           })
+      .def("rounded", &Task::rounded)
       .def("chosen",
            [](const Task& self) {
              const jit::Device device{.target = self.target, .processors = self.processors};
-             return as_dict(self, jit::choose_configuration(self.problem, device));
+             return as_dict(SearchSpace(self), jit::choose_configuration(self.problem, device));
            })
-      .def("check", [](const Task& self, const Given& given) { std::ignore = self.parse(given); })
+      .def("check", [](const Task& self,
+                       const Given& given) { std::ignore = SearchSpace(self).parse(given); })
       .def("adopt", [](const Task& self, const Given& given) {
-        jit::set_tuned_configuration(self.problem, *self.target, self.processors,
-                                     self.parse(given));
+        jit::set_tuned_configuration(self, SearchSpace(self).parse(given));
       });
   module.def("forget_tuned_configurations", jit::forget_tuned_configurations);
 
@@ -109,14 +92,11 @@ void bind_tuning(py::module_& module) {
   py::class_<jit::Trial>(module, "Trial")
       .def(py::init([](Until until) { return jit::Trial{{}, until}; }), "until"_a = Until::Launched)
       .def(py::init([](const Task& task, const Given& given, Until until) {
-             return jit::Trial{task.parse(given), until};
+             return jit::Trial{SearchSpace(task).parse(given), until};
            }),
            "task"_a, "configuration"_a, "until"_a = Until::Launched)
       .def_readwrite("options", &jit::Trial::options)
-      .def_property_readonly("task", [](const jit::Trial& self) -> std::optional<Task> {
-        if (!self.problem) return std::nullopt;
-        return Task{*self.problem, self.device.target, self.device.processors};
-      });
+      .def_property_readonly("task", [](const jit::Trial& self) { return self.task; });
   module.def("exchange_trial", jit::exchange_trial, py::return_value_policy::reference);
 }
 

@@ -1,5 +1,4 @@
 #include "analysis/tile_graph.h"
-#include "backends/compile.h"
 #include "ir/parser.h"
 #include "jit/device.h"
 #include "jit/user_program.h"
@@ -26,15 +25,6 @@ TensorArgument describe(const py::handle& tensor) {
 
 namespace {
 
-using Pass = std::tuple<std::string, std::string, std::string>;
-
-/// What our compiler alone makes of a program.
-struct Translation {
-  std::string report;
-  std::vector<std::pair<std::string, std::string>> sources;
-  std::vector<Pass> passes;
-};
-
 /// A buffer's layout, with the place of each element in row-major order.
 struct Placement {
   std::vector<int64_t> shape;
@@ -59,17 +49,6 @@ Specialization specialization_for(const jit::UserProgram& program,
   return program.call(arguments, integers, reals).key().specialization();
 }
 
-Translation translate(const std::string& ir, const Specialization& specialization,
-                      const std::string& target) {
-  Translation translation;
-  const auto keep_pass = [&](const auto&... pass) { translation.passes.emplace_back(pass...); };
-  const ProgramPlan plan = compile_program(ir, specialization, target_named(target), keep_pass);
-  translation.report = plan.report;
-  for (const KernelPlan& kernel : plan.kernels)
-    translation.sources.emplace_back(kernel.name, kernel.source.text());
-  return translation;
-}
-
 std::optional<Placement> placement_of(const std::string& ir, const std::string& name) {
   const Program program = parse_program(ir);
   const Buffer* buffer = program.kernels.at(0).find_buffer(name);
@@ -89,17 +68,9 @@ std::optional<Placement> placement_of(const std::string& ir, const std::string& 
   return placement;
 }
 
-std::string gpu_target(const std::string& runtime, int index) {
-  return jit::gpu_device(runtime == "hip" ? Platform::Hip : Platform::Cuda, index).target->name;
-}
-
 }  // namespace
 
 void bind_user_programs(py::module_& module) {
-  py::class_<Translation>(module, "Translation")
-      .def_readonly("report", &Translation::report)
-      .def_readonly("sources", &Translation::sources)
-      .def_readonly("passes", &Translation::passes);
   py::class_<Placement>(module, "Placement")
       .def_readonly("shape", &Placement::shape)
       .def_readonly("layout", &Placement::layout)
@@ -110,7 +81,6 @@ void bind_user_programs(py::module_& module) {
       .def(py::init<std::string>())
       .def("written", written_tensors)
       .def("specialization", specialization_for);
-  module.def("translate", translate, py::call_guard<py::gil_scoped_release>());
   module.def("placement", placement_of);
   module.def("tile_graph",
              [](const std::string& ir) { return tile_graph(parse_program(ir).kernels.at(0)); });
@@ -118,7 +88,6 @@ void bind_user_programs(py::module_& module) {
     const Target& target = *jit::host_device(1).target;
     return std::pair(target.name, target.platform != Platform::Cpu);
   });
-  module.def("gpu_target", gpu_target);
 }
 
 }  // namespace tlt::python

@@ -183,11 +183,10 @@ class Estimator {
 
 }  // namespace
 
-Estimate estimate(const Workload& workload, const Configuration& configuration,
-                  const Problem& problem, const Target& target, int processors) {
-  const Estimator estimator(workload, configuration, problem, target);
-  return target.platform == Platform::Cpu ? estimator.on_cpu(processors)
-                                          : estimator.on_gpu(processors);
+Estimate estimate(const Workload& workload, const Configuration& configuration, const Task& task) {
+  const Estimator estimator(workload, configuration, task.problem, *task.target);
+  return task.target->platform == Platform::Cpu ? estimator.on_cpu(task.processors)
+                                                : estimator.on_gpu(task.processors);
 }
 
 }  // namespace tlt

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "analysis/workload.h"
-#include "target/target.h"
 #include "tuning/problem.h"
 
 namespace tlt {
@@ -19,7 +18,6 @@ struct Estimate {
   std::string_view objection;  ///< Why the configuration does not fit, unless it does.
 };
 
-Estimate estimate(const Workload& workload, const Configuration& configuration,
-                  const Problem& problem, const Target& target, int processors);
+Estimate estimate(const Workload& workload, const Configuration& configuration, const Task& task);
 
 }  // namespace tlt

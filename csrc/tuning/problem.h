@@ -5,6 +5,7 @@
 
 #include "support/dtype.h"
 #include "support/specialization.h"
+#include "target/target.h"
 
 namespace tlt {
 
@@ -31,6 +32,16 @@ struct Problem {
   [[nodiscard]] bool is_plain() const { return aligned && is_narrow_float(dtype); }
   /// The problem that stands for this one and its neighbours. They all get one configuration.
   [[nodiscard]] Problem rounded() const;
+};
+
+/// A problem on one kind of device.
+struct Task {
+  Problem problem;
+  const Target* target;
+  int processors;
+
+  bool operator==(const Task&) const = default;
+  [[nodiscard]] Task rounded() const { return {problem.rounded(), target, processors}; }
 };
 
 /// The first seven go to the program, and the rest are the compiler's Options. A program need not

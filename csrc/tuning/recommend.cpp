@@ -22,16 +22,16 @@ Workload workload_of(const Problem& problem, const Configuration& tile, const Ta
 
 }  // namespace
 
-std::vector<Candidate> rank_configurations(const Problem& given, const Target& target,
-                                           int processors) {
-  const Problem problem = given.rounded();
+std::vector<Candidate> rank_configurations(const Task& given) {
+  const Task task = given.rounded();
+  const Problem& problem = task.problem;
   std::map<std::array<int, 4>, Workload> workloads;  // The other knobs leave the work as it is.
   std::vector<Candidate> ranking;
-  for (const Configuration& each : list_configurations(problem, target, processors)) {
+  for (const Configuration& each : SearchSpace(task).configurations()) {
     const auto [known, is_new] =
         workloads.try_emplace({each.block_m, each.block_n, each.block_k, each.splits});
-    if (is_new) known->second = workload_of(problem, each, target);
-    ranking.push_back({each, estimate(known->second, each, problem, target, processors)});
+    if (is_new) known->second = workload_of(problem, each, *task.target);
+    ranking.push_back({each, estimate(known->second, each, task)});
   }
   // Where only the rows are chosen, each number of them comes with its first configuration that
   // fits. The tuner tries the rest.

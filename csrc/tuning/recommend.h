@@ -14,7 +14,6 @@ struct Candidate {
 
 /// The recommended one first, and those that do not fit last. If none fits, the smallest comes
 /// first.
-std::vector<Candidate> rank_configurations(const Problem& problem, const Target& target,
-                                           int processors);
+std::vector<Candidate> rank_configurations(const Task& task);
 
 }  // namespace tlt

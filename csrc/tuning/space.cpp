@@ -54,8 +54,8 @@ std::vector<const Tunable*>& Tunable::all() {
   return programs;
 }
 
-SearchSpace::SearchSpace(const Problem& problem, const Target& target, int processors)
-    : problem(problem), target(target), processors(processors) {
+SearchSpace::SearchSpace(const Task& task)
+    : problem(task.problem), target(*task.target), processors(task.processors) {
   const bool on_gpu = target.platform != Platform::Cpu;
   for (const KnobRange& knob : problem.program->knobs) {
     if (knob.name.starts_with("block_") || (on_gpu && knob.name == "threads")) offer(knob.name, {});
@@ -87,14 +87,13 @@ void SearchSpace::offer_for_amd(const std::function<bool(const Configuration&)>&
   if (target.dies > 1) offer("xcd_order", [](const Configuration&) { return Values{1, 0}; });
 }
 
-std::vector<Configuration> list_configurations(const Problem& problem, const Target& target,
-                                               int processors) {
+std::vector<Configuration> SearchSpace::configurations() const {
   std::vector<Configuration> all = problem.program->tile_shapes(problem, target);
   for (Configuration& each : all) {
     each = with_defaults(each, target);
     problem.program->complete(each, problem, target);
   }
-  for (const Knob& knob : SearchSpace(problem, target, processors).knobs) {
+  for (const Knob& knob : knobs) {
     if (!knob.values) continue;
     std::vector<Configuration> varied;
     for (const Configuration& so_far : all) {
@@ -107,17 +106,7 @@ std::vector<Configuration> list_configurations(const Problem& problem, const Tar
   return all;
 }
 
-Settings settings_of(const Configuration& configuration, const Problem& problem,
-                     const Target& target) {
-  Settings settings;
-  for (const Knob& knob : SearchSpace(problem, target).knobs)
-    settings.emplace_back(knob.name, configuration.*knob.field);
-  return settings;
-}
-
-Configuration configuration_from(const Settings& settings, const Problem& problem,
-                                 const Target& target) {
-  const std::vector<Knob> knobs = SearchSpace(problem, target).knobs;
+Configuration SearchSpace::parse(const Settings& settings) const {
   Configuration configuration = with_defaults({}, target);
   for (const auto& [name, value] : settings) {
     const auto knob = std::ranges::find(knobs, name, &Knob::name);
@@ -133,9 +122,7 @@ Configuration configuration_from(const Settings& settings, const Problem& proble
           "cluster_y is 2, and so is cluster_x. Give 1 for either.");
   // The other knobs have defaults, so that a file stays whole when a target gains one.
   for (const Knob& knob : knobs) {
-    require(
-        knob.values || std::ranges::count(settings, knob.name, &Settings::value_type::first) > 0,
-        knob.name, " is missing.");
+    require(knob.values || settings.contains(std::string(knob.name)), knob.name, " is missing.");
   }
   problem.program->complete(configuration, problem, target);
   return configuration;

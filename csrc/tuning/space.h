@@ -3,11 +3,10 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "target/target.h"
 #include "tuning/problem.h"
 
 namespace tlt {
@@ -28,7 +27,17 @@ class SearchSpace {
     Choice values{};  ///< A tile shape has set those without any.
   };
 
-  SearchSpace(const Problem& problem, const Target& target, int processors = 1);
+  /// Knobs by name, as users give them.
+  using Settings = std::map<std::string, int>;
+
+  /// `task` must outlive it.
+  explicit SearchSpace(const Task& task);
+
+  /// Among equals, the earlier is the safer.
+  [[nodiscard]] std::vector<Configuration> configurations() const;
+  /// Throws a UserError that starts with the name of a knob that is missing, foreign or out of
+  /// range.
+  [[nodiscard]] Configuration parse(const Settings& settings) const;
 
   /// One of the program's knobs, or of the compiler's options.
   void offer(std::string_view name, Choice values);
@@ -40,27 +49,12 @@ class SearchSpace {
   const Problem& problem;
   const Target& target;
   int processors;
-  std::vector<Knob> knobs;
+  std::vector<Knob> knobs;  ///< Only those that the target honours for the program.
 };
 
 /// 1, and also 2 if it is `offered`.
 inline SearchSpace::Values one_or_two(bool offered) {
   return offered ? SearchSpace::Values{1, 2} : SearchSpace::Values{1};
 }
-
-/// A configuration as users see it: only the fields that the target honours for the program.
-using Settings = std::vector<std::pair<std::string, int>>;
-
-/// Among equals, the earlier is the safer.
-std::vector<Configuration> list_configurations(const Problem& problem, const Target& target,
-                                               int processors);
-
-Settings settings_of(const Configuration& configuration, const Problem& problem,
-                     const Target& target);
-
-/// Throws a UserError that starts with the name of a field that is missing, foreign or out of
-/// range.
-Configuration configuration_from(const Settings& settings, const Problem& problem,
-                                 const Target& target);
 
 }  // namespace tlt

@@ -169,9 +169,9 @@ def test_each_device_is_described(process):
     assert described == [("gfx942", 304), ("gfx942", 2), ("gfx1100", 48)]
     assert gpus[0].driver.startswith("HIP 7.0.0 (")
     with pytest.raises(RuntimeError, match=r"Simulated AMD Instinct \(gfx1100\), which .* not"):
-        _compiler.Offload("hip", 2)
+        _compiler.Device("hip", 2)
     with pytest.raises(RuntimeError, match="HIP error 101"):
-        _compiler.Offload("hip", 3)
+        _compiler.Device("hip", 3)
 
 
 @in_process
@@ -179,7 +179,7 @@ def test_tiles_follow_the_number_of_compute_units(process):
     a, b, bias = randn(256, 64), randn(128, 64).T, randn(128)
     blocks = []
     for device in (0, 1):
-        with offloading(_compiler.Offload("hip", device)):
+        with offloading(_compiler.Device("hip", device)):
             check_gemm(a, b, bias)
         launch = journal("launch gemm")[-1]
         blocks.append(int(re.search(rf"on device {device} with (\d+) blocks", launch)[1]))

@@ -70,7 +70,9 @@ program rounding {
 
 @each("rounding", ["operand", "stored"])
 def test_bfloat16_rounds_to_nearest_without_bias(rounding):
-    kernel = _compiler.EditableKernel(ROUNDING, _compiler.Specialization([], []), "gfx942")
+    (kernel,) = _compiler.build(
+        ROUNDING, _compiler.Specialization([], []), "gfx942", binaries=False
+    ).kernels
     body = kernel.body
     assert "= to_bf16_operand(" in body
     if rounding == "stored":  # The simulator has its own conversion, so put the prelude's back.

@@ -64,7 +64,9 @@ def test_int8_compiles_to_matrix_instructions(target, lacking):
 @each("line", ["copy_async_wait<2>();", "sync_block();"])
 def test_a_fault_in_the_pipeline_names_the_line_in_python(line):
     classes = [_compiler.TensorClass(aligned=True)] * 3
-    kernel = _compiler.EditableKernel(product.ir, _compiler.Specialization([], classes), "sm_80")
+    (kernel,) = _compiler.build(
+        product.ir, _compiler.Specialization([], classes), "sm_80", binaries=False
+    ).kernels
     assert line in kernel.body
     a, c = torch.zeros(64, 256, dtype=torch.int8), torch.zeros(64, 64, dtype=torch.int32)
     gemm_line = product.ir.split("transpose_b")[1].split(":")[1].split()[0]

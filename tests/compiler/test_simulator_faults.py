@@ -46,7 +46,7 @@ def attention(target):
             target, {}
         ),
     )
-    kernel = _compiler.EditableKernel(*program, target)
+    (kernel,) = _compiler.build(*program, target, binaries=False).kernels
     # There is no mask, seed or route, so any tensor can stand in their places.
     tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1, 40]
     kernel.simulate(kernel.body, tensors, reals, PROCESSORS)
@@ -58,7 +58,7 @@ def gemm(target, **changes):
     a, b = randn(1, 136, 640), randn(1, 640, 136)
     out = torch.empty(1, 136, 136, dtype=torch.bfloat16)
     program = specialized(lambda: gemm_program(target, a, b), changes)
-    kernel = _compiler.EditableKernel(*program, target)
+    (kernel,) = _compiler.build(*program, target, binaries=False).kernels
     tensors = [a, b, out, out]  # The kernel has no bias, so any tensor can stand in its place.
     kernel.simulate(kernel.body, tensors, [], PROCESSORS)
     accuracy.check(out, plain_gemm, a, b, None)

@@ -16,7 +16,9 @@ pytestmark = each("target", ["gfx942", "sm_90a"])
 
 def run(program, target, *tensors):
     classes = [_compiler.TensorClass(aligned=True) for _ in tensors]
-    kernel = _compiler.EditableKernel(program.ir, _compiler.Specialization([], classes), target)
+    (kernel,) = _compiler.build(
+        program.ir, _compiler.Specialization([], classes), target, binaries=False
+    ).kernels
     kernel.simulate(kernel.body, tensors, [], 2)
 
 

@@ -105,7 +105,7 @@ TEST(threads_that_multiply_at_once_compile_each_key_once) {
     const TensorArgument out{result.data(), DType::Float32, 2, {8, 8}, {8, 1}};
     const int bias = thread % 2;
     OnThisThread executor;
-    GemmCalls(a, a, bias != 0 ? std::optional(a) : std::nullopt, out).launch(executor);
+    launch_gemm({.tensors = {&a, &a, bias != 0 ? &a : nullptr, &out}}, executor);
     right += static_cast<int>(std::ranges::count(result, 8 + bias));
   });
   unsetenv("TILELANG_TORCH_CACHE_MB");

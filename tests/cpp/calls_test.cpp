@@ -68,7 +68,7 @@ struct Notes final : Executor {
 
 std::string calls_of(const TensorArgument& a, const TensorArgument& b, const TensorArgument& out) {
   Notes notes;
-  GemmCalls(a, b, std::nullopt, out).launch(notes);
+  launch_gemm({.tensors = {&a, &b, nullptr, &out}}, notes);
   return join(notes.lines, "; ");
 }
 

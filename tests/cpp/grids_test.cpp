@@ -26,7 +26,7 @@ int64_t blocks_of_gemm(const char* target, int64_t batch, int64_t size) {
   const TensorArgument squares{
       nullptr, DType::BFloat16, 3, {batch, size, size}, {size * size, size, 1}};
   CountsBlocks counter(target);
-  GemmCalls(squares, squares, std::nullopt, squares).launch(counter);
+  launch_gemm({.tensors = {&squares, &squares, nullptr, &squares}}, counter);
   return counter.blocks;
 }
 

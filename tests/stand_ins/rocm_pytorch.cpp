@@ -33,7 +33,8 @@ extern "C" const char* launch_gemm(int index, void* stream, void* a, void* b, vo
   static std::string message;
   try {
     OnStream executor(index, stream);
-    jit::GemmCalls(matrices(a), matrices(b), std::nullopt, matrices(out)).launch(executor);
+    const TensorArgument left = matrices(a), right = matrices(b), result = matrices(out);
+    jit::launch_gemm({.tensors = {&left, &right, nullptr, &result}}, executor);
     message.clear();
   } catch (const std::exception& error) {
     message = error.what();

@@ -57,11 +57,11 @@ def offload(runtime: str) -> AbstractContextManager[None]:
     Each launch copies its tensors to the GPU, waits, and copies the results back. PyTorch takes no
     part, so any build of it will do. Raises if the runtime has no GPU that we support.
     """
-    return offloading(_compiler.Offload(runtime))
+    return offloading(_compiler.Device(runtime))
 
 
 @contextmanager
-def offloading(setting: _compiler.Offload) -> Iterator[None]:
+def offloading(setting: _compiler.Device) -> Iterator[None]:
     unsimulated = exchanged(_compiler.exchange_simulated_target, None)  # The innermost decides.
     with exchanged(_compiler.exchange_offload, setting), unsimulated:
         yield

@@ -95,7 +95,7 @@ def find_runtime() -> str:
     reasons = ""
     for runtime in ("hip", "cuda"):
         try:
-            _compiler.Offload(runtime)
+            _compiler.Device(runtime)
         except RuntimeError as error:
             reasons += f"\n  {runtime}: {error}"
         else:

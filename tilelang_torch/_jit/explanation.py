@@ -22,27 +22,27 @@ class Explanation:
 
     def __init__(self, ir: str, specialization: _compiler.Specialization, target: str) -> None:
         self._ir, self._specialization = ir, specialization
-        self._translation = _compiler.translate(ir, specialization, target)
+        self._build = _compiler.build(ir, specialization, target, binaries=False)
         self.target = target
 
     @property
     def report(self) -> str:
         """Each inferred layout with its reason, and most optimisations that were applied."""
-        return self._translation.report
+        return self._build.report
 
     @property
     def source(self) -> str:
-        return "\n".join(source for _, source in self._translation.sources)
+        return "\n".join(kernel.source for kernel in self._build.kernels)
 
     @property
     def passes(self) -> dict[str, str]:
         """The IR after each pass, in order, under names such as "matmul.01.bind"."""
-        return numbered(self._translation.passes)
+        return numbered(self._build.passes)
 
     @property
     def dataflow(self) -> str:
         """Each kernel's tile dataflow graph, in Graphviz's language."""
-        bound = (ir for _, name, ir in self._translation.passes if name == "bind")
+        bound = (ir for _, name, ir in self._build.passes if name == "bind")
         return "".join(map(_compiler.tile_graph, bound))
 
     def layout(self, buffer: str) -> LayoutPicture:
@@ -62,7 +62,7 @@ class Explanation:
         """For each buffer, the last IR of the tile level in which it has a layout."""
         return {
             f"{kernel}.{buffer}": ir
-            for kernel, _, ir in self._translation.passes
+            for kernel, _, ir in self._build.passes
             if re.search(r"^ *(copy|parallel|gemm) ", ir, re.MULTILINE)
             for buffer in _DECLARATION.findall(ir)
         }
@@ -77,7 +77,7 @@ class Explanation:
         folder.mkdir(parents=True, exist_ok=True)
         suffix = {"sm": ".cu", "gf": ".hip"}.get(self.target[:2], ".cpp")
         files = {"report.txt": self.report, "dataflow.dot": self.dataflow}
-        files |= {kernel + suffix: source for kernel, source in self._translation.sources}
+        files |= {kernel.name + suffix: kernel.source for kernel in self._build.kernels}
         files |= {f"{name}.tile": ir for name, ir in self.passes.items()}
         files |= {f"{name}.svg": self.layout(name).svg() for name in self._dumps_with_layouts()}
         for name, text in files.items():

@@ -24,7 +24,7 @@ def resolve_target(target: object) -> str:
     if device.type == "cpu":
         present, _ = _compiler.host_target()
     else:
-        present = _compiler.gpu_target("hip" if torch.version.hip else "cuda", device.index)
+        present = _compiler.Device("hip" if torch.version.hip else "cuda", device.index).target
     if kind in _FLAGSHIPS:
         return present if present[:2] == _FLAGSHIPS[kind][:2] else _FLAGSHIPS[kind]
     return present if kind == "auto" else kind

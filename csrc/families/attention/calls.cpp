@@ -11,7 +11,9 @@
 #include "jit/tensor_class.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
+#include "kernels/bound_sequences.h"
 #include "kernels/plan_mask.h"
+#include "kernels/plan_tiles.h"
 #include "kernels/scores.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
@@ -178,6 +180,45 @@ Operand plan_route(const AttentionOperands& operands, int owned, int walked, boo
           {.unit_dimension = kColumns}};
 }
 
+/// A packed batch's offsets, made safe.
+Operand bound_sequences(const AttentionOperands& operands, Executor& executor) {
+  const PackedBatch& batch = *operands.packed;
+  kernels::bound_sequences::BoundSequences call{
+      .query_offsets = batch.query_offsets,
+      .key_offsets = batch.key_offsets,
+      .bounds = executor.workspace(DType::Int32, {2, batch.planned_sequences() + 1}),
+      .pages = operands.pages,
+      .query_rows = operands.q.sizes[kLength],
+      .key_rows = operands.pages ? kMaxSize : operands.k.sizes[kLength]};
+  if (operands.pages) {
+    call.page_size = operands.k.sizes[kLength];
+    call.pool = operands.k.sizes[kBatch];
+    call.reach = operands.window.value_or(Window{}).left;
+  }
+  call.launch(executor);
+  return call.bounds;
+}
+
+enum class Side : uint8_t { Queries, Keys };
+
+/// The plan by which blocks find their `tile_rows` rows of a packed batch. Their tiles also cover
+/// `overhang` rows after each sequence.
+Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Side side,
+                   int64_t tile_rows, int64_t overhang, Executor& executor) {
+  using namespace kernels::plan_tiles;
+  const int64_t most_rows = (side == Side::Keys ? operands.k : operands.q).sizes[kLength] +
+                            operands.packed->planned_sequences() * (overhang + tile_rows - 1);
+  const Operand plan =
+      executor.workspace(DType::Int32, {round_up(most_rows / tile_rows, 2), kFields});
+  PlanTiles{.bounds = bounds,
+            .plan = plan,
+            .tile_rows = tile_rows,
+            .overhang = overhang,
+            .owns_keys = side == Side::Keys}
+      .launch(executor);
+  return plan;
+}
+
 void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
   const CacheUse cache = operands.cache.value_or(CacheUse{});
   kernels::attention::FlashAttn call{.out = classified_row_major(operands.out),
@@ -198,16 +239,10 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
   call.splits = tiling.splits;
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
-  const auto& sizes = operands.k.sizes;
-  call.piece_rows = std::gcd(operands.pages ? sizes[kLength] : 0, tiling.block_n);
+  call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
   if (operands.packed) {
-    const int64_t keys = operands.pages ? kMaxSize : sizes[kLength];
-    const int64_t reach = operands.window.value_or(Window{}).left;
-    const PagedKeys paged = operands.pages
-                                ? PagedKeys{*operands.pages, sizes[kLength], sizes[kBatch], reach}
-                                : PagedKeys{};
-    call.plan = TilePlanner(*operands.packed, operands.q.sizes[kLength], keys, executor, paged)
-                    .plan(TilePlanner::Side::Queries, tiling.block_m);
+    const Operand bounds = bound_sequences(operands, executor);
+    call.plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_m, 0, executor);
   }
   call.launch(executor);
 }
@@ -251,11 +286,11 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
         queries + packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
     require(call.padded_length <= kMaxSize, "flash_attn_backward: the batch has ",
             packed->sequences(), " sequences, which is too many. Split the call.");
-    using enum TilePlanner::Side;
-    TilePlanner planner(*packed, queries, operands.k.sizes[kLength], executor);
-    call.row_plan = planner.plan(Queries, kRows, call.overhang);
-    call.key_plan = planner.plan(Keys, tiling.block_n);
-    if (!call.sums_dq) call.query_plan = planner.plan(Queries, tiling.block_n);
+    const Operand bounds = bound_sequences(operands, executor);
+    call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
+    call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
+    if (!call.sums_dq)
+      call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
   }
   call.launch(executor);
 }

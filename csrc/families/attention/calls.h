@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "families/attention/packed_batch.h"
 #include "jit/executor.h"
 
 namespace tlt::jit {
@@ -24,6 +23,18 @@ struct CacheUse {
   std::optional<TensorArgument> pads;
   int64_t appended = 0;     ///< Adds to each length.
   bool is_checked = false;  ///< By an earlier launch. Otherwise attention's own kernels do that.
+};
+
+/// Sequences that follow one another in one tensor.
+struct PackedBatch {
+  /// int32, with one more entry than there are sequences. The device checks them.
+  TensorArgument query_offsets;
+  TensorArgument key_offsets;
+  int64_t longest_query = 0;  ///< Only guides the choice of tiles.
+
+  [[nodiscard]] int64_t sequences() const { return query_offsets.sizes[0] - 1; }
+  /// With the two that stand for the tensors' unused ends.
+  [[nodiscard]] int64_t planned_sequences() const { return sequences() + 2; }
 };
 
 /// The shapes are those that the programs declare. The last dimension of each result is packed.

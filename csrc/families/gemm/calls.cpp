@@ -13,6 +13,17 @@
 namespace tlt::jit {
 namespace {
 
+using enum GemmOperands::Name;
+
+/// The operands of one call. Each has rank 3, or 0 if it is absent.
+using Matrices = std::array<TensorArgument, kCount>;
+
+/// A batch dimension or M, with its stride in each operand.
+struct Dimension {
+  int64_t size = 1;
+  std::array<int64_t, kCount> strides{};
+};
+
 int64_t stride_from_end(const TensorArgument& tensor, int place) {
   return place <= tensor.rank ? tensor.strides[tensor.rank - place] : 0;
 }
@@ -46,95 +57,32 @@ void check_float8(DType dtype, const Target& target) {
        ". Quantise a and b to that format.");
 }
 
-}  // namespace
-
-bool GemmCalls::Dimension::absorb(const Dimension& outer) {
-  if (size == 1) {
-    *this = outer;
+/// Takes into `inner` the dimension just outside it, if together they step evenly.
+bool absorb(Dimension& inner, const Dimension& outer) {
+  if (inner.size == 1) {
+    inner = outer;
     return true;
   }
-  if (size * outer.size > kMaxSize) return false;
-  for (int operand = 0; operand < kCount; ++operand) {
-    if (outer.strides[operand] != size * strides[operand]) return false;
+  if (inner.size * outer.size > kMaxSize) return false;
+  for (int name = 0; name < kCount; ++name) {
+    if (outer.strides[name] != inner.size * inner.strides[name]) return false;
   }
-  size *= outer.size;
+  inner.size *= outer.size;
   return true;
 }
 
-GemmCalls::GemmCalls(const GemmOperands& given)
-    : activation_(given.activation), fast_sums_(given.fast_sums) {
-  const TensorArgument& out = *given.tensors[kOut];
-  for (int operand = 0; operand < kCount; ++operand) {
-    if (given.tensors[operand] == nullptr) continue;
-    operands_[operand] = *given.tensors[operand];
-    count_ = operand + 1;
-  }
-  const auto dimension_at = [&](int place) {
-    Dimension dimension{.size = size_from_end(out, place)};
-    for (int operand = 0; operand < count_; ++operand) {
-      dimension.strides[operand] = broadcast_stride(operands_[operand], place, dimension.size);
-    }
-    return dimension;
-  };
-
-  Dimension rows = dimension_at(2);
-  rows.strides[kB] = rows.strides[kUp] = 0;  // Every row meets the same b.
-  size_t outer_count = 0;
-  for (int place = 3; place <= out.rank; ++place) {
-    const Dimension next = dimension_at(place);
-    if (next.size == 1) continue;
-    const bool merged = outer_count == 0
-                            ? next.strides[kB] == 0 && next.strides[kUp] == 0 && rows.absorb(next)
-                            : outer_[outer_count - 1].absorb(next);
-    if (!merged) outer_[outer_count++] = next;
-  }
-  const Dimension batch =
-      std::exchange(*std::ranges::max_element(outer_, {}, &Dimension::size), {});
-
-  const int64_t n = size_from_end(out, 1);
-  const int64_t k = size_from_end(operands_[kA], 1);
-  for (int operand = 0; operand < count_; ++operand) {
-    if (given.tensors[operand] == nullptr) continue;
-    TensorArgument& tensor = operands_[operand];
-    const bool is_right = operand == kB || operand == kUp;
-    const int64_t columns = operand == kA ? k : n;
-    tensor.strides = {batch.strides[operand],
-                      is_right ? stride_from_end(tensor, 2) : rows.strides[operand],
-                      broadcast_stride(tensor, 1, columns)};
-    tensor.sizes = {batch.size, is_right ? k : rows.size, columns};
-    tensor.rank = 3;
-  }
-}
-
-void GemmCalls::launch(Executor& executor) const {
-  check_float8(operands_[kA].dtype, *executor.device().target);
-  int64_t count = 1;
-  for (const Dimension& dimension : outer_) count *= dimension.size;
-  for (int64_t index = 0; index < count; ++index) launch_one(index, executor);
-}
-
-void GemmCalls::launch_one(int64_t index, Executor& executor) const {
+void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& executor) {
   const Device& device = executor.device();
   std::array<Operand, kCount> operands;
-  std::copy_n(operands_.begin(), count_, operands.begin());
-  for (size_t i = 0; index > 0; index /= outer_[i++].size) {
-    for (int operand = 0; operand < count_; ++operand) {
-      TensorArgument& tensor = operands[operand];
-      if (tensor.data == nullptr) continue;
-      const int64_t offset = index % outer_[i].size * outer_[i].strides[operand];
-      tensor.data = static_cast<std::byte*>(tensor.data) + offset * size_in_bytes(tensor.dtype);
-    }
-  }
-
-  for (int name = 0; name < count_; ++name) {
+  for (int name = 0; name < kCount; ++name) {
+    if (matrices[name].rank == 0) continue;
     const bool is_result = name == kOut || name == kProduct || name == kUpProduct;
-    Operand& operand = operands[name];
-    if (operand.is_given()) operand = (is_result ? classified_row_major : classified)(operand);
+    operands[name] = (is_result ? classified_row_major : classified)(matrices[name]);
   }
   const DType dtype = operands[kA].dtype;
   const bool is_gated = operands[kUp].is_given();
   const bool promotes =
-      is_float8(dtype) && !fast_sums_ && device.target->platform == Platform::Cuda;
+      is_float8(dtype) && !given.fast_sums && device.target->platform == Platform::Cuda;
   const auto describe = [&] {
     const auto is_aligned = [&](auto name) { return is_vectorizable(operands[name].known); };
     return Problem{.program = &tunable_gemm(),
@@ -150,7 +98,7 @@ void GemmCalls::launch_one(int64_t index, Executor& executor) const {
   const bool transposed = !is_gated && prefers_transpose(describe(), *device.target);
   if (transposed) {
     std::swap(operands[kA], operands[kB]);
-    for (int name = 0; name < count_; ++name) transpose(operands[name]);
+    for (Operand& operand : operands) transpose(operand);
   }
 
   kernels::gemm::Gemm call{.a = operands[kA],
@@ -162,7 +110,7 @@ void GemmCalls::launch_one(int64_t index, Executor& executor) const {
                            .promotes = promotes};
   const auto add = [&](GemmOperands::Name name, Operand& operand, int64_t& form) {
     operand = operands[name];
-    form = form_of(operands_[name], transposed);
+    form = form_of(matrices[name], transposed);
     // A thread loads only a few of these, one at a time.
     if (form == kernels::epilogue::kByRow) operand.known = {};
   };
@@ -171,7 +119,7 @@ void GemmCalls::launch_one(int64_t index, Executor& executor) const {
   add(kResidual, call.residual, call.residual_form);
   add(kScaleA, call.scale_a, call.scale_a_form);
   add(kScaleB, call.scale_b, call.scale_b_form);
-  if (activation_ != nullptr) call.activation = {{activation_}};
+  if (given.activation != nullptr) call.activation = {{given.activation}};
   if (is_gated) call.gate = {{&kernels::epilogue::kMultiply}};
 
   const Configuration configuration = choose_configuration(describe(), device);
@@ -179,6 +127,62 @@ void GemmCalls::launch_one(int64_t index, Executor& executor) const {
   call.splits = configuration.splits;
   call.is_split = configuration.splits > 1;
   call.launch(executor);
+}
+
+}  // namespace
+
+void launch_gemm(const GemmOperands& given, Executor& executor) {
+  const auto& tensors = given.tensors;
+  const TensorArgument& out = *tensors[kOut];
+  check_float8(tensors[kA]->dtype, *executor.device().target);
+  const auto dimension_at = [&](int place) {
+    Dimension dimension{.size = size_from_end(out, place)};
+    for (int name = 0; name < kCount; ++name) {
+      if (tensors[name])
+        dimension.strides[name] = broadcast_stride(*tensors[name], place, dimension.size);
+    }
+    return dimension;
+  };
+
+  Dimension rows = dimension_at(2);
+  rows.strides[kB] = rows.strides[kUp] = 0;  // Every row meets the same b.
+  std::array<Dimension, kMaxRank> outer;     // Calls step through these. Unused ones have size 1.
+  size_t used = 0;
+  for (int place = 3; place <= out.rank; ++place) {
+    const Dimension next = dimension_at(place);
+    if (next.size == 1) continue;
+    const bool merged = used == 0
+                            ? next.strides[kB] == 0 && next.strides[kUp] == 0 && absorb(rows, next)
+                            : absorb(outer[used - 1], next);
+    if (!merged) outer[used++] = next;
+  }
+  const Dimension batch = std::exchange(*std::ranges::max_element(outer, {}, &Dimension::size), {});
+
+  const int64_t n = size_from_end(out, 1);
+  const int64_t k = size_from_end(*tensors[kA], 1);
+  int64_t calls = 1;
+  for (const Dimension& dimension : outer) calls *= dimension.size;
+  for (int64_t index = 0; index < calls; ++index) {
+    Matrices matrices;
+    for (int name = 0; name < kCount; ++name) {
+      if (!tensors[name]) continue;
+      const TensorArgument& tensor = *tensors[name];
+      int64_t offset = 0;
+      for (int64_t i = 0, rest = index; rest > 0 && tensor.data; rest /= outer[i++].size)
+        offset += rest % outer[i].size * outer[i].strides[name];
+      const bool is_right = name == kB || name == kUp;
+      const int64_t columns = name == kA ? k : n;
+      matrices[name] = {
+          .data = static_cast<std::byte*>(tensor.data) + offset * size_in_bytes(tensor.dtype),
+          .dtype = tensor.dtype,
+          .rank = 3,
+          .sizes = {batch.size, is_right ? k : rows.size, columns},
+          .strides = {batch.strides[name],
+                      is_right ? stride_from_end(tensor, 2) : rows.strides[name],
+                      broadcast_stride(tensor, 1, columns)}};
+    }
+    launch_one(matrices, given, executor);
+  }
 }
 
 }  // namespace tlt::jit

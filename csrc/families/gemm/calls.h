@@ -9,8 +9,6 @@
 //   a (8, 16, M, K)   b (16, K, N), shared by the 8 items     8 calls, batch 16
 #pragma once
 
-#include <optional>
-
 #include "jit/executor.h"
 
 namespace tlt::jit {
@@ -45,37 +43,7 @@ struct GemmOperands {
   bool fast_sums = false;                ///< float8 products may be summed in less than float32.
 };
 
-class GemmCalls {
- public:
-  explicit GemmCalls(const GemmOperands& operands);
-  GemmCalls(const TensorArgument& a, const TensorArgument& b,
-            const std::optional<TensorArgument>& bias, const TensorArgument& out)
-      : GemmCalls({.tensors = {&a, &b, bias ? &*bias : nullptr, &out}}) {}
-
-  /// Throws a UserError if the device does not multiply the operands' kind of float8.
-  void launch(Executor& executor) const;
-
- private:
-  using enum GemmOperands::Name;
-
-  /// A batch dimension or M, with its stride in each operand.
-  struct Dimension {
-    int64_t size = 1;
-    std::array<int64_t, kCount> strides{};
-
-    /// Takes in the dimension just outside this one, if together they step evenly.
-    bool absorb(const Dimension& outer);
-  };
-
-  void launch_one(int64_t index, Executor& executor) const;
-
-  const Function* activation_;
-  bool fast_sums_;
-  /// Of rank 3, at the first call's place. An absent one has rank 0.
-  std::array<TensorArgument, kCount> operands_;
-  int count_ = 0;  ///< Up to the last one that is present.
-  /// The dimensions that calls step through. Unused ones have size 1.
-  std::array<Dimension, kMaxRank> outer_;
-};
+/// Throws a UserError if the device does not multiply the operands' kind of float8.
+void launch_gemm(const GemmOperands& given, Executor& executor);
 
 }  // namespace tlt::jit

@@ -1,13 +1,12 @@
 // The operator behind flash_attn_with_kvcache: one step of decoding.
-#include <torch/csrc/stable/library.h>
-
-#include "families/attention/append.h"
 #include "families/attention/ops/inputs.h"
+#include "kernels/append_to_cache.h"
 #include "ops/destination.h"
-#include "support/error.h"
 
 namespace tlt::ops {
 namespace {
+
+using kernels::append_to_cache::AppendToCache;
 
 constexpr const char* kName = "flash_attn_with_kvcache";
 
@@ -49,17 +48,60 @@ TensorArgument checked_tokens(const char* name, const Tensor& tensor, int64_t to
                     "(batch, new tokens, KV heads, head size)"));
 }
 
-jit::Rotation checked_rotation(const Tensor& cos, const Tensor& sin, const Input& q) {
+/// A call that checks the lengths, items and pages for the attention that follows. It has no new
+/// tokens and no rotation yet.
+AppendToCache empty_append(const jit::AttentionOperands& step, const jit::CacheUse& use) {
+  const auto no_tokens = [&](TensorArgument cache) {
+    cache.sizes[kBatch] = step.q.sizes[kBatch];
+    cache.sizes[kLength] = 0;
+    return cache;
+  };
+  return {.k = no_tokens(step.k),
+          .v = no_tokens(step.v),
+          .k_cache = step.k,
+          .v_cache = step.v,
+          .lengths = use.lengths,
+          .items = use.items,
+          .pages = step.pages,
+          .q = step.q,
+          .pads = use.pads,
+          .query_step = 1,
+          .appended = use.appended,
+          .reach = step.window.value_or(jit::Window{}).left,
+          .checks = 1,
+          .writes = 1,
+          .page_size = step.pages ? step.k.sizes[kLength] : 1,
+          .interleaved = true};
+}
+
+/// Gives the tensor that takes the rotated queries.
+Tensor add_rotation(AppendToCache& call, const Tensor& cos, const Tensor& sin, const Input& q) {
   constexpr const char* kDimensions = "(positions, rotary size / 2)";
   const Input cosines =
       checked_input(q, "rotary_cos", cos, {q.dtype, DType::Float32}, {-1, -1}, kDimensions);
-  require(cosines.sizes[0] > 0 && 2 * cosines.sizes[1] <= q.sizes[kHeadSize], kName,
-          ": rotary_cos has shape ", cosines.shape(), ". Give it at least 1 row, and at most ",
-          q.sizes[kHeadSize] / 2, " columns, half the head size.");
-  return {cosines,
-          checked_input(q, "rotary_sin", sin, {cosines.dtype}, {cosines.sizes[0], cosines.sizes[1]},
-                        kDimensions),
-          layout_like(q, q.sizes[kHeadSize])};
+  const int64_t rows = cosines.sizes[0];
+  cosines.require_shape(rows > 0 && 2 * cosines.sizes[1] <= q.sizes[kHeadSize],
+                        ". Give it at least 1 row, and at most ", q.sizes[kHeadSize] / 2,
+                        " columns, half the head size.");
+  call.cosines = cosines;
+  call.sines =
+      checked_input(q, "rotary_sin", sin, {cosines.dtype}, {rows, cosines.sizes[1]}, kDimensions);
+  require(call.appended <= rows, kName, ": k has ", call.appended,
+          " new tokens, and rotary_cos has ", rows, " rows. Give it more rows.");
+  call.turned_q = layout_like(q, q.sizes[kHeadSize]);
+  return allocate(call.turned_q, q.place);
+}
+
+/// An abort on a GPU ends the use of its memory. Elsewhere the caches outlive a refused call, so
+/// nothing is written until every sequence has passed.
+void launch_append(AppendToCache& call, jit::Executor& executor) {
+  const jit::Device& device = executor.device();
+  if (device.target->platform == Platform::Cpu || device.simulated) {
+    call.writes = 0;
+    call.launch(executor);
+    std::swap(call.checks, call.writes);
+  }
+  call.launch(executor);
 }
 
 std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
@@ -70,14 +112,17 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
     const OptionalTensor& block_table, std::optional<double> scale, bool causal,
     const WindowSize& window_size, bool rotary_interleaved, int64_t num_splits,
     const OptionalTensor& sinks) {
-  const AttentionOptions options{.scores = scores,
-                                 .window_size = given(window_size),
-                                 .sinks = given(sinks),
-                                 .block_table = given(block_table),
-                                 .is_cached = true};
-  const OptionalTensor none;
-  AttentionInputs inputs(kName, {q, k_cache, v_cache, none, 0, none, causal, scale, true, options},
-                         kLargestHead);
+  AttentionInputs inputs(kName, {.q = q,
+                                 .k = k_cache,
+                                 .v = v_cache,
+                                 .is_causal = causal,
+                                 .scale = scale,
+                                 .lower_right = true,
+                                 .scores = scores,
+                                 .window_size = window_size,
+                                 .sinks = sinks,
+                                 .block_table = block_table,
+                                 .is_cached = true});
   require(k.has_value() == v.has_value(), kName, ": only one of k and v is given. Pass both.");
   require(rotary_cos.has_value() == rotary_sin.has_value(), kName,
           ": only one of rotary_cos and rotary_sin is given. Pass both.");
@@ -89,30 +134,26 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
 
   jit::AttentionOperands& step = inputs.operands;
   jit::CacheUse use = checked_use(inputs, cache_seqlens, cache_batch_idx, cache_leftpad);
-  TensorArgument new_k;
-  TensorArgument new_v;
+  AppendToCache append = empty_append(step, use);
   if (k && v) {
-    new_k = checked_tokens("k", *k, -1, inputs.q, inputs.k);
-    new_v = checked_tokens("v", *v, new_k.sizes[kLength], inputs.q, inputs.v);
-    use.appended = new_k.sizes[kLength];
-    require(use.appended <= capacity_of(step) || new_k.is_empty(), kName, ": k has ", use.appended,
-            " new tokens, and the cache's capacity is ", capacity_of(step), ". Give it more room.");
+    append.k = checked_tokens("k", *k, -1, inputs.q, inputs.k);
+    use.appended = append.appended = append.k.sizes[kLength];
+    append.v = checked_tokens("v", *v, use.appended, inputs.q, inputs.v);
+    require(use.appended <= capacity_of(step) || append.k.is_empty(), kName, ": k has ",
+            use.appended, " new tokens, and the cache's capacity is ", capacity_of(step),
+            ". Give it more room.");
   }
   use.is_checked = k || inputs.q.sizes[kLength] > kMostDecodedQueries;
   step.cache = use;
   step.splits = num_splits;
 
   const Place& place = inputs.q.place;
-  std::optional<jit::Rotation> rotation;
   OptionalTensor turned_q;
   if (rotary_cos && rotary_sin) {
-    rotation = checked_rotation(*rotary_cos, *rotary_sin, inputs.q);
-    require(use.appended <= rotation->cosines.sizes[0], kName, ": k has ", use.appended,
-            " new tokens, and rotary_cos has ", rotation->cosines.sizes[0],
-            " rows. Give it more rows.");
-    rotation->interleaved = rotary_interleaved;
-    rotation->queries_advance = step.causal || step.window;
-    turned_q = allocate(rotation->turned_q, place);
+    turned_q = add_rotation(append, *rotary_cos, *rotary_sin, inputs.q);
+    append.interleaved = rotary_interleaved;
+    // Without a diagonal, all queries have the first new key's position.
+    append.query_step = step.causal || step.window ? 1 : 0;
   }
   TensorArgument out = with_heads_and_length_swapped(step.out);
   set_contiguous_strides(out);
@@ -121,32 +162,19 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
   step.out = with_heads_and_length_swapped(out);
 
   DeviceExecutor executor(place);
-  if (k) {
-    jit::append_to_cache(step, new_k, new_v, rotation, executor);
-  } else if (use.is_checked) {
-    jit::check_cache(step, executor);
-  }
-  if (rotation && rotation->cosines.sizes[1] > 0) step.q = rotation->turned_q;
+  if (use.is_checked) launch_append(append, executor);
+  if (append.cosines.sizes[1] > 0) step.q = append.turned_q;
   if (!step.sums.is_empty()) jit::attention_forward(step, executor);
   return results;
 }
 
-// Exported programs hold the schemas, so they only ever grow at their ends.
-const Schema kSchema(
+const Operator kOperator = with_score_options<flash_attn_with_kvcache>(
     "flash_attn_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, "
     "Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, "
     "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, float? scale, "
     "bool causal, SymInt[]? window_size, float softcap, bool rotary_interleaved, "
     "Tensor? alibi_slopes, int num_splits, Tensor? sinks) "
     "-> (Tensor out, Tensor maxima, Tensor sums)");
-
-void add_kernels(auto& library) {
-  library.impl("flash_attn_with_kvcache", boxed<flash_attn_with_kvcache, kSchema>);
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) { library.def(kSchema.text()); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
 
 }  // namespace
 }  // namespace tlt::ops

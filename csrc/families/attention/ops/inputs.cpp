@@ -3,32 +3,28 @@
 #include <algorithm>
 #include <cmath>
 
-#include "support/error.h"
-
 namespace tlt::ops {
 namespace {
 
-void check_inputs(const Input& q, const Input& k, const Input& v, const AttentionOptions& options,
+void check_inputs(const Input& q, const Input& k, const Input& v, const AttentionArguments& options,
                   int64_t largest_head) {
   const int heads_at = options.is_cached ? kLength : kHeads;
   const int length_at = options.is_cached ? kHeads : kLength;
   const auto require_equal = [&](int dimension, const Input& input, const Input& other) {
-    require(input.sizes[dimension] == other.sizes[dimension], input.operator_name, ": ", input.name,
-            " has shape ", input.shape(), " and ", other.name, " has shape ", other.shape(),
-            ". Give them the same ",
-            dimension == kBatch      ? "batch size"
-            : dimension == heads_at  ? "number of heads"
-            : dimension == length_at ? "length"
-                                     : "head size",
-            " (dimension ", dimension, ").");
+    input.require_shape(input.sizes[dimension] == other.sizes[dimension], " and ", other.name,
+                        " has shape ", other.shape(), ". Give them the same ",
+                        dimension == kBatch      ? "batch size"
+                        : dimension == heads_at  ? "number of heads"
+                        : dimension == length_at ? "length"
+                                                 : "head size",
+                        " (dimension ", dimension, ").");
   };
   for (const Input* input : {&q, &k, &v}) {
     input->require_same_kind_as(q);
-    require(input->rank == kRank, q.operator_name, ": ", input->name, " has shape ", input->shape(),
-            ". Give it 4 dimensions: (batch, ",
-            options.is_cached ? "length, heads" : "heads, length", ", head size).");
+    input->require_shape(input->rank == kRank, ". Give it 4 dimensions: (batch, ",
+                         options.is_cached ? "length, heads" : "heads, length", ", head size).");
   }
-  if (!options.is_cached && options.block_table == nullptr) require_equal(kBatch, k, q);
+  if (!options.is_cached && !options.block_table) require_equal(kBatch, k, q);
   require_equal(kHeadSize, k, q);
   for (const int dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
   for (const Input* input : {&q, &v}) {
@@ -45,8 +41,7 @@ void check_inputs(const Input& q, const Input& k, const Input& v, const Attentio
 
 /// The mask with four dimensions, as broadcasting lines it up with the scores.
 TensorArgument checked_mask(const Tensor& tensor, const Input& q, const Input& k) {
-  const Input mask(q.operator_name, "attn_mask", tensor, {DType::Bool, DType::Float32, q.dtype});
-  mask.require_same_place_as(q);
+  const Input mask = q.sibling("attn_mask", tensor, {DType::Bool, DType::Float32, q.dtype});
   const std::array scores{q.sizes[kBatch], q.sizes[kHeads], q.sizes[kLength], k.sizes[kLength]};
   TensorArgument lined_up{
       .data = mask.data, .dtype = mask.dtype, .rank = kRank, .sizes = {1, 1, 1, 1}};
@@ -56,16 +51,14 @@ TensorArgument checked_mask(const Tensor& tensor, const Input& q, const Input& k
     lined_up.sizes[to] = mask.sizes[from];
     lined_up.strides[to] = mask.strides[from];
   }
-  require(fits, q.operator_name, ": attn_mask has shape ", mask.shape(),
-          ". Give it one that broadcasts to the scores' ", Shape{scores}, ".");
+  mask.require_shape(fits, ". Give it one that broadcasts to the scores' ", Shape{scores}, ".");
   return lined_up;
 }
 
-TensorArgument checked_seed(const std::optional<Tensor>& tensor, const Input& q) {
+TensorArgument checked_seed(const OptionalTensor& tensor, const Input& q) {
   require(tensor && tensor->numel() == 1, q.operator_name,
           ": dropout needs a seed. Pass an int64 tensor of one element.");
-  const Input seed(q.operator_name, "seed", *tensor, {DType::Int64});
-  seed.require_same_place_as(q);
+  const Input seed = q.sibling("seed", *tensor, {DType::Int64});
   return {.data = seed.data, .dtype = seed.dtype, .rank = 1, .sizes = {1}, .strides = {1}};
 }
 
@@ -80,10 +73,10 @@ TensorArgument one_float_a_row(const Input& q) {
 AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
                                  int64_t largest_head)
     : q(operator_name, "q", arguments.q),
-      k(operator_name, arguments.options.is_cached ? "k_cache" : "k", arguments.k),
-      v(operator_name, arguments.options.is_cached ? "v_cache" : "v", arguments.v) {
-  check_inputs(q, k, v, arguments.options, largest_head);
-  if (arguments.options.is_cached) {
+      k(operator_name, arguments.is_cached ? "k_cache" : "k", arguments.k),
+      v(operator_name, arguments.is_cached ? "v_cache" : "v", arguments.v) {
+  check_inputs(q, k, v, arguments, largest_head);
+  if (arguments.is_cached) {
     for (TensorArgument* input : {&q, &k, &v}) *input = with_heads_and_length_swapped(*input);
   }
   const double dropout = arguments.dropout_p;
@@ -105,7 +98,7 @@ AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArgum
               .lower_right = arguments.lower_right};
   if (arguments.mask) operands.mask = checked_mask(*arguments.mask, q, k);
   if (needs_seed(dropout)) operands.seed = checked_seed(arguments.seed, q);
-  add_options(arguments.options, q, operands);
+  add_options(arguments, q, operands);
 }
 
 TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {
@@ -114,11 +107,9 @@ TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {
   return tensor;
 }
 
-Input checked_input(const Input& q, const char* name, const Tensor& tensor,
-                    std::initializer_list<DType> dtypes, std::initializer_list<int64_t> shape,
-                    const char* dimensions) {
-  const Input input(q.operator_name, name, tensor, dtypes);
-  input.require_same_place_as(q);
+Input checked_input(const Input& q, const char* name, const Tensor& tensor, DTypes dtypes,
+                    std::initializer_list<int64_t> shape, const char* dimensions) {
+  const Input input = q.sibling(name, tensor, dtypes);
   const auto suits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
   if (!std::ranges::equal(input.used_sizes(), shape, suits)) {
     const auto text = [](int64_t wanted) { return wanted < 0 ? "any" : cat(wanted); };

@@ -1,11 +1,8 @@
 // torch.ops.tilelang.flash_attn, and the inner operators of its forward and its backward.
-#include <torch/csrc/stable/library.h>
-
 #include <algorithm>
 
 #include "families/attention/ops/inputs.h"
 #include "ops/destination.h"
-#include "support/error.h"
 
 namespace tlt::ops {
 namespace {
@@ -29,12 +26,9 @@ Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Te
                            const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
                            int64_t max_seqlen_q, const OptionalTensor& block_table,
                            const OptionalTensor& sinks, bool /*deterministic*/) {
-  const AttentionOptions options{
-      scores,       given(window_size), given(sinks), given(cu_seqlens_q), given(cu_seqlens_k),
-      max_seqlen_q, given(block_table)};
-  AttentionInputs inputs("flash_attn",
-                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
-                         kLargestHead);
+  AttentionInputs inputs(
+      "flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores,
+                     window_size, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table});
   jit::AttentionOperands& operands = inputs.operands;
   const Place& place = inputs.q.place;
   Results results{allocate(operands.out, place), allocate(operands.maxima, place),
@@ -46,11 +40,10 @@ Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Te
 /// A tensor that the forward gave, or its gradient, which must be like `expected`.
 TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
                      const TensorArgument& expected) {
-  const Input input(q.operator_name, name, tensor, {expected.dtype});
-  input.require_same_place_as(q);
+  const Input input = q.sibling(name, tensor, {expected.dtype});
   const Shape shape{expected.used_sizes()};
-  require(std::ranges::equal(input.used_sizes(), shape.sizes), q.operator_name, ": ", name,
-          " has shape ", input.shape(), ". Give it the forward's, ", shape, ".");
+  input.require_shape(std::ranges::equal(input.used_sizes(), shape.sizes),
+                      ". Give it the forward's, ", shape, ".");
   const bool packed = expected.rank == 4 || input.sizes[2] <= 1 || input.strides[2] == 1;
   require(packed, q.operator_name, ": ", name, " has a stride of ", input.strides[2],
           " along the length. Make it contiguous.");
@@ -65,10 +58,9 @@ Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out
                               bool deterministic, const OptionalTensor& grad_sums,
                               const WindowSize& window_size, const OptionalTensor& cu_seqlens_q,
                               const OptionalTensor& cu_seqlens_k, int64_t max_seqlen_q) {
-  const AttentionOptions options{
-      scores, given(window_size), nullptr, given(cu_seqlens_q), given(cu_seqlens_k), max_seqlen_q};
   AttentionInputs inputs("flash_attn_backward",
-                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
+                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores,
+                          window_size, kNone, cu_seqlens_q, cu_seqlens_k, max_seqlen_q},
                          kLargestHeadBackward);
   jit::AttentionOperands& operands = inputs.operands;
   operands.out = saved(inputs.q, "out", out, operands.out);
@@ -133,50 +125,33 @@ std::tuple<Tensor> flash_attn(const ScoreOptions& scores, const Tensor& q, const
                               const WindowSize& window_size, const OptionalTensor& sinks) {
   OptionalTensor seed;
   if (needs_seed(dropout_p)) seed = draw_seed(Input("flash_attn", "q", q).place);
-  const AttentionOptions options{scores, given(window_size), given(sinks)};
-  AttentionInputs inputs("flash_attn",
-                         {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, options},
-                         kLargestHead);
+  AttentionInputs inputs("flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale,
+                                        lower_right, scores, window_size, sinks});
   Tensor out = allocate(inputs.operands.out, inputs.q.place);
   const Tensor unread = allocate_statistics(inputs.operands, inputs.q.place);
   attend(inputs);
   return out;
 }
 
-// Exported programs hold the schemas, so they only ever grow at their ends.
-const Schema kPublic(
+const Operator kPublic = with_score_options<flash_attn>(
     "flash_attn(Tensor q, Tensor k, Tensor v, Tensor? attn_mask=None, float dropout_p=0.0, "
     "bool is_causal=False, *, float? scale=None, bool lower_right=False, int[]? "
     "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? sinks=None) -> "
     "Tensor");
-const Schema kForward(
+const Operator kForward = with_score_options<flash_attn_forward>(
     "flash_attn_forward(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, "
     "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, SymInt[]? "
     "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
     "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
     "sinks=None, bool deterministic=False) "
     "-> (Tensor out, Tensor maxima, Tensor sums)");
-const Schema kBackward(
+const Operator kBackward = with_score_options<flash_attn_backward>(
     "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
     "Tensor maxima, Tensor sums, Tensor? attn_mask, float dropout_p, Tensor? seed, "
     "bool is_causal, float? scale, bool lower_right, bool mask_grad, bool deterministic, Tensor? "
     "grad_sums=None, SymInt[]? window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, "
     "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0) "
     "-> (Tensor dq, Tensor dk, Tensor dv, Tensor dmask)");
-
-void add_kernels(auto& library) {
-  library.impl("flash_attn", boxed<flash_attn, kPublic>);
-  library.impl("flash_attn_forward", boxed<flash_attn_forward, kForward>);
-  library.impl("flash_attn_backward", boxed<flash_attn_backward, kBackward>);
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def(kPublic.text());
-  library.def(kForward.text());
-  library.def(kBackward.text());
-}
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
 
 }  // namespace
 }  // namespace tlt::ops

@@ -3,7 +3,6 @@
 #include <cfloat>
 
 #include "families/attention/ops/inputs.h"
-#include "support/error.h"
 
 namespace tlt::ops {
 namespace {
@@ -23,11 +22,10 @@ void add_window(const std::vector<int64_t>& size, const Input& q,
                      std::clamp<int64_t>(right, 0, jit::kLongestSequence)};
 }
 
-jit::PackedBatch checked_batch(const AttentionOptions& options, const Input& q) {
-  require(options.cu_seqlens_q != nullptr && options.cu_seqlens_k != nullptr, q.operator_name,
+jit::PackedBatch checked_batch(const AttentionArguments& options, const Input& q) {
+  require(options.cu_seqlens_q && options.cu_seqlens_k, q.operator_name,
           ": only one of cu_seqlens_q and cu_seqlens_k is given. Pass both.");
-  require(q.sizes[kBatch] == 1, q.operator_name, ": q has shape ", q.shape(),
-          ". Give packed sequences a batch size of 1.");
+  q.require_shape(q.sizes[kBatch] == 1, ". Give packed sequences a batch size of 1.");
   const Input queries = checked_input(q, "cu_seqlens_q", *options.cu_seqlens_q, {DType::Int32},
                                       {-1}, "(sequences + 1)");
   require(queries.sizes[0] > 0, q.operator_name, ": cu_seqlens_q is empty. Start it with a zero.");
@@ -67,10 +65,10 @@ jit::Closure checked_option(const ScoreOption& option, int64_t sequences, const 
 
 }  // namespace
 
-void add_options(const AttentionOptions& options, const Input& q,
+void add_options(const AttentionArguments& options, const Input& q,
                  jit::AttentionOperands& operands) {
-  if (options.window_size != nullptr) add_window(*options.window_size, q, operands);
-  if (options.cu_seqlens_q != nullptr || options.cu_seqlens_k != nullptr) {
+  if (options.window_size) add_window(*options.window_size, q, operands);
+  if (options.cu_seqlens_q || options.cu_seqlens_k) {
     require(!operands.mask, q.operator_name,
             ": attn_mask is given with packed sequences. Leave it out.");
     operands.packed = checked_batch(options, q);
@@ -79,13 +77,11 @@ void add_options(const AttentionOptions& options, const Input& q,
   const int64_t sequences = operands.packed ? operands.packed->sequences() : q.sizes[kBatch];
   for (const ScoreOption& option : options.scores)
     operands.score_options.push_back(checked_option(option, sequences, q));
-  if (options.sinks != nullptr) {
+  if (options.sinks) {
     operands.sinks = for_each_query(
-        checked_input(q, "sinks", *options.sinks, {DType::Float16, DType::BFloat16, DType::Float32},
-                      {q.sizes[kHeads]}, "(heads)"),
-        1, q);
+        checked_input(q, "sinks", *options.sinks, kFloats, {q.sizes[kHeads]}, "(heads)"), 1, q);
   }
-  if (options.block_table != nullptr) {
+  if (options.block_table) {
     require(options.is_cached || (operands.packed && operands.lower_right), q.operator_name,
             ": block_table is given without lengths. Pass cu_seqlens_k, and lower_right=True.");
     operands.pages = checked_input(q, "block_table", *options.block_table, {DType::Int32},

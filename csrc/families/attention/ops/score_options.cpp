@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/score_options.h"
-#include "support/text.h"
 
 namespace tlt::ops {
 
@@ -30,7 +29,7 @@ ScoreOptions Schema::take_options(StableIValue* stack, size_t count) const {
   for (size_t i = 0; i < places_.size(); ++i) {
     ScoreOption option{kFunctions.at(i)};
     if (option.function->takes == Takes::Tensor) {
-      option.tensor = to<std::optional<Tensor>>(stack[places_[i]]);
+      option.tensor = to<OptionalTensor>(stack[places_[i]]);
     } else {
       option.number = to<double>(stack[places_[i]]);
     }

@@ -4,15 +4,13 @@
 // as its first parameter, and the other arguments in their order.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-
-#include <optional>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "jit/call.h"
+#include "ops/operator.h"
 #include "ops/tensors.h"
 
 namespace tlt::ops {
@@ -21,7 +19,7 @@ namespace tlt::ops {
 struct ScoreOption {
   const jit::Function* function;
   double number = 0;
-  std::optional<Tensor> tensor{};
+  OptionalTensor tensor{};
 };
 
 using ScoreOptions = std::vector<ScoreOption>;
@@ -30,7 +28,7 @@ class Schema {
  public:
   explicit Schema(std::string text);
 
-  [[nodiscard]] const char* text() const { return text_.c_str(); }
+  [[nodiscard]] const std::string& text() const { return text_; }
   /// Removes the options from a call's stack, and moves the other arguments down.
   ScoreOptions take_options(StableIValue* stack, size_t count) const;
 
@@ -50,10 +48,13 @@ void call_unboxed(Result (*kernel)(const ScoreOptions&, Parameters...), const Sc
   std::apply([&](const auto&... each) { ((stack[next++] = from(each)), ...); }, results);
 }
 
-/// What a library takes for a kernel, which returns a tuple.
-template <auto Kernel, const Schema& kSchema>
-void boxed(StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
-  call_unboxed(Kernel, kSchema.take_options(stack, arguments), stack);
+/// The operator of a kernel that returns a tuple.
+template <auto Kernel>
+Operator with_score_options(const char* text) {
+  static const Schema schema(text);
+  return {schema.text(), [](StableIValue* stack, uint64_t arguments, uint64_t /*results*/) {
+            call_unboxed(Kernel, schema.take_options(stack, arguments), stack);
+          }};
 }
 
 }  // namespace tlt::ops

@@ -1,22 +1,17 @@
 // The inner operator that gives the gradient of attention's sinks.
-#include <torch/csrc/stable/library.h>
-
 #include "families/attention/ops/inputs.h"
 #include "jit/tensor_class.h"
 #include "kernels/sinks_backward.h"
 #include "ops/destination.h"
-#include "support/arithmetic.h"
 
 namespace tlt::ops {
 namespace {
-
-constexpr const char* kName = "flash_attn_sinks_backward";
 
 Tensor flash_attn_sinks_backward(const Tensor& grad_out, const Tensor& out, const Tensor& maxima,
                                  const Tensor& sums, const OptionalTensor& grad_sums,
                                  const Tensor& sinks, double unit) {
   using namespace kernels::sinks_backward;
-  const Input first(kName, "out", out);
+  const Input first("flash_attn_sinks_backward", "out", out);
   const auto& sizes = first.sizes;
   const auto outputs = [&](const char* name, const Tensor& tensor) {
     jit::Operand rows = jit::classified(checked_input(first, name, tensor, {first.dtype},
@@ -34,9 +29,7 @@ Tensor flash_attn_sinks_backward(const Tensor& grad_out, const Tensor& out, cons
                      .maxima = row_values("maxima", maxima),
                      .sums = row_values("sums", sums),
                      .d_sums = grad_sums ? row_values("grad_sums", *grad_sums) : jit::Operand{},
-                     .sinks = checked_input(first, "sinks", sinks,
-                                            {DType::Float16, DType::BFloat16, DType::Float32},
-                                            {sizes[1]}, "(heads)"),
+                     .sinks = checked_input(first, "sinks", sinks, kFloats, {sizes[1]}, "(heads)"),
                      .unit = unit,
                      .share_count = sizes[0] * ceil_div(sizes[2], kRows)};
   call.d_sinks = call.sinks;
@@ -47,16 +40,10 @@ Tensor flash_attn_sinks_backward(const Tensor& grad_out, const Tensor& out, cons
   return result;
 }
 
-void add_kernels(auto& library) { library.impl(kName, TORCH_BOX(&flash_attn_sinks_backward)); }
-
-// Exported programs hold this schema, so it only ever grows at its end.
-STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def(
-      "flash_attn_sinks_backward(Tensor grad_out, Tensor out, Tensor maxima, Tensor sums, "
-      "Tensor? grad_sums, Tensor sinks, float unit) -> Tensor");
-}
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
+const Operator kOperator(
+    "flash_attn_sinks_backward(Tensor grad_out, Tensor out, Tensor maxima, Tensor sums, "
+    "Tensor? grad_sums, Tensor sinks, float unit) -> Tensor",
+    TORCH_BOX(&flash_attn_sinks_backward));
 
 }  // namespace
 }  // namespace tlt::ops

@@ -1,18 +1,111 @@
 // torch.ops.tilelang.gemm, its inner operator, and scaled_gemm.
-#include <torch/csrc/stable/library.h>
-
 #include <algorithm>
 
-#include "families/gemm/ops/inputs.h"
+#include "families/gemm/calls.h"
 #include "kernels/activations.h"
-#include "support/error.h"
+#include "ops/destination.h"
+#include "ops/operator.h"
 
 namespace tlt::ops {
 namespace {
 
-using Optional = std::optional<Tensor>;
+using jit::size_from_end;
 using torch::headeronly::ScalarType;
+using Name = jit::GemmOperands::Name;
 using enum jit::GemmOperands::Name;
+
+/// The contiguous (..., M, N) that a and b give. Throws a UserError if they give none.
+TensorArgument product_layout(const Input& a, const Input& b) {
+  b.require_same_kind_as(a);
+  for (const Input* input : {&a, &b}) {
+    input->require_shape(input->rank >= 2, ". Give it at least 2 dimensions; unsqueeze a vector.");
+  }
+  a.require_shape(size_from_end(a, 1) == size_from_end(b, 2), " and b has shape ", b.shape(),
+                  ". Give b as many rows as a has columns; pass a Linear's weight as weight.T.");
+
+  TensorArgument out{.dtype = a.dtype, .rank = std::max(a.rank, b.rank)};
+  out.sizes[out.rank - 1] = size_from_end(b, 1);
+  out.sizes[out.rank - 2] = size_from_end(a, 2);
+  for (int place = 3; place <= out.rank; ++place) {
+    const int64_t in_a = size_from_end(a, place);
+    const int64_t in_b = size_from_end(b, place);
+    a.require_shape(in_a == in_b || in_a == 1 || in_b == 1, " and b has shape ", b.shape(),
+                    ". Give them batch dimensions that are equal or 1.");
+    out.sizes[out.rank - place] = in_a == 1 ? in_b : in_a;
+  }
+  set_contiguous_strides(out);
+  return out;
+}
+
+/// Collects a product's tensors. Each method throws a UserError that names the argument at fault.
+class GemmInputs {
+ public:
+  GemmInputs(const char* operator_name, const Tensor& left, const Tensor& right, DTypes dtypes) {
+    operands_[kA] = &inputs_[kA].emplace(operator_name, "a", left, dtypes);
+    layout_ = product_layout(a(), keep(kB, "b", right, dtypes));
+  }
+
+  [[nodiscard]] const Input& a() const { return *inputs_[kA]; }
+
+  /// A tensor that broadcasts to the result, if there is one. Its dtype is a's or one of `dtypes`.
+  void add(Name name, const char* label, const OptionalTensor& tensor, DTypes dtypes = {}) {
+    if (!tensor) return;
+    const Input& input = keep(name, label, *tensor, dtypes);
+    bool broadcasts = input.rank <= layout_.rank;
+    for (int place = 1; place <= input.rank; ++place) {
+      const int64_t size = size_from_end(input, place);
+      broadcasts &= size == 1 || size == size_from_end(layout_, place);
+    }
+    input.require_shape(broadcasts, " and the product has shape ", Shape{layout_.used_sizes()},
+                        ". Give ", label, " a shape that broadcasts to the product's, such as (",
+                        size_from_end(layout_, 1), ",).");
+  }
+
+  void add_epilogue(const OptionalTensor& bias, const OptionalTensor& residual,
+                    const OptionalTensor& up, const OptionalTensor& up_bias) {
+    require(up || !up_bias, "gemm: up_bias is given without up. Pass both, or neither.");
+    if (up) {
+      const Input& input = keep(kUp, "up", *up, {});
+      const Input& b = *inputs_[kB];
+      input.require_shape(std::ranges::equal(input.used_sizes(), b.used_sizes()),
+                          " and b has shape ", b.shape(), ". Give them one shape.");
+    }
+    add(kBias, "bias", bias);
+    add(kUpBias, "up_bias", up_bias);
+    add(kResidual, "residual", residual);
+  }
+
+  /// A new tensor of the result's shape. Without `present` it is empty.
+  Tensor add_result(Name name, DType dtype, bool present = true) {
+    TensorArgument& result = results_.at(result_count_++);
+    result = present ? layout_ : TensorArgument{.rank = 1, .strides = {1}};
+    result.dtype = dtype;
+    if (present) operands_[name] = &result;
+    return allocate(result, a().place);
+  }
+
+  void launch(const jit::Function* activation, bool fast_sums = false) {
+    if (layout_.is_empty()) return;
+    DeviceExecutor executor(a().place);
+    jit::launch_gemm({operands_, activation, fast_sums}, executor);
+  }
+
+ private:
+  const Input& keep(Name name, const char* label, const Tensor& tensor, DTypes dtypes) {
+    const bool like_a = dtypes.size() == 0;
+    const Input& input =
+        inputs_[name].emplace(a().operator_name, label, tensor, like_a ? kFloats : dtypes);
+    like_a ? input.require_same_kind_as(a()) : input.require_same_place_as(a());
+    operands_[name] = &input;
+    return input;
+  }
+
+  std::array<std::optional<Input>, kCount> inputs_;
+  TensorArgument layout_;
+  std::array<TensorArgument, 3> results_;
+  size_t result_count_ = 0;
+  std::array<const TensorArgument*, kCount> operands_{};
+};
 
 const jit::Function* activation_named(std::optional<StringHandle> handle) {
   if (!handle) return nullptr;
@@ -24,36 +117,23 @@ const jit::Function* activation_named(std::optional<StringHandle> handle) {
   return *found;
 }
 
-void add_epilogue(GemmInputs& inputs, const Optional& bias, const Optional& residual,
-                  const Optional& up, const Optional& up_bias) {
-  require(up || !up_bias, "gemm: up_bias is given without up. Pass both, or neither.");
-  if (up) inputs.add_up(*up);
-  inputs.add(kBias, "bias", bias);
-  inputs.add(kUpBias, "up_bias", up_bias);
-  inputs.add(kResidual, "residual", residual);
-}
-
-constexpr auto kFloats = {DType::Float16, DType::BFloat16, DType::Float32};
-
-Tensor gemm(const Tensor& a, const Tensor& b, const Optional& bias,
-            std::optional<StringHandle> name, const Optional& residual, const Optional& up,
-            const Optional& up_bias) {
+Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& bias,
+            std::optional<StringHandle> name, const OptionalTensor& residual,
+            const OptionalTensor& up, const OptionalTensor& up_bias) {
   const jit::Function* activation = activation_named(name);
   GemmInputs inputs("gemm", a, b, kFloats);
-  add_epilogue(inputs, bias, residual, up, up_bias);
+  inputs.add_epilogue(bias, residual, up, up_bias);
   Tensor out = inputs.add_result(kOut, inputs.a().dtype);
   inputs.launch(activation);
   return out;
 }
 
-std::tuple<Tensor, Tensor, Tensor> gemm_forward(const Tensor& a, const Tensor& b,
-                                                const Optional& bias,
-                                                std::optional<StringHandle> name,
-                                                const Optional& residual, const Optional& up,
-                                                const Optional& up_bias) {
+std::tuple<Tensor, Tensor, Tensor> gemm_forward(
+    const Tensor& a, const Tensor& b, const OptionalTensor& bias, std::optional<StringHandle> name,
+    const OptionalTensor& residual, const OptionalTensor& up, const OptionalTensor& up_bias) {
   const jit::Function* activation = activation_named(name);
   GemmInputs inputs("gemm", a, b, kFloats);
-  add_epilogue(inputs, bias, residual, up, up_bias);
+  inputs.add_epilogue(bias, residual, up, up_bias);
   const DType dtype = inputs.a().dtype;
   std::tuple results{inputs.add_result(kOut, dtype), inputs.add_result(kProduct, dtype),
                      inputs.add_result(kUpProduct, dtype, up.has_value())};
@@ -72,7 +152,8 @@ DType result_dtype(ScalarType type) {
 }
 
 Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
-                   const Optional& bias, std::optional<ScalarType> out_dtype, bool use_fast_accum) {
+                   const OptionalTensor& bias, std::optional<ScalarType> out_dtype,
+                   bool use_fast_accum) {
   GemmInputs inputs("scaled_gemm", a, b, {DType::Float8, DType::Float8Z});
   // A vector would broadcast along the wrong dimension whenever M equals N.
   require(scale_a.dim() == 0 || scale_a.size(scale_a.dim() - 1) == 1,
@@ -89,27 +170,19 @@ Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, cons
   return out;
 }
 
-void add_kernels(auto& library) {
-  library.impl("gemm", TORCH_BOX(&gemm));
-  library.impl("gemm_forward", TORCH_BOX(&gemm_forward));
-  library.impl("scaled_gemm", TORCH_BOX(&scaled_gemm));
-}
-
-// Exported programs hold these schemas, so they only ever grow at their ends.
-STABLE_TORCH_LIBRARY_FRAGMENT(tilelang, library) {
-  library.def(
-      "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
-      "Tensor? up=None, Tensor? up_bias=None) -> Tensor");
-  library.def(
-      "gemm_forward(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, "
-      "Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None) "
-      "-> (Tensor out, Tensor product, Tensor up_product)");
-  library.def(
-      "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
-      "ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor");
-}
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CPU, library) { add_kernels(library); }
-STABLE_TORCH_LIBRARY_IMPL(tilelang, CUDA, library) { add_kernels(library); }
+const Operator kGemm(
+    "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
+    "Tensor? up=None, Tensor? up_bias=None) -> Tensor",
+    TORCH_BOX(&gemm));
+const Operator kForward(
+    "gemm_forward(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, "
+    "Tensor? residual=None, Tensor? up=None, Tensor? up_bias=None) "
+    "-> (Tensor out, Tensor product, Tensor up_product)",
+    TORCH_BOX(&gemm_forward));
+const Operator kScaled(
+    "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+    "ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor",
+    TORCH_BOX(&scaled_gemm));
 
 }  // namespace
 }  // namespace tlt::ops
