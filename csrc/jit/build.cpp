@@ -37,8 +37,7 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
   if (!report.empty() && !report.ends_with('\n')) report += '\n';
   for (const KernelPlan& kernel : build.plan.kernels) {
     build.binaries.push_back(toolchain.compile(
-        device.simulated ? simulator::host_source(kernel, simulated_machine(*device.target))
-                         : kernel.source.text()));
+        device.simulated ? simulator::host_source(kernel, *device.target) : kernel.source.text()));
     if (const auto resources = resources_of(kernel, build.binaries.back(), device)) {
       report += cat(kernel.name, " under ", toolchain.name, ": ", describe(*resources));
     }

@@ -13,8 +13,6 @@ namespace tlt::jit {
 /// launched on this few processors, so that a persistent block takes several tiles of a small call.
 inline constexpr int kSimulatedProcessors = 3;
 
-simulator::Machine simulated_machine(const Target& target);
-
 /// `code` is the compiled `simulator::host_source` of `kernel`, which must outlive the launcher.
 runtime::Launcher load_simulated_kernel(const KernelPlan& kernel, const std::string& code,
                                         const Target& target);

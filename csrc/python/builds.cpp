@@ -56,8 +56,8 @@ void simulate(const Inspection::Kernel& kernel, const std::string& body,
   KernelPlan edited = kernel.plan;
   edited.source.body = body;
   const jit::Device device{.target = &target, .simulated = true, .processors = processors};
-  const runtime::Binary binary = jit::toolchain_for(device).compile(
-      simulator::host_source(edited, jit::simulated_machine(target)));
+  const runtime::Binary binary =
+      jit::toolchain_for(device).compile(simulator::host_source(edited, target));
   jit::load_kernel(edited, binary, device)(edited.blocks.evaluate(arguments), arguments, {});
 }
 

@@ -7,6 +7,8 @@
 namespace tlt::runtime {
 namespace {
 
+using Kind = ParameterPlan::Kind;
+
 static_assert(std::endian::native == std::endian::little);
 
 int64_t integer_value(const KernelPlan& kernel, const ParameterPlan& parameter,
@@ -29,17 +31,21 @@ Parameters::Parameters(const KernelPlan& kernel, const Arguments& arguments,
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
     const ParameterPlan& parameter = kernel.parameters[i];
     addresses_[i] = &values_[i];
+    const size_t given =
+        parameter.kind == Kind::Real ? arguments.scalars.size() : arguments.tensors.size();
+    invariant(parameter.kind == Kind::Integer || static_cast<size_t>(parameter.index) < given,
+              "a call has too few arguments");
     switch (parameter.kind) {
-      case ParameterPlan::Kind::Pointer:
+      case Kind::Pointer:
         values_[i].pointer = arguments.tensors[parameter.index].data;
         break;
-      case ParameterPlan::Kind::Integer:
+      case Kind::Integer:
         values_[i].integer = integer_value(kernel, parameter, arguments);
         break;
-      case ParameterPlan::Kind::Real:
+      case Kind::Real:
         values_[i].real = static_cast<float>(arguments.scalars[parameter.index].real);
         break;
-      case ParameterPlan::Kind::TensorMap:
+      case Kind::TensorMap:
         if (encode == nullptr) internal_error(kernel.name, " has a tensor map, and no TMA");
         require(maps < kMaxTensorMaps, kernel.name, " has more than ", kMaxTensorMaps,
                 " tensor maps. Split it into two kernels.");

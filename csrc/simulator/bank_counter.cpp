@@ -8,9 +8,9 @@
 
 namespace tlt::simulator {
 
-BankCounter::BankCounter(const Machine& machine, int threads, Statistics& statistics)
-    : lanes_(machine.lanes),
-      banks_(machine.banks),
+BankCounter::BankCounter(const Target& target, int threads, Statistics& statistics)
+    : lanes_(target.lanes),
+      banks_(target.banks),
       statistics_(statistics),
       noted_(round_up(threads, lanes_)),
       any_noted_(ceil_div(threads, lanes_)),
@@ -21,7 +21,7 @@ BankCounter::BankCounter(const Machine& machine, int threads, Statistics& statis
             " banks are not modelled");
   for (const bool is_read : {false, true}) {
     for (int width = 0; width < 5; ++width) {
-      groups_[is_read ? 1 : 0][width] = machine.lane_groups(1 << width, is_read);
+      groups_[is_read ? 1 : 0][width] = target.lane_groups(1 << width, is_read);
     }
   }
 }

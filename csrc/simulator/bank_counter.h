@@ -13,24 +13,22 @@ namespace tlt::simulator {
 
 class BankCounter {
  public:
-  struct LaneAccess {
-    Site site;
-    uint32_t address;
-    uint8_t bytes;
-    bool is_read;
-  };
+  BankCounter(const Target& target, int threads, Statistics& statistics);
 
-  BankCounter(const Machine& machine, int threads, Statistics& statistics);
-
-  void note(const Thread& thread, const LaneAccess& access) {
-    noted_[thread.index].push_back(access);
+  void note(const Thread& thread, uint32_t address, int bytes, bool is_read) {
+    noted_[thread.index].push_back({thread.site, address, static_cast<uint8_t>(bytes), is_read});
     any_noted_[thread.warp] = 1;
   }
   /// Adds what the warp's lanes have noted to the statistics.
   void tally(int warp);
 
  private:
-  using LaneGroups = std::vector<std::vector<int>>;
+  struct LaneAccess {
+    Site site;
+    uint32_t address;
+    uint8_t bytes;
+    bool is_read;
+  };
 
   void count_instruction(const LaneAccess& kind);
   [[nodiscard]] int passes(const std::vector<int>& group);

@@ -9,7 +9,7 @@
 #include "simulator/elements.h"
 #include "simulator/matrix.h"
 #include "simulator/mbarriers.h"
-#include "simulator/tma.h"
+#include "simulator/tensor_map.h"
 #include "simulator/warpgroups.h"
 #include "simulator/wgmma.h"
 #include "support/error.h"
@@ -19,6 +19,19 @@ namespace {
 
 using Lanes = std::span<const Thread>;
 constexpr int kMaxLanes = 64;
+
+void store_or_add(std::byte* to, const std::byte* from, uint32_t bytes,
+                  std::optional<Element> added) {
+  if (!added) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  for (uint32_t byte = 0; byte < bytes; byte += bytes_of(*added)) {
+    uint32_t addend = 0;
+    std::memcpy(&addend, from + byte, bytes_of(*added));
+    add_atomically(*added, to + byte, &addend);
+  }
+}
 
 /// A barrier among `threads` consecutive threads.
 struct Barrier final : Obstacle {
@@ -38,8 +51,8 @@ struct Block {
                                             launch.threads)),
         shared(launch.shared[rank]),
         copies(ordering),
+        tma_stores(ordering),
         mbarriers(scheduler, ordering, shared),
-        tma(scheduler, ordering, shared, launch.global, mbarriers),
         warpgroups(scheduler, threads, launch.lanes, launch.occupancy) {
     shared.forget();
   }
@@ -49,8 +62,8 @@ struct Block {
   Barrier whole_barrier;
   Barrier partial_barrier;
   AsyncCopies copies;
+  AsyncCopies tma_stores;
   Mbarriers mbarriers;
-  Tma tma;
   Warpgroups warpgroups;
 };
 
@@ -77,7 +90,7 @@ class Cluster final : public Services {
       each.copies.finish("cp.async",
                          "has arrived; a copy_async_commit or a copy_async_wait is missing");
       each.mbarriers.finish();
-      each.tma.stores.finish(
+      each.tma_stores.finish(
           "TMA store", "has read its shared memory; a tma_commit or a tma_wait_read is missing");
       each.warpgroups.finish();
     }
@@ -86,23 +99,22 @@ class Cluster final : public Services {
 
   // ---- Threads ----
 
+  void enter(const char* instruction, Site site) override {
+    scheduler_.current().instruction = instruction;
+    scheduler_.current().site = site;
+  }
+
   int lane_index() override { return scheduler_.current().lane; }
   int warp_index() override { return scheduler_.current().warp - block().threads.front().warp; }
   int block_index() override { return first_block_ + rank(); }
   int block_count() override { return launch_.blocks; }
 
-  void sync_block(Site site) override {
-    enter("sync_block", site);
-    meet(block().whole_barrier, block().threads);
-  }
+  void sync_block() override { meet(block().whole_barrier, block().threads); }
 
-  void sync_cluster(Site site) override {
-    enter("sync_cluster", site);
-    meet(cluster_barrier_, scheduler_.threads());
-  }
+  void sync_cluster() override { meet(cluster_barrier_, scheduler_.threads()); }
 
-  void sync_threads(int threads, Site site) override {
-    const Thread& thread = enter("sync_threads", site);
+  void sync_threads(int threads) override {
+    const Thread& thread = scheduler_.current();
     require(threads % launch_.lanes == 0 && threads <= launch_.threads &&
                 thread.index % launch_.threads < threads,
             "a barrier among the first ", threads, " of ", launch_.threads,
@@ -110,17 +122,16 @@ class Cluster final : public Services {
     meet(block().partial_barrier, block().threads.first(threads));
   }
 
-  void sync_warp(Site site) override {
-    enter("sync_warp", site);
+  void sync_warp() override {
     with_warp(nullptr, [&](Lanes lanes) { synchronize(lanes); });
   }
 
-  void shuffle_xor(void* value, int bytes, int distance, Site site) override {
+  void shuffle_xor(void* value, int bytes, int distance) override {
     struct Shuffle {
       void* value;
       size_t source;
     };
-    const Thread& thread = enter("shuffle_xor", site);
+    const Thread& thread = scheduler_.current();
     const Shuffle own{value, static_cast<size_t>(thread.lane ^ distance)};
     with_warp(&own, [&](Lanes lanes) {
       std::array<uint64_t, kMaxLanes> values{};
@@ -135,8 +146,7 @@ class Cluster final : public Services {
     });
   }
 
-  bool warp_any(bool value, Site site) override {
-    enter("warp_any", site);
+  bool warp_any(bool value) override {
     bool* const vote = &value;
     with_warp(static_cast<const void*>(&vote), [](Lanes lanes) {
       bool any = false;
@@ -146,16 +156,12 @@ class Cluster final : public Services {
     return value;
   }
 
-  void set_registers(int registers, bool grow, Site site) override {
-    enter(grow ? "grow_registers" : "shrink_registers", site);
+  void set_registers(int registers, bool grow) override {
     with_warpgroup(nullptr, registers,
                    [&](Lanes) { block().warpgroups.set_registers(registers, grow); });
   }
 
-  void abort(const char* message, Site site) override {
-    enter("abort", site);
-    fail(message);
-  }
+  void abort(const char* message) override { fail(message); }
 
   // ---- Arithmetic ----
 
@@ -178,60 +184,54 @@ class Cluster final : public Services {
   float sqrt(float x) override { return std::sqrt(x); }
   float floor(float x) override { return std::floor(x); }
 
-  void divide_by_zero(Site site) override {
-    enter("a division", site);
-    fail("the integer divisor is zero");
-  }
-
   // ---- Memory ----
 
-  void load_global(void* to, const void* from, int bytes, bool in_range, Site site) override {
-    enter("load_global", site);
-    load_or_zero(to, from, bytes, in_range);
+  void load_global(void* to, const void* from, int bytes, bool in_range) override {
+    if (in_range) {
+      launch_.global.check_load(from, bytes);
+      std::memcpy(to, from, bytes);
+    } else {
+      std::memset(to, 0, bytes);
+    }
   }
 
-  void store_global(void* to, const void* from, int bytes, bool in_range, Site site) override {
-    if (!in_range) return;
-    enter("store_global", site);
+  void store_global(void* to, const void* from, int bytes) override {
     launch_.global.check_store(to, bytes);
     std::memcpy(to, from, bytes);
   }
 
-  void atomic_add_global(void* to, void* value, Element element, Site site) override {
-    enter("atomic_add_global", site);
+  void atomic_add_global(void* to, void* value, Element element) override {
     launch_.global.check_store(to, bytes_of(element));
     add_atomically(element, to, value);
   }
 
-  void load_buffer(void* to, const void* base, uint32_t window, uint32_t offset, int bytes,
-                   Site site) override {
-    enter("load_buffer", site);
+  void load_buffer(void* to, const void* base, uint32_t window, uint32_t offset,
+                   int bytes) override {
     require(offset >= window || uint64_t{offset} + bytes <= window, bytes, " bytes at offset ",
             offset, " straddle the end of a window of ", window);
-    load_or_zero(to, static_cast<const std::byte*>(base) + offset, bytes, offset < window);
+    load_global(to, static_cast<const std::byte*>(base) + offset, bytes, offset < window);
   }
 
-  void load_shared(void* to, uint32_t address, int bytes, Site site) override {
-    load(enter("load_shared", site), to, address, bytes);
+  void load_shared(void* to, uint32_t address, int bytes) override {
+    load(scheduler_.current(), to, address, bytes);
   }
 
-  void store_shared(uint32_t address, const void* from, int bytes, Site site) override {
-    store(enter("store_shared", site), address, from, bytes);
+  void store_shared(uint32_t address, const void* from, int bytes) override {
+    store(scheduler_.current(), address, from, bytes);
   }
 
-  void atomic_add_shared(uint32_t address, void* value, Element element, Site site) override {
-    const Thread& thread = enter("atomic_add_shared", site);
+  void atomic_add_shared(uint32_t address, void* value, Element element) override {
+    const Thread& thread = scheduler_.current();
     block().shared.write(access_by(thread, Access::Kind::AtomicAdd, ordering_.now(thread.index)),
                          ordering_.past(thread.index), address, bytes_of(element));
     add_atomically(element, block().shared.at(address), value);
   }
 
-  void load_matrices(void* to, uint32_t address, int count, bool transposed, Site site) override {
+  void load_matrices(void* to, uint32_t address, int count, bool transposed) override {
     struct Operands {
       uint16_t* to;
       uint32_t address;
     };
-    enter("load_matrices", site);
     const Operands own{static_cast<uint16_t*>(to), address};
     with_warp(&own, [&](Lanes lanes) {
       for (int named = 0; named < 8 * count; ++named) {
@@ -248,13 +248,12 @@ class Cluster final : public Services {
     });
   }
 
-  void store_matrices(uint32_t address, const void* from, Site site) override {
+  void store_matrices(uint32_t address, const void* from) override {
     using Words = std::array<uint32_t, 4>;
     struct Operands {
       uint32_t address;
       Words words;
     };
-    enter("store_matrices", site);
     Operands own{address, {}};
     std::memcpy(&own.words, from, sizeof(Words));
     with_warp(&own, [&](Lanes lanes) {
@@ -272,84 +271,95 @@ class Cluster final : public Services {
 
   // ---- cp.async ----
 
-  void copy_async(uint32_t address, const void* from, int bytes, bool in_range,
-                  Site site) override {
-    const Thread& thread = enter("copy_async", site);
+  void copy_async(uint32_t address, const void* from, int bytes, bool in_range) override {
+    const Thread& thread = scheduler_.current();
     std::array<std::byte, kChunkBytes> data;
-    load_or_zero(data.data(), from, bytes, in_range);
+    load_global(data.data(), from, bytes, in_range);
     SharedMemory& shared = block().shared;
     const auto arrive = [=, &shared] { std::memcpy(shared.at(address), data.data(), bytes); };
     shared.write(block().copies.issue(thread, Access::Kind::AsyncCopy, arrive),
                  ordering_.past(thread.index), address, bytes);
-    launch_.banks.note(thread, {site, address, static_cast<uint8_t>(bytes), false});
+    launch_.banks.note(thread, address, bytes, false);
   }
 
   void copy_async_commit() override { block().copies.commit(scheduler_.current()); }
   void copy_async_wait(int pending) override { block().copies.wait(scheduler_.current(), pending); }
 
-  // ---- Transaction barriers and TMA ----
+  // ---- Transaction barriers ----
 
-  void mbarrier_init(uint32_t barrier, int arrivals, Site site) override {
-    enter("mbarrier_init", site);
+  void mbarrier_init(uint32_t barrier, int arrivals) override {
     block().mbarriers.init(barrier, arrivals);
   }
 
-  void mbarrier_arrive(uint32_t barrier, int expected_bytes, Site site) override {
-    enter(expected_bytes == 0 ? "mbarrier_arrive" : "mbarrier_expect", site);
+  void mbarrier_arrive(uint32_t barrier, int expected_bytes) override {
     block().mbarriers.arrive(barrier, expected_bytes);
   }
 
-  void mbarrier_arrive_in(uint32_t barrier, int other, Site site) override {
-    enter("mbarrier_arrive_in", site);
+  void mbarrier_arrive_in(uint32_t barrier, int other) override {
     require(other >= 0 && other < launch_.cluster, "the cluster has no block ", other);
     blocks_[other].mbarriers.arrive(barrier, 0, other != rank());
   }
 
-  void mbarrier_wait(uint32_t barrier, int parity, Site site) override {
-    enter("mbarrier_wait", site);
+  void mbarrier_wait(uint32_t barrier, int parity) override {
     block().mbarriers.wait(barrier, parity);
   }
 
   void fence_async() override { ordering_.fence_async(scheduler_.current().index); }
 
-  void tma_load(const TensorCopy& copy, uint32_t barrier, Site site) override {
-    enter("tma_load", site);
-    block().tma.load(copy, barrier);
+  // ---- TMA ----
+  // A copy is checked when it is issued, and moves its data as late as is legal: a load when a wait
+  // on its mbarrier passes, a store in the tma_wait_read that covers it.
+
+  void tma_load(const TensorCopy& copy, uint32_t barrier) override {
+    load_box(block(), copy, barrier);
     ++launch_.statistics.tensor_copies;
   }
 
-  void tma_multicast(const TensorCopy& copy, uint32_t barrier, int blocks, Site site) override {
-    enter("tma_multicast", site);
+  void tma_multicast(const TensorCopy& copy, uint32_t barrier, int blocks) override {
     require(blocks <= launch_.cluster, "the cluster has fewer than ", blocks, " blocks");
-    for (int other = 0; other < blocks; ++other) blocks_[other].tma.load(copy, barrier);
+    for (int other = 0; other < blocks; ++other) load_box(blocks_[other], copy, barrier);
     ++launch_.statistics.tensor_copies;
   }
 
-  void tma_store(const TensorCopy& copy, bool add, Site site) override {
-    enter(add ? "tma_add" : "tma_store", site);
-    block().tma.store(copy, add);
+  void tma_store(const TensorCopy& copy, bool add) override {
+    for (const int coordinate : copy.coordinates) {
+      require(coordinate >= 0, "a TMA store cannot start at the negative coordinate ", coordinate);
+    }
+    const auto& map = *static_cast<const TensorMap*>(copy.map);
+    std::vector<TensorMap::Chunk> chunks = map.chunks(copy);
+    std::erase_if(chunks, [](const TensorMap::Chunk& chunk) { return chunk.bytes == 0; });
+    const auto added = add ? std::optional(map.element_to_add()) : std::nullopt;
+    SharedMemory& shared = block().shared;
+    const auto complete = [=, &shared] {
+      for (const auto& [global, address, bytes] : chunks)
+        store_or_add(global, shared.at(address), bytes, added);
+    };
+    const Thread& thread = scheduler_.current();
+    const Access access = block().tma_stores.issue(thread, Access::Kind::TmaStore, complete);
+    const Past past = ordering_.past(thread.index);
+    for (const auto& [global, address, bytes] : chunks) {
+      launch_.global.check_store(global, bytes);
+      shared.read(access, past, address, bytes);
+    }
     ++launch_.statistics.tensor_copies;
   }
 
-  void tma_commit() override { block().tma.stores.commit(scheduler_.current()); }
+  void tma_commit() override { block().tma_stores.commit(scheduler_.current()); }
 
-  void tma_wait_read(int pending, Site site) override {
-    enter("tma_wait_read", site);
-    block().tma.stores.wait(scheduler_.current(), pending);
+  void tma_wait_read(int pending) override {
+    block().tma_stores.wait(scheduler_.current(), pending);
   }
 
   // ---- Matrix instructions ----
 
-  void multiply(const MatrixOperands& operands, Site site) override {
-    enter("a matrix instruction", site);
+  void multiply(const MatrixOperands& operands) override {
     with_warp(&operands, [&](Lanes lanes) {
       multiply_fragments(lanes);
       ++launch_.statistics.matrix_instructions;
     });
   }
 
-  void wgmma(const WgmmaOperands& operands, Site site) override {
-    enter("wgmma", site);
+  void wgmma(const WgmmaOperands& operands) override {
     const uint64_t addresses = operands.a_descriptor << 32 | (operands.b_descriptor & 0xffffffff);
     with_warpgroup(&operands, addresses, [&](Lanes lanes) {
       own_wgmmas().issue(lanes);
@@ -357,32 +367,21 @@ class Cluster final : public Services {
     });
   }
 
-  void wgmma_fence(Site site) override {
-    enter("wgmma_fence", site);
+  void wgmma_fence() override {
     with_warpgroup(nullptr, 0, [&](Lanes) { own_wgmmas().fence(); });
   }
 
-  void wgmma_commit(Site site) override {
-    enter("wgmma_commit", site);
+  void wgmma_commit() override {
     with_warpgroup(nullptr, 0, [&](Lanes) { own_wgmmas().commit(); });
   }
 
-  void wgmma_wait(int pending, Site site) override {
-    enter("wgmma_wait", site);
+  void wgmma_wait(int pending) override {
     with_warpgroup(nullptr, pending, [&](Lanes lanes) { own_wgmmas().wait(lanes, pending); });
   }
 
  private:
   [[nodiscard]] int rank() const { return scheduler_.current().index / launch_.threads; }
   Block& block() { return blocks_[rank()]; }
-
-  /// Notes where the current thread is, for whatever report may follow.
-  Thread& enter(const char* instruction, Site site) {
-    Thread& thread = scheduler_.current();
-    thread.instruction = instruction;
-    thread.site = site;
-    return thread;
-  }
 
   template <class Execute>
   void with_warp(const void* operands, Execute execute) {
@@ -426,27 +425,39 @@ class Cluster final : public Services {
     });
   }
 
-  void load_or_zero(void* to, const void* from, int bytes, bool in_range) const {
-    if (in_range) {
-      launch_.global.check_load(from, bytes);
-      std::memcpy(to, from, bytes);
-    } else {
-      std::memset(to, 0, bytes);
-    }
-  }
-
   void load(const Thread& thread, void* to, uint32_t address, int bytes) {
-    block().shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
-                        ordering_.past(thread.index), address, bytes);
-    launch_.banks.note(thread, {thread.site, address, static_cast<uint8_t>(bytes), true});
-    std::memcpy(to, block().shared.at(address), bytes);
+    SharedMemory& shared = block().shared;
+    shared.read(access_by(thread, Access::Kind::Load, ordering_.now(thread.index)),
+                ordering_.past(thread.index), address, bytes);
+    launch_.banks.note(thread, address, bytes, true);
+    std::memcpy(to, shared.at(address), bytes);
   }
 
   void store(const Thread& thread, uint32_t address, const void* from, int bytes) {
-    block().shared.write(access_by(thread, Access::Kind::Store, ordering_.now(thread.index)),
-                         ordering_.past(thread.index), address, bytes);
-    launch_.banks.note(thread, {thread.site, address, static_cast<uint8_t>(bytes), false});
-    std::memcpy(block().shared.at(address), from, bytes);
+    SharedMemory& shared = block().shared;
+    shared.write(access_by(thread, Access::Kind::Store, ordering_.now(thread.index)),
+                 ordering_.past(thread.index), address, bytes);
+    launch_.banks.note(thread, address, bytes, false);
+    std::memcpy(shared.at(address), from, bytes);
+  }
+
+  void load_box(Block& into, const TensorCopy& copy, uint32_t barrier) {
+    const auto chunks = static_cast<const TensorMap*>(copy.map)->chunks(copy);
+    const auto land = [chunks, &shared = into.shared] {
+      for (const auto& [global, address, bytes] : chunks) {
+        std::memset(shared.at(address), 0, kChunkBytes);
+        if (bytes > 0) std::memcpy(shared.at(address), global, bytes);
+      }
+    };
+    const Stamp end =
+        into.mbarriers.add_load(barrier, static_cast<int>(chunks.size() * kChunkBytes), land);
+    const Thread& thread = scheduler_.current();
+    const Access access = access_by(thread, Access::Kind::TmaLoad, end);
+    const Past past = ordering_.past(thread.index);
+    for (const auto& [global, address, bytes] : chunks) {
+      if (bytes > 0) launch_.global.check_load(global, bytes);
+      into.shared.write(access, past, address, kChunkBytes);
+    }
   }
 
   const Launch& launch_;

@@ -1,5 +1,6 @@
 #include "simulator/elements.h"
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 
@@ -34,12 +35,11 @@ float widen_byte(Element element, uint8_t bits) {
 
 template <class Bits, class Add>
 void update(void* total, void* addend, Add add) {
-  auto* place = static_cast<Bits*>(total);
+  const std::atomic_ref place(*static_cast<Bits*>(total));
   Bits other;
   std::memcpy(&other, addend, sizeof(other));
-  Bits seen = __atomic_load_n(place, __ATOMIC_RELAXED);
-  while (!__atomic_compare_exchange_n(place, &seen, add(seen, other), true, __ATOMIC_RELAXED,
-                                      __ATOMIC_RELAXED)) {
+  Bits seen = place;
+  while (!place.compare_exchange_weak(seen, add(seen, other))) {
   }
   std::memcpy(addend, &seen, sizeof(seen));
 }

@@ -5,12 +5,9 @@
 #include "support/error.h"
 
 namespace tlt::simulator {
-namespace {
 
 constexpr uint32_t kBarrierBytes = 8;
 constexpr int kMaxCount = (1 << 20) - 1;  // Of arrivals, and of bytes.
-
-}  // namespace
 
 std::string Mbarriers::Barrier::state() const {
   return cat("where phase ", ended, " of the mbarrier at shared byte ", address, " has ", arrived,

@@ -1,12 +1,12 @@
 #include "simulator/simulator.h"
 
 #include <algorithm>
-#include <bit>
 #include <charconv>
-#include <deque>
 #include <limits>
+#include <numeric>
 #include <set>
 
+#include "runtime/parameters.h"
 #include "simulator/block.h"
 #include "simulator/tensor_map.h"
 #include "support/embedded.h"
@@ -18,49 +18,15 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 /// Reports give this name to the source that the GPU's compiler gets, and count its lines.
-std::string file_name(const KernelPlan& kernel, const Machine& machine) {
-  return kernel.name + (machine.instructions == InstructionSet::Cuda ? ".cu" : ".hip");
+std::string file_name(const KernelPlan& kernel, const Target& target) {
+  return kernel.name + (target.platform == Platform::Cuda ? ".cu" : ".hip");
 }
 
-/// A launch's parameters, as the kernel's host version takes them.
-class Parameters {
- public:
-  Parameters(const KernelPlan& kernel, const Arguments& arguments)
-      : values_(kernel.parameters.size()) {
-    for (const ParameterPlan& parameter : kernel.parameters) {
-      uint64_t& value = values_[pointers_.size()];
-      pointers_.push_back(&value);
-      value = encode(parameter, arguments);
-    }
-  }
-
-  [[nodiscard]] void* const* pointers() const { return pointers_.data(); }
-
- private:
-  // Hosts are little-endian, so a narrower parameter is the start of its 64 bits.
-  uint64_t encode(const ParameterPlan& parameter, const Arguments& arguments) {
-    using Kind = ParameterPlan::Kind;
-    if (parameter.kind == Kind::Integer) {
-      const int64_t value = parameter.value.evaluate(arguments);
-      return parameter.dtype == DType::Bool ? static_cast<uint64_t>(value != 0) : value;
-    }
-    const bool is_real = parameter.kind == Kind::Real;
-    invariant(static_cast<size_t>(parameter.index) <
-                  (is_real ? arguments.scalars.size() : arguments.tensors.size()),
-              "a call has too few arguments");
-    if (is_real) {
-      return std::bit_cast<uint32_t>(static_cast<float>(arguments.scalars[parameter.index].real));
-    }
-    if (parameter.kind == Kind::TensorMap) {
-      return reinterpret_cast<uintptr_t>(&maps_.emplace_back(parameter, arguments));
-    }
-    return reinterpret_cast<uintptr_t>(arguments.tensors[parameter.index].data);
-  }
-
-  std::vector<uint64_t> values_;
-  std::vector<void*> pointers_;
-  std::deque<TensorMap> maps_;
-};
+void encode_tensor_map(runtime::TensorMap& map, const ParameterPlan& parameter,
+                       const Arguments& arguments) {
+  static_assert(sizeof(TensorMap) <= sizeof(map) && std::is_trivially_copyable_v<TensorMap>);
+  new (&map) TensorMap(parameter, arguments);
+}
 
 /// The lines of `source` that `report` mentions as "file:line", each with the author's own.
 std::string quote_lines(std::string_view report, const std::string& file, std::string_view source) {
@@ -74,8 +40,8 @@ std::string quote_lines(std::string_view report, const std::string& file, std::s
     lines.insert(line);
   }
   std::string quotes;
-  std::map<size_t, std::string_view>
-      origins;  // The comments that name the author's line, by depth.
+  // The comments that name the author's line, by depth.
+  std::map<size_t, std::string_view> origins;
   for (int line = 1; !source.empty(); ++line) {
     std::string_view text = source.substr(0, source.find('\n'));
     source.remove_prefix(std::min(source.size(), text.size() + 1));
@@ -103,17 +69,17 @@ Statistics& Statistics::operator+=(const Statistics& other) {
   return *this;
 }
 
-std::string host_source(const KernelPlan& kernel, const Machine& machine) {
+std::string host_source(const KernelPlan& kernel, const Target& target) {
   const Source& source = kernel.source;
-  const bool is_cuda = machine.instructions == InstructionSet::Cuda;
+  const bool is_cuda = target.platform == Platform::Cuda;
   const int64_t body_line = 1 + std::ranges::count(source.types + source.instructions, '\n');
   std::vector<size_t> indices(kernel.parameters.size());
-  for (size_t index = 0; index < indices.size(); ++index) indices[index] = index;
+  std::iota(indices.begin(), indices.end(), 0);
   return cat(source.types, embedded_prelude("simulator/prelude/services.h"),
              embedded_prelude("simulator/prelude/common.h"),
              embedded_prelude(is_cuda ? "simulator/prelude/cuda.h" : "simulator/prelude/hip.h"),
-             "#line ", body_line, " \"", file_name(kernel, machine), "\"\n", source.body,
-             "\nstatic_assert(kKernelThreads == ", kernel.threads,
+             "#undef SIMULATOR\n#line ", body_line, " \"", file_name(kernel, target), "\"\n",
+             source.body, "\nstatic_assert(kKernelThreads == ", kernel.threads,
              ", \"the plan and the source disagree on the number of threads\");\n",
              "extern \"C\" __attribute__((visibility(\"default\"))) void ", kEntryPoint,
              "(simulator::Services* services, void* const* parameters) {\n", "  simulator::launch<",
@@ -138,7 +104,7 @@ std::vector<std::string> compiler_flags() {
 }
 
 Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arguments,
-               const Machine& machine) {
+               const Target& target) {
   Statistics statistics;
   const int64_t blocks = kernel.blocks.evaluate(arguments);
   if (blocks <= 0) return statistics;
@@ -149,22 +115,22 @@ Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arg
             blocks);
     require(kernel.threads >= 1 && kernel.threads <= kMaxThreads, "a block has 1 to ", kMaxThreads,
             " threads, not ", kernel.threads);
-    require(kernel.shared_bytes <= machine.shared_bytes, "a block has at most ",
-            machine.shared_bytes, " bytes of shared memory, not ", kernel.shared_bytes);
+    require(kernel.shared_bytes <= target.shared_bytes, "a block has at most ", target.shared_bytes,
+            " bytes of shared memory, not ", kernel.shared_bytes);
     require(blocks % kernel.cluster == 0, "a grid of ", blocks, " blocks is not whole clusters of ",
             kernel.cluster);
-    const Parameters parameters(kernel, arguments);
+    runtime::Parameters parameters(kernel, arguments, encode_tensor_map);
     const GlobalMemory global(kernel, arguments);
     std::vector shared(kernel.cluster, SharedMemory(kernel.shared_bytes));
-    BankCounter banks(machine, kernel.threads * kernel.cluster, statistics);
+    BankCounter banks(target, kernel.threads * kernel.cluster, statistics);
     const auto entry = reinterpret_cast<void (*)(Services*, void* const*)>(entry_point);
     const Launch launch{
         .blocks = static_cast<int>(blocks),
         .threads = kernel.threads,
-        .lanes = machine.lanes,
+        .lanes = target.lanes,
         .cluster = kernel.cluster,
         .occupancy = kernel.occupancy,
-        .kernel = [&](Services& services) { entry(&services, parameters.pointers()); },
+        .kernel = [&](Services& services) { entry(&services, parameters.addresses()); },
         .global = global,
         .shared = shared,
         .banks = banks,
@@ -173,7 +139,7 @@ Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arg
     for (block = 0; block < blocks; block += kernel.cluster) run_cluster(launch, block);
   } catch (const UserError& error) {
     fail("simulated kernel ", kernel.name, block < 0 ? "" : cat(", block ", block), ": ",
-         error.what(), quote_lines(error.what(), file_name(kernel, machine), kernel.source.text()));
+         error.what(), quote_lines(error.what(), file_name(kernel, target), kernel.source.text()));
   }
   return statistics;
 }

@@ -4,27 +4,14 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <string>
 #include <vector>
 
 #include "support/plan.h"
+#include "target/target.h"
 
 namespace tlt::simulator {
-
-/// Whose `instructions.h` the kernel was written against.
-enum class InstructionSet : uint8_t { Cuda, Hip };
-
-/// The GPU to stand in for.
-struct Machine {
-  InstructionSet instructions = InstructionSet::Cuda;
-  int lanes = 32;            ///< Of a warp or wave.
-  int banks = 32;            ///< Of shared memory, 4 bytes each.
-  int64_t shared_bytes = 0;  ///< The most that one block can have.
-  /// The sets of lanes that shared memory serves together, in an access of `bytes` a lane.
-  std::function<std::vector<std::vector<int>>(int bytes, bool is_read)> lane_groups;
-};
 
 /// Totals over a launch. An instruction counts once for each warp that executes it.
 struct Statistics {
@@ -41,7 +28,7 @@ struct Statistics {
 inline constexpr const char* kEntryPoint = "simulated_kernel";
 
 /// The kernel's source with the simulator's instructions in place of the target's.
-std::string host_source(const KernelPlan& kernel, const Machine& machine);
+std::string host_source(const KernelPlan& kernel, const Target& target);
 
 /// Every flag that g++ or clang++ needs for `host_source`, except the input and the output.
 std::vector<std::string> compiler_flags();
@@ -49,6 +36,6 @@ std::vector<std::string> compiler_flags();
 /// Runs the launch on the calling thread, over tensors in host memory. Thread-safe and
 /// deterministic. Throws a UserError that describes the kernel's first fault.
 Statistics run(void* entry_point, const KernelPlan& kernel, const Arguments& arguments,
-               const Machine& machine);
+               const Target& target);
 
 }  // namespace tlt::simulator

@@ -52,6 +52,12 @@ void TensorMap::check_tensor() const {
   }
 }
 
+Element TensorMap::element_to_add() const {
+  if (is_half(dtype_)) return dtype_ == DType::Float16 ? Element::Float16 : Element::BFloat16;
+  require(size_in_bytes(dtype_) == 4, "tma_add does not take ", dtype_);
+  return is_float(dtype_) ? Element::Float32 : Element::Int32;
+}
+
 std::vector<TensorMap::Chunk> TensorMap::chunks(const TensorCopy& copy) const {
   const int64_t element_bytes = byte_strides_[0];
   const int64_t first_byte = copy.coordinates[0] * element_bytes;

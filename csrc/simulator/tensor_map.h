@@ -23,7 +23,8 @@ class TensorMap {
   /// Throws if cuTensorMapEncodeTiled would refuse the map.
   TensorMap(const ParameterPlan& parameter, const Arguments& arguments);
 
-  [[nodiscard]] DType dtype() const { return dtype_; }
+  /// Throws if tma_add does not take the tensor's type.
+  [[nodiscard]] Element element_to_add() const;
 
   /// The whole box, swizzled. Throws if the copy is misaligned or has the wrong element type.
   [[nodiscard]] std::vector<Chunk> chunks(const TensorCopy& copy) const;

@@ -5,13 +5,10 @@
 #include "support/error.h"
 
 namespace tlt::simulator {
-namespace {
 
 constexpr int kWarps = 4;
 constexpr int kRegisterFile = 65536;
 constexpr int kMaxRegisters = 256;
-
-}  // namespace
 
 Warpgroups::Warpgroups(Scheduler& scheduler, std::span<const Thread> threads, int lanes,
                        int occupancy)

@@ -2,7 +2,6 @@
 
 #include <random>
 
-#include "jit/simulation.h"
 #include "runtime/library.h"
 #include "runtime/toolchain.h"
 #include "simulator/elements.h"
@@ -14,7 +13,7 @@ namespace tlt::test {
 
 SimulatedKernel::SimulatedKernel(std::string_view target, int threads, int shared_bytes,
                                  std::string_view code)
-    : machine_(jit::simulated_machine(target_named(target))) {
+    : target_(&target_named(target)) {
   plan.name = "kernel";
   plan.source.types = embedded_prelude("emit/prelude/types.h");
   plan.source.body = cat(embedded_prelude("emit/prelude/scalar.h"),
@@ -50,12 +49,12 @@ TensorMapPlan& SimulatedKernel::as_map(int box_rows, int box_columns, int swizzl
 simulator::Statistics SimulatedKernel::run(int variant, int blocks) {
   if (entry_point_ == nullptr) {
     const runtime::Binary binary = runtime::host_toolchain(simulator::compiler_flags())
-                                       .compile(simulator::host_source(plan, machine_));
+                                       .compile(simulator::host_source(plan, *target_));
     entry_point_ = runtime::Library::from_image(binary.code).symbol(simulator::kEntryPoint);
   }
   plan.blocks = constant_formula(blocks);
   const ScalarArgument scalar{.integer = variant};
-  return simulator::run(entry_point_, plan, {tensors_, {&scalar, 1}}, machine_);
+  return simulator::run(entry_point_, plan, {tensors_, {&scalar, 1}}, *target_);
 }
 
 Formula constant_formula(int64_t value) { return {{{Formula::Kind::Constant, value}}}; }

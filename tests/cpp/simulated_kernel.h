@@ -31,7 +31,7 @@ class SimulatedKernel {
  private:
   TensorArgument& add(void* data, int64_t elements, DType dtype, bool written, int64_t columns);
 
-  simulator::Machine machine_;
+  const Target* target_;
   std::vector<TensorArgument> tensors_;
   void* entry_point_ = nullptr;
 };

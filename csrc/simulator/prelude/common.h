@@ -8,14 +8,16 @@
 #define NO_UNROLL
 extern "C" int dprintf(int file, const char* format, ...);
 #define PRINT(...) dprintf(1, __VA_ARGS__)
-#define ABORT(cause, ...)                                        \
-  do {                                                           \
-    char _message[512];                                          \
-    __builtin_snprintf(_message, sizeof(_message), __VA_ARGS__); \
-    simulator::block().abort(_message, {__FILE__, __LINE__});    \
+#define ABORT(cause, ...)                                            \
+  do {                                                               \
+    char _message[512];                                              \
+    __builtin_snprintf(_message, sizeof(_message), __VA_ARGS__);     \
+    simulator::enter("abort", {__FILE__, __LINE__}).abort(_message); \
   } while (false)
 // A last parameter that holds the caller's line.
 #define SITE simulator::Site site = {__builtin_FILE(), __builtin_LINE()}
+// The services, once they know that the thread is in this wrapper, called from that line.
+#define SIMULATOR simulator::enter(__func__, site)
 
 namespace tlt::simulator {
 
@@ -23,6 +25,11 @@ static thread_local Services* running_block;
 
 // Out of line, because a kernel that spells out each access to a thread_local compiles slowly.
 __attribute__((noinline)) static Services& block() { return *running_block; }
+__attribute__((noinline)) static Services& enter(const char* instruction, Site site) {
+  Services& services = *running_block;
+  services.enter(instruction, site);
+  return services;
+}
 
 constexpr Element element_of(const i8*) { return Element::Int8; }
 constexpr Element element_of(const f8*) { return Element::Float8; }
@@ -51,7 +58,8 @@ namespace simulator = tlt::simulator;
 
 // The host would end the process on an integer division by zero. The compiler's check calls this.
 extern "C" void __ubsan_handle_divrem_overflow(void* site, void*, void*) {
-  simulator::block().divide_by_zero(*static_cast<simulator::Site*>(site));
+  simulator::enter("a division", *static_cast<simulator::Site*>(site))
+      .abort("the integer divisor is zero");
 }
 
 template <class To, class From>
@@ -67,15 +75,15 @@ DEVICE To bit_cast(From from) {
 DEVICE i32 lane_index() { return simulator::block().lane_index(); }
 DEVICE i32 warp_index() { return simulator::block().warp_index(); }
 DEVICE i32 block_index() { return simulator::block().block_index(); }
-DEVICE void sync_block(SITE) { simulator::block().sync_block(site); }
+DEVICE void sync_block(SITE) { SIMULATOR.sync_block(); }
 
 template <class T>
 DEVICE T shuffle_xor(T value, i32 lanes, SITE) {
   static_assert(sizeof(T) <= 8);
-  simulator::block().shuffle_xor(&value, sizeof(T), lanes, site);
+  SIMULATOR.shuffle_xor(&value, sizeof(T), lanes);
   return value;
 }
-DEVICE bool warp_any(bool value, SITE) { return simulator::block().warp_any(value, site); }
+DEVICE bool warp_any(bool value, SITE) { return SIMULATOR.warp_any(value); }
 
 // ---- Arithmetic ----
 
@@ -107,34 +115,33 @@ DEVICE f32 absolute(f32 a) { return __builtin_fabsf(a); }
 
 template <int N, class T>
 DEVICE void load_global(T* to, const T* from, bool in_range, SITE) {
-  simulator::block().load_global(to, from, simulator::access_bytes<T, N>(), in_range, site);
+  SIMULATOR.load_global(to, from, simulator::access_bytes<T, N>(), in_range);
 }
 template <int N, class T>
 DEVICE void store_global(T* to, const T* from, bool in_range, SITE) {
-  simulator::block().store_global(to, from, simulator::access_bytes<T, N>(), in_range, site);
+  if (in_range) SIMULATOR.store_global(to, from, simulator::access_bytes<T, N>());
 }
 template <class T>
 DEVICE T atomic_add_global(T* to, T value, bool in_range, SITE) {
   if (!in_range) return {};
-  simulator::block().atomic_add_global(to, &value, simulator::element_of(to), site);
+  SIMULATOR.atomic_add_global(to, &value, simulator::element_of(to));
   return value;
 }
 template <class T>
 DEVICE T atomic_add_shared(Shared<T> to, T value, SITE) {
-  simulator::block().atomic_add_shared(to.offset, &value, simulator::element_of(&value), site);
+  SIMULATOR.atomic_add_shared(to.offset, &value, simulator::element_of(&value));
   return value;
 }
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from, SITE) {
-  simulator::block().load_shared(to, from.offset, simulator::access_bytes<T, N>(), site);
+  SIMULATOR.load_shared(to, from.offset, simulator::access_bytes<T, N>());
 }
 template <int N, class T>
 DEVICE void store_shared(Shared<T> to, const T* from, SITE) {
-  simulator::block().store_shared(to.offset, from, simulator::access_bytes<T, N>(), site);
+  SIMULATOR.store_shared(to.offset, from, simulator::access_bytes<T, N>());
 }
 
-#define DEFINE_MATRIX_INSTRUCTION(name, T, shape)                                  \
-  DEVICE void name(void* c, const T* a, const T* b, SITE) {                        \
-    simulator::block().multiply(                                                   \
-        {simulator::MatrixShape::shape, simulator::element_of(a), c, a, b}, site); \
+#define DEFINE_MATRIX_INSTRUCTION(name, T, shape)                                           \
+  DEVICE void name(void* c, const T* a, const T* b, SITE) {                                 \
+    SIMULATOR.multiply({simulator::MatrixShape::shape, simulator::element_of(a), c, a, b}); \
   }

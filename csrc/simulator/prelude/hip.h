@@ -9,7 +9,7 @@ DEVICE void store_operand_in_agprs(void*) {}
 template <int N, class T>
 DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common = 0, SITE) {
   if (offset < bytes) offset += common;
-  simulator::block().load_buffer(to, base, bytes, offset, simulator::access_bytes<T, N>(), site);
+  SIMULATOR.load_buffer(to, base, bytes, offset, simulator::access_bytes<T, N>());
 }
 
 template <int N, class T>

@@ -47,11 +47,9 @@ struct WgmmaOperands {
   unsigned long long b_descriptor;
 };
 
-class TensorMap;
-
 /// One box of a tensor, and its place in shared memory.
 struct TensorCopy {
-  const TensorMap* map;
+  const void* map;  ///< The simulator's TensorMap.
   unsigned address;
   int element_bytes;
   int coordinates[4];  // NOLINT(modernize-avoid-c-arrays): no header is available.
@@ -61,19 +59,22 @@ struct TensorCopy {
 /// a fault. Addresses in shared memory count bytes from its start.
 class Services {
  public:
+  /// Notes where the thread is, for whatever report may follow.
+  virtual void enter(const char* instruction, Site site) = 0;
+
   virtual int lane_index() = 0;
   virtual int warp_index() = 0;
   virtual int block_index() = 0;
   virtual int block_count() = 0;
 
-  virtual void sync_block(Site site) = 0;
-  virtual void sync_cluster(Site site) = 0;
-  virtual void sync_threads(int threads, Site site) = 0;
-  virtual void sync_warp(Site site) = 0;
-  virtual void shuffle_xor(void* value, int bytes, int lanes, Site site) = 0;
-  virtual bool warp_any(bool value, Site site) = 0;
-  virtual void set_registers(int registers, bool grow, Site site) = 0;
-  virtual void abort(const char* message, Site site) = 0;
+  virtual void sync_block() = 0;
+  virtual void sync_cluster() = 0;
+  virtual void sync_threads(int threads) = 0;
+  virtual void sync_warp() = 0;
+  virtual void shuffle_xor(void* value, int bytes, int lanes) = 0;
+  virtual bool warp_any(bool value) = 0;
+  virtual void set_registers(int registers, bool grow) = 0;
+  virtual void abort(const char* message) = 0;
 
   virtual float widen_f16(unsigned short bits) = 0;
   virtual unsigned short narrow(Element element, float value, Site site) = 0;
@@ -82,42 +83,40 @@ class Services {
   virtual float log2(float x) = 0;
   virtual float sqrt(float x) = 0;
   virtual float floor(float x) = 0;
-  virtual void divide_by_zero(Site site) = 0;
 
-  virtual void load_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
-  virtual void store_global(void* to, const void* from, int bytes, bool in_range, Site site) = 0;
+  virtual void load_global(void* to, const void* from, int bytes, bool in_range) = 0;
+  virtual void store_global(void* to, const void* from, int bytes) = 0;
   /// An atomic add leaves what it found in `value`.
-  virtual void atomic_add_global(void* to, void* value, Element element, Site site) = 0;
-  virtual void load_buffer(void* to, const void* base, unsigned window, unsigned offset, int bytes,
-                           Site site) = 0;
-  virtual void load_shared(void* to, unsigned address, int bytes, Site site) = 0;
-  virtual void store_shared(unsigned address, const void* from, int bytes, Site site) = 0;
-  virtual void atomic_add_shared(unsigned address, void* value, Element element, Site site) = 0;
-  virtual void store_matrices(unsigned address, const void* from, Site site) = 0;
-  virtual void load_matrices(void* to, unsigned address, int count, bool transposed, Site site) = 0;
+  virtual void atomic_add_global(void* to, void* value, Element element) = 0;
+  virtual void load_buffer(void* to, const void* base, unsigned window, unsigned offset,
+                           int bytes) = 0;
+  virtual void load_shared(void* to, unsigned address, int bytes) = 0;
+  virtual void store_shared(unsigned address, const void* from, int bytes) = 0;
+  virtual void atomic_add_shared(unsigned address, void* value, Element element) = 0;
+  virtual void store_matrices(unsigned address, const void* from) = 0;
+  virtual void load_matrices(void* to, unsigned address, int count, bool transposed) = 0;
 
-  virtual void copy_async(unsigned address, const void* from, int bytes, bool in_range,
-                          Site site) = 0;
+  virtual void copy_async(unsigned address, const void* from, int bytes, bool in_range) = 0;
   virtual void copy_async_commit() = 0;
   virtual void copy_async_wait(int pending) = 0;
 
-  virtual void mbarrier_init(unsigned barrier, int arrivals, Site site) = 0;
-  virtual void mbarrier_arrive(unsigned barrier, int expected_bytes, Site site) = 0;
-  virtual void mbarrier_arrive_in(unsigned barrier, int rank, Site site) = 0;
-  virtual void mbarrier_wait(unsigned barrier, int parity, Site site) = 0;
+  virtual void mbarrier_init(unsigned barrier, int arrivals) = 0;
+  virtual void mbarrier_arrive(unsigned barrier, int expected_bytes) = 0;
+  virtual void mbarrier_arrive_in(unsigned barrier, int rank) = 0;
+  virtual void mbarrier_wait(unsigned barrier, int parity) = 0;
   virtual void fence_async() = 0;
 
-  virtual void tma_load(const TensorCopy& copy, unsigned barrier, Site site) = 0;
-  virtual void tma_multicast(const TensorCopy& copy, unsigned barrier, int blocks, Site site) = 0;
-  virtual void tma_store(const TensorCopy& copy, bool add, Site site) = 0;
+  virtual void tma_load(const TensorCopy& copy, unsigned barrier) = 0;
+  virtual void tma_multicast(const TensorCopy& copy, unsigned barrier, int blocks) = 0;
+  virtual void tma_store(const TensorCopy& copy, bool add) = 0;
   virtual void tma_commit() = 0;
-  virtual void tma_wait_read(int pending, Site site) = 0;
+  virtual void tma_wait_read(int pending) = 0;
 
-  virtual void multiply(const MatrixOperands& operands, Site site) = 0;
-  virtual void wgmma(const WgmmaOperands& operands, Site site) = 0;
-  virtual void wgmma_fence(Site site) = 0;
-  virtual void wgmma_commit(Site site) = 0;
-  virtual void wgmma_wait(int pending, Site site) = 0;
+  virtual void multiply(const MatrixOperands& operands) = 0;
+  virtual void wgmma(const WgmmaOperands& operands) = 0;
+  virtual void wgmma_fence() = 0;
+  virtual void wgmma_commit() = 0;
+  virtual void wgmma_wait(int pending) = 0;
 
  protected:
   ~Services() = default;

@@ -5,11 +5,11 @@
 #include "jit/bundle.h"
 #include "jit/disk_cache.h"
 #include "jit/once_map.h"
-#include "jit/simulation.h"
 #include "jit/source_digest.h"
 #include "runtime/library.h"
 #include "runtime/system.h"
 #include "runtime/toolchain.h"
+#include "simulator/simulator.h"
 #include "support/embedded.h"
 #include "support/error.h"
 
@@ -65,8 +65,7 @@ SimulatedFunction::SimulatedFunction(const CodeObject& code, KernelMetadata kern
             .parameters = std::vector<ParameterPlan>(metadata.arguments.size()),
             .threads = static_cast<int>(metadata.most_threads),
             .shared_bytes = static_cast<int>(metadata.shared_bytes)},
-      entry_point_(
-          compile_for_host(simulator::host_source(plan_, jit::simulated_machine(target)))) {
+      entry_point_(compile_for_host(simulator::host_source(plan_, target))) {
   require(metadata.lanes == target.lanes, metadata.name, " has waves of ", metadata.lanes);
   for (const auto& [offset, size, is_pointer] : metadata.arguments) {
     require(size <= 8 && offset + size <= metadata.argument_bytes, metadata.name,
@@ -102,7 +101,7 @@ void SimulatedFunction::run(int64_t blocks, int threads, std::span<const std::by
     plan.parameters.push_back({.index = static_cast<int>(allocations.size()), .written = true});
     allocations.push_back({memory.data(), DType::UInt8, 1, {std::ssize(memory)}, {1}});
   }
-  simulator::run(entry_point_, plan, {.tensors = allocations}, jit::simulated_machine(target_));
+  simulator::run(entry_point_, plan, {.tensors = allocations}, target_);
 }
 
 }  // namespace tlt::stand_in
