@@ -67,13 +67,13 @@ void launch_offloaded(const std::vector<LoadedKernel>& kernels, const Arguments&
   for (const LoadedKernel& kernel : kernels) plans.push_back(kernel.plan);
   const auto memory = device.target->platform == Platform::Cuda ? runtime::cuda_memory(device.index)
                                                                 : runtime::hip_memory(device.index);
-  const runtime::Staging staging(*memory, plans, arguments);
-  memory->synchronize();  // An upload may return before its bytes arrive.
-  const auto start = std::chrono::steady_clock::now();
-  launch_in_order(kernels, staging.arguments(), {});
-  memory->synchronize();
-  offloaded_time += std::chrono::steady_clock::now() - start;
-  staging.download();
+  runtime::run_staged(memory, plans, arguments, [&](const Arguments& staged) {
+    memory.synchronize();  // An upload may return before its bytes arrive.
+    const auto start = std::chrono::steady_clock::now();
+    launch_in_order(kernels, staged, {});
+    memory.synchronize();
+    offloaded_time += std::chrono::steady_clock::now() - start;
+  });
 }
 
 }  // namespace

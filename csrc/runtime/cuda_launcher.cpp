@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "runtime/driver_function.h"
-#include "runtime/gpu_memory.h"
 #include "runtime/launcher.h"
 #include "runtime/parameters.h"
+#include "runtime/staging.h"
 #include "support/error.h"
 
 namespace tlt::runtime {
@@ -128,64 +128,22 @@ void* primary_context(int device) {
   return context;
 }
 
-class CudaMemory final : public GpuMemory {
- public:
-  explicit CudaMemory(int device) : scope_(primary_context(device)) {}
-  ~CudaMemory() override {
-    for (const uint64_t allocation : allocations_) cuda_.release.unchecked(allocation);
-  }
-
-  std::byte* allocate(size_t bytes) override {
-    uint64_t allocation = 0;
-    cuda_.allocate(&allocation, bytes);
-    return std::bit_cast<std::byte*>(allocations_.emplace_back(allocation));
-  }
-  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
-    cuda_.upload(std::bit_cast<uint64_t>(device), host, bytes);
-  }
-  void download(std::byte* host, const std::byte* device, size_t bytes) override {
-    cuda_.download(host, std::bit_cast<uint64_t>(device), bytes);
-  }
-  void synchronize() override { cuda_.synchronize(nullptr); }
-
- private:
-  const Cuda& cuda_ = Cuda::get();
-  ContextScope scope_;
-  std::vector<uint64_t> allocations_;
-};
-
-std::string describe_driver() {
+int driver_version() {
   int version = 0;
   Cuda::get().get_version(&version);
-  return cat("CUDA ", version / 1000, ".", version % 1000 / 10, " (", Cuda::get().library.path(),
-             ")");
+  return version;
 }
 
 // ---- Tensor maps ----
 
 /// The type's CUtensorMapDataType. Narrow integers are only moved, so their sign does not matter.
 int tensor_map_type(DType type) {
-  switch (type) {
-    case DType::Int16:
-    case DType::UInt16:
-      return 1;
-    case DType::UInt32:
-      return 2;
-    case DType::Int32:
-      return 3;
-    case DType::UInt64:
-      return 4;
-    case DType::Int64:
-      return 5;
-    case DType::Float16:
-      return 6;
-    case DType::Float32:
-      return 7;
-    case DType::BFloat16:
-      return 9;
-    default:
-      return 0;
-  }
+  using enum DType;
+  constexpr DType kFloat64 = Unknown;
+  constexpr std::array kInOrder{UInt8, UInt16,  UInt32,  Int32,    UInt64,
+                                Int64, Float16, Float32, kFloat64, BFloat16};
+  const auto* found = std::ranges::find(kInOrder, type == Int16 ? UInt16 : type);
+  return found == kInOrder.end() ? 0 : static_cast<int>(found - kInOrder.begin());
 }
 
 /// A map cannot be empty, so an empty tensor becomes one element here: a zero for loads, and
@@ -233,16 +191,27 @@ void encode_tensor_map(TensorMap& map, const ParameterPlan& parameter, const Arg
 
 }  // namespace
 
-std::unique_ptr<GpuMemory> cuda_memory(int device) { return std::make_unique<CudaMemory>(device); }
+GpuMemory cuda_memory(int device) {
+  const Cuda& cuda = Cuda::get();
+  return {.scope = std::make_shared<ContextScope>(primary_context(device)),
+          .allocate = cuda.allocate,
+          .release = [&cuda](uint64_t address) { cuda.release.unchecked(address); },
+          .upload = cuda.upload,
+          .download = cuda.download,
+          .synchronize = [&cuda] { cuda.synchronize(nullptr); }};
+}
 
 Gpu describe_cuda_gpu(int device) {
   std::array<char, 256> name{};
   Cuda::get().get_name(name.data(), name.size() - 1, device_handle(device));
   const int major = attribute_of(device, kCapabilityMajor);
+  const int version = driver_version();
   // From Hopper on, the suffix unlocks the instructions that only this architecture has.
   return {name.data(),
           cat("sm_", major, attribute_of(device, kCapabilityMinor), major >= 9 ? "a" : ""),
-          attribute_of(device, kProcessorCount), describe_driver()};
+          attribute_of(device, kProcessorCount),
+          cat("CUDA ", version / 1000, ".", version % 1000 / 10, " (", Cuda::get().library.path(),
+              ")")};
 }
 
 Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int device) {
@@ -258,9 +227,7 @@ Launcher load_cuda_kernel(const KernelPlan& kernel, const std::string& code, int
   cuda.get_function(&function, module, kernel.symbol().c_str());
   cuda.set_function_attribute(function, kMaxDynamicSharedBytes, kernel.shared_bytes);
 
-  int version = 0;
-  cuda.get_version(&version);
-  const bool starts_early = version >= kFirstToCaptureEarlyStarts &&
+  const bool starts_early = driver_version() >= kFirstToCaptureEarlyStarts &&
                             attribute_of(device, kCapabilityMajor) >= kFirstToStartEarly;
   const unsigned attributes = starts_early ? 1 : 0;
 

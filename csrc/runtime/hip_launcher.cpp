@@ -5,9 +5,9 @@
 #include <limits>
 
 #include "runtime/driver_function.h"
-#include "runtime/gpu_memory.h"
 #include "runtime/launcher.h"
 #include "runtime/parameters.h"
+#include "runtime/staging.h"
 #include "support/error.h"
 
 namespace tlt::runtime {
@@ -101,34 +101,6 @@ class DeviceScope {
   int previous_ = 0;
 };
 
-class HipMemory final : public GpuMemory {
- public:
-  explicit HipMemory(int device) : scope_(device) {}
-  ~HipMemory() override {
-    for (void* allocation : allocations_) {
-      if (hip_.release.unchecked(allocation) != 0) hip_.clear_error.unchecked();
-    }
-  }
-
-  std::byte* allocate(size_t bytes) override {
-    void* allocation = nullptr;
-    hip_.allocate(&allocation, bytes);
-    return static_cast<std::byte*>(allocations_.emplace_back(allocation));
-  }
-  void upload(std::byte* device, const std::byte* host, size_t bytes) override {
-    hip_.copy(device, host, bytes, kHostToDevice);
-  }
-  void download(std::byte* host, const std::byte* device, size_t bytes) override {
-    hip_.copy(host, device, bytes, kDeviceToHost);
-  }
-  void synchronize() override { hip_.synchronize(nullptr); }
-
- private:
-  const Hip& hip_ = Hip::get();
-  DeviceScope scope_;
-  std::vector<void*> allocations_;
-};
-
 void require_a_device() {
   const Hip& hip = Hip::get();
   int count = 0;
@@ -162,7 +134,26 @@ std::string describe_runtime() {
 
 }  // namespace
 
-std::unique_ptr<GpuMemory> hip_memory(int device) { return std::make_unique<HipMemory>(device); }
+GpuMemory hip_memory(int device) {
+  static const Hip& hip = Hip::get();
+  GpuMemory memory{std::make_shared<DeviceScope>(device)};
+  memory.allocate = [](uint64_t* address, size_t bytes) {
+    void* allocation = nullptr;
+    hip.allocate(&allocation, bytes);
+    *address = std::bit_cast<uint64_t>(allocation);
+  };
+  memory.release = [](uint64_t address) {
+    if (hip.release.unchecked(std::bit_cast<void*>(address)) != 0) hip.clear_error.unchecked();
+  };
+  memory.upload = [](uint64_t to, const void* from, size_t bytes) {
+    hip.copy(std::bit_cast<void*>(to), from, bytes, kHostToDevice);
+  };
+  memory.download = [](void* to, uint64_t from, size_t bytes) {
+    hip.copy(to, std::bit_cast<void*>(from), bytes, kDeviceToHost);
+  };
+  memory.synchronize = [] { hip.synchronize(nullptr); };
+  return memory;
+}
 
 Gpu describe_hip_gpu(int device) {
   require_a_device();

@@ -60,11 +60,6 @@ std::vector<std::string> toolkit_folders(const char* variable, const char* usual
   return folders;
 }
 
-Library Library::open(const std::string& path) {
-  if (const std::optional<Library> library = try_open(path)) return *library;
-  fail("cannot load ", dlerror());
-}
-
 std::optional<Library> Library::try_open(const std::string& path) {
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   return handle == nullptr ? std::nullopt : std::optional(Library(handle));
@@ -73,7 +68,8 @@ std::optional<Library> Library::try_open(const std::string& path) {
 Library Library::from_image(std::string_view image) {
   const auto open_at = [&](const std::string& path) {
     write_file(path, image);
-    return open(path);
+    if (const std::optional<Library> library = try_open(path)) return *library;
+    fail("cannot load ", dlerror());
   };
   try {
     return open_at(TemporaryFolder().path() + "/kernel.so");

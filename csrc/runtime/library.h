@@ -23,10 +23,7 @@ std::vector<std::string> toolkit_folders(const char* variable, const char* usual
 /// A loaded library. It stays loaded until the process ends.
 class Library {
  public:
-  /// Throws a UserError with the loader's reason.
-  static Library open(const std::string& path);
-
-  /// Loads a library from the bytes of its file.
+  /// Loads a library from the bytes of its file. Throws a UserError with the loader's reason.
   static Library from_image(std::string_view image);
 
   /// The library already in the process whose file name is `stem`, ".so" and any version.

@@ -1,12 +1,22 @@
 #include "runtime/staging.h"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "support/error.h"
 
 namespace tlt::runtime {
 namespace {
+
+constexpr size_t kAlignment = 256;  // Of every allocation, in bytes.
+
+struct Extent {
+  size_t tensor;
+  std::byte* begin;
+  size_t bytes;
+  bool written;
+};
 
 /// The index of each tensor that a kernel takes, and whether any writes it.
 std::map<size_t, bool> tensors_taken(std::span<const KernelPlan* const> kernels) {
@@ -35,39 +45,35 @@ size_t bytes_spanned(const TensorArgument& tensor) {
   return (last + 1) * size_in_bytes(tensor.dtype);
 }
 
-Staging::Staging(GpuMemory& memory, std::span<const KernelPlan* const> kernels,
-                 const Arguments& host)
-    : memory_(memory), host_(host), tensors_(host.tensors.begin(), host.tensors.end()) {
+void run_staged(const GpuMemory& memory, std::span<const KernelPlan* const> kernels,
+                const Arguments& host, const std::function<void(const Arguments&)>& run) {
+  std::vector tensors(host.tensors.begin(), host.tensors.end());
+  std::vector<Extent> extents;
   for (const auto& [index, written] : tensors_taken(kernels)) {
-    const TensorArgument& tensor = tensors_.at(index);
-    if (const size_t bytes = bytes_spanned(tensor); bytes > 0) {
-      extents_.push_back({index, static_cast<std::byte*>(tensor.data), bytes, written});
-    }
+    if (const size_t bytes = bytes_spanned(tensors.at(index)); bytes > 0)
+      extents.push_back({index, static_cast<std::byte*>(tensors[index].data), bytes, written});
   }
-  for (TensorArgument& tensor : tensors_) tensor.data = nullptr;
+  for (TensorArgument& tensor : tensors) tensor.data = nullptr;
 
-  std::ranges::sort(extents_, {}, &Extent::begin);
-  for (auto first = extents_.begin(), next = first; first != extents_.end(); first = next) {
+  std::vector<std::shared_ptr<void>> allocations;
+  std::ranges::sort(extents, {}, &Extent::begin);
+  for (auto first = extents.begin(), next = first; first != extents.end(); first = next) {
     std::byte* end = first->begin + first->bytes;
-    for (; next != extents_.end() && next->begin < end; ++next) {
+    for (; next != extents.end() && next->begin < end; ++next) {
       end = std::max(end, next->begin + next->bytes);
     }
-    upload_together({first, next}, end);
+    const size_t lead = std::bit_cast<uint64_t>(first->begin) % kAlignment;
+    uint64_t copy = 0;
+    memory.allocate(&copy, lead + (end - first->begin));
+    allocations.emplace_back(nullptr, [&memory, copy](void*) { memory.release(copy); });
+    memory.upload(copy + lead, first->begin, end - first->begin);
+    for (const Extent& extent : std::span(first, next))
+      tensors[extent.tensor].data =
+          std::bit_cast<void*>(copy + lead + (extent.begin - first->begin));
   }
-}
-
-void Staging::upload_together(std::span<const Extent> extents, const std::byte* end) {
-  const std::byte* begin = extents.front().begin;
-  const size_t bytes = end - begin;
-  const size_t lead = reinterpret_cast<uintptr_t>(begin) % GpuMemory::kAlignment;
-  std::byte* copy = memory_.allocate(lead + bytes) + lead;
-  memory_.upload(copy, begin, bytes);
-  for (const Extent& extent : extents) tensors_[extent.tensor].data = copy + (extent.begin - begin);
-}
-
-void Staging::download() const {
-  for (const auto& [tensor, begin, bytes, written] : extents_) {
-    if (written) memory_.download(begin, static_cast<std::byte*>(tensors_[tensor].data), bytes);
+  run({tensors, host.scalars, host.processors});
+  for (const auto& [tensor, begin, bytes, written] : extents) {
+    if (written) memory.download(begin, std::bit_cast<uint64_t>(tensors[tensor].data), bytes);
   }
 }
 

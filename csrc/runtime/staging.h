@@ -1,47 +1,37 @@
-// Copies of a call's host tensors in a GPU's memory.
+// Copies of a call's host tensors in a GPU's memory, for tensors that PyTorch did not put there.
 #pragma once
 
-#include <cstddef>
-#include <span>
-#include <vector>
+#include <functional>
+#include <memory>
 
-#include "runtime/gpu_memory.h"
 #include "support/plan.h"
 
 namespace tlt::runtime {
 
+/// A GPU's memory, straight from its runtime. It belongs to the thread that made it. Copies and
+/// waits are on the null stream. Every failure is a UserError, except that `release` has none.
+struct GpuMemory {
+  std::shared_ptr<void> scope;  ///< Keeps the device current for that thread.
+  std::function<void(uint64_t* address, size_t bytes)> allocate;
+  std::function<void(uint64_t address)> release;
+  std::function<void(uint64_t to, const void* from, size_t bytes)> upload;
+  std::function<void(void* to, uint64_t from, size_t bytes)> download;
+  std::function<void()> synchronize;  ///< Waits for the stream, and reports a kernel's fault.
+};
+
+GpuMemory cuda_memory(int device);
+GpuMemory hip_memory(int device);
+
 /// From the first element to the end of the last.
 size_t bytes_spanned(const TensorArgument& tensor);
 
+/// Uploads each tensor that one of `kernels` takes, calls `run`, and copies back those that they
+/// write. Results go up too, since a kernel may write only a part. In the arguments of `run`, a
+/// tensor that is empty or unused has null data.
+///
 /// A tensor travels as every byte from its first element to its last. It keeps its strides and its
-/// address modulo GpuMemory::kAlignment, and so its class. Tensors that overlap share one copy.
-class Staging {
- public:
-  /// Uploads each tensor that one of `kernels` takes. That includes results, of which a kernel may
-  /// write only a part. `memory` and `host` must outlive this object.
-  Staging(GpuMemory& memory, std::span<const KernelPlan* const> kernels, const Arguments& host);
-
-  /// The call's arguments on the GPU. A tensor that is empty or unused has null data.
-  [[nodiscard]] Arguments arguments() const { return {tensors_, host_.scalars, host_.processors}; }
-
-  /// Copies back the tensors that the kernels write.
-  void download() const;
-
- private:
-  struct Extent {
-    size_t tensor;
-    std::byte* begin;
-    size_t bytes;
-    bool written;
-  };
-
-  /// `extents` are in order of address, and together cover everything up to `end`.
-  void upload_together(std::span<const Extent> extents, const std::byte* end);
-
-  GpuMemory& memory_;
-  const Arguments& host_;
-  std::vector<TensorArgument> tensors_;
-  std::vector<Extent> extents_;
-};
+/// address modulo 256, and so its class. Tensors that overlap share one copy.
+void run_staged(const GpuMemory& memory, std::span<const KernelPlan* const> kernels,
+                const Arguments& host, const std::function<void(const Arguments&)>& run);
 
 }  // namespace tlt::runtime

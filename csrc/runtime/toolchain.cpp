@@ -27,6 +27,10 @@ using Words = std::vector<std::string>;
        "one; otherwise please report this.\n", start);
 }
 
+std::string identity_of(const std::string& path, const Words& options) {
+  return cat(file_identity(path), " ", join(options, " "));
+}
+
 // ---- Compilers that are libraries ----
 
 /// NVRTC and hipRTC have one interface under two prefixes. Zero means success.
@@ -73,13 +77,11 @@ struct CompilerLibrary {
 
 Toolchain library_toolchain(const CompilerLibrary& compiler, const Words& options,
                             const std::string& source_suffix, const std::string& binary_suffix) {
-  return {.name = compiler.name,
-          .identity = cat(file_identity(compiler.library.path()), " ", join(options, " ")),
-          .source_suffix = source_suffix,
-          .binary_suffix = binary_suffix,
-          .compile = [=](const std::string& source) {
-            return compiler.compile(source, "kernel" + source_suffix, options);
-          }};
+  const auto compile = [=](const std::string& source) {
+    return compiler.compile(source, "kernel" + source_suffix, options);
+  };
+  return {compiler.name, identity_of(compiler.library.path(), options), source_suffix,
+          binary_suffix, compile};
 }
 
 // ---- Compilers that are programs ----
@@ -113,11 +115,7 @@ Toolchain program_toolchain(const std::string& program, const Words& flags,
     if (!result.succeeded || !code) compilation_failed(program, result.output);
     return Binary{std::move(*code), std::move(result.output)};
   };
-  return {.name = program,
-          .identity = cat(file_identity(program), " ", join(flags, " ")),
-          .source_suffix = source_suffix,
-          .binary_suffix = binary_suffix,
-          .compile = compile};
+  return {program, identity_of(program, flags), source_suffix, binary_suffix, compile};
 }
 
 // ---- AMD's two ----
