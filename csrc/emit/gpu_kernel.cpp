@@ -19,11 +19,9 @@ std::vector<Parameter> take_host_values(Kernel& kernel) {
     const size_t place = std::ranges::find(calls, expr) - calls.begin();
     if (place == calls.size()) {
       calls.push_back(expr);
-      parameters.push_back({.type = std::string(source_name(expr->type)),
-                            .name = kernel.fresh_name("from_host"),
-                            .plan = {.kind = ParameterPlan::Kind::Integer,
-                                     .dtype = expr->type,
-                                     .value = formula_of(expr.operand(0), *kernel.signature)}});
+      ParameterPlan plan{ParameterPlan::Kind::Integer, expr->type};
+      plan.value = formula_of(expr.operand(0), *kernel.signature);
+      parameters.push_back({source_name(expr->type), kernel.fresh_name("from_host"), plan});
     }
     return variable(parameters[place].name, expr->type, expr->facts);
   });

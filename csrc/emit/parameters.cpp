@@ -37,13 +37,12 @@ Formula::Step source_of(const Expr& symbol, const Signature& signature) {
 }
 
 void append_steps(const Expr& value, const Signature& signature, Formula& formula) {
-  static const std::map<Op, Kind> kBinary{{Op::Add, Kind::Add},
-                                          {Op::Subtract, Kind::Subtract},
-                                          {Op::Multiply, Kind::Multiply},
-                                          {Op::FloorDivide, Kind::Divide},
-                                          {Op::Modulo, Kind::Modulo},
-                                          {Op::Min, Kind::Min},
-                                          {Op::Max, Kind::Max}};
+  static const std::map<Op, Kind> kBinary{
+      {Op::Add, Kind::Add},           {Op::Subtract, Kind::Subtract},
+      {Op::Multiply, Kind::Multiply}, {Op::FloorDivide, Kind::Divide},
+      {Op::Modulo, Kind::Modulo},     {Op::Min, Kind::Min},
+      {Op::Max, Kind::Max},
+  };
   if (value->op == Op::Integer) {
     formula.steps.push_back({Kind::Constant, value->integer});
   } else if (value->op == Op::Variable) {
@@ -94,41 +93,30 @@ std::vector<Parameter> parameters_of(const Kernel& kernel, const Names& written)
   Names used = names_in(kernel.body);
   used.merge(names_in(kernel.producer));
   std::vector<Parameter> parameters;
-  const auto add = [&](const std::string& type, const std::string& name, ParameterPlan::Kind kind,
-                       DType dtype) -> ParameterPlan& {
-    ParameterPlan& plan = parameters.emplace_back(Parameter{type, identifier(name), {}}).plan;
-    plan.kind = kind;
-    plan.dtype = dtype;
-    return plan;
+  using Passed = ParameterPlan::Kind;
+  const auto tensor_plan = [&](Passed kind, const Buffer& tensor) {
+    return ParameterPlan{kind, tensor.dtype(), tensor_index(signature, tensor.name),
+                         written.contains(tensor.name)};
   };
 
   for (const TensorMap& map : kernel.maps) {
-    ParameterPlan& plan = add("GRID_CONSTANT TensorMap", map.name, ParameterPlan::Kind::TensorMap,
-                              kernel.buffer(map.tensor).dtype());
-    plan.index = tensor_index(signature, map.tensor);
-    plan.written = written.contains(map.tensor);
+    ParameterPlan plan = tensor_plan(Passed::TensorMap, kernel.buffer(map.tensor));
     plan.map = plan_of(map, kernel);
+    parameters.push_back({"GRID_CONSTANT TensorMap", identifier(map.name), plan});
   }
   for (const Buffer& tensor : signature.tensors) {
     if (!used.contains(tensor.name)) continue;
-    const bool is_written = written.contains(tensor.name);
-    ParameterPlan& plan = add(cat(is_written ? "" : "const ", source_name(tensor.dtype()), "*"),
-                              tensor.name, ParameterPlan::Kind::Pointer, tensor.dtype());
-    plan.index = tensor_index(signature, tensor.name);
-    plan.written = is_written;
+    const ParameterPlan plan = tensor_plan(Passed::Pointer, tensor);
+    const std::string type = cat(plan.written ? "" : "const ", source_name(plan.dtype), "*");
+    parameters.push_back({type, identifier(tensor.name), plan});
   }
   for (const Symbol& symbol : signature.symbols) {
     if (!used.contains(symbol.name)) continue;
-    const bool is_real = is_float(symbol.type);
-    ParameterPlan& plan =
-        add(source_name(symbol.type), symbol.name,
-            is_real ? ParameterPlan::Kind::Real : ParameterPlan::Kind::Integer, symbol.type);
     const Formula::Step source = source_of(symbol.variable(), signature);
-    if (is_real) {
-      plan.index = static_cast<int>(source.value);
-    } else {
-      plan.value.steps = {source};
-    }
+    ParameterPlan plan{Passed::Real, symbol.type, static_cast<int>(source.value)};
+    if (!is_float(symbol.type))
+      plan = {.kind = Passed::Integer, .dtype = symbol.type, .value = {{source}}};
+    parameters.push_back({source_name(symbol.type), identifier(symbol.name), plan});
   }
   return parameters;
 }

@@ -60,8 +60,8 @@ Expr partial(const Expr& y, size_t index) {
   }
 }
 
-/// Leaves out a factor of 1, and cancels `c` against `1 / c`, as in the slope of `c * f(x * (1 /
-/// c))`.
+/// Leaves out a factor of 1, and cancels `c` against `1 / c`, as in the slope of
+/// `c * f(x * (1 / c))`.
 Expr times(const Expr& a, const Expr& b) {
   if (a == real(1) || b == real(1)) return a == real(1) ? b : a;
   const bool cancels = b->op == Op::Multiply && b.operand(1) == over(1, a);

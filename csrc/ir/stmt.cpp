@@ -60,7 +60,6 @@ Expr For::variable() const {
 
 std::vector<int64_t> Parallel::shape() const {
   std::vector<int64_t> extents;
-  extents.reserve(indices.size());
   for (const Index& index : indices) extents.push_back(known_extent(index.extent));
   return extents;
 }
@@ -69,10 +68,7 @@ std::string to_text(const Location& location) {
   return location.file.empty() ? "" : cat(location.file, ":", location.line, ": ");
 }
 
-void append(Block& block, Block more) {
-  block.insert(block.end(), std::make_move_iterator(more.begin()),
-               std::make_move_iterator(more.end()));
-}
+void append(Block& block, Block more) { std::ranges::move(more, std::back_inserter(block)); }
 
 Block joined(std::initializer_list<Block> parts) {
   Block block;

@@ -116,13 +116,40 @@ class Verifier {
           ". Add to float32, float16, bfloat16 or int32.");
   }
 
-  void check_previous(const Store& store) const {
-    const Buffer& previous = kernel_.buffer(store.previous);
-    check(previous.space == Space::Local && previous.elements() == 1, "atomic_add: `",
-          previous.name, "` must be a local of one element, to take the earlier value");
+  void check_node(const auto& /*any_other*/) const {}
+
+  void check_node(const Store& store) const {
+    check_access(store.buffer, store.indices);
+    if (store.atomic) check_atomic(store.buffer);
+    if (!store.previous.empty()) {
+      const Buffer& previous = kernel_.buffer(store.previous);
+      check(previous.space == Space::Local && previous.elements() == 1, "atomic_add: `",
+            previous.name, "` must be a local of one element, to take the earlier value");
+    }
+    check(store.value->type == kernel_.buffer(store.buffer).dtype(), "a store to `", store.buffer,
+          "` has the type ", store.value->type);
   }
 
-  void check_gemm(const Gemm& gemm) const {
+  void check_node(const For& loop) const {
+    check_index(loop.start);
+    check_index(loop.end);
+  }
+
+  void check_node(const Parallel& loop) const {
+    Exprs extents;
+    for (const Index& index : loop.indices) extents.push_back(index.extent);
+    check_tile(extents, "the parallel loop");
+    if (loop.layout) check_layout(*loop.layout, loop.shape());
+  }
+
+  void check_node(const Copy& copy) const {
+    check(copy.source.shape() == copy.target.shape(), "copy: `", copy.source.buffer,
+          "` gives a tile of shape ", shape_text(copy.source.shape()), ", but `",
+          copy.target.buffer, "` takes ", shape_text(copy.target.shape()), ". Make the two agree.");
+    if (copy.atomic) check_atomic(copy.target.buffer);
+  }
+
+  void check_node(const Gemm& gemm) const {
     for (const Region* operand : {&gemm.a, &gemm.b, &gemm.c}) {
       check(operand->shape().size() == 2, "gemm: `", operand->buffer, "` has shape ",
             shape_text(operand->shape()), "; an operand needs two dimensions");
@@ -142,7 +169,7 @@ class Verifier {
           ". Copy one to a tile of the other's type.");
   }
 
-  void check_reduce(const Reduce& reduce) const {
+  void check_node(const Reduce& reduce) const {
     auto shape = reduce.source.shape();
     check(reduce.dimension >= 0 && reduce.dimension < static_cast<int>(shape.size()), "reduce: `",
           reduce.source.buffer, "` has no dimension ", reduce.dimension);
@@ -154,44 +181,13 @@ class Verifier {
           shape_text(shape));
   }
 
-  void check_print(const Print& print) const {
+  void check_node(const Print& print) const {
     size_t places = 0;
     for (size_t at = 0; (at = print.text.find("{}", at)) != std::string::npos; ++at) ++places;
     check(places == print.values.size(), "print: the text has ", places, " places for ",
           print.values.size(), " values. Write `{}` once for each.");
     for (const Expr& value : print.values)
       check(value->type <= DType::Float32, "print: `", value, "` is no number");
-  }
-
-  void check_statement(const Stmt& stmt) const {
-    std::visit(Cases{[&](const Store& store) {
-                       check_access(store.buffer, store.indices);
-                       if (store.atomic) check_atomic(store.buffer);
-                       if (!store.previous.empty()) check_previous(store);
-                       check(store.value->type == kernel_.buffer(store.buffer).dtype(),
-                             "a store to `", store.buffer, "` has the type ", store.value->type);
-                     },
-                     [&](const For& loop) {
-                       check_index(loop.start);
-                       check_index(loop.end);
-                     },
-                     [&](const Parallel& loop) {
-                       Exprs extents;
-                       for (const Index& index : loop.indices) extents.push_back(index.extent);
-                       check_tile(extents, "the parallel loop");
-                       if (loop.layout) check_layout(*loop.layout, loop.shape());
-                     },
-                     [&](const Copy& copy) {
-                       check(copy.source.shape() == copy.target.shape(), "copy: `",
-                             copy.source.buffer, "` gives a tile of shape ",
-                             shape_text(copy.source.shape()), ", but `", copy.target.buffer,
-                             "` takes ", shape_text(copy.target.shape()), ". Make the two agree.");
-                       if (copy.atomic) check_atomic(copy.target.buffer);
-                     },
-                     [&](const Gemm& gemm) { check_gemm(gemm); },
-                     [&](const Print& print) { check_print(print); },
-                     [&](const Reduce& reduce) { check_reduce(reduce); }, [](const auto&) {}},
-               stmt.node);
   }
 
   void check_expr(const Expr& root) const {
@@ -218,7 +214,7 @@ class Verifier {
       check_placement(stmt);
       for (const Expr* expr : exprs_of(stmt)) check_expr(*expr);
       for (const Region* region : regions_of(stmt)) check_region(*region);
-      check_statement(stmt);
+      std::visit([&](const auto& node) { check_node(node); }, stmt.node);
       if (const auto* let = stmt.as<Let>()) declare(let->name, lets);
       check_inside(stmt);
     }

@@ -51,23 +51,20 @@ std::vector<Region*> regions_of(Stmt& stmt) {
 
 std::vector<Expr*> exprs_of(Stmt& stmt) {
   std::vector<Expr*> exprs;
-  std::visit(
-      Cases{[&](Let& let) { exprs = {&let.value}; },
-            [&](Store& store) {
-              for (Expr& index : store.indices) exprs.push_back(&index);
-              exprs.push_back(&store.value);
-            },
-            [&](If& branch) { exprs = {&branch.condition}; },
-            [&](For& loop) { exprs = {&loop.start, &loop.end, &loop.stages, &loop.condition}; },
-            [&](Print& print) {
-              for (Expr& value : print.values) exprs.push_back(&value);
-            },
-            [&](Parallel& loop) {
-              for (Index& index : loop.indices) exprs.push_back(&index.extent);
-            },
-            [&](Fill& fill) { exprs = {&fill.value}; },
-            [&](Evaluate& evaluation) { exprs = {&evaluation.call}; }, [](auto&) {}},
-      stmt.node);
+  if (auto* let = stmt.as<Let>()) exprs = {&let->value};
+  if (auto* branch = stmt.as<If>()) exprs = {&branch->condition};
+  if (auto* loop = stmt.as<For>())
+    exprs = {&loop->start, &loop->end, &loop->stages, &loop->condition};
+  if (auto* fill = stmt.as<Fill>()) exprs = {&fill->value};
+  if (auto* evaluation = stmt.as<Evaluate>()) exprs = {&evaluation->call};
+  if (auto* store = stmt.as<Store>()) {
+    for (Expr& index : store->indices) exprs.push_back(&index);
+    exprs.push_back(&store->value);
+  } else if (auto* print = stmt.as<Print>()) {
+    for (Expr& value : print->values) exprs.push_back(&value);
+  } else if (auto* loop = stmt.as<Parallel>()) {
+    for (Index& index : loop->indices) exprs.push_back(&index.extent);
+  }
   const auto add = [&](Range& range) {
     exprs.insert(exprs.end(), {&range.start, &range.extent, &range.end});
   };
@@ -167,12 +164,10 @@ Names names_in(const Stmt& stmt) {
   walk(stmt, [&](const Stmt& inner) {
     for (const Expr* expr : exprs_of(inner)) names.merge(names_in(*expr));
     for (const Region* region : regions_of(inner)) names.insert(region->buffer);
-    std::visit(
-        Cases{[&](const Store& store) { names.insert({store.buffer, store.previous}); },
-              [&](const Copy& copy) { names.insert(copy.staging); },
-              [&](const Reduce& reduce) { names.insert(reduce.scratch); },
-              [&](const Handoff& handoff) { names.insert(handoff.buffer); }, [](const auto&) {}},
-        inner.node);
+    if (const auto* store = inner.as<Store>()) names.insert({store->buffer, store->previous});
+    if (const auto* copy = inner.as<Copy>()) names.insert(copy->staging);
+    if (const auto* reduce = inner.as<Reduce>()) names.insert(reduce->scratch);
+    if (const auto* handoff = inner.as<Handoff>()) names.insert(handoff->buffer);
   });
   names.erase("");
   return names;

@@ -127,7 +127,6 @@ std::vector<int64_t> Layout::index_at(const Place& place) const {
 
 Layout Layout::select(const std::vector<int>& dimensions) const {
   std::vector<Digits> selected;
-  selected.reserve(dimensions.size());
   for (const int dimension : dimensions) {
     selected.push_back(dimension < 0 ? Digits{} : digits(dimension));
   }
@@ -191,7 +190,7 @@ Digits replica_digits(const Layout& layout, Axis axis, int64_t size) {
   int64_t covered = 1;
   for (const Digit& digit : used) {
     // The top gap rounds up: 3 warps can share a tile that needs 2.
-    gaps.push_back({axis, (digit.stride + covered - 1) / covered, covered});
+    gaps.push_back({axis, ceil_div(digit.stride, covered), covered});
     covered = digit.stride * digit.extent;
   }
   return merged(gaps);

@@ -176,8 +176,8 @@ class CopyLowering {
 
   Threads& threads_;
   bool atomic_;
-  const Buffer*
-      tile_;  ///< Of an asynchronous copy, whose fragment only says which thread moves what.
+  /// Of an asynchronous copy, whose fragment only says which thread moves what.
+  const Buffer* tile_;
   bool is_load_;
   const Region& region_;
   Buffer memory_;

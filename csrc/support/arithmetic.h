@@ -1,6 +1,7 @@
 // Integer arithmetic with Python's rounding.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <functional>
 #include <numeric>
@@ -19,10 +20,6 @@ constexpr int64_t product(const auto& factors) {
 constexpr bool is_power_of_two(int64_t a) { return a > 0 && (a & (a - 1)) == 0; }
 
 /// The smallest power of two that is at least `a`.
-constexpr int64_t next_power_of_two(int64_t a) {
-  int64_t power = 1;
-  while (power < a) power *= 2;
-  return power;
-}
+constexpr int64_t next_power_of_two(int64_t a) { return a <= 1 ? 1 : std::bit_ceil<uint64_t>(a); }
 
 }  // namespace tlt

@@ -11,23 +11,25 @@ struct Row {
   int bytes;
 };
 
-constexpr std::array<Row, 17> kRows{{{"bool", "bool", 1},
-                                     {"int8", "i8", 1},
-                                     {"uint8", "u8", 1},
-                                     {"int16", "i16", 2},
-                                     {"uint16", "u16", 2},
-                                     {"int32", "i32", 4},
-                                     {"uint32", "u32", 4},
-                                     {"int64", "i64", 8},
-                                     {"uint64", "u64", 8},
-                                     {"float8_e4m3fn", "f8", 1},
-                                     {"float8_e4m3fnuz", "f8z", 1},
-                                     {"float16", "f16", 2},
-                                     {"bfloat16", "bf16", 2},
-                                     {"float32", "f32", 4},
-                                     {"type", "", 0},
-                                     {"handle", "auto", 8},
-                                     {"unknown", "", 0}}};
+constexpr std::array<Row, 17> kRows{{
+    {"bool", "bool", 1},
+    {"int8", "i8", 1},
+    {"uint8", "u8", 1},
+    {"int16", "i16", 2},
+    {"uint16", "u16", 2},
+    {"int32", "i32", 4},
+    {"uint32", "u32", 4},
+    {"int64", "i64", 8},
+    {"uint64", "u64", 8},
+    {"float8_e4m3fn", "f8", 1},
+    {"float8_e4m3fnuz", "f8z", 1},
+    {"float16", "f16", 2},
+    {"bfloat16", "bf16", 2},
+    {"float32", "f32", 4},
+    {"type", "", 0},
+    {"handle", "auto", 8},
+    {"unknown", "", 0},
+}};
 
 const Row& row_of(DType type) { return kRows.at(static_cast<size_t>(type)); }
 
