@@ -91,6 +91,10 @@ MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
 # makes O round, which would leave a false dS. So a kept weight above this gets a dS of zero.
 SOLE_WEIGHT = 1 - 2**-14
 
+# In a row of few elements, no other element outweighs the error of one sum that cancels. So dQ and
+# dK then also take what rounding dS to 16 bits has left over.
+has_short_rows = (head_size < 8) & (dtype != T.float32)
+
 Statistics = T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32)
 SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
 MaskGradient = T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype)
@@ -184,6 +188,12 @@ def reader(statistics: Any, tile: Tile) -> Statistic:
 def multiply(values: Any, factor: Any) -> None:
     for i, j in T.Parallel(*values.shape):
         values[i, j] *= factor
+
+
+@T.macro
+def keep_remainder(rounded: Any, exact: Any) -> None:
+    for i, j in T.Parallel(*exact.shape):
+        rounded[i, j] = exact[i, j] - rounded[i, j]
 
 
 @T.prim_func
@@ -304,6 +314,12 @@ def flash_attn_backward(
                 if sums_dq:
                     T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True, clear_accum=True)
                 T.gemm(d_scores, q_tile, dk_total)
+                if has_short_rows:
+                    keep_remainder(d_scores, slopes)
+                    T.gemm(d_scores, q_tile, dk_total)
+                    if sums_dq:
+                        T.copy(d_scores, d_scores_tile)
+                        T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True)
                 if sums_dq:
                     T.atomic_add(dq_sum[item, head, kept_start + first_row, 0], dq_share)
         multiply(dk_total, scale)
@@ -351,6 +367,9 @@ def flash_attn_backward(
                 differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
                 T.copy(slopes, d_scores)
                 T.gemm(d_scores, k_tile, total)
+                if has_short_rows:
+                    keep_remainder(d_scores, slopes)
+                    T.gemm(d_scores, k_tile, total)
             multiply(total, scale)
             store(total, dq, sequence.queries, head, first_row, 0)
 

@@ -57,6 +57,18 @@ def test_a_value_size_unlike_the_key_size(place, value_size):
     check_training(q, k, place.randn(1, 2, 130, value_size), deterministic=True)
 
 
+@each("deterministic", [False, True])
+def test_gradients_of_one_element_whose_sums_cancel(place, deterministic):
+    q, k = (
+        place.randn(1, 1, 400, 1, dtype=torch.float16),
+        place.randn(1, 1, 4, 1, dtype=torch.float16),
+    )
+    k[:, :, :2] = 64 * torch.tensor([[1.0], [-1.0]])
+    v = place.randn(1, 1, 4, 8, dtype=torch.float16)
+    v[:, :, 1] = v[:, :, 0]
+    check_training(q / 16384, k, v, deterministic=deterministic)
+
+
 def test_one_key(place):
     q, k, v = 3 * place.randn(3, 1, 1, 1, 16, dtype=torch.float16)
     for key in (k, -q):
