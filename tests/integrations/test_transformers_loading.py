@@ -51,7 +51,13 @@ def offsets_of(*offsets, device="cpu"):
 
 @each(
     "name",
-    ["BloomForCausalLM", "MptForCausalLM", "GPTNeoModel", "MiniMaxM3VLTextModel"],
+    [
+        "BloomForCausalLM",
+        "MptForCausalLM",
+        "GPTNeoModel",
+        "MiniMaxM3VLTextModel",
+        "NemotronAsrStreamingEncoder",
+    ],
 )
 def test_a_model_that_cannot_use_our_attention_is_refused_by_name(name, tmp_path):
     model_class, config = getattr(transformers, name), config_of(name)

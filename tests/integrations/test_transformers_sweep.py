@@ -23,12 +23,6 @@ from support import tiny_models
 
 pytestmark = pytest.mark.model
 
-WRONG_IN_EAGER = ("NemotronAsrStreaming", "Nemotron3_5Asr")
-"""These take an additive mask for one of bools, and so invert it. "sdpa" is their reference."""
-GROUNDING = ("GroundingDino", "MMGroundingDino")
-"""Eager attention adds their text encoder's mask of bools to the scores, so that part's reference
-is "sdpa". Their decoders start from a top-k among ties, so only the encoders can be compared."""
-
 
 def forward(model, inputs, padded=False, **options):
     """Every tensor that the model returns, but for the positions of padding."""
@@ -38,8 +32,6 @@ def forward(model, inputs, padded=False, **options):
         real[1, -real.shape[1] // 4 :] = 0
         options["attention_mask"] = real
     output = model(**inputs, **options)
-    if type(model).__name__.startswith(GROUNDING):
-        output = output.encoder_last_hidden_state_vision, output.encoder_last_hidden_state_text
     if isinstance(output, dict):  # Only eager attention forms the weights.
         output = [value for name, value in output.items() if not name.endswith("attentions")]
     tensors = [each for each in tree_leaves(output) if isinstance(each, torch.Tensor)]
@@ -110,10 +102,7 @@ def small_copy(name):
         try:
             model_class, config = getattr(transformers, name), configuration()
             assert tiny_models.is_small(model_class, config), "it stays large"
-            reference = "sdpa" if name.startswith(WRONG_IN_EAGER) else "eager"
-            eager = tiny_models.built(model_class, config, reference)
-            if name.startswith(GROUNDING):
-                eager.base_model.text_backbone.set_attn_implementation("sdpa")
+            eager = tiny_models.built(model_class, config, "eager")
             return model_class, config, eager_results(eager)
         except Exception as error:
             reasons.append(repr(error)[:200])

@@ -22,6 +22,9 @@ NAME = "tilelang"
 WITH_EAGER_MASKS = "tilelang_eager_masks"
 """Gives eager attention's masks. It replaces `NAME` in a part that may depend on them."""
 
+_WRONG_IN_EAGER = ("grounding-dino", "mm-grounding-dino", "nemotron_asr_streaming_encoder")
+"""Model types whose eager attention misreads their own masks. No rule can find these."""
+
 _SOFTMAX = frozenset({"softmax", "Softmax", "scaled_dot_product_attention", "MultiheadAttention"})
 
 
@@ -104,6 +107,8 @@ def _settle(parts: list[_Part], base: type[Any]) -> None:
     """Raises, or leaves each part that asked for our attention with masks that it reads rightly."""
     ours = [part for part in parts if part.implementation in (NAME, WITH_EAGER_MASKS)]
     root = parts[0].models[0]
+    if ours and any(part.config.model_type in _WRONG_IN_EAGER for part in parts):
+        _refuse(root, "its eager attention misreads its masks, so ours cannot equal it")
     if _only_takes_masks(ours, base) and not _is_being_built_into_another(root, base):
         _refuse(root, "its layers compute attention themselves")
     for part in ours:
@@ -148,8 +153,8 @@ def _is_being_built_into_another(model: Any, base: type[Any]) -> bool:
 def _refuse(model: Any, reason: str) -> NoReturn:
     raise ValueError(
         f'{type(model).__name__} does not support attn_implementation="{NAME}": {reason}. '
-        'Load it with "eager". If it is part of a larger model, give a dictionary with an '
-        "implementation for each sub-configuration."
+        "Load it with its default implementation. If it is part of a larger model, give a "
+        "dictionary with an implementation for each sub-configuration."
     )
 
 
