@@ -207,7 +207,8 @@ def is_kept(tile: Tile, row: Any, column: Any, seed: Any, rules: Rules) -> Any:
     query and bits 0 and 3 of the key. One thread of a matrix instruction holds many of them.
     """
     query_in_tile, key_in_tile = tile.query_and_key(row, column)
-    query, key = tile.first_query + query_in_tile, tile.first_key + key_in_tile
+    query = tile.first_query + query_in_tile
+    key = tile.sequence.skipped + tile.first_key + key_in_tile
     draw = key // 16 * 4 + key % 8 // 2, query // 16 * 8 + query % 8
     words = philox((*draw, tile.head, tile.sequence.number), seed)
     pair = [T.if_then_else(query // 8 % 2, words[i + 2], words[i]) for i in (0, 1)]

@@ -56,6 +56,7 @@ class Sequence:
     queries: Span
     keys: Span
     diagonal: Any  # Query i stands at key i + diagonal.
+    skipped: Any = 0  # The keys before `keys`, in pages that a window has left behind.
 
 
 @dataclass
@@ -139,7 +140,7 @@ def find_keys(
         ends_early=uses_cache or is_packed,
     )
     diagonal = length - tokens if uses_cache else sequence.diagonal
-    return replace(sequence, keys=keys, diagonal=diagonal)
+    return replace(sequence, keys=keys, diagonal=diagonal, skipped=start if is_paged else 0)
 
 
 @T.macro

@@ -363,6 +363,18 @@ def test_the_cases_of_selftest(place, page_size):
         judge([results[0].flip(2), *results[1:]])
 
 
+def test_pages_that_a_window_leaves_behind_change_nothing_that_is_dropped(place):
+    q, (k, v) = place.randn(2, 2, 64), place.randn(2, 256, 1, 64)
+    layout = offsets_of([2], place), offsets_of([256], place), 2, 256
+    table = integers([range(4)], place)
+    results = []
+    for keys, pages in (((k, v), None), ((k.view(4, 64, 1, 64), v.view(4, 64, 1, 64)), table)):
+        torch.manual_seed(0)
+        options = {"dropout_p": 0.5, "window_size": (64, -1), "block_table": pages}
+        results.append(tlt.flash_attn_varlen_func(q, *keys, *layout, **options))
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+
+
 @on("cpu", "gpu")
 def test_selftest_judges_each_result_of_the_last_repeat(place):
     case = Attention((4, 1, 40, 32), causal=True, backward="atomic")
