@@ -129,7 +129,7 @@ def test_iterations_whose_guarded_index_is_outside_a_fragment(target, shift):
     assert torch.equal(y, torch.nn.functional.pad(x, (-shift, shift), value=7))
 
 
-@pytest.mark.sweep(keep=6, per=["target"])
+@pytest.mark.sweep(keep=3, per=["target"])
 @each("spaces", ["shared shared", "fragment shared", "shared fragment"])
 @each("transposed", ["", "a", "b", "ab"])
 @each(

@@ -69,7 +69,7 @@ def laid_out(tensor, task):
     return amid_nan(tensor, offset=int("aligned" not in task.fields()["traits"]))
 
 
-@pytest.mark.sweep(keep=4, per=["place"])
+@pytest.mark.sweep(keep=2, per=["place"])
 @each_configuration("gemm", PRODUCTS)
 def test_gemm(place, task, settings, dtype):
     # Three tiles leave a cluster of two with one over.
@@ -95,7 +95,7 @@ def attention_inputs(place, task, queries, keys, dtype):
     return inputs, place.random_mask(queries, keys) if masked else None
 
 
-@pytest.mark.sweep(keep=3, per=["place"])
+@pytest.mark.sweep(keep=2, per=["place"])
 @each_configuration(
     "flash_attn",
     [

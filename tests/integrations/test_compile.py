@@ -115,7 +115,9 @@ def test_a_checkpoint_and_autocast(place, kind):
     with torch.autocast(place.device.type, torch.bfloat16, enabled=kind == "autocast"):
         x = place.randn(1, 2, 9, 16, dtype=torch.float32)
         with reported() as report:
-            check_step(layer, compiled(call, options=REPORT | FORCE), call, x)
+            # On a GPU, a timing decides which products Inductor pads.
+            options = REPORT | FORCE | {"shape_padding": False}
+            check_step(layer, compiled(call, options=options), call, x)
     assert report.epilogues().count("bias silu") >= 1
     assert report.lines("left") == []
     # A checkpoint computes the layer's product again.

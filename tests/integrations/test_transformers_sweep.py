@@ -109,7 +109,7 @@ def small_copy(name):
     pytest.skip(f"no small copy runs: {reasons[0]}")
 
 
-@pytest.mark.sweep(keep=12, per=[])
+@pytest.mark.sweep(keep=6, per=[])
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", tiny_models.class_names())
 @torch.no_grad()

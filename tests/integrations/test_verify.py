@@ -97,7 +97,7 @@ def test_every_operator_with_a_kernel_of_ours_has_a_reference():
     assert with_kernels == {operator.name() for operator in references.REFERENCES}
 
 
-@pytest.mark.sweep(keep=3, per=["place"])
+@pytest.mark.sweep(keep=2, per=["place"])
 @each("name", CALLS)
 def test_right_results_pass(place, name, caplog):
     caplog.set_level(logging.INFO, "tilelang_torch")

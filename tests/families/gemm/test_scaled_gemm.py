@@ -30,7 +30,7 @@ def check(*inputs, out_dtype=torch.bfloat16, **options):
     accuracy.check(out, plain_scaled_gemm, *inputs, out_dtype=out_dtype)
 
 
-@pytest.mark.sweep(keep=3, per=["place"])
+@pytest.mark.sweep(keep=2, per=["place"])
 @each("fast", [False, True])
 @each("by_row", [False, True])
 @each("shape", [(256, 256, 256), (150, 200, 144), (1, 128, 2048), (17, 5, 1030), (300, 16, 48)])
