@@ -42,7 +42,7 @@ def run_suite(name: str, setting: Setting, arguments: argparse.Namespace) -> lis
     shapes = suite.gpu_shapes if on_gpu else suite.cpu_shapes
     shapes = [each for each in arguments.shape or shapes if len(each) == len(shapes[0])]
     unit = "GB/s" if suite.counts_bytes else "TFLOP/s" if on_gpu else "GFLOP/s"
-    print(f"{name}: ours over PyTorch's best, then {unit}")
+    print(f"{name}: ours over the best rival, then {unit}")
     rows = [
         measure(case, 1e12 if unit == "TFLOP/s" else 1e9, arguments)
         for shape in shapes
@@ -67,14 +67,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--triton", action="store_true", help="also FlexAttention and Inductor's GEMM"
     )
+    parser.add_argument("--fa4", action="store_true", help="also FlashAttention-4, if installed")
     parser.add_argument("--sustained", action="store_true", help="keep the GPU at its power limit")
     parser.add_argument("--tuned", action="store_true", help="use the tuning file")
     parser.add_argument("--json", type=Path, help="a file for the figures, which plot.py reads")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(NAMES):
         parser.error(f"no suite is named {unknown.pop()}; choose among {', '.join(NAMES)}")
-    if (arguments.triton or arguments.sustained) and arguments.device.type != "cuda":
-        parser.error("--triton and --sustained need a GPU")
+    if (
+        arguments.triton or arguments.fa4 or arguments.sustained
+    ) and arguments.device.type != "cuda":
+        parser.error("--triton, --fa4 and --sustained need a GPU")
     arguments.suites = arguments.suites or NAMES
     ranks = [len(SUITES[name].gpu_shapes[0]) for name in arguments.suites if name in SUITES]
     for shape in arguments.shape or []:
@@ -91,7 +94,9 @@ def main() -> None:
     if not arguments.tuned:
         _compiler.forget_tuned_configurations()
     dtype = getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
-    setting = Setting(partial(torch.randn, dtype=dtype, device=device), arguments.triton)
+    setting = Setting(
+        partial(torch.randn, dtype=dtype, device=device), arguments.triton, arguments.fa4
+    )
     torch.manual_seed(0)
     heading = f"{demo.describe(device)}; PyTorch {torch.__version__}; {str(dtype).split('.')[1]}"
     print(heading)

@@ -1,5 +1,6 @@
 """What is timed: each suite's shapes, our call, and PyTorch's ways to the same result."""
 
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ class Case:
 class Setting:
     randn: Callable[..., Tensor]
     triton: bool
+    flash_attention_4: bool
 
 
 @dataclass
@@ -117,6 +119,18 @@ def flex_attention(q: Tensor, causal: bool) -> Attention:
     return partial(compiled, block_mask=mask)
 
 
+def other_attentions(q: Tensor, causal: bool, setting: Setting) -> dict[str, Attention]:
+    """The rivals that are not SDPA's backends, as far as they were asked for."""
+
+    def flash_attention_4(*qkv: Tensor) -> Any:
+        function = importlib.import_module("flash_attn.cute").flash_attn_func
+        out, _ = function(*(each.transpose(1, 2) for each in qkv), causal=causal)
+        return out.transpose(1, 2)
+
+    rivals: dict[str, Attention] = {TRITON: flex_attention(q, causal)} if setting.triton else {}
+    return rivals | ({"FA4": flash_attention_4} if setting.flash_attention_4 else {})
+
+
 def self_attention(shape: Shape, setting: Setting) -> list[Tensor]:
     batch, heads, length, size = shape
     return [setting.randn(batch, length, heads, size).transpose(1, 2) for _ in "qkv"]
@@ -137,8 +151,8 @@ def forward_case(
     mask, causal = options.get("attn_mask"), options.get("is_causal", False)
     inputs = *map(last_head, qkv), mask
     accuracy.check(last_head(out), plain_attention, *inputs, is_causal=causal)
-    if setting.triton and "is_causal" in options:
-        functions[TRITON] = flex_attention(q, causal)
+    if "is_causal" in options:
+        functions |= other_attentions(q, causal, setting)
     return Case(label, work, {name: partial(each, q, k, v) for name, each in functions.items()})
 
 
@@ -182,8 +196,7 @@ def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
 
     for causal in (False, True):
         functions = attentions(qkv[0], qkv[1], is_causal=causal)
-        if setting.triton:
-            functions[TRITON] = flex_attention(qkv[0], causal)
+        functions |= other_attentions(qkv[0], causal, setting)
         with torch._functorch.config.patch(donated_buffer=False):
             calls = {name: prepared(each, *qkv, grad_out) for name, each in functions.items()}
         formula = partial(plain_attention, is_causal=causal)
@@ -194,6 +207,21 @@ def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
         terms = rounding_terms(change, formula(q, k, v), q, k, is_causal=causal)
         accuracy.check_gradients(list(map(last_head, calls["ours"]())), plain, exact, terms)
         yield Case(f"{shape}{' causal' * causal}", 5 * products(shape, causal), dict(calls))
+
+
+def training(shape: Shape, setting: Setting) -> Iterator[Case]:
+    """The forward with the backward, whose results their own suites check."""
+    *qkv, grad_out = *self_attention(shape, setting), self_attention(shape, setting)[0]
+    leaves = [each.requires_grad_() for each in qkv]
+
+    def step(attention: Any) -> object:
+        return torch.autograd.grad(attention(*leaves), leaves, grad_out)
+
+    for causal in (False, True):
+        functions = attentions(qkv[0], qkv[1], is_causal=causal)
+        functions |= other_attentions(qkv[0], causal, setting)
+        calls: dict[str, Call] = {name: partial(step, each) for name, each in functions.items()}
+        yield Case(f"{shape}{' causal' * causal}", 7 * products(shape, causal), calls)
 
 
 # ---- Products. A shape is the M, N and K of x @ w.T. ----
@@ -272,6 +300,7 @@ LAYERS = (6144, 4096), (28672, 4096), (4096, 14336)  # Of an 8B Llama.
 SUITES = {
     "forward": Suite(forward, of_16384_tokens(64, 128, 256), [(1, 12, 1024, 64)]),
     "backward": Suite(backward, of_16384_tokens(64, 128), [(1, 12, 1024, 64)]),
+    "training": Suite(training, of_16384_tokens(64, 128), [(1, 12, 1024, 64)]),
     "models": Suite(
         partial(forward, masks=(False,)),
         [

@@ -18,6 +18,7 @@ class TensorClass:
 class Options:
     holds_operands: bool
     cluster: list[int]
+    schedule: int
     optimizes: bool
 
 class Specialization:

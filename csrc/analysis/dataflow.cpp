@@ -13,25 +13,27 @@ int count_with(Names Effects::* kind, const Block& block, const std::string& buf
   return count;
 }
 
-}  // namespace
-
-std::vector<Dependence> dataflow_graph(const Block& body) {
-  std::vector<Effects> effects;
-  for (const Stmt& stmt : body) effects.push_back(effects_of(stmt));
-  std::vector<Dependence> graph;
-  for (size_t late = 0; late < body.size(); ++late) {
-    for (size_t early = 0; early < late; ++early) {
-      Names written = effects[early].writes;
-      written.insert(effects[late].writes.begin(), effects[late].writes.end());
-      for (const std::string& buffer : written) {
-        if (!effects[early].touches(buffer) || !effects[late].touches(buffer)) continue;
-        graph.push_back({early, late, buffer, false});
-        graph.push_back({late, early, buffer, true});
-      }
+/// The copies into a tensor, if fixed positions keep every two of them apart. Otherwise 0.
+int count_apart(const Buffer& tensor, const Kernel& kernel) {
+  std::vector<const Region*> boxes;
+  for (const Copy* copy : find_all<Copy>(kernel.body)) {
+    if (copy->target.buffer != tensor.name) continue;
+    for (const Region* other : boxes) {
+      const auto may_meet = [](const Range& a, const Range& b) {
+        const auto ends_before = [](const Range& first, const Range& second) {
+          return at_most(first.start + (first.extent ? first.extent : 1), second.start).is(1);
+        };
+        return !a.start.constant() || !b.start.constant() ||
+               !(ends_before(a, b) || ends_before(b, a));
+      };
+      if (std::ranges::equal(copy->target.ranges, other->ranges, may_meet)) return 0;
     }
+    boxes.push_back(&copy->target);
   }
-  return graph;
+  return static_cast<int>(boxes.size());
 }
+
+}  // namespace
 
 bool has_stable_operands(const Stmt& stmt, const Kernel& kernel, const Names& unstable) {
   return !operands_mention(stmt, unstable) &&
@@ -70,7 +72,7 @@ bool is_revisited(const Buffer& tensor, const Kernel& kernel) {
     writers += count_writers(kernel.body, other.name);
     readers += count_readers(kernel.body, other.name);
   }
-  return writers > 0 && writers + readers > 1;
+  return writers > 0 && writers + readers > 1 && writers + readers != count_apart(tensor, kernel);
 }
 
 bool is_fetch(const Block& body, size_t position, const Kernel& kernel) {

@@ -1,25 +1,11 @@
-// The tile dataflow graph of a loop's body: its statements, and the buffers that order them.
-//
-//     0  copy k -> k_tile            0 -> 1 on k_tile, in one iteration
-//     1  gemm q, k_tile -> scores    1 -> 0 on k_tile, carried into the next
+// Where values come from, and who uses a buffer.
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "analysis/effects.h"
 
 namespace tlt {
-
-/// Statement `from` must come before statement `to`, because one writes what the other touches.
-struct Dependence {
-  size_t from = 0;
-  size_t to = 0;
-  std::string buffer;
-  bool carried = false;  ///< `to` is in the next iteration.
-};
-
-std::vector<Dependence> dataflow_graph(const Block& body);
 
 /// The lets and loop indices whose values another thread could not work out for itself: they
 /// depend on something other than the arguments and the tensors that are only read.

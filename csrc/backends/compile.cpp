@@ -6,6 +6,7 @@
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
+#include "passes/forms/passes.h"
 #include "passes/meaning/bind.h"
 #include "passes/meaning/passes.h"
 #include "passes/savings/passes.h"
@@ -23,6 +24,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.run("order_steps", order_steps);
   pipeline.optimize("hoist_loads", hoist_loads);
   pipeline.optimize("start_sums", start_sums);
+  pipeline.optimize("split_masks", split_masks);
   pipeline.written = effects_of(pipeline.kernel.body).writes;
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:

@@ -2,6 +2,7 @@
 
 #include "analysis/divergence.h"
 #include "ir/printer.h"
+#include "passes/forms/passes.h"
 #include "passes/layouts/passes.h"
 #include "passes/savings/passes.h"
 #include "support/error.h"
@@ -26,6 +27,12 @@ void Pipeline::optimize(const std::string& name, Pass pass) {
 void Pipeline::lower(const std::string& name, Pass pass) {
   level = Level::Thread;
   run(name, pass);
+}
+
+void settle_forms(Pipeline& pipeline) {
+  pipeline.optimize("split_rescales", split_rescales);
+  pipeline.run("regularize", regularize);
+  pipeline.optimize("relax_maxima", relax_maxima);
 }
 
 void distribute_fragments(Pipeline& pipeline) {

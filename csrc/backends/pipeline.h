@@ -27,6 +27,9 @@ struct Pipeline {
   void lower(const std::string& name, Pass pass);
 };
 
+/// The passes that leave a GPU's kernel in a few plain forms.
+void settle_forms(Pipeline& pipeline);
+
 /// The passes that both GPUs run to give fragments their layouts, and the savings that need those.
 void distribute_fragments(Pipeline& pipeline);
 

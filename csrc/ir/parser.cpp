@@ -372,6 +372,8 @@ class Parser : ExprParser {
       plan.warps_m = warps[0];
       plan.warps_n = warps[1];
       plan.asynchronous = flag("asynchronous");
+      plan.a_behind = flag("a_behind");
+      plan.b_behind = flag("b_behind");
     }
     return result;
   }

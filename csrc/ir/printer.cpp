@@ -131,7 +131,8 @@ struct Headline {
             flag(gemm.split != Gemm::Split::Any, "split " + keyword(kSplits, gemm.split)));
     if (const auto& plan = gemm.plan) {
       line += cat(" using ", plan->instruction, " warps [", plan->warps_m, ", ", plan->warps_n, "]",
-                  flag(plan->asynchronous, "asynchronous"));
+                  flag(plan->asynchronous, "asynchronous"), flag(plan->a_behind, "a_behind"),
+                  flag(plan->b_behind, "b_behind"));
     }
     return line;
   }

@@ -128,6 +128,9 @@ struct Gemm {
     int warps_n = 1;
     /// Four warps multiply together, from shared memory, and finish at an Await.
     bool asynchronous = false;
+    /// It reads a, or b, from the slot before the one that was last acquired.
+    bool a_behind = false;
+    bool b_behind = false;
   };
 
   Region a;

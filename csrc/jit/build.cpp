@@ -1,5 +1,8 @@
 #include "jit/build.h"
 
+#include <algorithm>
+#include <array>
+
 #include "jit/simulation.h"
 #include "support/text.h"
 
@@ -20,6 +23,16 @@ std::string describe(const runtime::Resources& resources) {
   return text;
 }
 
+constexpr std::array kRetreats{std::pair{Options::kFrugal, "take one that needs fewer"},
+                               std::pair{Options::kAsWritten, "keep their written order"}};
+
+bool is_serialised(const KernelPlan& kernel, const runtime::Binary& binary, const Device& device) {
+  const auto resources = resources_of(kernel, binary, device);
+  return resources && std::ranges::any_of(resources->warnings, [](const std::string& warning) {
+           return warning.find("serialized") != std::string::npos;
+         });
+}
+
 }  // namespace
 
 runtime::Toolchain toolchain_for(const Device& device) {
@@ -35,12 +48,29 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
   Build build{.plan = compile_program(ir, specialization, *device.target, observer)};
   std::string& report = build.plan.report;
   if (!report.empty() && !report.ends_with('\n')) report += '\n';
-  for (const KernelPlan& kernel : build.plan.kernels) {
-    build.binaries.push_back(toolchain.compile(
-        device.simulated ? simulator::host_source(kernel, *device.target) : kernel.source.text()));
-    if (const auto resources = resources_of(kernel, build.binaries.back(), device)) {
-      report += cat(kernel.name, " under ", toolchain.name, ": ", describe(*resources));
+  for (KernelPlan& kernel : build.plan.kernels) {
+    runtime::Binary binary = toolchain.compile(
+        device.simulated ? simulator::host_source(kernel, *device.target) : kernel.source.text());
+    // The scheduler counts registers only roughly. If ptxas runs out, it makes every gemm wait.
+    for (const auto& [schedule, remedy] : kRetreats) {
+      if (specialization.options.schedule != Options::kFastest ||
+          !is_serialised(kernel, binary, device))
+        break;
+      Specialization modest = specialization;
+      modest.options.schedule = schedule;
+      KernelPlan other =
+          compile_program(ir, modest, *device.target).kernels.at(build.binaries.size());
+      if (other.source.text() == kernel.source.text()) continue;
+      runtime::Binary second = toolchain.compile(other.source.text());
+      if (is_serialised(other, second, device)) continue;
+      report += cat("declined the schedule of ", kernel.name, ": ", toolchain.name,
+                    " finds too few registers for it, so its loops ", remedy, "\n");
+      kernel = std::move(other);
+      binary = std::move(second);
     }
+    if (const auto resources = resources_of(kernel, binary, device))
+      report += cat(kernel.name, " under ", toolchain.name, ": ", describe(*resources));
+    build.binaries.push_back(std::move(binary));
   }
   return build;
 }

@@ -1,5 +1,6 @@
 #include "jit/call.h"
 
+#include "jit/configurations.h"
 #include "support/error.h"
 
 namespace tlt::jit {
@@ -53,6 +54,11 @@ void Call::bind(const char* name, const Functions& functions) {
       add_scalar(scalar);
     }
   }
+}
+
+void Call::bind(const Options& options) {
+  key_.options = options;
+  if (const Trial* trial = current_trial()) key_.options.schedule = trial->options.schedule;
 }
 
 void Call::add_tensor(const Operand& tensor) {

@@ -99,7 +99,7 @@ class Call {
   void bind(const char* name, DType type) { bind(name, static_cast<int64_t>(type)); }
   /// After the program's own tensors and scalars, which theirs follow.
   void bind(const char* name, const Functions& functions);
-  void bind(const Options& options) { key_.options = options; }
+  void bind(const Options& options);
 
   // Tensors and scalars are each added in the program's order.
   void add_tensor(const Operand& tensor);

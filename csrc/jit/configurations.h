@@ -20,7 +20,7 @@ struct Trial {
   std::optional<Configuration> configuration;  ///< To use, whatever the problem.
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
-  Options options{};           ///< For users' programs, which have no configuration.
+  Options options{};           ///< For users' programs. The operators take only its `schedule`.
   std::optional<Task> task{};  ///< The last call's.
 };
 

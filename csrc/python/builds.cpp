@@ -71,10 +71,12 @@ void bind_specializations(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def_readwrite("holds_operands", &Options::holds_operands)
       .def_readwrite("cluster", &Options::cluster)
+      .def_readwrite("schedule", &Options::schedule)
       .def_readwrite("optimizes", &Options::optimizes);
   py::class_<Specialization>(module, "Specialization")
       .def(py::init<decltype(Specialization::constants), decltype(Specialization::tensors)>(),
            "constants"_a, "tensors"_a)
+      .def_readonly("options", &Specialization::options)
       .def_readonly("constants", &Specialization::constants)
       .def_readonly("tensors", &Specialization::tensors);
 }

@@ -18,9 +18,14 @@ void alternate_tiles(Kernel& kernel, Context& context) {
         return own_effects(later).reads.contains(tile.name);
       });
       if (copy->target != tile.whole() || count_writers(kernel.body, tile.name) != 1 ||
-          readers == 0 || readers != count_readers(kernel.body, tile.name) ||
-          tile.bytes() % 1024 != 0 || tile.bytes() > spare_shared_bytes(kernel, context))
+          readers == 0 || readers != count_readers(kernel.body, tile.name))
         continue;
+      if (tile.bytes() % 1024 != 0 || tile.bytes() > spare_shared_bytes(kernel, context)) {
+        context.note(writer->location, "declined a second slot for `", tile.name, "`: ",
+                     tile.bytes() % 1024 != 0 ? "its size is no multiple of 1024 bytes"
+                                              : "shared memory is full");
+        continue;
+      }
       tile.alternates = true;
       context.note(writer->location, "`", tile.name, "` has two slots, which saves a barrier");
     }

@@ -2,7 +2,7 @@
 #include <deque>
 #include <utility>
 
-#include "analysis/effects.h"
+#include "analysis/dataflow.h"
 #include "schedule/passes.h"
 
 namespace tlt {
@@ -21,7 +21,8 @@ bool reads(const InFlight& flight, const std::string& buffer) {
 
 class AwaitPlacer {
  public:
-  explicit AwaitPlacer(const Kernel& kernel) : kernel_(kernel) {}
+  AwaitPlacer(const Kernel& kernel, bool crosses_steps)
+      : kernel_(kernel), crosses_steps_(crosses_steps) {}
 
   /// Places the waits in a block that starts with nothing in flight, and returns what it leaves.
   Queue place(Block& block) {
@@ -35,11 +36,13 @@ class AwaitPlacer {
         (reader != queue.rend() ? reader->releases : result).push_back(std::move(stmt));
         continue;
       }
-      size_t finished = queue.size();
+      size_t finished = has_a_slot(stmt, queue) ? 0 : queue.size();
       while (finished > 0 && !must_wait(stmt, queue[finished - 1])) --finished;
+      if (finished > 0) finish_arithmetic(result);
       retire(queue, finished, result);
       if (const Gemm* gemm = asynchronous_gemm(stmt)) queue.push_back({*gemm});
       Queue left = place_inside(stmt);
+      if (asynchronous_gemm(stmt) != nullptr) join_gemms(result, *stmt.as<Gemm>());
       result.push_back(std::move(stmt));
       if (!left.empty()) queue = std::move(left);
     }
@@ -66,6 +69,43 @@ class AwaitPlacer {
   }
 
  private:
+  /// Two gemms on one accumulator are issued as one if the second's acquires come before the first.
+  static void join_gemms(Block& block, const Gemm& second) {
+    const auto first = std::find_if_not(block.rbegin(), block.rend(), [&](const Stmt& stmt) {
+      return is_handoff(stmt, Handoff::Kind::Acquire);
+    });
+    const Gemm* gemm = first != block.rend() ? asynchronous_gemm(*first) : nullptr;
+    if (gemm == nullptr || gemm->c != second.c ||
+        own_effects(*first).conflicts_with(effects_of(Block(first.base(), block.end()))))
+      return;
+    std::rotate(first.base() - 1, first.base(), block.end());
+  }
+
+  /// A compiler would put a reduction off until its result is used, which may be after the wait
+  /// that comes next. Pinning the result keeps it beside the gemm.
+  void finish_arithmetic(Block& block) const {
+    Names results;
+    for (auto stmt = block.rbegin(); stmt != block.rend() && stmt->as<Await>() == nullptr; ++stmt) {
+      const auto* reduce = stmt->as<Reduce>();
+      if (reduce != nullptr && kernel_.dtype(reduce->result) == DType::Float32 &&
+          reduce->kind == Reduce::Kind::Sum)
+        results.insert(reduce->result.buffer);
+    }
+    for (const std::string& name : results)
+      block.push_back(
+          evaluate("pin", {address(name, 0)}, {kernel_.buffer(name).layout->size(Axis::Register)}));
+  }
+
+  /// Whether the statement acquires a slot that the producer can fill although the gemms in flight
+  /// still hold theirs.
+  [[nodiscard]] bool has_a_slot(const Stmt& stmt, const Queue& queue) const {
+    if (!is_handoff(stmt, Handoff::Kind::Acquire)) return false;
+    const std::string& tile = stmt.as<Handoff>()->buffer;
+    int held = 0;
+    for (const InFlight& flight : queue) held += count_writers(flight.releases, tile);
+    return held < kernel_.buffer(tile).ring;
+  }
+
   [[nodiscard]] bool must_wait(const Stmt& stmt, const InFlight& flight) const {
     const Gemm& earlier = flight.gemm;
     if (const Gemm* gemm = asynchronous_gemm(stmt); gemm != nullptr && gemm->c == earlier.c) {
@@ -80,21 +120,10 @@ class AwaitPlacer {
     return effects_of(stmt).conflicts_with(own_effects({earlier}));
   }
 
-  /// Whether a loop's gemms may overlap those of its next iteration: it holds nothing else, and
-  /// each of its rings has a second slot.
-  [[nodiscard]] bool only_accumulates(const For& loop) const {
-    return std::ranges::all_of(loop.body, [&](const Stmt& stmt) {
-      if (const auto* handoff = stmt.as<Handoff>()) return kernel_.buffer(handoff->buffer).ring > 1;
-      const Gemm* gemm = asynchronous_gemm(stmt);
-      return gemm != nullptr ? !gemm->clear && kernel_.space(gemm->a) == Space::Shared
-                             : stmt.as<Let>() != nullptr && own_effects(stmt).reads.empty();
-    });
-  }
-
   /// Returns what is in flight after the statement.
   Queue place_inside(Stmt& stmt) {
     auto* loop = stmt.as<For>();
-    const bool overlaps = loop != nullptr && only_accumulates(*loop);
+    const bool overlaps = loop != nullptr && crosses_steps_ && only_accumulates(*loop, kernel_);
     for (Block* inner : blocks_of(stmt)) {
       Queue queue = place(*inner);
       if (!overlaps || queue.empty() ||
@@ -114,12 +143,23 @@ class AwaitPlacer {
   }
 
   const Kernel& kernel_;
+  bool crosses_steps_;
 };
 
 }  // namespace
 
-void insert_awaits(Kernel& kernel, Context& /*context*/) {
-  AwaitPlacer placer(kernel);
+bool only_accumulates(const For& loop, const Kernel& kernel) {
+  return std::ranges::all_of(loop.body, [&](const Stmt& stmt) {
+    if (const auto* handoff = stmt.as<Handoff>()) return kernel.buffer(handoff->buffer).ring > 1;
+    const Gemm* gemm = asynchronous_gemm(stmt);
+    return gemm != nullptr ? !gemm->clear && kernel.space(gemm->a) == Space::Shared
+                           : kernel.fills_ring(stmt) ||
+                                 (stmt.as<Let>() != nullptr && own_effects(stmt).reads.empty());
+  });
+}
+
+void insert_awaits(Kernel& kernel, Context& context) {
+  AwaitPlacer placer(kernel, context.options.schedule != Options::kAsWritten);
   Queue left = placer.place(kernel.body);
   placer.retire(left, left.size(), kernel.body);
 }

@@ -52,6 +52,18 @@ void stream_tiles(Kernel& kernel, Context& context);
 /// then also keeps this step's reads ahead of the next write to their slot.
 void alternate_tiles(Kernel& kernel, Context& context);
 
+/// Chooses the order of a pipelined loop's statements, and which of them work on the step before or
+/// the step after, so that the processor's units are busy together:
+///
+///     gemm q, k -> s        =>  gemm q, k -> s
+///     parallel { p = f(s) }     gemm p, v -> o           of the step before
+///     gemm p, v -> o            parallel { p = f(s) }    while that gemm runs
+///
+/// loop_graph.h states the problem, timeline.h prices a schedule, and search.h finds a cheap one.
+/// Requires: `lay_out_shared`, and each tile's slots.
+/// Ensures: the report gives each loop's bound, its predicted step, and the reason for the gap.
+void schedule_loops(Kernel& kernel, Context& context);
+
 /// Warp specialisation: the copies that fill rings move to a producer, with their control flow.
 ///
 ///     for step in 0 .. n {    =>  for step in 0 .. n {
@@ -88,5 +100,8 @@ void insert_barriers(Kernel& kernel, Context& context);
 /// shared operands be overwritten. Gemms stay in flight from one iteration to the next only in a
 /// loop that does nothing but accumulate.
 void insert_awaits(Kernel& kernel, Context& context);
+
+/// Whether a loop holds nothing but asynchronous gemms that add, from rings of several slots.
+bool only_accumulates(const For& loop, const Kernel& kernel);
 
 }  // namespace tlt

@@ -41,7 +41,11 @@ struct Options {
   int8_t waves_per_simd = 1;  ///< The fewest that AMD's register allocator must leave room for.
   int8_t matrix_size = 0;     ///< The rows of the preferred matrix instruction, or 0 to infer them.
   bool groups_by_die = true;  ///< Neighbouring tiles go to one die.
-  bool optimizes = true;      ///< Otherwise only the passes run that a kernel cannot do without.
+  /// How loops are scheduled. A frugal schedule counts on no help from the vendor's compiler in
+  /// saving registers. Any other number seeds a random schedule, for tests.
+  enum : int16_t { kFastest, kAsWritten, kFrugal };
+  int16_t schedule = kFastest;
+  bool optimizes = true;  ///< Otherwise only the passes run that a kernel cannot do without.
 
   bool operator==(const Options&) const = default;
 };

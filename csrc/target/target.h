@@ -1,6 +1,7 @@
 // Hardware facts, as data. Passes ask a target for capabilities, never for its vendor.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -52,11 +53,21 @@ struct Rates {
   double shared_bytes = 0;
   double cache_bytes = 0;
   double store_bytes = 0;
-  double cached_bytes = 0;  ///< What the last cache holds.
-  double memory_bytes = 0;  ///< For the whole card.
-  double latency = 0;       ///< The cycles of one load from memory.
-  double handoff = 0;       ///< The cycles that a step's barriers cost a warp.
-  double launch = 0;        ///< The cycles that a kernel costs before its first step.
+  double cached_bytes = 0;    ///< What the last cache holds.
+  double memory_bytes = 0;    ///< For the whole card.
+  double latency = 0;         ///< The cycles of one load from memory.
+  double handoff = 0;         ///< The cycles that a step's barriers cost a warp.
+  double instructions = 0;    ///< The lanes that issue a vector instruction.
+  double matrix_latency = 0;  ///< From the end of a gemm's work until its result can be read.
+  double matrix_issue = 0;    ///< The cycles in which a warp starts an asynchronous gemm.
+  double matrix_tail = 0;     ///< Those that are left of one when it has read its registers.
+  double shared_latency = 0;
+  /// How much longer than its share of each unit (analysis/costs.h) a lone warp takes.
+  std::array<double, 5> lone_pace{1, 1, 1, 1, 1};
+  double chain = 0;   ///< The cycles in which a statement's last instructions drain.
+  double branch = 0;  ///< The cycles that a branch costs a warp.
+  double barrier = 0;
+  double launch = 0;  ///< The cycles that a kernel costs before its first step.
 };
 
 struct Target {

@@ -153,6 +153,12 @@ Target gfx942() {
                   .memory_bytes = 2500,
                   .latency = 800,
                   .handoff = 100,
+                  .instructions = 64,
+                  .matrix_latency = 16,
+                  .shared_latency = 64,
+                  .chain = 4,
+                  .branch = 16,
+                  .barrier = 100,
                   .launch = 6000};
   target.wide_read_groups = cdna3_wide_reads();
   target.matrix_instructions = mfma_instructions(byte_mfmas(DType::Float8Z));
@@ -218,6 +224,15 @@ Target sm_90a() {
                   .memory_bytes = 1650,
                   .latency = 1200,
                   .handoff = 120,
+                  .instructions = 128,
+                  .matrix_latency = 60,
+                  .matrix_issue = 80,
+                  .matrix_tail = 140,
+                  .shared_latency = 30,
+                  .lone_pace = {1, 1, 1.3, 1.7, 1},
+                  .chain = 2,
+                  .branch = 10,
+                  .barrier = 20,
                   .launch = 1600};
   target.matrix_instructions = mma_instructions();
   target.matrix_instructions.insert(target.matrix_instructions.end(),

@@ -21,6 +21,7 @@ def mla_decode(
     splits: int,
     block_h: int = 16,
     block: int = 32,
+    stages: int = 1,
 ) -> Any:
     batch, length = T.dynamic("batch, length")
     heads, latent, rotary = T.const("heads, latent, rotary")
@@ -50,7 +51,7 @@ def mla_decode(
         T.clear(total)
         T.clear(row_sum)
         T.fill(top, -1e30)  # Finite, since a split may have no keys.
-        for step in T.Pipelined(split * steps, (split + 1) * steps, num_stages=1):
+        for step in T.Pipelined(split * steps, (split + 1) * steps, num_stages=stages):
             T.copy(cache[b, step * block, 0], cache_tile)
             T.copy(k_rotary[b, step * block, 0], k_rotary_tile)
             T.gemm(q_tile, cache_tile, scores, transpose_B=True, clear_accum=True)

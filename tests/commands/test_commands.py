@@ -84,10 +84,10 @@ def test_the_demo(capsys):
 def test_the_benchmarks(place, tmp_path, lacking):
     results, picture = tmp_path / "results.json", tmp_path / "speed.png"
     options = f"--device {place.device} --shape 1,4,64,64 --shape 64,64,64 --rounds 1 --json"
-    suites = ["forward", "backward", "mask", "decode", "gemm", "gradients", "host"]
+    suites = ["forward", "backward", "training", "mask", "decode", "gemm", "gradients", "host"]
     command = ROOT / "benchmarks/compare.py", *suites, *options.split(), results
     output = output_of(start_python(*command))
-    assert len(re.findall(r"\dx \w+ +ours", output)) == 9
+    assert len(re.findall(r"\dx \w+ +ours", output)) == 11
     assert "inference_mode" in output
     if importlib.util.find_spec("matplotlib") is None:
         lacking("the plot needs matplotlib")

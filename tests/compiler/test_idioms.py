@@ -41,7 +41,7 @@ def test_a_mask_before_a_gemm_and_a_result_through_a_tile(place, hidden, peeks):
     assert not peeks or not first.any()
 
     report = masked_product.compile(a, b, hidden, peeks).explain("sm_90a").report
-    assert ("the mask runs only when" in report) == (hidden < 0 and not peeks)
+    assert ("the mask runs only when" in report) == (not peeks)
     assert "`scores` leaves without `out_tile`" in report
 
 

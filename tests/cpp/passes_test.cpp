@@ -11,7 +11,6 @@
 #include "passes/placement/passes.h"
 #include "passes/savings/passes.h"
 #include "schedule/passes.h"
-#include "schedule/policies.h"
 
 namespace tlt {
 namespace {
@@ -43,15 +42,12 @@ Outcome run(const char* target, const std::vector<Pass>& passes, const std::stri
   return {words(to_text(kernel)), context.report};
 }
 
-void late(Kernel& kernel, Context& context) { pipeline_loops(kernel, context, {accumulate_late}); }
-void early(Kernel& kernel, Context& context) { pipeline_loops(kernel, context, {fetch_early}); }
-
 constexpr const char* kTwoGemms = R"(
   shared q: float16[128, 64]  shared k: float16[64, 64]  shared v: float16[64, 64]
   fragment s: float32[128, 64]  fragment p: float16[128, 64]  fragment o: float32[128, 64]
   fragment top: float32[128]
   copy x[0 +: 128, 0 +: 64] -> q
-  for j in 0 .. 8 pipelined 2 {
+  for j in 0 .. 8 pipelined 4 {
     copy x[j * 64 +: 64, 0 +: 64] -> k
     copy x[j * 64 +: 64, 0 +: 64] -> v
     gemm q, k -> s transpose_b clear
@@ -80,9 +76,10 @@ TEST(a_conflict_is_converted_and_reported) {
 
 TEST(the_second_gemm_runs_a_step_late_and_waits_are_derived) {
   const Outcome outcome =
-      run("sm_90a", {assign_rings, infer_layouts, late, split_roles, insert_awaits}, kTwoGemms);
+      run("sm_90a", {assign_rings, infer_layouts, schedule_loops, split_roles, insert_awaits},
+          kTwoGemms);
   CHECK_CONTAINS(outcome.ir, words(R"(
-    for j in 1 .. 8 pipelined 2 {
+    for j in 1 .. 8 pipelined 4 {
       acquire k
       gemm q, k -> s transpose_b clear using mma_m16n8k16 warps [8, 1] asynchronous
       acquire v
@@ -97,7 +94,7 @@ TEST(the_second_gemm_runs_a_step_late_and_waits_are_derived) {
     producer {
       copy x[0 +: 128, 0 +: 64] -> q
       copy x[0 +: 64, 0 +: 64] -> k
-      for j in 1 .. 8 pipelined 2 {
+      for j in 1 .. 8 pipelined 4 {
         copy x[j * 64 +: 64, 0 +: 64] -> k
         copy x[j * 64 - 64 +: 64, 0 +: 64] -> v
       }
@@ -105,13 +102,20 @@ TEST(the_second_gemm_runs_a_step_late_and_waits_are_derived) {
     })"));
 }
 
-TEST(a_schedule_that_would_break_a_dependence_is_declined) {
+TEST(a_statement_that_stands_in_the_way_of_an_overlap_moves) {
   std::string text = kTwoGemms;
   text.insert(text.find("gemm q"), "parallel r < 128, c < 64 { o[r, c] = o[r, c] * 0.5 }\n");
-  const Outcome outcome = run("sm_90a", {assign_rings, infer_layouts, late}, text);
-  CHECK_CONTAINS(outcome.report, "declined to overlap this loop's steps");
-  CHECK_CONTAINS(outcome.report, "because of `o`");
+  const Outcome outcome = run("sm_90a", {assign_rings, infer_layouts, schedule_loops}, text);
+  CHECK_CONTAINS(outcome.report, "the gemm into `o` runs a step late");
+}
+
+TEST(the_report_names_the_dependence_that_prevents_an_overlap) {
+  std::string text = kTwoGemms;
+  text.replace(text.find("gemm q"), 6,
+               "parallel r < 128, c < 64 { p[r, c] = cast(o[r, c], float16) } gemm p");
+  const Outcome outcome = run("sm_90a", {assign_rings, infer_layouts, schedule_loops}, text);
   CHECK_CONTAINS(outcome.ir, "for j in 0 .. 8");
+  CHECK_CONTAINS(outcome.report, "for the gemm into `s`, because of `s`");
 }
 
 TEST(a_tile_that_is_read_and_then_overwritten_gets_no_ring) {
@@ -125,7 +129,8 @@ TEST(a_tile_that_is_read_and_then_overwritten_gets_no_ring) {
 }
 
 TEST(tiles_are_fetched_a_step_early_between_derived_barriers) {
-  const Outcome outcome = run("gfx942", {stage_copies, early, plan_shared, insert_barriers}, R"(
+  const Outcome outcome =
+      run("gfx942", {stage_copies, infer_layouts, schedule_loops, plan_shared, insert_barriers}, R"(
     shared t: float16[64, 64]  fragment f: float16[64, 64]
     for j in 0 .. 8 pipelined 2 {
       copy x[j * 64 +: 64, 0 +: 64] -> t
@@ -194,7 +199,7 @@ TEST(a_sum_is_deferred_only_while_it_stays_linear) {
     return outcome.ir.find("} reduce sum s -> sum along 1 across") != std::string::npos;
   };
   CHECK(deferred("0.0", "sum[i] * 0.5 + part[i]"));
-  CHECK(!deferred("1.0", "sum[i] * 0.5 + part[i]"));
+  CHECK(deferred("1.0", "sum[i] * 0.5 + part[i]"));
   CHECK(!deferred("0.0", "sum[i] + part[i] + 1"));
   CHECK(!deferred("0.0", "sum[i] + part[i] * part[i]"));
 }

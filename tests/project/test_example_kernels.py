@@ -3,9 +3,8 @@
 import functools
 import re
 import runpy
-import sys
 
-from support.helpers import ROOT, each, on, our_kernels_into_nan
+from support.helpers import ROOT, each, on, our_kernels_into_nan, output_of, start_python
 from tilelang_torch import _compiler
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples/kernels").glob("*.py"))
@@ -39,9 +38,10 @@ def test_an_unchanged_maximum_rescales_nothing():
     assert re.search(r"exp2_f32\(\(old_top\[\w+\] - top\[\w+\]\) \* ", explained.source)
 
 
+@each("work", ["forward", "backward"])
 @on("cpu", "gpu")
-def test_the_benchmark_of_plain_attention(place, monkeypatch, capsys):
-    options = f"--device {place.device} --dtype float16 --shape 1,2,150,64 --rounds 1"
-    monkeypatch.setattr(sys, "argv", ["plain_attention.py", *options.split()])
-    runpy.run_path(str(ROOT / "benchmarks/plain_attention.py"), run_name="__main__")
-    assert len(re.findall(r"plain 128,64,2,256 .*\dx the shipped", capsys.readouterr().out)) == 2
+def test_the_benchmark_of_plain_attention(place, work):
+    options = f"--device {place.device} --dtype float16 --shape 1,2,152,64 --rounds 1"
+    command = ROOT / "benchmarks/plain_attention.py", work, "--tiles=64,64,2,128", *options.split()
+    output = output_of(start_python(*command))
+    assert len(re.findall(r"plain 64,64,2,128 .*\dx the shipped", output)) == 2

@@ -39,6 +39,7 @@ class RandomProgram(Draft):
         self.options = {
             "holds_operands": self.chance(0.5),
             "cluster": self.pick([(1, 1)] * 7 + [(2, 1)]),
+            "schedule": self.pick([0, self.random.randint(3, 30000)]),
         }
 
     @property
@@ -184,7 +185,8 @@ class RandomProgram(Draft):
         is_new, c = c is None, c or self.new_tile((m, n), self.sum_type, 0.05, large=True)
         is_masked = is_new and self.sum_type == "float32" and self.chance(0.2)
         if is_masked:
-            self.add(Parallel(c.shape, [Store(c.name, "i, j", f"select({self.mask()}, 0, -inf)")]))
+            start = f"select({self.mask()}, 0, {self.pick(['-inf', '-8'])})"
+            self.add(Parallel(c.shape, [Store(c.name, "i, j", start)]))
         flags = ["transpose_a"] * flip_a + ["transpose_b"] * flip_b
         flags += ["clear"] * (not is_masked if is_new else self.chance(0.1))
         flags += [self.pick(["", "", "split rows", "split rows", "split columns"])]
@@ -347,13 +349,21 @@ class RandomProgram(Draft):
             scores = self.gemm(lefts[0], columns=self.pick(sizes))
             for left in lefts[1:]:
                 self.gemm(left, c=scores)
+            if self.sum_type == "float32" and self.chance(0.4):
+                self.hide(scores)
             weights = self.new_tile((rows, scores.shape[1]), self.operand_type, shared=0.15)
             value = f"min(max({scores.name}[i, j], -2), 3)"
             self.add(Parallel(weights.shape, [Store(weights.name, "i, j", value)]))
             for total in totals:
                 if self.sum_type == "float32" and self.chance(0.3):
                     self.rescale(total)
-                self.gemm(self.pick([weights] * 5 + lefts), c=total)
+                left = self.pick([weights] * 5 + lefts)
+                if self.sum_type == "float32" and self.chance(0.15):
+                    self.add_apart(left, total)
+                else:
+                    self.gemm(left, c=total)
+                if self.chance(0.15):
+                    self.store(total)
             if self.chance(0.25):  # A left operand that one step hands to the next.
                 left = self.pick(lefts)
                 if left.shape == weights.shape:
@@ -362,6 +372,35 @@ class RandomProgram(Draft):
                     self.compute(left, left, whole=False)
 
         self.repeat(step)
+
+    def hide(self, tile):
+        """A mask, in one of the ways to write one."""
+        x, seen, other = f"{tile.name}[i, j]", self.mask(), self.mask()
+        if self.chance(0.2):
+            numbers = self.new_tile(tile.shape, "float32", shared=0)
+            self.scope.tiles.remove(numbers)
+            self.add(Parallel(tile.shape, [Store(numbers.name, "i, j", f"select({seen}, 0, -8)")]))
+            return self.add(
+                Parallel(tile.shape, [Store(tile.name, "i, j", f"{x} + {numbers.name}[i, j]")])
+            )
+        values = [
+            f"{x} + select({seen}, 0, -8)",
+            f"select({seen}, {x} * 2, -8)",
+            f"select({seen}, -8, select({other}, {x} + 1, 0))",
+            f"{x} * 2 + (1 - cast({seen}, int32)) * -8",
+            f"min({x}, select({seen}, inf, -8))",
+            f"select({seen}, {x} * 2, {x} - 1)",
+        ]
+        return self.add(Parallel(tile.shape, [Store(tile.name, "i, j", self.pick(values))]))
+
+    def add_apart(self, left, total):
+        """A product in a tile of its own, which then joins a rescaled sum."""
+        factors = self.filled_tile(total.shape[:1], self.pick([1, 1, -1, 2]))
+        product = self.gemm(left, columns=total.shape[1])
+        factor = self.pick([f"{factors.name}[i]", f"({factors.name}[i] - 2)"])
+        value = f"{total.name}[i, j] * {factor} + {product.name}[i, j]"
+        self.add(Parallel(total.shape, [Store(total.name, "i, j", value)]))
+        self.scope.tiles.remove(product)
 
     def rescale(self, tile):
         """By factors or shifts that change nothing in most bands of rows."""

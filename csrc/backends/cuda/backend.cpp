@@ -8,23 +8,15 @@
 #include "passes/placement/passes.h"
 #include "passes/savings/passes.h"
 #include "schedule/passes.h"
-#include "schedule/policies.h"
 #include "support/embedded.h"
 
 namespace tlt {
-namespace {
-
-void schedule_loops(Kernel& kernel, Context& context) {
-  pipeline_loops(kernel, context, {copy_ahead, fetch_early, accumulate_late});
-}
-
-}  // namespace
 
 KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const Options& options = pipeline.context.options;
   const bool has_tma = pipeline.context.target.tensor_copies;
   if (has_tma) pipeline.optimize("forward_stores", forward_stores);
-  pipeline.run("regularize", regularize);
+  settle_forms(pipeline);
   if (options.holds_operands) pipeline.optimize("hold_operands", hold_operands);
   if (has_tma) pipeline.optimize("assign_rings", assign_rings);
   pipeline.run("stage_copies", stage_copies);  // Those that TMA declined.

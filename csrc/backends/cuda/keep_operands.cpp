@@ -11,9 +11,9 @@ const std::string* register_operand(const Stmt& stmt, const Kernel& kernel) {
   return gemm != nullptr && kernel.space(gemm->a) == Space::Fragment ? &gemm->a.buffer : nullptr;
 }
 
-/// Finds the register operands that may hold one value for two gemms. A fragment is "fresh" if it
-/// was just computed from memory, or from a gemm's result that no other operand came from. No
-/// compiler can hoist such a value out of its loop, or merge it with another.
+/// Finds the register operands that may hold one value across a wait for their gemm. A fragment is
+/// "fresh" if it was just computed from memory, or from a gemm's result that no other operand came
+/// from. No compiler can hoist such a value out of its loop, or merge it with another.
 class ReuseFinder {
  public:
   explicit ReuseFinder(const Kernel& kernel) : kernel_(kernel) {}
@@ -23,7 +23,13 @@ class ReuseFinder {
   void follow(const Block& block, Names& fresh) {
     for (const Stmt& stmt : block) {
       if (const std::string* operand = register_operand(stmt, kernel_)) {
-        if (fresh.erase(*operand) == 0) reused.insert(*operand);
+        if (!fresh.contains(*operand)) reused.insert(*operand);
+      }
+      if (const auto* await = stmt.as<Await>()) {
+        for (const std::string& name : await->fragments) {
+          if (is_half(kernel_.buffer(name).dtype()) || is_float8(kernel_.buffer(name).dtype()))
+            fresh.erase(name);
+        }
       }
       if (const auto* gemm = stmt.as<Gemm>()) fresh.insert(gemm->c.buffer);
       if (const auto* copy = stmt.as<Copy>()) fresh.insert(copy->target.buffer);

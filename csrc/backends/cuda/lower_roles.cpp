@@ -44,7 +44,13 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
     if (auto lowered = slots.lower(stmt)) return lowered;
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
-    if (const Gemm* gemm = asynchronous_gemm(stmt)) return lower_wgmma(*gemm, threads);
+    if (const Gemm* gemm = asynchronous_gemm(stmt)) {
+      Block lowered = lower_wgmma(*gemm, threads);
+      if (gemm->plan->a_behind) rings.step_back(lowered, gemm->a.buffer);
+      if (gemm->plan->b_behind && gemm->a.buffer != gemm->b.buffer)
+        rings.step_back(lowered, gemm->b.buffer);
+      return lowered;
+    }
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
     if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);

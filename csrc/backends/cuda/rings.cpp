@@ -237,6 +237,12 @@ Block Rings::hand_off(const Handoff& handoff) const {
   return block;
 }
 
+void Rings::step_back(Block& block, const std::string& tile) const {
+  const Ring& ring = *ring_of_.at(tile);
+  shift_slots(block, threads_.kernel.buffer(tile),
+              select(equal(slot_in(ring.taken, ring.depth), 0), ring.depth - 1, -1));
+}
+
 void Rings::select_slots(Block& consumers) const {
   for (const auto& [tile, ring] : ring_of_)
     shift_slots(consumers, threads_.kernel.buffer(tile), slot_in(ring->taken, ring->depth));

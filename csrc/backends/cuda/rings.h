@@ -32,6 +32,8 @@ class Rings {
   [[nodiscard]] Block hand_off(const Handoff& handoff) const;
   /// Points the consumers' lowered accesses at the slot that they acquired last.
   void select_slots(Block& consumers) const;
+  /// Before that: has a block's addresses in a tile end up one slot earlier.
+  void step_back(Block& block, const std::string& tile) const;
 
  private:
   /// How a warp knows that all of its lanes are done with a slot.

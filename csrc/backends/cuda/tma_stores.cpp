@@ -5,6 +5,7 @@
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
+#include "analysis/steps.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
@@ -42,30 +43,34 @@ class StoreStager {
  public:
   StoreStager(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
 
-  void stage(Block& block, bool in_loop) {
+  void stage(Block& block) {
     for (Stmt& stmt : block) {
-      for (Block* inner : blocks_of(stmt)) stage(*inner, in_loop || stmt.as<For>() != nullptr);
+      if (const auto* loop = stmt.as<For>()) loops_.emplace_back(*loop, kernel_);
+      for (Block* inner : blocks_of(stmt)) stage(*inner);
+      if (stmt.as<For>() != nullptr) loops_.pop_back();
       auto* copy = stmt.as<Copy>();
       if (copy != nullptr && kernel_.space(copy->target) == Space::Global)
-        stage(*copy, stmt.location, in_loop);
+        stage(*copy, stmt.location);
     }
   }
 
  private:
-  void stage(Copy& copy, const Location& location, bool in_loop) {
+  void stage(Copy& copy, const Location& location) {
     const Buffer& tensor = kernel_.buffer(copy.target.buffer);
     const int64_t columns =
         columns_of_warp(kernel_.buffer(copy.source.buffer), context_.warps(kernel_));
     const int64_t panel_bytes = widest_panel(columns * size_in_bytes(tensor.dtype()));
-    if (columns == 0 || panel_bytes == 0 || !is_float(tensor.dtype()) ||
-        contiguous_dimension(tensor, copy.target) != 1)
-      return;
+    if (columns == 0) return;  // It is no accumulator.
 
     const auto decline = [&](std::string_view why) {
       context_.note(location, "declined TMA for `", tensor.name, "`: ", why);
     };
+    if (panel_bytes == 0 || !is_float(tensor.dtype()) ||
+        contiguous_dimension(tensor, copy.target) != 1)
+      return decline("a warp's part of each row must be contiguous floats, in steps of 32 bytes");
     // TMA stores complete out of order, so nothing else may touch their elements.
-    if (is_revisited(tensor, kernel_) || (in_loop && !copy.atomic)) {
+    const auto moves_on = [&](const Steps& loop) { return loop.move_on(copy.target.ranges); };
+    if (is_revisited(tensor, kernel_) || !(copy.atomic || std::ranges::all_of(loops_, moves_on))) {
       return decline("the kernel may touch the same elements again");
     }
     if (copy.atomic && !is_before_ends(copy.target).is(1)) return decline("its rows end early");
@@ -95,6 +100,7 @@ class StoreStager {
 
   Kernel& kernel_;
   Context& context_;
+  std::vector<Steps> loops_;  ///< Around the present statement.
   std::map<std::pair<DType, int64_t>, std::string> staging_;
 };
 
@@ -181,8 +187,8 @@ class StagedStore {
     return address(staging_.name,
                    slot(panel) + Threads::shared_address(staging_, within).operand(0));
   }
-  /// The same, with fewer address registers. The constant column shares no bits with the thread's,
-  /// so it can be XORed in after the swizzle. The constant row is a multiple of 8, which the
+  /// The same, with fewer address registers. The constant column is XORed with the thread's,
+  /// which can be done after the swizzle. The constant row is a multiple of 8, which the
   /// swizzle ignores, so it becomes an immediate offset.
   [[nodiscard]] Expr place(const Expr& panel, const SplitIndex& within) const {
     const Expr own = Threads::shared_address(staging_, within.thread).operand(0);
@@ -198,20 +204,27 @@ class StagedStore {
     const bool by_matrices = is_half(staging_.dtype());
     const int64_t count = by_matrices ? 8 : 2;
     const Buffer& vector = threads_.add_registers("vector", staging_.dtype(), count);
+    // Under the swizzle, the float32 pairs of two neighbouring rows would fall on the same banks.
+    // So the lanes of odd rows go through the panel's halves in the other order.
+    const Expr crosses = by_matrices || columns_ != 32 ? 0 : lane_ / 4 % 2;
     return threads_.unrolled("v", columns_ / 2 / count, [&](const Expr& v) {
       Block block = assign_registers(threads_, vector, 0, count, [&](const Expr& i) {
-        return load(fragment_.name, fragment_.dtype(), {panel * (columns_ / 2) + v * count + i});
+        const auto value = [&](const Expr& run) {
+          return load(fragment_.name, fragment_.dtype(),
+                      {panel * (columns_ / 2) + run * count + i});
+        };
+        return select(equal(crosses, 0), value(v), value(v ^ 4));
       });
       const Expr registers = address(vector.name, 0);
       block.push_back(
           by_matrices
               ? evaluate("store_matrices",
                          {place(panel, SplitIndex{matrix_row(lane_), {0, v * 16}}), registers})
-              : evaluate(
-                    "store_shared",
-                    {place(panel, SplitIndex{{lane_ / 4, lane_ % 4 * 2}, {v % 2 * 8, v / 2 * 8}}),
-                     registers},
-                    {count}));
+              : evaluate("store_shared",
+                         {place(panel, SplitIndex{{lane_ / 4, lane_ % 4 * 2 + crosses * 16},
+                                                  {v % 2 * 8, v / 2 * 8}}),
+                          registers},
+                         {count}));
       return block;
     });
   }
@@ -229,12 +242,13 @@ class StagedStore {
 }  // namespace
 
 void stage_stores(Kernel& kernel, Context& context) {
-  StoreStager(kernel, context).stage(kernel.body, false);
+  StoreStager(kernel, context).stage(kernel.body);
 }
 
 Block lower_staged_store(const Copy& copy, Threads& threads) {
   StagedStore store(copy, threads);
-  if (!tma_objection(copy, threads.kernel).empty()) return store.by_lanes();
+  if (!tma_objection(copy, threads.kernel).empty())
+    return copy.atomic ? lower_copy({copy.source, copy.target, true}, threads) : store.by_lanes();
   const Expr is_whole = is_before_ends(copy.target);
   return is_whole.is(1) ? store.by_tma()
                         : Block{{If{is_whole, store.by_tma(), store.by_lanes(true)}}};

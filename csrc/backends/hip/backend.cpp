@@ -11,15 +11,10 @@
 #include "passes/placement/passes.h"
 #include "passes/savings/passes.h"
 #include "schedule/passes.h"
-#include "schedule/policies.h"
 #include "support/embedded.h"
 
 namespace tlt {
 namespace {
-
-void schedule_loops(Kernel& kernel, Context& context) {
-  pipeline_loops(kernel, context, {fetch_early, finish_late});
-}
 
 /// The hardware counts a grid's threads in 32 bits, so a large grid takes several launches. Each
 /// adds its own offset: `let block = block_of_launch + $on_host($first_block())`.
@@ -49,7 +44,7 @@ void lower(Kernel& kernel, Context& context) {
 }  // namespace
 
 KernelPlan compile_for_hip(Pipeline& pipeline) {
-  pipeline.run("regularize", regularize);
+  settle_forms(pipeline);
   pipeline.optimize("separate_operands", separate_operands);
   pipeline.optimize("hold_operands", hold_operands);
   pipeline.optimize("stage_loads", stage_loads);

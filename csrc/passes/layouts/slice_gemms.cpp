@@ -35,7 +35,7 @@ class Slicer {
 
 Block slices_of(const Gemm& gemm, Kernel& kernel, const Target& target) {
   GemmLayouts layouts = gemm_layouts(gemm, *gemm.plan, target);
-  // In a plain GEMM loop, `finish_late` overlaps the last slice with the refill of shared memory.
+  // In a plain GEMM loop, the scheduler overlaps the last slice with the refill of shared memory.
   // To last that long, a slice takes at least as much of k as the instruction has columns.
   const int64_t deep = instruction_of(*gemm.plan, target).n();
   if (kernel.space(gemm.a) == Space::Shared && !gemm.clear && gemm.k() % deep == 0)

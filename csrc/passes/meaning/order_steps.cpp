@@ -1,82 +1,12 @@
 #include <algorithm>
-#include <cmath>
 
 #include "analysis/dataflow.h"
+#include "analysis/steps.h"
 #include "ir/linear.h"
 #include "passes/meaning/passes.h"
 
 namespace tlt {
 namespace {
-
-/// How the positions of stores change from step to step of one loop.
-class Steps {
- public:
-  Steps(const For& loop, const Kernel& kernel)
-      : step_(loop.variable()), changing_(with_aliases(effects_of(loop.body), kernel).writes) {
-    changing_.insert(loop.name);
-    inner_ = declared_names(loop.body);
-    walk(loop.body, [&](const Stmt& stmt) {
-      const auto* let = stmt.as<Let>();
-      const auto* inner = stmt.as<For>();
-      if (let != nullptr) lets_[let->name] = let->value;
-      if (let != nullptr && changes(let->value)) changing_.insert(let->name);
-      if (let != nullptr && !varies(let->value)) inner_.erase(let->name);
-      if (inner != nullptr && changes(inner->start)) changing_.insert(inner->name);
-    });
-  }
-
-  /// Whether each step stores to the same elements from the same threads, or all to other ones.
-  /// `has_owners` says that only one of a step's iterations can store to a given element.
-  [[nodiscard]] bool keep_apart(const std::vector<Range>& ranges, bool has_owners) const {
-    const auto moves = [&](const Range& range) { return changes(range.start); };
-    return (has_owners && std::ranges::none_of(ranges, moves)) ||
-           std::ranges::any_of(ranges, [&](const Range& range) { return moves_on(range); });
-  }
-
- private:
-  [[nodiscard]] bool changes(const Expr& value) const { return mentions(value, changing_); }
-  /// Whether a value changes from step to step, or within one.
-  [[nodiscard]] bool varies(const Expr& value) const {
-    return changes(value) || mentions(value, inner_);
-  }
-
-  /// Adds `value * scale` to a linear form, inlining the loop's lets `depth` levels deep.
-  void add(Linear& sum, const Expr& value, int64_t scale, int depth) const {
-    const Linear parts = Linear::of(value);
-    for (const auto& [atom, coefficient] : parts.terms) {
-      const auto let = atom->op == Op::Variable ? lets_.find(atom->name) : lets_.end();
-      if (let != lets_.end() && depth > 0) {
-        add(sum, let->second, scale * coefficient, depth - 1);
-      } else {
-        sum.add(atom, scale * coefficient);
-      }
-    }
-  }
-
-  /// Whether a range's stride from step to step is at least what one step can touch.
-  [[nodiscard]] bool moves_on(const Range& range) const {
-    constexpr int kDepth = 4;
-    Linear sum{range.start->type};
-    add(sum, range.start, 1, kDepth);
-    double stride = 0;
-    double reach = range.extent ? static_cast<double>(range.extent->integer) : 1;
-    for (const auto& [atom, coefficient] : sum.terms) {
-      const double size = std::abs(static_cast<double>(coefficient));
-      if (atom == step_) {
-        stride = size;
-      } else if (varies(atom)) {
-        reach +=
-            size * (static_cast<double>(atom->facts.max) - static_cast<double>(atom->facts.min));
-      }
-    }
-    return stride >= reach;
-  }
-
-  Expr step_;
-  Names changing_;  ///< From step to step.
-  Names inner_;     ///< The indices of inner loops, and the lets that vary.
-  Substitution lets_;
-};
 
 /// Whether a position inside a parallel loop is plain arithmetic on all of that loop's indices.
 bool follows_every_index(const Stmt& stmt, const Exprs& position) {

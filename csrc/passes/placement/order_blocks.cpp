@@ -76,6 +76,9 @@ class Orderer {
       blocks = minimum(blocks, most) * kernel_.cluster;
       loop_over_tiles(variable(name, DType::Int32, kCount) / kernel_.cluster, most);
     } else {
+      if (std::ranges::any_of(kernel_.buffers, [](const Buffer& tile) { return tile.ring > 0; }))
+        context_.note(kernel_.location,
+                      "declined persistent blocks: their atomic adds would collide");
       assign_indices(grouped_by_die(variable(name, DType::Int32, kCount)), {});
       append(lets_, std::move(kernel_.body));
     }

@@ -4,6 +4,8 @@
 #include "analysis/accesses.h"
 #include "analysis/dataflow.h"
 #include "passes/savings/passes.h"
+#include "passes/savings/warp_vote.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
@@ -59,46 +61,69 @@ bool is_temporary(const std::string& fragment, const Reduce& sum, const Block& b
          count_uses(body, fragment) == count_uses(kernel.body, fragment);
 }
 
-/// Defers one sum of the loop at `block[position]`, and returns what must follow the loop.
-Block defer(Reduce& sum, const Block& block, size_t position, const Kernel& kernel) {
+struct Deferral {
+  Block before;  ///< The loop.
+  Block after;
+};
+
+/// Defers one sum of the loop at `block[position]`. Returns why not, if it is a running sum.
+std::string defer(Reduce& sum, const Block& block, size_t position, Kernel& kernel, Deferral& all) {
   const Block& body = block[position].as<For>()->body;
   const Names shares = shares_of(sum, body);
-  if (!is_float(kernel.dtype(sum.source)) || !stays_linear(sum, body, shares)) return {};
+  if (!is_float(kernel.dtype(sum.source))) return "";
+  if (!stays_linear(sum, body, shares))
+    return sum.accumulate ? "the loop does more with it than scale it and add to it" : "";
+  int64_t threads = 1;
+  for (const Digit& digit : kernel.buffer(sum.source.buffer).layout->digits(sum.dimension))
+    threads *= digit.axis == Axis::Register ? 1 : digit.extent;
+  Block starts;
   Block totals;
   for (const std::string& name : shares) {
     const Buffer& share = kernel.buffer(name);
     const Buffer& result = kernel.buffer(sum.result.buffer);
     if (share.space != Space::Fragment || share.dtype() != DType::Float32 ||
         share.layout != result.layout)
-      return {};
+      return cat("`", name, "` is not a float32 fragment of its layout");
     if (is_temporary(name, sum, body, kernel)) continue;
-    if (!starts_at_zero(name, block, position)) return {};
+    if (!starts_at_zero(name, block, position)) {
+      if (!is_power_of_two(threads)) return cat("its threads cannot share `", name, "` exactly");
+      starts.push_back(for_each_element(share, kernel, [&](const Exprs& at) {
+        return Store{name, at,
+                     load(name, share.dtype(), at) * real(1 / static_cast<double>(threads))};
+      }));
+    }
     totals.push_back({Reduce{Reduce::Kind::Sum, sum.source, share.whole(), sum.dimension, false,
                              Reduce::Scope::Across, sum.scratch}});
   }
-  if (totals.empty()) return {};
+  if (totals.empty()) return "";
   sum.scope = Reduce::Scope::Within;
   sum.scratch.clear();
-  return totals;
+  append(all.before, std::move(starts));
+  append(all.after, std::move(totals));
+  return "";
 }
 
-void defer_in(Block& block, const Kernel& kernel, Context& context) {
+void defer_in(Block& block, Kernel& kernel, Context& context) {
   for (size_t position = 0; position < block.size(); ++position) {
     for (Block* inner : blocks_of(block[position])) defer_in(*inner, kernel, context);
     auto* loop = block[position].as<For>();
     if (loop == nullptr) continue;
-    Block after;
+    Deferral all;
     for (Stmt& stmt : loop->body) {
       auto* sum = stmt.as<Reduce>();
       if (sum == nullptr || sum->kind != Reduce::Kind::Sum || sum->scope != Reduce::Scope::Whole)
         continue;
-      Block totals = defer(*sum, block, position, kernel);
-      if (totals.empty()) continue;
-      context.note(stmt.location, "threads combine their sums of `", sum->source.buffer,
-                   "` after the loop");
-      append(after, std::move(totals));
+      const std::string why_not = defer(*sum, block, position, kernel, all);
+      const std::string sums = cat("their sums of `", sum->source.buffer, "` after the loop");
+      if (sum->scope == Reduce::Scope::Within)
+        context.note(stmt.location, "threads combine ", sums);
+      if (!why_not.empty())
+        context.note(stmt.location, "declined to let threads combine ", sums, ": ", why_not);
     }
-    block.insert(block.begin() + static_cast<ptrdiff_t>(position) + 1, after.begin(), after.end());
+    const auto at = block.insert(block.begin() + static_cast<ptrdiff_t>(position) + 1,
+                                 all.after.begin(), all.after.end());
+    block.insert(at - 1, all.before.begin(), all.before.end());
+    position += all.before.size();
   }
 }
 

@@ -40,13 +40,34 @@ Expr changes_when(const Block& body) {
   return condition;
 }
 
+/// Whether a loop over a whole tile gives some of its elements a hugely negative number.
+bool hides(const Stmt& stmt) {
+  bool chooses = contains<If>(stmt);
+  bool lowers = false;
+  walk_exprs(stmt, [&](const Expr& expr) {
+    chooses |= expr->op == Op::Select;
+    lowers |= expr->op == Op::Real && expr->real <= -1e4;
+  });
+  return chooses && lowers && stmt.as<Parallel>()->indices.size() > 1;
+}
+
 }  // namespace
 
 void guard_masks(Kernel& kernel, Context& context) {
   replace_all<Parallel>(kernel.body, [&](Stmt stmt) -> Block {
     const auto* loop = stmt.as<Parallel>();
-    const Expr needed = holds_somewhere(changes_when(loop->body), loop->indices);
-    if (needed.is(1) || !is_stable(needed, kernel)) return {std::move(stmt)};
+    const Expr changes = changes_when(loop->body);
+    const Expr needed = holds_somewhere(changes, loop->indices);
+    if (needed.is(1) || !is_stable(needed, kernel)) {
+      if (hides(stmt)) {
+        context.note(stmt.location,
+                     "declined to skip this mask in the steps that it leaves alone: ",
+                     !is_stable(changes, kernel) ? "it depends on computed data"
+                     : changes.is(1) ? "its loop does other work that cannot be split off"
+                                     : "comparisons of its indices rule out no step");
+      }
+      return {std::move(stmt)};
+    }
     context.note(stmt.location, "the mask runs only when ", needed);
     return when(needed, {std::move(stmt)});
   });

@@ -75,19 +75,26 @@ void guard_in(Block& block, Kernel& kernel, Context& context) {
     const auto stmt = block.begin() + static_cast<ptrdiff_t>(position);
     const auto* reduce = stmt->as<Reduce>();
     if (reduce == nullptr || reduce->kind != Reduce::Kind::Max || reduce->accumulate ||
-        reduce->scope != Reduce::Scope::Whole || !reduce->scratch.empty())
+        reduce->scope != Reduce::Scope::Whole)
       continue;
     const Buffer& top = kernel.buffer(reduce->result.buffer);
     const std::string limit = limit_in(stmt[1], top.name);
-    if (limit.empty() || kernel.buffer(limit).layout != top.layout) continue;
+    if (limit.empty()) continue;
     const auto end = std::find_if(stmt + 1, block.end(), [&](const Stmt& later) {
       return limit_in(later, top.name) != limit;
     });
     Block rare(stmt + 1, end);
-    if (count_readers(rare, top.name) != count_readers(kernel.body, top.name)) continue;
-    if (writes_memory(rare, kernel)) {
-      context.note(stmt->location, "declined to guard `", top.name,
-                   "`: what depends on it writes memory, for which all warps may have to meet");
+    const char* const why_not =
+        !reduce->scratch.empty()
+            ? "several warps share each row, which `T.GemmWarpPolicy.FullRow` avoids"
+        : kernel.buffer(limit).layout != top.layout ? "its limit has another layout"
+        : count_readers(rare, top.name) != count_readers(kernel.body, top.name)
+            ? "it is also used where it does not pass its limit"
+        : writes_memory(rare, kernel)
+            ? "what depends on it writes memory, for which all warps may have to meet"
+            : nullptr;
+    if (why_not != nullptr) {
+      context.note(stmt->location, "declined to guard `", top.name, "`: ", why_not);
       continue;
     }
 

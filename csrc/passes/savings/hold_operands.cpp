@@ -40,8 +40,11 @@ void hold_operands(Kernel& kernel, Context& context) {
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
     int uses = 0;
     for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
-    if (uses == 0 || (!lands && uses != count_readers(kernel.body, tile.name)) ||
+    if (uses == 0) continue;
+    if ((!lands && uses != count_readers(kernel.body, tile.name)) ||
         count_writers(kernel.body, tile.name) != 1 || copy->target != tile.whole()) {
+      context.note(stmt.location, "declined to hold `", tile.name,
+                   "` in registers: it has other uses, or is filled in parts");
       continue;
     }
     const int64_t registers = tile.bytes() / 4 / kernel.thread_count();

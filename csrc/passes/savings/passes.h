@@ -16,18 +16,6 @@ namespace tlt {
 /// that is out of range gives zero.
 void hoist_loads(Kernel& kernel, Context& context);
 
-/// TileLang's users write a mask as a gemm's initial accumulator. Applied after the gemm, it does
-/// not delay it, and `guard_masks` can skip it:
-///
-///     parallel i, j {                      =>  gemm q, k -> s clear
-///       s[i, j] = select(seen, 0.0, -inf)      parallel i, j {
-///     }                                          s[i, j] = select(seen, s[i, j], s[i, j] + -inf)
-///     gemm q, k -> s                           }
-///
-/// Ensures: a gemm clears its accumulator if the last statement to touch that sets all of it to
-/// zero, or by a condition to zero and an infinity.
-void start_sums(Kernel& kernel, Context& context);
-
 /// Keeps a loop-invariant left operand, such as attention's queries, in registers, which saves
 /// reading shared memory in every step. With TMA it still arrives in its tile, and is copied out.
 ///
@@ -43,8 +31,9 @@ void hold_operands(Kernel& kernel, Context& context);
 ///     }                                       }
 ///                                             reduce sum x -> total across
 ///
-/// Until then each thread holds a partial sum, its "share". That is sound if the shares start at
-/// zero, and the loop only scales them or adds them to one another.
+/// Until then each thread holds a partial sum, its "share". That is sound if the loop only
+/// scales the shares or adds them to one another. A sum that starts elsewhere than at zero is first
+/// divided among them.
 /// Requires: `convert_layouts`.
 void defer_sums(Kernel& kernel, Context& context);
 

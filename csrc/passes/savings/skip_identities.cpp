@@ -19,7 +19,7 @@ const Store* store_of(const Stmt& stmt) {
                                                                : nullptr;
 }
 
-/// The fragment by which a store scales or shifts a far larger one, or null.
+/// The buffer by which a store scales or shifts a larger fragment, or null.
 const Buffer* factor_of(const Store& store, const Kernel& kernel) {
   const Op op = store.value->op;
   if (op != Op::Multiply && op != Op::Subtract) return nullptr;
@@ -29,21 +29,20 @@ const Buffer* factor_of(const Store& store, const Kernel& kernel) {
     const Expr& other = store.value.operand(1 - side);
     if (store.value.operand(side) != before || other->op != Op::Load) continue;
     const Buffer& factor = kernel.buffer(other->name);
-    if (scaled.space == Space::Fragment && factor.space == Space::Fragment &&
-        scaled.layout->size(Axis::Register) >= kLeastRatio * factor.layout->size(Axis::Register)) {
+    if (scaled.space == Space::Fragment && factor.name != scaled.name &&
+        (factor.space != Space::Fragment || factor.elements() < scaled.elements()))
       return &factor;
-    }
   }
   return nullptr;
 }
 
-/// `a * c - b * c` as `(a - b) * c`, for a constant `c`.
+/// `a * c - b * c` as `(a - b) * c`, for a common factor `c`.
 Expr factored(const Expr& expr) {
   if (expr->op != Op::Subtract) return expr;
   const Expr& left = expr.operand(0);
   const Expr& right = expr.operand(1);
-  const bool shares = left->op == Op::Multiply && right->op == Op::Multiply &&
-                      left.operand(1)->op == Op::Real && left.operand(1) == right.operand(1);
+  const bool shares =
+      left->op == Op::Multiply && right->op == Op::Multiply && left.operand(1) == right.operand(1);
   return shares ? (left.operand(0) - right.operand(0)) * left.operand(1) : expr;
 }
 
@@ -51,8 +50,18 @@ Block guarded(Stmt stmt, Names& factors, Kernel& kernel, Context& context) {
   const Store* store = store_of(stmt);
   const Buffer* factor = store != nullptr ? factor_of(*store, kernel) : nullptr;
   if (factor == nullptr) return {std::move(stmt)};
-  factors.insert(factor->name);
   const int neutral = store->value->op == Op::Multiply ? 1 : 0;
+  const int64_t elements = kernel.buffer(store->buffer).layout->size(Axis::Register);
+  if (factor->space != Space::Fragment ||
+      elements < kLeastRatio * factor->layout->size(Axis::Register)) {
+    if (neutral == 1 && factor->space != Space::Global) {
+      context.note(stmt.location, "declined to skip this while `", factor->name, "` is 1: ",
+                   factor->space == Space::Fragment ? "the test would cost as much"
+                                                    : "it is not a fragment");
+    }
+    return {std::move(stmt)};
+  }
+  factors.insert(factor->name);
   context.note(stmt.location, "skipped while `", factor->name, "` is ", neutral);
   const auto differs = [&](const Exprs& at) {
     return apply(Op::NotEqual, {load(factor->name, factor->dtype(), at), neutral});

@@ -368,7 +368,7 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 // Reads N elements, as far as ptxas can tell: the loop runs while the grid has no rows.
-// backends/cuda/`keep_operands` says why. The back end appends a definition for each N in use.
+// The pass `keep_operands` says why. The back end appends a definition for each N in use.
 template <int N>
 DEVICE void keep_operand(const void* registers);
 

@@ -1,0 +1,114 @@
+"""Speed belongs to the compiler, not to a spelling; and no schedule changes a result."""
+
+import random
+import re
+
+import pytest
+import torch
+
+from benchmarks.spellings import SPELLINGS, attention
+from support.helpers import each, on
+from support.oracle import check_training
+from tilelang_torch import _compiler
+from tilelang_torch._base import accuracy, ranking
+from tilelang_torch._commands import hot_loop
+from tilelang_torch._families.attention.formulas import plain_attention
+
+SAVINGS = [
+    "the mask runs only when",
+    "moves only when a weight would pass",
+    "only when it passes",
+    "threads combine their sums",
+    "skipped while",
+]
+AMD_TILE = {"block_m": 256, "block_n": 64, "threads": 512}
+
+
+def mixed(seed):
+    """Several spellings at once."""
+    draw = random.Random(seed)
+    masks = [name for name in SPELLINGS if name.startswith("mask_")]
+    others = [name for name in SPELLINGS if name not in masks]
+    return "+".join([draw.choice(masks), *draw.sample(others, 4)])
+
+
+def explained(spelling, target):
+    tile = AMD_TILE if target == "gfx942" else {}
+    return attention(4, 16, 4096, 128, True, spelling, **tile).explain(target)
+
+
+def predicted_step(report):
+    return int(re.search(r"a step should take (\d+) cycles", report)[1])
+
+
+@each("target", ["sm_90a", "gfx942"])
+def test_every_spelling_gets_every_saving_and_as_short_a_step(target):
+    plain = predicted_step(explained("plain", target).report)
+    for spelling in [*SPELLINGS, *map(mixed, range(8))]:
+        report = explained(spelling, target).report
+        assert [each for each in SAVINGS if each not in report] == [], spelling
+        assert predicted_step(report) <= 1.03 * plain, spelling
+        if target == "sm_90a":
+            assert re.search(r"the gemm into `total` .* runs a step late", report), spelling
+
+
+@pytest.mark.sweep(keep=1, per=[])
+@each("spelling", SPELLINGS)
+def test_a_spelling_has_the_same_loop_on_amd(spelling, lacking):
+    def counts(name):
+        explanation = explained(name, "gfx942")
+        try:
+            (kernel,) = _compiler.build(
+                explanation._ir, explanation._specialization, "gfx942"
+            ).kernels
+            steady = hot_loop.profile(hot_loop.disassemble(kernel.binary), "gfx942").steady
+        except RuntimeError as error:
+            lacking(str(error))
+        assert kernel.resources.scratch_bytes == 0
+        return [
+            steady.count(kind) for kind in ("mfma", "valu", "transcendental", "lds_read", "barrier")
+        ]
+
+    assert counts(spelling) == pytest.approx(counts("plain"), rel=0.05)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("spelling", [*SPELLINGS, *map(mixed, range(20))])
+@on("cpu", "gfx942", "sm_90a", "sm_80", "gpu")
+def test_a_spelling_is_attention(place, spelling):
+    q, k, v = place.randn(3, 1, 1, 300, 64, dtype=torch.float16)
+    k *= torch.linspace(0.1, 6, 300, device=place.device)[:, None]  # The maxima keep moving.
+    for is_causal in (False, True):
+        kernel = attention(*q.shape, is_causal, spelling, "float16", block_n=64)
+        accuracy.check(kernel(q, k, v), plain_attention, q, k, v, None, is_causal=is_causal)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("seed", range(3, 23))
+@on("gfx942", "sm_90a", "sm_80", "gpu")
+def test_training_is_right_under_a_random_schedule(place, seed):
+    trial = _compiler.Trial()
+    trial.options.schedule = seed
+    q, k, v = place.randn(3, 1, 2, 330, 64 << seed % 2)
+    with ranking.trial(trial), torch.autograd.set_multithreading_enabled(False):
+        check_training(q, k[:, :1], v[:, :1], is_causal=seed % 4 < 2)
+
+
+def test_the_report_explains_a_loop_and_draws_each_unit():
+    report = explained("plain", "sm_90a").report
+    assert "The matrix unit bounds it at 2048" in report
+    assert re.search(r"Its longest wait, of \d+, is that of .*`total` .*spellings.py:\d+", report)
+    rows = dict(re.findall(r"(?m)^ +(matrix|vector|special|shared|memory) +([\w.]{72})$", report))
+    assert len(rows) == 5
+    late = re.search(r"(?m)^ +(\w) gemm into `total` .*, a step late", report)[1]
+    exponentials = re.search(r"(?m)^ +(\w) statement that sets `scores`", report)[1]
+    assert rows["special"].index(exponentials) <= rows["matrix"].rindex(late)
+
+
+def test_a_schedule_that_lacks_registers_is_declined_with_its_line():
+    kernel = attention(4, 16, 4096, 256, False, "plain", block_m=128, block_n=80)
+    reports = [kernel.explain("sm_90a").report]
+    kernel = attention(4, 16, 4096, 128, False, "plain", block_m=192, block_n=128, threads=384)
+    reports.append(kernel.explain("sm_90a").report)
+    declined = r"spellings.py:\d+: declined a faster schedule: .* registers"
+    assert [bool(re.search(declined, each)) for each in reports] == [False, True]
