@@ -54,6 +54,16 @@ void schedule_loops(Kernel& kernel, Context& context) {
     }
     const Schedule schedule = choose(graph, stmt, context);
     if (play(graph, schedule) > 0) context.note(stmt.location, explain(graph, schedule));
+    // Uncut loops leave the vendor's compiler freer, so they stay where only lets move.
+    const bool has_lags =
+        std::ranges::any_of(schedule, [](const Row& row) { return row.lag != 0; });
+    if (!has_lags && schedule == program_order(graph)) {
+      const Names early = declared_names(graph.lets);
+      std::ranges::stable_partition(stmt.as<For>()->body, [&](const Stmt& inner) {
+        return inner.as<Let>() != nullptr && early.contains(inner.as<Let>()->name);
+      });
+      return {std::move(stmt)};
+    }
     return expand(loop, graph, schedule, kernel);
   });
 }
