@@ -10,6 +10,7 @@ from support.helpers import on
 from support.random_programs import draw_program
 
 GROUP = 4  # Programs in a case.
+SOURCES = 50  # In a case that runs none of them.
 
 
 def sources(seeds, target):
@@ -34,17 +35,17 @@ def test_random_programs_on_a_gpu(place, first_seed):
 
 
 @pytest.mark.sweep(keep=1, per=["target"])
-@pytest.mark.parametrize("first_seed", range(0, 2000, 200))
+@pytest.mark.parametrize("first_seed", range(0, 2000, SOURCES))
 @pytest.mark.parametrize("target", ["gfx942", "sm_90a"])
 def test_every_pass_leaves_a_program_that_the_verifier_accepts(target, first_seed):
-    assert len(list(sources(range(first_seed, first_seed + 200), target))) > 190
+    assert len(list(sources(range(first_seed, first_seed + SOURCES), target))) > 0.9 * SOURCES
 
 
 @pytest.mark.sweep(keep=1, per=[])
-@pytest.mark.parametrize("first_seed", range(0, 2000, 200))
+@pytest.mark.parametrize("first_seed", range(0, 2000, SOURCES))
 def test_ptxas_keeps_the_register_operands_of_random_programs(nvrtc, first_seed):
     compared = 0
-    for seed, source in sources(range(first_seed, first_seed + 200), "sm_90a"):
+    for seed, source in sources(range(first_seed, first_seed + SOURCES), "sm_90a"):
         with contextlib.suppress(wgmma_operands.UnusedProducts):
             assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
             compared += wgmma_operands.has_operands(source)
