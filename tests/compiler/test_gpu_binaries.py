@@ -62,7 +62,7 @@ def test_the_flagship_gemm(compiler):
     compiler(build_gemm, meta(4096, 4096), meta(4096, 4096).T)
 
 
-@pytest.mark.sweep(keep=1, per=["compiler", "size"])
+@pytest.mark.sweep(keep=3, per=["compiler"])
 @each("causal", [False, True])
 @each("dtype", DTYPES)
 @each("length", [1, 4096])
@@ -139,7 +139,7 @@ def test_appending_and_planning_with_their_checks(scratch_of, target):
     assert scratch_of(target, calls) == 0
 
 
-@pytest.mark.sweep(keep=1, per=["compiler", "shape"])
+@pytest.mark.sweep(keep=3, per=["compiler"])
 @each("dtype", DTYPES)
 @each("transposed", ["", "a", "b", "ab"])
 @each(

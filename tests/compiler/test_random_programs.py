@@ -45,7 +45,10 @@ def test_every_pass_leaves_a_program_that_the_verifier_accepts(target, first_see
 @pytest.mark.parametrize("first_seed", range(0, 2000, SOURCES))
 def test_ptxas_keeps_the_register_operands_of_random_programs(nvrtc, first_seed):
     compared = 0
-    for seed, source in sources(range(first_seed, first_seed + SOURCES), "sm_90a"):
+    # Few programs have such operands, so a case goes on until it has met one.
+    for seed, source in sources(range(first_seed, first_seed + 10 * SOURCES), "sm_90a"):
+        if compared and seed >= first_seed + SOURCES:
+            break
         with contextlib.suppress(wgmma_operands.UnusedProducts):
             assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
             compared += wgmma_operands.has_operands(source)
