@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.spellings import SPELLINGS, attention
+from support import wgmma_operands
 from support.helpers import each, on
 from support.oracle import check_training
 from tilelang_torch import _compiler
@@ -92,6 +93,19 @@ def test_training_is_right_under_a_random_schedule(place, seed):
     q, k, v = place.randn(3, 1, 2, 330, 64 << seed % 2)
     with ranking.trial(trial), torch.autograd.set_multithreading_enabled(False):
         check_training(q, k[:, :1], v[:, :1], is_causal=seed % 4 < 2)
+
+
+@pytest.mark.sweep(keep=1, per=[])
+@each("schedule", [1, 0, *range(3, 7)])
+@each("size", [64, 128])
+def test_ptxas_keeps_the_register_operands_under_any_schedule(nvrtc, size, schedule):
+    trial = _compiler.Trial()
+    trial.options.holds_operands, trial.options.schedule = True, schedule
+    kernel = attention(1, 1, 1000, size, False, "plain", block_m=64, block_n=size, threads=128)
+    with ranking.trial(trial):
+        source = kernel.explain("sm_90a").source
+    assert wgmma_operands.has_operands(source)
+    assert wgmma_operands.faults_in(source) == []
 
 
 def test_the_report_explains_a_loop_and_draws_each_unit():
