@@ -7,7 +7,6 @@ A commit is built once, in build/commits. The exit status is 1 if any source dif
 """
 
 import argparse
-import itertools
 import os
 import re
 import shutil
@@ -16,61 +15,15 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from check_programs import source_of
-from support.programs import attention_programs, meta, operators, programs_for
 from support.random_programs import draw_program
+from support.sample_calls import usual_calls
 from tilelang_torch import _compiler
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN_TARGETS = ["gfx942", "sm_90a", "sm_80", "avx2"]
 OTHER_TARGETS = ["gfx90a", "gfx950", "sm_86", "sm_90", "sm_100", "sm_120", "avx512", "neon"]
-FLOAT8 = {"gfx942": torch.float8_e4m3fnuz, "sm_90a": torch.float8_e4m3fn}
 PARAMETERS = re.compile(r"(?<=\(\n)(?:    [^\n]*,\n)+    [^\n]*(?=\) \{)")
-
-
-def attention_calls():
-    for size, causal, backward in itertools.product((64, 128), (False, True), (False, True)):
-        q = meta(4, 16, 4096, size)
-        yield f"flagship {size} {causal} {backward}", (q, q, q, causal), {"backward": backward}
-    q = meta(1, 16, 4096, 128)
-    options = {name: {name: True} for name in ("window", "softcap", "alibi", "sinks", "packed")}
-    options["everything"] = dict.fromkeys(options, True) | {"dropout": 0.1}
-    options["bool mask"] = {"mask": meta(4096, 4096, dtype=torch.bool)}
-    options["float mask"] = {"mask": meta(16, 4096, 4096).requires_grad_(), "dropout": 0.1}
-    options["deterministic"] = {"deterministic": True}
-    for (name, each), backward in itertools.product(options.items(), (False, True)):
-        yield f"{name} {backward}", (q, q, q, True), each | {"backward": backward}
-    odd = {
-        "float32": meta(2, 4, 500, 64, dtype=torch.float32),
-        "misaligned": meta(2, 4, 500, 36, dtype=torch.float16, offset=1),
-        "wide": meta(2, 4, 500, 256),
-    }
-    for (name, q), backward in itertools.product(odd.items(), (False, True)):
-        yield f"{name} {backward}", (q, q, q), {"backward": backward}
-    q, cache, pages = meta(8, 32, 1, 128), meta(8, 8, 8192, 128), meta(99, 8, 16, 128)
-    yield "decoding", (q, cache, cache), {}
-    for flags in ("", "appends rotary", "window softcap alibi sinks", "paged", "paged window"):
-        k = pages if "paged" in flags else cache
-        yield f"cached {flags}", (q, k, k, True), dict.fromkeys(["cached", *flags.split()], True)
-
-
-def gemm_calls(target):
-    for m, n, k in [(4096, 4096, 4096), (16, 4096, 14336), (128, 1024, 4096), (100, 50257, 770)]:
-        yield f"flagship {m} {n}", operators.gemm, (meta(m, k), meta(n, k).T)
-    a, b = meta(2048, 1024), meta(1024, 2048)
-    yield "float32", operators.gemm, (a.float(), b.float())
-    for activation in ("relu", "gelu", "gelu_tanh", "silu"):
-        yield activation, operators.gemm, (a, b, meta(2048), activation)
-    gated = a, b, meta(2048), "silu", meta(2048, 2048), b, meta(2048)
-    yield "gated", operators.gemm_forward, gated
-    b = meta(8192, 512)
-    yield "gated and split", operators.gemm, (meta(16, 8192), b, None, None, None, b)
-    if target in FLOAT8:
-        scale = meta(2048, 1, dtype=torch.float32)
-        a = a.to(FLOAT8[target])
-        yield "float8", operators.scaled_gemm, (a, a.T, scale, scale.T, None, torch.bfloat16)
 
 
 def sources_for(target):
@@ -79,12 +32,8 @@ def sources_for(target):
     def translated(find):
         return [source for program in find() for source in _compiler.sources(*program, target)]
 
-    for name, arguments, options in attention_calls():
-        find = partial(attention_programs, target, *arguments, **options)
-        yield f"attention {name}", partial(translated, find)
-    for name, operator, arguments in gemm_calls(target):
-        find = partial(programs_for, target, operator.default, *arguments)
-        yield f"gemm {name}", partial(translated, find)
+    for name, find in usual_calls(target):
+        yield name, partial(translated, find)
     for seed in range(40):
         yield f"random {seed}", lambda seed=seed: [source_of(draw_program(seed), target)]
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
+from support import rocm_releases
 from support.helpers import CACHE_VARIABLE, PLACES, ROOT, Place
 from tilelang_torch import _compiler
 from tilelang_torch._base import tuning_file
@@ -31,6 +32,11 @@ def pytest_addoption(parser):
     parser.addoption("--nvidia", default="sm_90a", help="the target to simulate in place of sm_90a")
     parser.addoption("--sweep-seed", default=commit(), help="draws another sample")
     parser.addoption(
+        "--rocm",
+        default=f"{rocm_releases.OLDEST},{rocm_releases.NEWEST}",
+        help="the releases for the fixture `rocm`, or `all`",
+    )
+    parser.addoption(
         "--require-tools", action="store_true", help="fail a test that lacks a compiler or a model"
     )
 
@@ -45,6 +51,21 @@ def pytest_configure(config):
     _compiler.forget_tuned_configurations()  # Those of whoever runs the tests.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_generate_tests(metafunc):
+    """A test that has the fixture `rocm` runs for each release, unless it names its own."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "rocm" in metafunc.fixturenames and not any(mark.args[0] == "rocm" for mark in marks):
+        metafunc.parametrize("rocm", chosen_releases(metafunc.config), indirect=True)
+
+
+def chosen_releases(config):
+    known, given = list(rocm_releases.RELEASES), config.getoption("rocm")
+    names = known if given == "all" else given.split(",")
+    if not set(names) <= set(known):
+        raise pytest.UsageError(f"--rocm is {given}. Give `all`, or some of {','.join(known)}.")
+    return names
 
 
 def pytest_itemcollected(item):
@@ -93,6 +114,27 @@ def nvrtc(lacking):
         return _compiler.toolchain("sm_90a").name
     except RuntimeError as error:
         lacking(str(error))
+
+
+@pytest.fixture
+def use_rocm(monkeypatch, lacking):
+    """Call it with a release's name, to compile with that LLVM. It gives the `Release`."""
+
+    def use(name):
+        release = rocm_releases.RELEASES[name]
+        if not release.is_installed:
+            lacking(f"ROCm {name}'s LLVM needs `python tests/support/rocm_releases.py {name}`")
+        for variable, value in release.settings().items():
+            monkeypatch.setenv(variable, value)
+        return release
+
+    return use
+
+
+@pytest.fixture
+def rocm(request, use_rocm):
+    """Each release that --rocm names, as the compiler for AMD's targets."""
+    return use_rocm(request.param)
 
 
 @pytest.fixture

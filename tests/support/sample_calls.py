@@ -1,0 +1,154 @@
+"""Calls of the operators on meta tensors, for the tools that look at many kernels.
+
+The last three functions give each call's name, with a function that finds its programs.
+"""
+
+import itertools
+from functools import partial
+
+import torch
+
+from support.programs import attention_programs, meta, operators, programs_for
+from tilelang_torch._families.gemm.operators import FLOAT8_FORMATS
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+PASSES = {"forward": False, "backward": True}
+
+
+def attention_calls():
+    for size, causal, backward in itertools.product((64, 128), (False, True), (False, True)):
+        q = meta(4, 16, 4096, size)
+        yield f"flagship {size} {causal} {backward}", (q, q, q, causal), {"backward": backward}
+    q = meta(1, 16, 4096, 128)
+    options = {name: {name: True} for name in ("window", "softcap", "alibi", "sinks", "packed")}
+    options["everything"] = dict.fromkeys(options, True) | {"dropout": 0.1}
+    options["bool mask"] = {"mask": meta(4096, 4096, dtype=torch.bool)}
+    options["float mask"] = {"mask": meta(16, 4096, 4096).requires_grad_(), "dropout": 0.1}
+    options["deterministic"] = {"deterministic": True}
+    for (name, each), backward in itertools.product(options.items(), (False, True)):
+        yield f"{name} {backward}", (q, q, q, True), each | {"backward": backward}
+    odd = {
+        "float32": meta(2, 4, 500, 64, dtype=torch.float32),
+        "misaligned": meta(2, 4, 500, 36, dtype=torch.float16, offset=1),
+        "wide": meta(2, 4, 500, 256),
+    }
+    for (name, q), backward in itertools.product(odd.items(), (False, True)):
+        yield f"{name} {backward}", (q, q, q), {"backward": backward}
+    q, cache, pages = meta(8, 32, 1, 128), meta(8, 8, 8192, 128), meta(99, 8, 16, 128)
+    yield "decoding", (q, cache, cache), {}
+    for flags in ("", "appends rotary", "window softcap alibi sinks", "paged", "paged window"):
+        k = pages if "paged" in flags else cache
+        yield f"cached {flags}", (q, k, k, True), dict.fromkeys(["cached", *flags.split()], True)
+
+
+def gemm_calls(target):
+    for m, n, k in [(4096, 4096, 4096), (16, 4096, 14336), (128, 1024, 4096), (100, 50257, 770)]:
+        yield f"flagship {m} {n}", operators.gemm, (meta(m, k), meta(n, k).T)
+    a, b = meta(2048, 1024), meta(1024, 2048)
+    yield "float32", operators.gemm, (a.float(), b.float())
+    for activation in ("relu", "gelu", "gelu_tanh", "silu"):
+        yield activation, operators.gemm, (a, b, meta(2048), activation)
+    gated = a, b, meta(2048), "silu", meta(2048, 2048), b, meta(2048)
+    yield "gated", operators.gemm_forward, gated
+    b = meta(8192, 512)
+    yield "gated and split", operators.gemm, (meta(16, 8192), b, None, None, None, b)
+    if target in FLOAT8_FORMATS:
+        scale = meta(2048, 1, dtype=torch.float32)
+        a = a.to(FLOAT8_FORMATS[target])
+        yield "float8", operators.scaled_gemm, (a, a.T, scale, scale.T, None, torch.bfloat16)
+
+
+def more_attention_calls():
+    """Each choice of tiles meets the options that cost the most registers."""
+    oddities = {
+        "plain": {},
+        "bool mask": {"mask": meta(4096, 4096, dtype=torch.bool)},
+        "dropout": {"dropout": 0.1},
+        "packed": {"packed": True},
+    }
+    for way, backward in PASSES.items():
+        for size in (32, 64, 80, 96, 128, 160, 192, 256, *([] if backward else [384, 512])):
+            for name, dtype in DTYPES.items():
+                q = meta(4, 16, 4096, size, dtype=dtype)
+                yield f"{way} {size} {name} causal", (q, q, q, True), {"backward": backward}
+        for size, (name, options) in itertools.product((64, 128, 256), oddities.items()):
+            q = meta(1, 32, 4096, size)
+            yield f"{way} {size} {name}", (q, q, q), options | {"backward": backward}
+        q, mask = meta(4, 16, 4096, 128), meta(1, 1, 4096, 4096)
+        layouts = {
+            "short": [meta(2, 4, 100, 128)] * 3,
+            "grouped heads": [q, *[meta(4, 2, 4096, 128)] * 2],
+            "transposed keys": [q, *[meta(4, 16, 128, 4096).mT] * 2],
+            "misaligned": [meta(4, 16, 4096, 128, offset=1)] * 3,
+            "narrower values": [*[meta(4, 16, 4096, 192)] * 2, q],
+        }
+        for name, tensors in layouts.items():
+            yield f"{way} {name}", tensors, {"backward": backward}
+            options = {"mask": mask, "dropout": 0.1, "backward": backward}
+            if name != "short":
+                yield f"{way} {name} with mask and dropout", tensors, options
+    for size in (64, 256):
+        q = meta(4, 16, 4096, size)
+        yield f"backward {size} deterministic", (q, q, q), {"backward": True, "deterministic": True}
+    for size, queries in itertools.product((64, 128, 256), (1, 8)):
+        q, pages = meta(8, 32, queries, size, dtype=torch.float16), meta(99, 8, 16, size).half()
+        yield f"paged {size} by {queries}", (q, pages, pages, True), {"cached": True, "paged": True}
+    q, pages = meta(1, 32, 4096, 128), meta(99, 8, 256, 128)
+    yield "paged prefill", (q, pages, pages, True), {"packed": True, "paged": True}
+
+
+def more_gemm_calls(target):
+    """The shapes get different tiles."""
+    shapes = [(8192, 8192, 1024), (4864, 3584, 4096), (4864, 3072, 4096), (4864, 2048, 4096)]
+    shapes += [(2048, 2048, 2048), (1024, 2048, 512), (512, 512, 8192), (1, 8192, 8192)]
+    for m, n, k in shapes:
+        a, b, shape = meta(m, k), meta(n, k).T, f"{m}x{n}x{k}"
+        yield shape, operators.gemm, (a, b)
+        yield f"{shape} float16 row-major", operators.gemm, (a.half(), meta(k, n).half())
+        yield f"{shape} transposed a", operators.gemm, (meta(k, m).T, meta(k, n))
+        yield f"{shape} epilogue", operators.gemm_forward, (a, b, meta(n), "gelu", meta(m, n))
+        yield f"{shape} gated", operators.gemm, (a, b, None, "silu", None, b)
+        if float8 := FLOAT8_FORMATS.get(target):
+            scales = meta(m, 1, dtype=torch.float32), meta(1, n, dtype=torch.float32)
+            call = a.to(float8), b.to(float8), *scales, meta(n), torch.bfloat16
+            yield f"{shape} float8", operators.scaled_gemm, call
+    yield "batched", operators.gemm, (meta(64, 512, 128), meta(64, 128, 512))
+    yield "misaligned", operators.gemm, (meta(4096, 4096, offset=1), meta(4096, 4096))
+    yield "odd sizes", operators.gemm, (meta(4097, 1001), meta(1001, 4099))
+
+
+def _found(target, attention, gemms):
+    for name, arguments, options in attention:
+        yield f"attention {name}", partial(attention_programs, target, *arguments, **options)
+    for name, operator, arguments in gemms:
+        yield f"gemm {name}", partial(programs_for, target, operator.default, *arguments)
+
+
+def main_calls(target):
+    """Those whose speed matters most."""
+    q, narrow, cache = meta(4, 32, 4096, 128), meta(4, 32, 4096, 64), meta(8, 8, 8192, 128)
+    mask = meta(4096, 4096, dtype=torch.bool)
+    attention = [
+        (f"{way}{name}", arguments, options | {"backward": backward})
+        for way, backward in PASSES.items()
+        for name, arguments, options in [
+            ("", (q, q, q), {}),
+            (" causal", (q, q, q, True), {}),
+            (" dense mask", (q, q, q), {"mask": mask}),
+            (" head size 64", (narrow, narrow, narrow), {}),
+        ]
+    ]
+    attention.append(("one query", (meta(8, 32, 1, 128), cache, cache), {}))
+    square = meta(8192, 8192)
+    return _found(target, attention, [("8192 cubed", operators.gemm, (square, square.T))])
+
+
+def usual_calls(target):
+    """Every option of the operators, once."""
+    return _found(target, attention_calls(), gemm_calls(target))
+
+
+def wide_calls(target):
+    """All of the above."""
+    more = _found(target, more_attention_calls(), more_gemm_calls(target))
+    return itertools.chain(main_calls(target), usual_calls(target), more)
