@@ -20,6 +20,7 @@ from typing import NamedTuple
 from support.rocm_releases import RELEASES, TARGETS
 from support.sample_calls import main_calls, wide_calls
 from tilelang_torch import _compiler
+from tilelang_torch._base.disassembly import disassemble
 from tilelang_torch._base.search import compilers
 from tilelang_torch._commands import hot_loop, inspect
 
@@ -50,7 +51,7 @@ def distinct_programs(calls, target):
 
 def rows_of(build, target):
     for kernel in build.kernels:
-        loop = hot_loop.profile(hot_loop.disassemble(kernel.binary), target).steady
+        loop = hot_loop.profile(disassemble(kernel.binary), target).steady
         used = kernel.resources
         yield Row(kernel.name, used.scratch_bytes, used.registers, loop and loop.register_copies)
 

@@ -71,6 +71,30 @@ def sources(ir: str, specialization: Specialization, target: str) -> list[str]:
 def toolchain(target: str) -> Toolchain: ...
 def runnable_cpu_targets() -> list[str]: ...
 
+# compute_units.cpp
+
+class LoopPrice:
+    """Of one step, in which every wave goes round the loop once, for the mean SIMD."""
+
+    cycles: float
+    matrix_cycles: float
+    matrix_share: float
+    idle: dict[str, float]  # The matrix pipe's other cycles, by cause.
+
+class ComputeUnit:
+    shared_bytes_per_cycle: float
+    def __init__(self, target: str) -> None: ...
+    def mfma_cycles(self, rows: int, has_float32_operands: bool) -> int: ...
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int: ...
+    def price(
+        self,
+        loop: Sequence[tuple[str, int, int, int]],
+        waves: int,
+        blocks: int = 1,
+        latency_factor: int = 1,
+    ) -> LoopPrice:
+        """`loop` has the fields of each `Instruction` of csrc/analysis/compute_unit.h."""
+
 # offloads.cpp
 
 class Gpu:

@@ -4,6 +4,7 @@
 #include <limits>
 #include <vector>
 
+#include "support/arithmetic.h"
 #include "support/error.h"
 #include "target/target.h"
 
@@ -281,6 +282,15 @@ int mfma_cycles(const Target& target, int rows, bool has_float32_operands) {
   const auto depth = has_float32_operands ? target.lanes : preferred.m() * preferred.k();
   const double rate = has_float32_operands ? target.rates.float32_products : target.rates.products;
   return static_cast<int>(static_cast<double>(rows * depth * kSimds) / rate);
+}
+
+int resident_blocks(const Target& target, int threads, int registers, int64_t shared_bytes) {
+  constexpr int kGranule = 8;  // Of registers.
+  const int64_t for_a_wave = round_up(std::max(registers, 1), kGranule) * target.lanes;
+  const int64_t waves =
+      std::min<int64_t>(target.registers / kSimds / for_a_wave * kSimds, kMostWaves);
+  return static_cast<int>(std::min(waves / ceil_div(std::max(threads, 1), target.lanes),
+                                   target.shared_bytes / std::max<int64_t>(shared_bytes, 1)));
 }
 
 LoopPrice price_loop(std::span<const Instruction> loop, int waves, const UnitTimings& timings,

@@ -65,6 +65,9 @@ UnitTimings unit_timings(const Target& target);
 /// How long an MFMA with a result of `rows` x `rows` holds the matrix pipe.
 int mfma_cycles(const Target& target, int rows, bool has_float32_operands = false);
 
+/// The blocks that a unit has room for, if each thread takes `registers`.
+int resident_blocks(const Target& target, int threads, int registers, int64_t shared_bytes);
+
 /// What the waves of a SIMD are busy with while its matrix pipe is idle.
 enum class Stall : uint8_t {
   Vector,

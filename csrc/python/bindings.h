@@ -17,6 +17,9 @@ TensorArgument describe(const py::handle& tensor);
 /// Specialisations, building a program without running it, and simulating an edited kernel.
 void bind_builds(py::module_& module);
 
+/// The cycle model of an AMD compute unit.
+void bind_compute_units(py::module_& module);
+
 /// The switches for offloading and for warming a bundle, and what a runtime says of its GPU.
 void bind_offloads(py::module_& module);
 

@@ -13,6 +13,7 @@ from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
 from tilelang_torch._base import ranking
 from tilelang_torch._base.cases import Sample
+from tilelang_torch._base.disassembly import disassemble, find_objdump
 from tilelang_torch._commands import amd_report, inspect
 from tilelang_torch._commands import hot_loop as _hot_loop
 from tilelang_torch._families import SUBJECTS
@@ -34,16 +35,14 @@ def compiler(request, monkeypatch, lacking):
         _compiler.toolchain("gfx942")
     except RuntimeError as error:
         lacking(str(error))
-    if _hot_loop.find_objdump() is None:
+    if find_objdump() is None:
         lacking("disassembling AMD's code needs llvm-objdump 19 or later")
     return request.param
 
 
 def hot_loop(build, target="gfx942"):
     """The one kernel that multiplies, and its steady loop."""
-    profiles = [
-        (k, _hot_loop.profile(_hot_loop.disassemble(k.binary), target)) for k in build.kernels
-    ]
+    profiles = [(k, _hot_loop.profile(disassemble(k.binary), target)) for k in build.kernels]
     [found] = [(kernel, profile.steady) for kernel, profile in profiles if profile.steady]
     return found
 
@@ -137,68 +136,6 @@ def test_inspect_prints_the_hot_loop(compiler, capsys, tmp_path):
     assert re.search(r"steady loop +256 +16 ", output)
     assert re.search(r"issue load 0\.\d+, LDS load \d\.\d+", output)
     assert re.search(r"\d+ registers, occupancy \d", output)
+    assert re.search(r"modelled .*\n  the matrix pipes work in \d+\.\d% of the cycles", output)
     assert re.search(r"\d+ bank conflicts in the [1-9]\d* LDS reads", output)
     assert (tmp_path / "hot_loop.txt").read_text() in output
-
-
-def listing(text):
-    """What llvm-objdump prints for instructions of one word each. A label ends in a colon."""
-    labels, lines = {}, []
-    for line in map(str.strip, text.strip().splitlines()):
-        if line.endswith(":"):
-            labels[line[:-1]] = len(lines)
-        else:
-            lines.append([*line.split(maxsplit=1), ""])
-    return "".join(
-        f"\t{name} {(labels[rest] - i - 1) % 65536 if rest in labels else rest} // {4 * i:08X}:\n"
-        for i, (name, rest, *_) in enumerate(lines)
-    )
-
-
-def test_the_report_follows_the_steady_path():
-    counted = _hot_loop.profile(
-        listing("""
-            v_mov_b32_e32 v0, 0
-            heads:
-            v_mov_b32_e32 v1, 0
-            step:
-            buffer_load_dword v2
-            s_waitcnt vmcnt(0)
-            ds_read_b128 v[4:7]
-            ds_write2_b32 v0
-            v_mfma_f32_32x32x8_bf16 a[0:15]
-            s_cbranch_scc1 mask
-            masked:
-            s_cbranch_execz joined
-            v_accvgpr_read_b32 v3, a0
-            joined:
-            v_exp_f32_e32 v3, v3
-            v_pk_mul_f32 v[0:1]
-            v_mfma_f32_16x16x16_f16 a[0:3]
-            s_barrier
-            s_cbranch_scc0 step
-            s_cbranch_scc0 heads
-            s_endpgm
-            mask:
-            v_cmp_lt_i32_e32 vcc
-            v_cndmask_b32_e32 v3
-            s_branch masked
-        """),
-        "gfx942",
-    )
-    loop = counted.steady
-    assert (loop.mfma_cycles, loop.count("valu"), loop.count("barrier")) == (48, 2, 1)
-    assert loop.issue_load == (4 * 2 + 4 * 2 + 16) / 48
-    assert loop.lds_load == 4 * 64 * (16 + 8) / 128 / 48
-    assert (loop.register_copies, loop.packed_float32, loop.exposed_loads) == (1, 1, 1)
-    assert loop.longest_memory_burst == 3
-    assert [branch.count("valu") for branch in counted.branches] == [2]
-    assert counted.outside.count("valu") == 2
-
-
-@pytest.mark.parametrize(
-    ("registers", "lds_bytes", "threads", "waves"),
-    [(512, 0, 256, 1), (236, 32768, 512, 2), (121, 1024, 256, 4), (64, 32768, 256, 2)],
-)
-def test_occupancy(registers, lds_bytes, threads, waves):
-    assert _hot_loop.waves_per_simd("gfx942", registers, lds_bytes, threads) == waves

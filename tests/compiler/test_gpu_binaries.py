@@ -10,7 +10,7 @@ from support import wgmma_operands
 from support.helpers import DTYPES, HALF_DTYPES, each
 from support.programs import build_flash_attn, build_gemm, meta
 from tilelang_torch import _compiler
-from tilelang_torch._commands import hot_loop
+from tilelang_torch._base.disassembly import disassemble, find_objdump
 
 
 @pytest.fixture(params=["hiprtc", "clang", "nvrtc"])
@@ -38,10 +38,10 @@ def compiler(request, monkeypatch, lacking):
 def check_gfx942(kernel, lacking):
     assert kernel.resources.scratch_bytes == 0
     assert kernel.resources.shared_bytes <= 64 * 1024
-    if hot_loop.find_objdump() is None:
+    if find_objdump() is None:
         lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
     multiplies = not kernel.name.endswith(("_merge", "_statistics", "_round_dq"))
-    assert ("v_mfma_f32" in hot_loop.disassemble(kernel.binary)) == multiplies
+    assert ("v_mfma_f32" in disassemble(kernel.binary)) == multiplies
 
 
 def check_sm_90a(kernel, dtype, is_elaborate):

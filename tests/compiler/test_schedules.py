@@ -12,6 +12,7 @@ from support.helpers import each, on
 from support.oracle import check_training
 from tilelang_torch import _compiler
 from tilelang_torch._base import accuracy, ranking
+from tilelang_torch._base.disassembly import disassemble
 from tilelang_torch._commands import hot_loop
 from tilelang_torch._families.attention.formulas import plain_attention
 
@@ -62,7 +63,7 @@ def test_a_spelling_has_the_same_loop_on_amd(spelling, lacking):
             (kernel,) = _compiler.build(
                 explanation._ir, explanation._specialization, "gfx942"
             ).kernels
-            steady = hot_loop.profile(hot_loop.disassemble(kernel.binary), "gfx942").steady
+            steady = hot_loop.profile(disassemble(kernel.binary), "gfx942").steady
         except RuntimeError as error:
             lacking(str(error))
         assert kernel.resources.scratch_bytes == 0

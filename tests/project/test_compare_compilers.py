@@ -7,7 +7,7 @@ from pathlib import Path
 import compare_compilers
 from support.rocm_releases import NEWEST, OLDEST
 from tilelang_torch import _compiler
-from tilelang_torch._commands import hot_loop
+from tilelang_torch._base.disassembly import disassemble
 
 SOURCE = """
     extern "C" __attribute__((global)) void mark(int* out) { *out = 1000 + __clang_major__; }
@@ -23,7 +23,7 @@ def compile_with(folder, *options):
 
 def test_a_release_compiles_as_itself(rocm, tmp_path):
     assert compile_with(tmp_path).returncode == 0
-    assert hex(1000 + rocm.major) in hot_loop.disassemble((tmp_path / "mark.hsaco").read_bytes())
+    assert hex(1000 + rocm.major) in disassemble((tmp_path / "mark.hsaco").read_bytes())
     assert "Unknown command line" in compile_with(tmp_path, "-mllvm", "-no-such-option").stderr
 
 

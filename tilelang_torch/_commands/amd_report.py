@@ -5,7 +5,10 @@ from functools import partial
 import torch
 
 from .. import _compiler
+from .._base import cycle_model
 from .._base.cases import Sample
+from .._base.cycle_model import LANES, SIMDS
+from .._base.disassembly import disassemble
 from .._base.ranking import trial
 from .._base.state import simulate
 from . import hot_loop
@@ -29,14 +32,13 @@ def describe(
     lines = []
     try:
         for kernel in build.kernels:
-            counted = hot_loop.profile(hot_loop.disassemble(kernel.binary), target)
+            counted = hot_loop.profile(disassemble(kernel.binary), target)
             lines.append(f"{kernel.name}, counted from its machine code for one wave (not timed):")
             lines += [f"  {line}" for line in hot_loop.describe(counted)]
             if used := kernel.resources:
-                waves = hot_loop.waves_per_simd(
-                    target, used.registers, used.shared_bytes, kernel.threads
-                )
+                waves = cycle_model.resident_blocks(kernel, target) * kernel.threads / LANES / SIMDS
                 lines.append(f"  {used.registers} registers, occupancy {waves:g} waves a SIMD")
+            lines += cycle_model.describe(kernel, target)
     except RuntimeError as error:
         lines.append(f"The hot loop was not counted: {error}")
     try:

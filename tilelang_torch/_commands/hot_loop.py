@@ -4,79 +4,30 @@ Every figure is a static count for one wave and one iteration. None is a timing.
 defines the ratios.
 """
 
-import re
-import shutil
-import subprocess
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import pairwise
+from __future__ import annotations
 
-LANES = 64
-SIMDS = 4
-REGISTERS_OF_A_SIMD = 512
-MOST_WAVES_OF_A_SIMD = 8
-ISSUE_CYCLES = 4
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .. import _compiler
+from .._base.cycle_model import ISSUE_CYCLES, LANES, SIMDS
+from .._base.disassembly import ACCESSES, Instruction, parse
+from .._base.flow_graph import FlowGraph
+
 TRANSCENDENTAL_CYCLES = 16
 
-
-@dataclass(frozen=True)
-class Architecture:
-    lds_bytes: int
-    lds_bytes_per_cycle: int
-    slowness: int
-    """Multiplies the cycles that gfx942 takes for an MFMA on 16-bit operands."""
-
-
-ARCHITECTURES = {
-    "gfx90a": Architecture(64 << 10, 128, 2),
-    "gfx942": Architecture(64 << 10, 128, 1),
-    "gfx950": Architecture(160 << 10, 256, 1),
+GROUPS = {
+    "mfma": ("matrix",),
+    "transcendental": ("transcendental",),
+    "valu": ("vector", "packed"),
+    "lds_write": ("shared_write",),
+    "lds_read": ("shared_read", "permute"),  # A shuffle goes through the same crossbar.
+    "global": ("load", "store", "atomic"),
+    "wait": ("wait",),
+    "barrier": ("barrier",),
+    "scalar": ("scalar", "nop", "priority"),
 }
-
-KINDS = {
-    "mfma": r"v_mfma",
-    "transcendental": r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_",
-    "valu": r"v_",
-    "lds_write": r"ds_write",
-    "lds_read": r"ds_",  # A shuffle goes through the same crossbar.
-    "global": r"(buffer|global|flat|scratch)_",
-    "wait": r"s_waitcnt",
-    "barrier": r"s_barrier",
-    "scalar": r"",
-}
-MEMORY = ("lds_read", "lds_write", "global")
-
-
-@dataclass(frozen=True)
-class Instruction:
-    address: int
-    name: str
-    operands: str = ""
-    target: int | None = None
-    """Where it branches to."""
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.name)
-
-    @property
-    def lds_bytes(self) -> int:
-        """For the whole wave."""
-        bits = re.match(r"ds_.*?_[biuf](\d+)", self.name)
-        pieces = 2 if re.match(r"ds_(read|write)2", self.name) else 1
-        return LANES * pieces * max(4, int(bits[1]) // 8) if bits else 0
-
-    def mfma_cycles(self, architecture: Architecture) -> int:
-        shape = re.match(r"v_mfma_f32_(\d+)x", self.name)
-        if not shape:
-            return 0
-        return int(shape[1]) * (2 if self.name.endswith("f32") else architecture.slowness)
-
-
-@cache
-def kind_of(name: str) -> str:
-    return next(kind for kind, pattern in KINDS.items() if re.match(pattern, name))
 
 
 @dataclass(frozen=True)
@@ -84,17 +35,18 @@ class Path:
     """Instructions in the order in which a wave runs them."""
 
     instructions: Sequence[Instruction]
-    architecture: Architecture
+    unit: _compiler.ComputeUnit
 
     def count(self, *kinds: str) -> int:
-        return sum(each.kind in kinds for each in self.instructions)
+        """`kinds` are keys of `GROUPS`."""
+        return sum(each.kind in GROUPS[kind] for each in self.instructions for kind in kinds)
 
     def count_named(self, pattern: str) -> int:
         return sum(bool(re.match(pattern, each.name)) for each in self.instructions)
 
     @property
     def mfma_cycles(self) -> int:
-        return sum(each.mfma_cycles(self.architecture) for each in self.instructions)
+        return sum(each.mfma_cycles(self.unit) for each in self.instructions)
 
     @property
     def valu_per_cycle(self) -> float:
@@ -107,8 +59,8 @@ class Path:
 
     @property
     def lds_load(self) -> float:
-        moved = SIMDS * sum(each.lds_bytes for each in self.instructions)
-        return moved / self.architecture.lds_bytes_per_cycle / self.mfma_cycles
+        dwords = sum(each.dwords for each in self.instructions if each.name.startswith("ds_"))
+        return SIMDS * LANES * 4 * dwords / self.unit.shared_bytes_per_cycle / self.mfma_cycles
 
     @property
     def register_copies(self) -> int:
@@ -124,14 +76,14 @@ class Path:
         exposed = uncovered = 0
         for lap in range(2):
             for each in self.instructions:
-                wait = re.search(r"vmcnt\((\d+)\)", each.operands)
-                if each.kind == "mfma":
+                left = each.leaves("vmcnt")
+                if each.kind == "matrix":
                     uncovered = 0
-                elif each.kind == "global" and "load" in each.name:
+                elif each.kind == "load":
                     uncovered += 1
-                elif wait and int(wait[1]) < uncovered:
+                elif left is not None and left < uncovered:
                     exposed += lap
-                    uncovered = int(wait[1])
+                    uncovered = left
         return exposed
 
     @property
@@ -139,7 +91,7 @@ class Path:
         """The most memory instructions that stand between two MFMAs, round a loop."""
         longest = burst = 0
         for each in [*self.instructions, *self.instructions]:
-            burst = 0 if each.kind == "mfma" else burst + (each.kind in MEMORY)
+            burst = 0 if each.kind == "matrix" else burst + (each.kind in ACCESSES)
             longest = max(longest, burst)
         return longest
 
@@ -153,116 +105,16 @@ class Profile:
     outside: Path
 
 
-def find_objdump() -> str | None:
-    names = [f"llvm-objdump-{release}" for release in range(30, 18, -1)]
-    names += ["/opt/rocm/llvm/bin/llvm-objdump", "llvm-objdump"]
-    return next(filter(None, map(shutil.which, names)), None)
-
-
-def disassemble(code_object: bytes) -> str:
-    objdump = find_objdump()
-    if objdump is None:
-        raise RuntimeError("disassembling AMD's code needs llvm-objdump 19 or later. Install LLVM.")
-    result = subprocess.run([objdump, "--disassemble", "-"], input=code_object, capture_output=True)
-    if result.returncode != 0:
-        raise RuntimeError(f"{objdump} failed: {result.stderr.decode().strip()}")
-    return result.stdout.decode()
-
-
-def parse(listing: str) -> list[Instruction]:
-    """The listing's one kernel, without the padding after it."""
-    instructions = []
-    for name, operands, digits in re.findall(r"^\t(\w+) *(.*?) *// ([0-9A-F]+):", listing, re.M):
-        address, target = int(digits, 16), None
-        if re.match(r"s_c?branch", name):  # The operand counts words, in 16 bits with a sign.
-            target = address + 4 + 4 * ((int(operands) + 0x8000) % 0x10000 - 0x8000)
-        instructions.append(Instruction(address, name, operands, target))
-    while instructions and instructions[-1].name in ("s_nop", "s_code_end"):
-        instructions.pop()
-    return instructions
-
-
-class FlowGraph:
-    """Basic blocks, each known by the address of its first instruction."""
-
-    def __init__(self, instructions: Sequence[Instruction]) -> None:
-        targets = {each.target for each in instructions}
-        self.entry = instructions[0].address
-        self.blocks: dict[int, list[Instruction]] = {}
-        block: list[Instruction] = []
-        for each in instructions:
-            if not block or each.address in targets:
-                block = self.blocks[each.address] = []
-            block.append(each)
-            if each.target is not None or each.name == "s_endpgm":
-                block = []
-        self.successors: dict[int, list[int]] = {}
-        for start, following in zip(self.blocks, [*list(self.blocks)[1:], None], strict=True):
-            last = self.blocks[start][-1]
-            falls = None if last.name in ("s_branch", "s_endpgm") else following
-            self.successors[start] = [each for each in (falls, last.target) if each is not None]
-
-    def reachable(self, starts: Iterable[int], allowed: set[int]) -> set[int]:
-        seen: set[int] = set()
-        waiting = list(starts)
-        while waiting:
-            if (block := waiting.pop()) in allowed and block not in seen:
-                seen.add(block)
-                waiting += self.successors[block]
-        return seen
-
-    def loops(self, within: set[int]) -> Iterator[tuple[int, set[int]]]:
-        """The header and the blocks of each loop, inner ones first."""
-        reach = {block: self.reachable(self.successors[block], within) for block in within}
-        cycles = {frozenset(b for b in reach[a] if a in reach[b]) for a in within if a in reach[a]}
-        for body in sorted(cycles, key=min):
-            entries = {b for a in self.blocks.keys() - body for b in self.successors[a]} & body
-            header = min(entries or body)
-            yield from self.loops(set(body) - {header})
-            yield header, set(body)
-
-    def steady_lap(self, header: int, body: set[int]) -> list[int]:
-        """The way round a loop with the most MFMAs, then the most memory instructions, then the
-        fewest others. Code that some lanes skip counts as run, since the others wait for it."""
-
-        def merit(lap: list[int]) -> tuple[int, int, int, int]:
-            kinds = [each.kind for block in lap for each in self.blocks[block]]
-            divergent = sum(
-                (self.blocks[a][-1].name, b == self.blocks[a][-1].target)
-                in (("s_cbranch_execz", False), ("s_cbranch_execnz", True))
-                for a, b in pairwise(lap)
-            )
-            return kinds.count("mfma"), sum(map(kinds.count, MEMORY)), divergent, -len(kinds)
-
-        best: dict[int, list[int]] = {}
-
-        def onward(block: int) -> list[int]:
-            if block not in best:
-                best[block] = []  # An inner loop is passed through once.
-                ways = [
-                    [header] if each == header else onward(each)
-                    for each in self.successors[block]
-                    if each in body
-                ]
-                best[block] = max(([block, *way] for way in ways if way), key=merit, default=[])
-            return best[block]
-
-        return onward(header)[:-1]
-
-
 def profile(listing: str, target: str) -> Profile:
-    graph = FlowGraph(parse(listing))
+    graph, unit = FlowGraph(parse(listing)), _compiler.ComputeUnit(target)
 
     def path(blocks: Iterable[int]) -> Path:
-        return Path(
-            [each for block in blocks for each in graph.blocks[block]], ARCHITECTURES[target]
-        )
+        return Path(graph.instructions(blocks), unit)
 
-    loops = [loop for loop in graph.loops(set(graph.blocks)) if path(loop[1]).mfma_cycles > 0]
-    innermost = [a for a in loops if not any(b[1] < a[1] for b in loops)]
-    if not innermost:
+    shortest = graph.hot_lap(unit)
+    if not shortest:
         return Profile(None, [], path(graph.blocks))
-    header, body = max(innermost, key=lambda loop: path(loop[1]).mfma_cycles)
+    header, body = graph.loop_around(shortest)
     lap = graph.steady_lap(header, body)
     skipped = body - set(lap)
     branches = []
@@ -271,16 +123,6 @@ def profile(listing: str, target: str) -> Profile:
             branches.append(path(sorted(branch)))
             skipped -= branch
     return Profile(path(lap), branches, path(sorted(graph.blocks.keys() - body)))
-
-
-def waves_per_simd(target: str, registers: int, lds_bytes: int, threads: int) -> float:
-    """The occupancy that whole blocks reach on one compute unit."""
-    by_registers = min(MOST_WAVES_OF_A_SIMD, REGISTERS_OF_A_SIMD // (-(-registers // 8) * 8))
-    waves = threads // LANES
-    blocks = min(
-        by_registers * SIMDS // waves, ARCHITECTURES[target].lds_bytes // max(lds_bytes, 1)
-    )
-    return blocks * waves / SIMDS
 
 
 COLUMNS = {

@@ -10,7 +10,7 @@ from .._base import ranking
 from .._base.cases import Sample
 from .._base.state import exchanged
 from .._jit.explanation import numbered
-from . import amd_report, hot_loop
+from . import amd_report
 
 Program = tuple[str, _compiler.Specialization]
 """A tile program's IR, and what one call fixes of it."""
@@ -37,7 +37,7 @@ def run(sample: Sample, target: str, folder: Path | None) -> None:
     texts = {"ranking": ranking.describe(seen.task)} if seen.task else {}
     texts["report"] = build.report
     print(*texts.values(), sep="", end="")
-    if target in hot_loop.ARCHITECTURES:
+    if target.startswith("gfx"):
         texts["hot_loop"] = amd_report.describe(build, target, sample, seen.task)
         print(texts["hot_loop"], end="")
     if folder:

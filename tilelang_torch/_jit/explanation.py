@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .. import _compiler
+from .._base import cycle_model
 from .layout_picture import LayoutPicture
 
 _DECLARATION = re.compile(r"^ *(?:shared|fragment) (\w+):.* layout ", re.MULTILINE)
@@ -68,8 +69,18 @@ class Explanation:
         }
 
     def compile(self) -> str:
-        """Runs the vendor's compiler too. Returns the report, with each kernel's registers."""
-        return _compiler.build(self._ir, self._specialization, self.target).report
+        """Runs the vendor's compiler too. Returns the report, with each kernel's registers.
+
+        For an AMD target it ends with the modelled cycles of each kernel's hot loop.
+        """
+        build = _compiler.build(self._ir, self._specialization, self.target)
+        lines = []
+        try:
+            for kernel in build.kernels if self.target.startswith("gfx") else []:
+                lines += cycle_model.describe(kernel, self.target)
+        except RuntimeError as error:
+            lines.append(f"The hot loop was not modelled: {error}")
+        return build.report + "".join(f"{line}\n" for line in lines)
 
     def save(self, folder: str | Path) -> None:
         """Writes the report, the sources, the passes, the graph and a picture of every layout."""

@@ -1,0 +1,93 @@
+"""The instructions of an AMD code object, as llvm-objdump lists them."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+
+from .. import _compiler
+
+# Those of csrc/analysis/compute_unit.h. The first that matches holds.
+KINDS = {
+    "matrix": r"v_mfma",
+    "transcendental": r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_",
+    "packed": r"v_pk_\w+_f32",
+    "vector": r"v_",
+    "shared_read": r"ds_read",
+    "shared_write": r"ds_write",
+    "permute": r"ds_",
+    **{kind: rf"(buffer|global|flat|scratch)_{kind}" for kind in ("load", "store", "atomic")},
+    "wait": r"s_waitcnt",
+    "nop": r"s_nop",
+    "barrier": r"s_barrier",
+    "priority": r"s_setprio",
+    "scalar": r"",
+}
+ACCESSES = ("shared_read", "shared_write", "permute", "load", "store", "atomic")
+
+
+@cache
+def kind_of(name: str) -> str:
+    return next(kind for kind, pattern in KINDS.items() if re.match(pattern, name))
+
+
+@dataclass(frozen=True)
+class Instruction:
+    address: int
+    name: str
+    operands: str = ""
+    target: int | None = None
+    """Where it branches to."""
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.name)
+
+    @property
+    def dwords(self) -> int:
+        """What an access to LDS or to memory moves for each lane. A part of one counts as one."""
+        if shared := re.match(r"ds_(?:(?:read|write)(2))?.*?_[biuf](\d+)", self.name):
+            return int(shared[1] or 1) * max(1, int(shared[2]) // 32)
+        several = re.search(r"(?:dword|_)x(\d)", self.name)
+        return int(several[1]) if several else 1
+
+    def leaves(self, counter: str) -> int | None:
+        """How many accesses a wait leaves in flight, if it waits for "vmcnt" or "lgkmcnt"."""
+        count = re.search(rf"{counter}\((\d+)\)", self.operands)
+        return int(count[1]) if count else None
+
+    def mfma_cycles(self, unit: _compiler.ComputeUnit) -> int:
+        shape = re.match(r"v_mfma_[fi]32_(\d+)x", self.name)
+        return unit.mfma_cycles(int(shape[1]), self.name.endswith("f32")) if shape else 0
+
+
+def find_objdump() -> str | None:
+    names = [f"llvm-objdump-{release}" for release in range(30, 18, -1)]
+    names += ["/opt/rocm/llvm/bin/llvm-objdump", "llvm-objdump"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def disassemble(code_object: bytes) -> str:
+    objdump = find_objdump()
+    if objdump is None:
+        raise RuntimeError("disassembling AMD's code needs llvm-objdump 19 or later. Install LLVM.")
+    result = subprocess.run([objdump, "--disassemble", "-"], input=code_object, capture_output=True)
+    if result.returncode != 0:
+        raise RuntimeError(f"{objdump} failed: {result.stderr.decode().strip()}")
+    return result.stdout.decode()
+
+
+def parse(listing: str) -> list[Instruction]:
+    """The listing's one kernel, without the padding after it."""
+    instructions = []
+    for name, operands, digits in re.findall(r"^\t(\w+) *(.*?) *// ([0-9A-F]+):", listing, re.M):
+        address, target = int(digits, 16), None
+        if re.match(r"s_c?branch", name):  # The operand counts words, in 16 bits with a sign.
+            target = address + 4 + 4 * ((int(operands) + 0x8000) % 0x10000 - 0x8000)
+        instructions.append(Instruction(address, name, operands, target))
+    while instructions and instructions[-1].name in ("s_nop", "s_code_end"):
+        instructions.pop()
+    return instructions
