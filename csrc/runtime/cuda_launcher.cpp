@@ -67,8 +67,10 @@ struct Cuda {
   }
 
   static Library find_library() {
-    const std::optional<Library> found =
-        Library::find({.variable = "TILELANG_TORCH_CUDA_DRIVER", .names = {"libcuda.so.1"}});
+    const std::optional<Library> found = Library::find({.variable = "TILELANG_TORCH_CUDA_DRIVER",
+                                                        .stem = "libcuda",
+                                                        .releases = {1},
+                                                        .function = "cuInit"});
     if (!found) {
       fail("libcuda.so.1 was not found. Install NVIDIA's driver, or set ",
            "TILELANG_TORCH_CUDA_DRIVER to the library's path.");

@@ -62,11 +62,12 @@ struct Hip {
 
   static Library find_library() {
     std::string refusals;
-    const std::optional<Library> found =
-        Library::find({.variable = "TILELANG_TORCH_HIP_RUNTIME",
-                       .names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"},
-                       .folders = toolkit_folders("ROCM_PATH", "/opt/rocm")},
-                      &refusals);
+    const std::optional<Library> found = Library::find({.variable = "TILELANG_TORCH_HIP_RUNTIME",
+                                                        .stem = "libamdhip64",
+                                                        .releases = {7, 6},
+                                                        .function = "hipGetDevice",
+                                                        .toolkit = kRocm},
+                                                       &refusals);
     if (!found) {
       fail("no usable libamdhip64.so was found. Install ROCm 6 or later, or set ",
            "TILELANG_TORCH_HIP_RUNTIME to the library's path.", refusals);

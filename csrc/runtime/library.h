@@ -8,17 +8,26 @@
 
 namespace tlt::runtime {
 
+/// A vendor's own installation.
+struct Toolkit {
+  const char* variable = nullptr;  ///< The environment variable that names its root.
+  const char* usual_root = nullptr;
+};
+
+inline constexpr Toolkit kRocm{"ROCM_PATH", "/opt/rocm"};
+inline constexpr Toolkit kCudaToolkit{"CUDA_HOME", "/usr/local/cuda"};
+
 /// Where a vendor's library may be.
 struct LibrarySearch {
-  const char* variable = nullptr;    ///< The environment variable that overrides the search.
-  std::vector<std::string> names;    ///< File names, the preferred one first.
-  std::vector<std::string> folders;  ///< Of the vendor's own installations.
+  const char* variable = nullptr;  ///< The environment variable that overrides the search.
+  std::string stem;                ///< Its file's name, up to ".so".
+  /// The numbers that follow ".so." in the releases that we know, newest first. Later ones do too.
+  std::vector<int> releases;
+  const char* function = nullptr;  ///< Any that it exports.
+  Toolkit toolkit{};
   /// The stem of a library of the same release, which PyTorch may have loaded without this one.
   const char* companion = nullptr;
 };
-
-/// The library folders of a vendor's toolkit: under the root in `variable`, then the usual one.
-std::vector<std::string> toolkit_folders(const char* variable, const char* usual_root);
 
 /// A loaded library. It stays loaded until the process ends.
 class Library {
@@ -29,9 +38,10 @@ class Library {
   /// The library already in the process whose file name is `stem`, ".so" and any version.
   static std::optional<Library> mapped(std::string_view stem);
 
-  /// Tries the override, a copy already in the process, the companion's folder, PyTorch's folder
-  /// and the wheels beside it, the system's search path and `folders`, in that order. In the last
-  /// two a name without a version comes last, since it may be any release. A bad override is a
+  /// Takes the first of: the override, the copy that PyTorch links to, another in the process, the
+  /// companion's folder, PyTorch's folder and the wheels beside it, the toolkit that the user has
+  /// named, the system's search path, and the usual toolkit. If the named toolkit's copy cannot be
+  /// loaded there is none, since another would be of another release. A bad override is a
   /// UserError. `refusals` gets a line for each file that exists and cannot be loaded.
   static std::optional<Library> find(const LibrarySearch& search, std::string* refusals = nullptr);
 
@@ -48,6 +58,7 @@ class Library {
  private:
   explicit Library(void* handle) : handle_(handle) {}
   static std::optional<Library> try_open(const std::string& path);
+  static std::optional<Library> linked_by_pytorch(const LibrarySearch& search);
 
   void* handle_;
 };

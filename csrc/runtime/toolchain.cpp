@@ -127,12 +127,15 @@ bool predates(const Library& hiprtc, const std::string& architecture) {
   return file.find("gfx90a") != std::string::npos && file.find(architecture) == std::string::npos;
 }
 
-std::optional<Toolchain> find_hiprtc(const std::string& architecture, const Words& options) {
-  const std::optional<Library> library =
-      Library::find({.variable = "TILELANG_TORCH_HIPRTC",
-                     .names = {"libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"},
-                     .folders = toolkit_folders("ROCM_PATH", "/opt/rocm"),
-                     .companion = "libamdhip64"});
+std::optional<Toolchain> find_hiprtc(const std::string& architecture, const Words& options,
+                                     std::string& refusals) {
+  const std::optional<Library> library = Library::find({.variable = "TILELANG_TORCH_HIPRTC",
+                                                        .stem = "libhiprtc",
+                                                        .releases = {7, 6},
+                                                        .function = "hiprtcCompileProgram",
+                                                        .toolkit = kRocm,
+                                                        .companion = "libamdhip64"},
+                                                       &refusals);
   if (!library || predates(*library, architecture)) return std::nullopt;
   return library_toolchain({*library, "hipRTC", "hiprtc", "Code"}, options, ".hip", ".hsaco");
 }
@@ -140,7 +143,8 @@ std::optional<Toolchain> find_hiprtc(const std::string& architecture, const Word
 std::optional<Toolchain> find_hip_clang(Words options) {
   constexpr int kNewestClang = 30;
   constexpr int kOldestClang = 19;  // The first with the buffer builtins.
-  Words names{environment("ROCM_PATH").value_or("/opt/rocm") + "/llvm/bin/clang"};
+  const std::string root = environment(kRocm.variable).value_or(kRocm.usual_root);
+  Words names{root + "/llvm/bin/clang", root + "/lib/llvm/bin/clang"};
   for (int release = kNewestClang; release >= kOldestClang; --release) {
     names.push_back(cat("clang-", release));
   }
@@ -160,12 +164,14 @@ Toolchain find_hip_compiler(const std::string& architecture, Words options) {
           "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
   options.insert(options.begin(), {"--offload-arch=" + architecture, "-std=c++17", "-O3"});
   std::optional<Toolchain> found;
-  if (choice != "clang") found = find_hiprtc(architecture, options);
+  std::string refusals;
+  if (choice != "clang") found = find_hiprtc(architecture, options, refusals);
   if (choice != "hiprtc" && !found) found = find_hip_clang(options);
   if (!found) {
     fail("compiling for ", architecture, " needs ", choice.empty() ? "hipRTC or clang" : choice,
          ", and none was found that knows it. Install ROCm, or clang and lld 19 or later, or set ",
-         "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.");
+         "TILELANG_TORCH_HIPRTC to the path of libhiprtc.so or TILELANG_TORCH_CLANG to clang's.",
+         refusals);
   }
   return *found;
 }
@@ -173,13 +179,17 @@ Toolchain find_hip_compiler(const std::string& architecture, Words options) {
 }  // namespace
 
 Toolchain cuda_toolchain(const std::string& architecture) {
-  const std::optional<Library> library =
-      Library::find({.variable = "TILELANG_TORCH_NVRTC",
-                     .names = {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"},
-                     .folders = toolkit_folders("CUDA_HOME", "/usr/local/cuda")});
+  std::string refusals;
+  const std::optional<Library> library = Library::find({.variable = "TILELANG_TORCH_NVRTC",
+                                                        .stem = "libnvrtc",
+                                                        .releases = {13, 12},
+                                                        .function = "nvrtcCompileProgram",
+                                                        .toolkit = kCudaToolkit},
+                                                       &refusals);
   if (!library) {
     fail("compiling for ", architecture, " needs NVRTC, and libnvrtc.so was not found. Run `pip ",
-         "install nvidia-cuda-nvrtc`, or set TILELANG_TORCH_NVRTC to the library's path.");
+         "install nvidia-cuda-nvrtc`, or set TILELANG_TORCH_NVRTC to the library's path.",
+         refusals);
   }
   int major = 0;
   int minor = 0;

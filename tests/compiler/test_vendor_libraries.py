@@ -176,6 +176,68 @@ def test_a_known_release_is_preferred_to_an_unversioned_name(install, tmp_path):
     assert re.search(r"libamdhip64\.so\.[67]", without_pytorch(DESCRIBE_THE_RUNTIME, **settings))
 
 
+# For each library: the variable of its toolkit, and code that makes us load it.
+LIBRARIES = {
+    "libamdhip64": ("ROCM_PATH", "_compiler.Gpu('hip')"),
+    "libhiprtc": ("ROCM_PATH", "_compiler.toolchain('gfx942')"),
+    "libnvrtc": ("CUDA_HOME", "_compiler.toolchain('sm_90a')"),
+}
+
+
+def search_for(stem, root, system):
+    """The copies that are then in the process, and any error."""
+    variable, call = LIBRARIES[stem]
+    code = f"""
+        try:
+            {call}
+        except RuntimeError as error:
+            print(error)
+        print("MAPS", open("/proc/self/maps").read())
+    """
+    settings = {variable: root, "LD_LIBRARY_PATH": system, "TILELANG_TORCH_NVRTC": ""}
+    output = without_pytorch(code, TILELANG_TORCH_HIP_COMPILER="hiprtc", **settings)
+    error, _, maps = output.partition("MAPS")
+    return set(re.findall(rf"\S*/{stem}\S*", maps)), error
+
+
+@pytest.mark.parametrize(
+    ("stem", "systems", "toolkits", "is_taken"),
+    [
+        ("libamdhip64", ".so.7", ".so.6", True),
+        ("libamdhip64", ".so.6", ".so", True),
+        ("libamdhip64", ".so.7", ".so.10", True),
+        ("libhiprtc", ".so.7", ".so.6.4.60404", True),
+        ("libnvrtc", ".so.13", ".so.12", True),
+        ("libnvrtc", ".so.13", ".so.11.2", False),  # Too old.
+    ],
+)
+def test_the_named_toolkit_is_preferred_to_the_system(
+    install, tmp_path, stem, systems, toolkits, is_taken
+):
+    copies = install(f"system/{stem}{systems}"), install(f"toolkit/lib/{stem}{toolkits}")
+    loaded, _ = search_for(stem, tmp_path / "toolkit", tmp_path / "system")
+    assert loaded == {str(copies[is_taken])}
+
+
+@each("stem", list(LIBRARIES))
+def test_a_broken_toolkit_is_reported_and_not_replaced(install, tmp_path, stem):
+    name = stem + (".so.13" if stem == "libnvrtc" else ".so.7")
+    install(f"system/{name}")
+    install(f"toolkit/lib/{name}").write_text("no library")
+    loaded, error = search_for(stem, tmp_path / "toolkit", tmp_path / "system")
+    assert not loaded
+    assert re.search(rf"toolkit/lib/{name} cannot be loaded: .*\nUnset {LIBRARIES[stem][0]}", error)
+
+
+def test_the_copy_that_pytorch_links_to_wins_over_an_earlier_one(install, tmp_path):
+    earlier, wanted = install("system/libamdhip64.so.6"), install("wheel/libamdhip64-1a2b.so.7")
+    torch_hip = tmp_path / "libtorch_hip.so"
+    linking = ["-shared", "-Wl,--no-as-needed", wanted, "-o", torch_hip]
+    subprocess.run([_compiler.toolchain("generic").name, *linking], check=True)
+    code = f"ctypes.CDLL({str(earlier)!r}); ctypes.CDLL({str(torch_hip)!r})\n"
+    assert str(wanted) in without_pytorch(code + "print(_compiler.Gpu('hip').driver)")
+
+
 def test_hiprtc_comes_from_the_release_that_pytorch_loaded(install, tmp_path):
     runtime, wanted = install("release/libamdhip64.so.6"), install("release/libhiprtc.so.6")
     install("rocm/lib/libhiprtc.so.7")

@@ -12,11 +12,14 @@ namespace {
 
 TEST(a_library_that_exists_and_cannot_be_loaded_is_explained) {
   const TemporaryFolder folder;
-  write_file(folder.path() + "/libdamaged.so.2", "no library");
+  create_folders(folder.path() + "/lib", S_IRWXU);
+  write_file(folder.path() + "/lib/libdamaged.so.2", "no library");
   std::string refusals;
   CHECK(!Library::find({.variable = "TILELANG_TORCH_UNSET",
-                        .names = {"libdamaged.so.2", "libdamaged.so.1"},
-                        .folders = {folder.path()}},
+                        .stem = "libdamaged",
+                        .releases = {2, 1},
+                        .function = "damaged",
+                        .toolkit = {"TILELANG_TORCH_UNSET", folder.path().c_str()}},
                        &refusals));
   CHECK_CONTAINS(refusals, "libdamaged.so.2 cannot be loaded: ");
   CHECK(refusals.find("libdamaged.so.1") == std::string::npos);
