@@ -85,6 +85,15 @@ std::optional<runtime::Resources> resources_of(const KernelPlan& kernel,
   return resources;
 }
 
+int64_t scratch_of(const Build& build, const Device& device) {
+  int64_t most = 0;
+  for (size_t i = 0; i < build.binaries.size(); ++i) {
+    if (const auto resources = resources_of(build.plan.kernels[i], build.binaries[i], device))
+      most = std::max(most, resources->scratch_bytes);
+  }
+  return most;
+}
+
 runtime::Launcher load_kernel(const KernelPlan& kernel, const runtime::Binary& binary,
                               const Device& device) {
   const Platform platform = device.target->platform;

@@ -30,6 +30,9 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
 std::optional<runtime::Resources> resources_of(const KernelPlan& kernel,
                                                const runtime::Binary& binary, const Device& device);
 
+/// The most that any of its kernels has, in bytes a thread.
+int64_t scratch_of(const Build& build, const Device& device);
+
 /// `kernel` and `binary` must outlive the launcher.
 runtime::Launcher load_kernel(const KernelPlan& kernel, const runtime::Binary& binary,
                               const Device& device);

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "jit/table_mutex.h"
-#include "tuning/recommend.h"
 
 namespace tlt::jit {
 namespace {
@@ -21,24 +20,21 @@ struct Hash {
   }
 };
 
-struct Answer {
-  Configuration configuration;
-  bool is_tuned = false;
-};
+using Origin = Choice::Origin;
 
 struct Answers {
   /// Shapes may change for ever, so at this many the recommendations are forgotten.
   static constexpr int kMostRecommended = 16384;
 
-  std::unordered_map<Task, Answer, Hash> known;
+  std::unordered_map<Task, Choice, Hash> known;
   int recommended = 0;
 
-  Configuration recommend(const Task& question, const Configuration& configuration) {
+  Choice remember(const Task& question, const Shortlist& shortlist) {
     if (++recommended > kMostRecommended) {
-      std::erase_if(known, [](const auto& each) { return !each.second.is_tuned; });
+      std::erase_if(known, [](const auto& each) { return each.second.origin != Origin::Tuned; });
       recommended = 1;
     }
-    return known.try_emplace(question, Answer{configuration}).first->second.configuration;
+    return known.try_emplace(question, Choice{shortlist}).first->second;
   }
 };
 
@@ -51,27 +47,30 @@ thread_local Trial* trial = nullptr;
 
 }  // namespace
 
-Configuration choose_configuration(const Problem& problem, const Device& device) {
+Choice look_up_choice(const Problem& problem, const Device& device) {
   const Task task{problem, device.target, device.processors};
   if (trial != nullptr) {
     trial->task = task;
-    if (trial->configuration) return *trial->configuration;
+    if (trial->configuration) return {{{*trial->configuration}, 1}, Origin::OnTrial};
   }
   const Task question = task.rounded();
   {
     const std::shared_lock reading(table_mutex());
     const auto& known = answers().known;
-    if (const auto found = known.find(question); found != known.end())
-      return found->second.configuration;
+    if (const auto found = known.find(question); found != known.end()) return found->second;
   }
-  const Candidate best = rank_configurations(task).front();
+  const Shortlist shortlist = recommend(task);
   const std::scoped_lock writing(table_mutex());
-  return answers().recommend(question, best.configuration);
+  return answers().remember(question, shortlist);
+}
+
+Configuration choose_configuration(const Problem& problem, const Device& device) {
+  return look_up_choice(problem, device).shortlist.configurations.front();
 }
 
 void set_tuned_configuration(const Task& task, const Configuration& configuration) {
   const std::scoped_lock writing(table_mutex());
-  answers().known[task.rounded()] = {configuration, true};
+  answers().known[task.rounded()] = {{{configuration}, 1}, Origin::Tuned};
 }
 
 void forget_tuned_configurations() {

@@ -3,25 +3,47 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "jit/device.h"
-#include "tuning/problem.h"
+#include "tuning/recommend.h"
 
 namespace tlt::jit {
 
+struct Choice {
+  enum class Origin : uint8_t { Recommended, Tuned, OnTrial };
+
+  Shortlist shortlist;  ///< Only a recommendation has substitutes. jit/spills.h tries them.
+  Origin origin = Origin::Recommended;
+};
+
+Choice look_up_choice(const Problem& problem, const Device& device);
+
+/// The first of the choice, whatever the vendor's compiler makes of it.
 Configuration choose_configuration(const Problem& problem, const Device& device);
 
 /// From now on, the task and its neighbours get `configuration`.
 void set_tuned_configuration(const Task& task, const Configuration& configuration);
 void forget_tuned_configurations();
 
+/// A call whose first configuration has scratch under the vendor's compiler.
+struct Spill {
+  Task task;
+  bool is_tuned = false;
+  Configuration first;
+  int64_t first_bytes = 0;
+  Configuration used;
+  int64_t used_bytes = 0;
+};
+
 /// What the autotuner asks of one thread's calls.
 struct Trial {
   std::optional<Configuration> configuration;  ///< To use, whatever the problem.
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
-  Options options{};           ///< For users' programs. The operators take only its `schedule`.
-  std::optional<Task> task{};  ///< The last call's.
+  Options options{};            ///< For users' programs. The operators take only its `schedule`.
+  std::optional<Task> task{};   ///< The last call's.
+  std::vector<Spill> spills{};  ///< Of every call that was not given its configuration.
 };
 
 /// Null outside a trial.

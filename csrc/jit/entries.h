@@ -2,7 +2,7 @@
 //
 //   gemm-sm_90a-5f0c1e9d2b7a4c33/   published by renaming a finished folder
 //     build                         the key, plan and binaries, under one checksum
-//     gemm.cu  gemm.log  report     for people; never read back
+//     gemm.cu  gemm.log  report     for people; no call reads them
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,7 @@
 #include "jit/find_build.h"
 
+#include <new>
+
 #include "jit/bundle.h"
 #include "jit/disk_cache.h"
 #include "jit/launch.h"
@@ -73,7 +75,11 @@ EntryKey entry_key(const Key& key, const Device& device) {
 const Build& find_build(const Key& key, const Device& device) {
   static auto& builds = *new OnceMap<std::string, Build>;
   const EntryKey stored = entry_key(key, device);
-  return builds.get(stored.text, [&] { return read_or_compile(key, device, stored); });
+  try {
+    return builds.get(stored.text, [&] { return read_or_compile(key, device, stored); });
+  } catch (const std::bad_alloc&) {
+    fail(key.program->name, ": out of memory on the host while compiling. Free some memory.");
+  }
 }
 
 }  // namespace tlt::jit

@@ -1,7 +1,6 @@
 #include "jit/launch.h"
 
 #include <chrono>
-#include <new>
 #include <utility>
 
 #include "jit/configurations.h"
@@ -10,7 +9,6 @@
 #include "jit/simulation.h"
 #include "jit/warming.h"
 #include "runtime/staging.h"
-#include "support/error.h"
 
 namespace tlt::jit {
 namespace {
@@ -37,17 +35,13 @@ struct LoadedKernel {
 };
 
 std::vector<LoadedKernel> load(const Key& key, const Device& device) {
-  try {
-    const Build& build = find_build(key, device);
-    std::vector<LoadedKernel> kernels;
-    for (size_t i = 0; i < build.binaries.size(); ++i) {
-      const KernelPlan& plan = build.plan.kernels[i];
-      kernels.push_back({&plan, load_kernel(plan, build.binaries[i], device)});
-    }
-    return kernels;
-  } catch (const std::bad_alloc&) {
-    fail(key.program->name, ": out of memory on the host while compiling. Free some memory.");
+  const Build& build = find_build(key, device);
+  std::vector<LoadedKernel> kernels;
+  for (size_t i = 0; i < build.binaries.size(); ++i) {
+    const KernelPlan& plan = build.plan.kernels[i];
+    kernels.push_back({&plan, load_kernel(plan, build.binaries[i], device)});
   }
+  return kernels;
 }
 
 void launch_in_order(const std::vector<LoadedKernel>& kernels, const Arguments& arguments,

@@ -62,6 +62,16 @@ py::list ranking_of(const Task& task) {
   return rows;
 }
 
+py::list spills_of(const jit::Trial& trial) {
+  py::list rows;
+  for (const auto& [task, is_tuned, first, first_bytes, used, used_bytes] : trial.spills) {
+    const SearchSpace space(task);
+    rows.append(py::make_tuple(task, is_tuned, as_dict(space, first), first_bytes,
+                               as_dict(space, used), used_bytes));
+  }
+  return rows;
+}
+
 }  // namespace
 
 void bind_tuning(py::module_& module) {
@@ -96,6 +106,7 @@ void bind_tuning(py::module_& module) {
            }),
            "task"_a, "configuration"_a, "until"_a = Until::Launched)
       .def_readwrite("options", &jit::Trial::options)
+      .def("spills", spills_of)
       .def_property_readonly("task", [](const jit::Trial& self) { return self.task; });
   module.def("exchange_trial", jit::exchange_trial, py::return_value_policy::reference);
 }

@@ -20,6 +20,24 @@ Workload workload_of(const Problem& problem, const Configuration& tile, const Ta
   return measure_workload(problem.program->parsed(), values);
 }
 
+/// Those of the whole block, since more threads each have fewer.
+int registers_of(const Candidate& candidate) {
+  return candidate.estimate.registers * candidate.configuration.threads;
+}
+
+/// A family may offer only one tile. So there are also this one with half its columns, and with
+/// half its rows as well.
+std::vector<Candidate> halves_of(Configuration tile, const Task& task) {
+  constexpr int kSmallestSide = 16;
+  std::vector<Candidate> halves;
+  for (int Configuration::* side : {&Configuration::block_n, &Configuration::block_m}) {
+    if (tile.*side % (2 * kSmallestSide) != 0) continue;
+    tile.*side /= 2;
+    halves.push_back({tile, estimate(workload_of(task.problem, tile, *task.target), tile, task)});
+  }
+  return halves;
+}
+
 }  // namespace
 
 std::vector<Candidate> rank_configurations(const Task& given) {
@@ -46,6 +64,24 @@ std::vector<Candidate> rank_configurations(const Task& given) {
     return std::pair(is_usual ? 0 : 1, estimate.microseconds);
   });
   return ranking;
+}
+
+Shortlist recommend(const Task& task) {
+  std::vector<Candidate> others = rank_configurations(task);
+  Candidate last = others.front();
+  Shortlist list{{last.configuration}, 1};
+  if (task.target->platform != Platform::Hip) return list;
+
+  for (const Candidate& half : halves_of(last.configuration, task.rounded()))
+    others.push_back(half);
+  std::ranges::stable_sort(others, {}, [](const auto& each) { return each.estimate.microseconds; });
+  for (const Candidate& other : others) {
+    if (list.count == Shortlist::kLongest) break;
+    if (!other.estimate.objection.empty() || registers_of(other) >= registers_of(last)) continue;
+    last = other;
+    list.configurations.at(list.count++) = other.configuration;
+  }
+  return list;
 }
 
 }  // namespace tlt

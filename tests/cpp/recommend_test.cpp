@@ -42,8 +42,8 @@ TEST(every_problem_has_a_configuration_on_every_target) {
   for (const Target& target : all_targets()) {
     for (int i = 0; i < 500; ++i) {
       const Problem problem = draw_problem(random, target);
-      const auto ranking = rank_configurations({problem, &target, std::max(target.processors, 1)});
-      CHECK(!ranking.empty());
+      const Shortlist list = recommend({problem, &target, std::max(target.processors, 1)});
+      CHECK(list.count == 1 || (list.count > 1 && target.platform == Platform::Hip));
     }
   }
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .cases import Case, Subject
+from .cases import Case, Sample, Subject
 from .flops import Count
 from .library import Call
 from .references import Reference
@@ -28,6 +28,8 @@ class Family:
     large: Sequence[Case] = ()
     """What `selftest` also checks. Shapes that fill a GPU get the tiles that real work gets."""
     timed: Sequence[Case] = ()
+    crowded: Sequence[Sample] = ()
+    """The common calls that need the most registers. `doctor` sees whether they spill."""
     composites: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     """Public operators whose C++ kernel calls no inner one. `verify` runs these in its place."""
     unseen: Callable[[Any, Call, Any], Call] = lambda operator, call, results: {}

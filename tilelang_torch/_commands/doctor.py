@@ -4,10 +4,12 @@ import importlib.metadata
 import itertools
 import os
 import platform
+import re
 import tempfile
 import textwrap
 from collections.abc import Iterator
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +19,10 @@ from .. import _compiler
 from .._base import tuning_file
 from .._base.cases import Sample
 from .._families import FAMILIES
-from . import cache, inspect
+from . import cache, inspect, spills
 
 BUNDLE_VARIABLE = "TILELANG_TORCH_BUNDLE"
+MOST_SPILLS = 8
 RUNTIMES = {"hip": ("ROCm", "gfx942"), "cuda": ("CUDA", "sm_90a")}
 
 
@@ -60,13 +63,16 @@ def run() -> None:
         raise RuntimeError(f"there is a problem with {', '.join(problems)}. The remedy is above.")
 
 
-def software() -> Iterator[Finding]:
+def package_release() -> str:
     try:
         release = importlib.metadata.version("tilelang_torch")
     except importlib.metadata.PackageNotFoundError:
         release = "not installed"
-    where = Path(__file__).parents[1]
-    yield Finding("package", f"{release}, compiler {_compiler.source_digest()} ({where})")
+    return f"{release}, compiler {_compiler.source_digest()}"
+
+
+def software() -> Iterator[Finding]:
+    yield Finding("package", f"{package_release()} ({Path(__file__).parents[1]})")
     runtime = pytorchs_runtime()
     yield Finding(
         "PyTorch", f"{torch.__version__}, for {RUNTIMES[runtime][0] if runtime else 'no GPU'}"
@@ -120,14 +126,42 @@ def compilers(gpus: Gpus) -> Iterator[Finding]:
     needed = [] if os.environ.get(BUNDLE_VARIABLE) else present or [cpu]
     for target in dict.fromkeys([cpu, *present, *(usual for _, usual in RUNTIMES.values())]):
         try:
-            text = _compiler.toolchain(target).name
             if target in (cpu, *present):
-                inspect.build_for(smallest_sample(), target)
-                text += ", which compiled a kernel"
+                text = f"{proven_compiler(target)}, which compiled a kernel"
+            else:
+                text = _compiler.toolchain(target).name
         except RuntimeError as error:
             yield Finding(target, str(error), Verdict.PROBLEM if target in needed else Verdict.NOTE)
         else:
             yield Finding(target, text)
+            amd_targets = [gpu.architecture for gpu in gpus["hip"]]
+            if target in amd_targets:
+                yield from spilled_kernels(_compiler.Device("hip", amd_targets.index(target)))
+
+
+def proven_compiler(target: str) -> str:
+    """Its name, once it has compiled a kernel. AMD's compilers write their release in it."""
+    build = inspect.build_for(smallest_sample(), target)
+    signature = re.search(rb"(AMD )?clang version [\w.]+", build.kernels[0].binary)
+    is_amds = build.toolchain.binary_suffix == ".hsaco"
+    return build.toolchain.name + (f" ({signature[0].decode()})" if signature and is_amds else "")
+
+
+def spilled_kernels(gpu: _compiler.Device) -> Iterator[Finding]:
+    """Compiles the largest kernels as calls would, so they stay in the cache."""
+
+    def call(sample: Sample) -> None:
+        sample.run(sample.arguments(torch.empty, "cpu"))
+
+    calls = [partial(call, sample) for family in FAMILIES for sample in family.crowded]
+    try:
+        lines = spills.compile_calls(gpu, calls)
+    except RuntimeError as error:
+        yield Finding(gpu.target, str(error), Verdict.PROBLEM)
+    else:
+        yield from (Finding("spills", line, Verdict.NOTE) for line in lines)
+        if not lines:
+            yield Finding("spills", f"none in the largest kernels for {gpu.target}")
 
 
 def smallest_sample() -> Sample:
@@ -152,6 +186,9 @@ def disk_cache() -> Iterator[Finding]:
         )
     else:
         yield Finding("cache", text)
+        if spilled := [f"{name}: {size} bytes" for name, size in spills.in_cache()]:
+            start = f"It has {len(spilled)} that spill. An untuned call avoids them where it can."
+            yield Finding("cache", "\n".join([start, *spilled[:MOST_SPILLS]]), Verdict.NOTE)
 
 
 def bundle() -> Iterator[Finding]:

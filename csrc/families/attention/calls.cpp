@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "families/attention/tuning.h"
-#include "jit/configurations.h"
+#include "jit/spills.h"
 #include "jit/tensor_class.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
@@ -116,9 +116,9 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.page_size = operands.pages ? operands.k.sizes[kLength] : 1;
 }
 
-/// Chooses the tiles of a call that has been filled. Only the backward has a `d_out`.
-Configuration configure(auto& call, const AttentionOperands& operands, const Device& device,
-                        bool has_diagonal, const Operand* d_out = nullptr) {
+/// Of a call that has been filled. Only the backward has a `d_out`.
+Problem problem_of(const auto& call, const AttentionOperands& operands, bool has_diagonal,
+                   const Operand* d_out = nullptr) {
   const TensorArgument& q = operands.q;
   Problem problem{.program = &tunable_attention(d_out != nullptr),
                   .dtype = q.dtype,
@@ -136,8 +136,11 @@ Configuration configure(auto& call, const AttentionOperands& operands, const Dev
     problem.batch *= sequences;
     problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
   }
+  return problem;
+}
 
-  Configuration tiling = choose_configuration(problem, device);
+/// Gives the call its tiles, and returns them as its operands have changed them.
+Configuration configure(auto& call, const AttentionOperands& operands, Configuration tiling) {
   if (operands.packed || operands.cache) tiling.cluster_x = 1;
   // A run of neighbouring tiles would give one die the longest sequences.
   if (operands.packed) tiling.xcd_order = 0;
@@ -219,19 +222,9 @@ Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Sid
   return plan;
 }
 
-void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
-  const CacheUse cache = operands.cache.value_or(CacheUse{});
-  kernels::attention::FlashAttn call{.out = classified_row_major(operands.out),
-                                     .sinks = operands.sinks,
-                                     .pages = operands.pages,
-                                     .lengths = cache.lengths,
-                                     .items = cache.items,
-                                     .pads = cache.pads,
-                                     .appended = cache.appended,
-                                     .checks_cache = operands.cache && !cache.is_checked};
-  fill(call, operands, executor.device(), heads_as_rows);
-  const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
-  const Configuration tiling = configure(call, operands, executor.device(), has_diagonal);
+void plan_and_launch(kernels::attention::FlashAttn& call, const AttentionOperands& operands,
+                     const Configuration& chosen, Executor& executor) {
+  const Configuration tiling = configure(call, operands, chosen);
   call.route = plan_route(operands, tiling.block_m, tiling.block_n, false, executor);
   call.slack =
       std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
@@ -245,6 +238,55 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
     call.plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_m, 0, executor);
   }
   call.launch(executor);
+}
+
+void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call,
+                     const AttentionOperands& operands, const Configuration& chosen,
+                     Executor& executor) {
+  using kernels::attention_backward::kRows;
+  const Configuration tiling = configure(call, operands, chosen);
+  call.query_route = plan_route(operands, tiling.block_n, tiling.block_m, true, executor);
+  if (!call.sums_dq)
+    call.key_route = plan_route(operands, tiling.block_n, tiling.block_m, false, executor);
+
+  if (const auto& packed = operands.packed) {
+    // See `workspace_start` in the program.
+    const int64_t queries = operands.q.sizes[kLength];
+    call.overhang = call.sums_dq ? tiling.block_m : std::max(tiling.block_m, tiling.block_n);
+    call.padded_length =
+        queries + packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
+    require(call.padded_length <= kMaxSize, "flash_attn_backward: the batch has ",
+            packed->sequences(), " sequences, which is too many. Split the call.");
+    const Operand bounds = bound_sequences(operands, executor);
+    call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
+    call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
+    if (!call.sums_dq)
+      call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
+  }
+  call.launch(executor);
+}
+
+void launch(auto& call, const AttentionOperands& operands, const Problem& problem,
+            Executor& executor) {
+  const auto configured = [&](const Configuration& chosen, Executor& destination) {
+    plan_and_launch(call, operands, chosen, destination);
+  };
+  launch_configured(problem, executor, std::cref(configured));
+}
+
+void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
+  const CacheUse cache = operands.cache.value_or(CacheUse{});
+  kernels::attention::FlashAttn call{.out = classified_row_major(operands.out),
+                                     .sinks = operands.sinks,
+                                     .pages = operands.pages,
+                                     .lengths = cache.lengths,
+                                     .items = cache.items,
+                                     .pads = cache.pads,
+                                     .appended = cache.appended,
+                                     .checks_cache = operands.cache && !cache.is_checked};
+  fill(call, operands, executor.device(), heads_as_rows);
+  const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
+  launch(call, operands, problem_of(call, operands, has_diagonal), executor);
 }
 
 }  // namespace
@@ -272,27 +314,8 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
       .one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1};
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
-  const Configuration tiling =
-      configure(call, operands, device, operands.causal || operands.window, &call.d_out);
-  call.query_route = plan_route(operands, tiling.block_n, tiling.block_m, true, executor);
-  if (!call.sums_dq)
-    call.key_route = plan_route(operands, tiling.block_n, tiling.block_m, false, executor);
-
-  if (const auto& packed = operands.packed) {
-    // See `workspace_start` in the program.
-    const int64_t queries = operands.q.sizes[kLength];
-    call.overhang = call.sums_dq ? tiling.block_m : std::max(tiling.block_m, tiling.block_n);
-    call.padded_length =
-        queries + packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
-    require(call.padded_length <= kMaxSize, "flash_attn_backward: the batch has ",
-            packed->sequences(), " sequences, which is too many. Split the call.");
-    const Operand bounds = bound_sequences(operands, executor);
-    call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
-    call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
-    if (!call.sums_dq)
-      call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
-  }
-  call.launch(executor);
+  const bool has_diagonal = operands.causal || operands.window;
+  launch(call, operands, problem_of(call, operands, has_diagonal, &call.d_out), executor);
 }
 
 }  // namespace tlt::jit

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "families/gemm/tuning.h"
-#include "jit/configurations.h"
+#include "jit/spills.h"
 #include "jit/tensor_class.h"
 #include "kernels/epilogue.h"
 #include "kernels/gemm.h"
@@ -122,11 +122,13 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
   if (given.activation != nullptr) call.activation = {{given.activation}};
   if (is_gated) call.gate = {{&kernels::epilogue::kMultiply}};
 
-  const Configuration configuration = choose_configuration(describe(), device);
-  call.configure(configuration);
-  call.splits = configuration.splits;
-  call.is_split = configuration.splits > 1;
-  call.launch(executor);
+  const auto launch = [&](const Configuration& configuration, Executor& destination) {
+    call.configure(configuration);
+    call.splits = configuration.splits;
+    call.is_split = configuration.splits > 1;
+    call.launch(destination);
+  };
+  launch_configured(describe(), executor, std::cref(launch));
 }
 
 }  // namespace

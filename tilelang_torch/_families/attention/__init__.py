@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage, float16, float32
 
+from ..._base.cases import Sample
 from ..._base.family import Family
 from ..._base.library import Call
 from . import autograd, flops, lse, selective_checkpoints, vmap  # noqa: F401
@@ -60,4 +61,5 @@ FAMILY = Family(
         Attention((4, 16, 4096, 128), backward="atomic"),
         Attention((4, 16, 4096, 128), causal=True, backward="atomic"),
     ],
+    crowded=[Sample(BACKWARD, (2, 16, 4096, 128), causal=causal) for causal in (False, True)],
 )

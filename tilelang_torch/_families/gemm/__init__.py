@@ -47,4 +47,5 @@ FAMILY = Family(
         *_in_float8(4000, 4088, 528),
     ],
     timed=[Sample(GEMM, (size, size, size)) for size in (4096, 8192)],
+    crowded=[Sample(GEMM, (8192, 8192, 8192))],
 )
