@@ -310,6 +310,7 @@ def test_the_quick_selftest(process, tmp_path):
     targets = [case.target for family in FAMILIES for case in family.quick]
     assert report.count(": passed, ") == targets.count(None) + 1  # And one in FP8.
     assert "TFLOP/s" not in report
+    assert re.search(r"- Compiler: .*clang version \d+(.|\n)*No kernel spills", report)
     launched = {line.split()[1] for line in journal("launch")}
     backward = {f"flash_attn_backward_{part}" for part in ("keys", "queries", "mask")}
     assert {"gemm", "flash_attn", "plan_mask_routes", *backward} <= launched
@@ -330,7 +331,7 @@ def test_the_selftest_reports_wrong_results_and_errors_and_goes_on(process, tmp_
         pytest.raises(SystemExit, match="2 of 4 cases failed"),
     ):
         main(["selftest", "--out", str(tmp_path / "report")])
-    outcomes = re.findall(r"gemm .*?: (.*)", (tmp_path / "report").read_text())
+    outcomes = re.findall(r"gemm .*?(?::| \|) (.*)", (tmp_path / "report").read_text())
     patterns = "FAILED: .* error 719", "FAILED: the error", "passed", r"[\d.]+ ms, \d+ TFLOP/s"
     assert all(re.match(*pair) for pair in zip(patterns, outcomes, strict=True)), outcomes
 
@@ -345,10 +346,10 @@ def test_the_selftest_explains_a_missing_gpu(tmp_path):
     errors = process.communicate()[1]
     assert process.returncode == 1
     for text in (errors, (tmp_path / "report").read_text()):
-        assert re.search(r"hip: .* finds no AMD GPU.*\n  cuda: .*absent.so", text)
+        assert re.search(r"hip: .* finds no AMD GPU.*\s+cuda: .*absent.so", text)
 
 
 @on("gpu")
 def test_the_whole_selftest(place, tmp_path):
     output = output_of(start_python("-m", "tilelang_torch", "selftest", "--out", tmp_path / "r"))
-    assert output.count("; PyTorch ") == sum(len(family.timed) for family in FAMILIES)
+    assert output.count("; results differ by ") >= sum(len(family.timed) for family in FAMILIES)

@@ -76,6 +76,10 @@ class Case(ABC):
     @abstractmethod
     def judge(self, inputs: Inputs) -> Judge: ...
 
+    def common_results(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Those of a run that `run_pytorch` gives too."""
+        return results
+
 
 class Sample(Case):
     """A subject's sample of one shape, which its operator's reference judges."""

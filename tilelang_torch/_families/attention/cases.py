@@ -116,6 +116,9 @@ class Attention(_Passes):
         )
         return torch.autograd.grad(out, (q, k, v), grad_out) if self.backward else out
 
+    def common_results(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return results[3:6] if self.backward else results[:1]
+
     def judge(self, inputs: Inputs) -> Judge:
         q, k, _, _, rate, seed, *_ = inputs
         if (keep := keep_mask(q, k, rate, seed)) is not None:
