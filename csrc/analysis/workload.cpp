@@ -149,7 +149,11 @@ class Tracker {
     const Buffer& target = kernel_.buffer(copy.target.buffer);
     const double elements = elements_of(copy.target);
     if (target.space == Space::Global) work.stored_bytes += bytes_of(target, elements);
+    if (target.space == Space::Global && copy.atomic)
+      work.added_bytes += bytes_of(target, elements);
     if (source.space == Space::Fragment) work.operations += elements / 2;
+    if (source.space == Space::Fragment && target.space == Space::Fragment)
+      work.conversions += elements;
     if (source.space != Space::Global) return;
     touch(target.name).loaded = true;
     work.loaded_bytes += bytes_of(source, elements);
@@ -170,6 +174,7 @@ class Tracker {
 
   void count(const Reduce& reduce, Work& work, double /*times*/) {
     work.operations += elements_of(reduce.source);
+    work.reduces = true;
   }
 
   void count(const auto& /*other*/, Work& /*work*/, double /*times*/) {}

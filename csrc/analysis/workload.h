@@ -31,10 +31,13 @@ struct Work {
   std::vector<Product> products;
   double operations = 0;  ///< On single elements, apart from the exponentials.
   double exponentials = 0;
+  double conversions = 0;  ///< The elements that go from one fragment to another.
+  bool reduces = false;
   double loaded_bytes = 0;
   /// The loaded bytes that are the same for all blocks along the first and the second grid index.
   std::array<double, 2> common_bytes{};
   double stored_bytes = 0;
+  double added_bytes = 0;  ///< Those of the stored bytes that are added atomically.
 };
 
 /// Describes the program's first kernel that multiplies. The others only pass over their tensors.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "support/arithmetic.h"
+#include "tuning/even_step.h"
 #include "tuning/tunable.h"
 
 namespace tlt {
@@ -50,6 +51,30 @@ class Estimator {
 
   [[nodiscard]] Estimate on_gpu(int processors) const {
     const int places = processors * chosen_.occupancy;
+    const Load step =
+        target_.platform == Platform::Hip ? modelled_step() : roofline_step(processors);
+    const double held =
+        target_.tensor_copies && chosen_.held_operands != 0 ? work_.resident_bytes : 0;
+    const double ends = rates_.latency / 2 + held / rates_.shared_bytes +
+                        work_.once.stored_bytes / rates_.store_bytes;
+    // The last tile's ends overlap nothing, not even the memory's time.
+    const double busy =
+        steps_in_turn(places) * step.cycles + (std::ceil(blocks() / places) - 1) * ends;
+    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    const double launches = (1 + work_.other_kernels + (is_clustered() ? 1 : 0)) * rates_.launch;
+    Estimate result = footprint();
+    result.microseconds =
+        (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + ends + launches +
+         work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
+        rates_.megahertz;
+    result.limit = memory > busy ? "memory" : step.unit;
+    result.waves = blocks() / places;
+    return result;
+  }
+
+ private:
+  /// A step of the blocks that share a processor, and its busiest unit.
+  [[nodiscard]] Load roofline_step(int processors) const {
     const double sharing = std::min<double>(chosen_.occupancy, std::ceil(blocks() / processors));
     const double products = is_narrow_float(problem_.dtype)
                                 ? rates_.products * 2 / size_in_bytes(problem_.dtype)
@@ -68,28 +93,26 @@ class Estimator {
     double step = 0;
     for (const Load& load : loads) step += std::pow(load.cycles, kOverlap);
     // Blocks that share a processor, or a ring, also wait for each other.
-    const bool clustered = chosen_.cluster_x * chosen_.cluster_y > 1;
-    step = std::pow(step, 1 / kOverlap) + rates_.handoff * (sharing - 1 + (clustered ? 0.1 : 0));
-
-    const double held =
-        target_.tensor_copies && chosen_.held_operands != 0 ? work_.resident_bytes : 0;
-    const double ends = rates_.latency / 2 + held / rates_.shared_bytes +
-                        work_.once.stored_bytes / rates_.store_bytes;
-    // The last tile's ends overlap nothing, not even the memory's time.
-    const double busy = steps_in_turn(places) * step + (std::ceil(blocks() / places) - 1) * ends;
-    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
-    const double launches = (1 + work_.other_kernels + (clustered ? 1 : 0)) * rates_.launch;
-    Estimate result = footprint();
-    result.microseconds =
-        (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + ends + launches +
-         work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
-        rates_.megahertz;
-    result.limit = memory > busy ? "memory" : std::ranges::max(loads, {}, &Load::cycles).unit;
-    result.waves = blocks() / places;
-    return result;
+    step =
+        std::pow(step, 1 / kOverlap) + rates_.handoff * (sharing - 1 + (is_clustered() ? 0.1 : 0));
+    return {std::ranges::max(loads, {}, &Load::cycles).unit, step};
   }
 
- private:
+  /// One block has the unit to itself. Several small ones would hide each other's stalls, but they
+  /// pay in power and in cache misses, which the model does not see.
+  [[nodiscard]] Load modelled_step() const {
+    constexpr double kBusy = 0.8;  // Below this share, the largest stall is named as the limit.
+    constexpr std::array<std::string_view, kStalls> kUnits{
+        // For each Stall.
+        "the vector units", "issue slots", "shared memory", "shared memory",
+        "the L2 cache",     "latency",     "barriers",      "too few waves"};
+    const LoopPrice price = price_even_step(work_, problem_, chosen_.threads, target_);
+    const size_t cause = std::ranges::max_element(price.idle) - price.idle.begin();
+    return {price.matrix_share() >= kBusy ? "the matrix cores" : kUnits.at(cause), price.cycles};
+  }
+
+  [[nodiscard]] bool is_clustered() const { return chosen_.cluster_x * chosen_.cluster_y > 1; }
+
   [[nodiscard]] double blocks() const {
     return static_cast<double>(round_up(work_.grid[0], chosen_.cluster_x)) *
            static_cast<double>(round_up(work_.grid[1], chosen_.cluster_y)) *

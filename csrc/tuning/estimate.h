@@ -1,7 +1,8 @@
 // A roofline with wave quantisation. docs/tuning.md gives the model, and how well it chooses.
 //
-// A step keeps several units busy at once, and lasts a little longer than the busiest. Tiles run in
-// waves, one to a processor, and a last wave costs as much as a full one.
+// A step keeps several units busy at once, and lasts a little longer than the busiest. On AMD's
+// cards tuning/even_step.h prices it instead. Tiles run in waves, one to a processor, and a last
+// wave costs as much as a full one.
 #pragma once
 
 #include "analysis/workload.h"
