@@ -3,13 +3,11 @@
 python tests/check_programs.py --place gpu --seeds 0:2000 --processes 14
 """
 
-import contextlib
 import sys
 from collections import Counter
 
 import torch
 
-import tilelang_torch as tlt
 from support.random_programs import draw_program
 from support.seed_workers import run_command
 from tilelang_torch import _compiler
@@ -34,8 +32,7 @@ def results_of(program, place, options):
     read, written = (
         [t for t, w in zip(tensors, writes, strict=True) if w == kind] for kind in (False, True)
     )
-    simulation = tlt.simulate(place.name) if place.simulated else contextlib.nullcontext()
-    with simulation, trial_of(options):
+    with place.entered(), trial_of(options):
         launch.run_program(launch.encode(program.ir), read, written, [0], [])
     return [storage.cpu().double() for storage in storages]
 

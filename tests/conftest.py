@@ -1,6 +1,5 @@
 """The suite's options, its sampling of sweeps, and the places where an operator is tested."""
 
-import contextlib
 import os
 import random
 import subprocess
@@ -10,7 +9,6 @@ from collections import defaultdict
 import pytest
 import torch
 
-import tilelang_torch as tlt
 from support import rocm_releases
 from support.helpers import CACHE_VARIABLE, PLACES, ROOT, Place
 from tilelang_torch import _compiler
@@ -154,7 +152,7 @@ def place(request):
     )
     if place.name == "gpu" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
-    with tlt.simulate(place.name) if place.simulated else contextlib.nullcontext():
+    with place.entered():
         yield place
     if place.name == "gpu":
         torch.cuda.empty_cache()  # The workers share one card.

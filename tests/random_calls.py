@@ -7,7 +7,6 @@ configuration. Its calls then differ in their lengths and data, so they need few
 Inputs and references stay on the CPU, which leaves a shared GPU to the kernels.
 """
 
-import contextlib
 import math
 import random
 import re
@@ -143,7 +142,7 @@ class Runner:
         copies = [copy_on(self.place.device, argument) for argument in arguments]
         call = partial(function, *copies)
         with (
-            tlt.simulate(self.place.name) if self.place.simulated else contextlib.nullcontext(),
+            self.place.entered(),
             torch.autograd.set_multithreading_enabled(False),  # A trial is for one thread.
         ):
             trial = self.trial_for(call) if has_knobs and self.is_tuned else _compiler.Trial()

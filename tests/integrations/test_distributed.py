@@ -1,6 +1,5 @@
 """Real processes, over gloo or NCCL, match one process's results."""
 
-import contextlib
 import copy
 import datetime
 import itertools
@@ -70,7 +69,7 @@ def join(backend, store, rank, size):
 def run_in(name, function, arguments):
     torch.manual_seed(0)
     place = Place(name)
-    with tlt.simulate(name) if place.simulated else contextlib.nullcontext():
+    with place.entered():
         function(place, *arguments)
 
 

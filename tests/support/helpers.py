@@ -37,6 +37,12 @@ class Place:
     def device(self):
         return torch.device("cuda" if self.name == "gpu" else "cpu")
 
+    def entered(self):
+        """Brings calls on CPU tensors here. Under emulate.py, its target runs machine code."""
+        if self.name == os.environ.get("EMULATED_TARGET"):
+            return tlt.offload("hip")
+        return tlt.simulate(self.name) if self.simulated else contextlib.nullcontext()
+
     def randn(self, *shape, dtype=torch.bfloat16):
         """The same numbers in every place."""
         return torch.randn(shape).to(self.device, dtype)
