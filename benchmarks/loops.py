@@ -86,11 +86,12 @@ def mlp(width: int) -> Loop:
     return Loop(example("gated_mlp").compile(*arguments), arguments, 16384 // 64)
 
 
-def linear(size: int) -> Loop:
+def linear(size: int, stages: int) -> Loop:
     """Twelve blocks share a head's queries and keys, so that memory does not set the pace."""
     half = partial(randn, PROCESSORS // 12, 16384, dtype=torch.float16, scale=0.1)
     arguments = half(size), half(size), half(12 * 64)
-    return Loop(example("linear_attention").compile(*arguments), arguments, 16384 // 64)
+    kernel = example("linear_attention").compile(*arguments, 64, 64, stages)
+    return Loop(kernel, arguments, 16384 // 64)
 
 
 def mla(latent: int, keys: int, stages: int) -> Loop:
@@ -106,12 +107,16 @@ LOOPS: dict[str, Callable[[], Loop]] = {
     "attention, size 128, 128 x 64": partial(attention, 128, 128, 64),
     "attention, size 64, 192 x 128": partial(attention, 64, 192, 128),
     "attention, size 256, 128 x 64": partial(attention, 256, 128, 64),
+    "attention, size 96, 64 x 128": partial(attention, 96, 64, 128),
     "backward, size 128": partial(gradients, 128),
     "backward, size 64": partial(gradients, 64),
     "gated pair": pair,
     "gated MLP, width 128": partial(mlp, 128),
-    "linear attention, keys of 128": partial(linear, 128),
-    "linear attention, keys of 256": partial(linear, 256),
+    "gated MLP, width 64": partial(mlp, 64),
+    "linear attention, 128, 2 stages": partial(linear, 128, 2),
+    "linear attention, 128, 4 stages": partial(linear, 128, 4),
+    "linear attention, 64, 4 stages": partial(linear, 64, 4),
+    "linear attention, 256, 2 stages": partial(linear, 256, 2),
     "MLA, latent 512, 64 keys, 2 stages": partial(mla, 512, 64, 2),
     "MLA, latent 512, 32 keys, 4 stages": partial(mla, 512, 32, 4),
     "MLA, latent 256, 64 keys, 4 stages": partial(mla, 256, 64, 4),

@@ -236,6 +236,7 @@ def flash_attn_backward(
         outputs = T.alloc_fragment((ROWS, block_v), T.float32)
         products = T.alloc_fragment((ROWS, block_v), T.float32)
         delta = T.alloc_fragment((ROWS,), T.float32)
+        row_sums = T.alloc_fragment((ROWS,), T.float32)
         large_shifts = T.alloc_fragment((ROWS,), T.float32)
         largest = T.alloc_fragment((1,), T.float32)
         sequence, head, block = find_tile((x, y, item), heads, row_plan, diagonal)
@@ -243,14 +244,15 @@ def flash_attn_backward(
         kept_row = workspace_start(sequence, overhang) + first_row
         load(out, queries, head, first_row, outputs)
         load(d_out, queries, head, first_row, products)
+        for i in T.Parallel(ROWS):  # Ahead of every store, so that all loads wait together.
+            row_sums[i] = value_of(sums, queries, head, first_row + i)
+            large_shifts[i] = value_of(maxima, queries, head, first_row + i)
         for i, j in T.Parallel(ROWS, block_v):
             products[i, j] *= outputs[i, j]
         T.reduce_sum(products, delta, dim=1)
         for i in T.Parallel(ROWS):
-            row = first_row + i
-            row_sum = value_of(sums, queries, head, row)
+            row, row_sum, shift = first_row + i, row_sums[i], large_shifts[i]
             log_sum = T.infinity(T.float32) if row_sum == 0 else T.log2(row_sum)
-            shift = value_of(maxima, queries, head, row)
             joins = fuses_shift and T.abs(in_base_two(shift, rules)) < SMALL_SHIFT
             large_shifts[i] = 0.0 if joins else shift
             joined = in_base_two(shift, rules) if joins else 0.0

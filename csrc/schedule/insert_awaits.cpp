@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <deque>
+#include <tuple>
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "layout/standard.h"
 #include "schedule/passes.h"
 
 namespace tlt {
@@ -10,7 +12,8 @@ namespace {
 
 struct InFlight {
   Gemm gemm;
-  Block releases{};  ///< What to do once it has finished.
+  bool joins_last = false;  ///< It may share the instructions of the gemm before it.
+  Block releases{};         ///< What to do once it has finished.
 };
 
 using Queue = std::deque<InFlight>;
@@ -40,9 +43,11 @@ class AwaitPlacer {
       while (finished > 0 && !must_wait(stmt, queue[finished - 1])) --finished;
       if (finished > 0) finish_arithmetic(result);
       retire(queue, finished, result);
-      if (const Gemm* gemm = asynchronous_gemm(stmt)) queue.push_back({*gemm});
+      if (const Gemm* gemm = asynchronous_gemm(stmt))
+        queue.push_back(
+            {*gemm, !queue.empty() && share_instructions({queue.back().gemm}, stmt, kernel_)});
       Queue left = place_inside(stmt);
-      if (asynchronous_gemm(stmt) != nullptr) join_gemms(result, *stmt.as<Gemm>());
+      if (asynchronous_gemm(stmt) != nullptr) join_gemms(result, stmt);
       result.push_back(std::move(stmt));
       if (!left.empty()) queue = std::move(left);
     }
@@ -52,6 +57,7 @@ class AwaitPlacer {
 
   void retire(Queue& queue, size_t count, Block& block) const {
     if (count == 0) return;
+    while (count < queue.size() && queue[count].joins_last) ++count;
     Await await{static_cast<int>(queue.size() - count)};
     Block releases;
     for (; count > 0; --count, queue.pop_front()) {
@@ -64,18 +70,21 @@ class AwaitPlacer {
       return std::ranges::any_of(
           queue, [&](const InFlight& flight) { return flight.gemm.c.buffer == name; });
     });
+    block.push_back(evaluate("end_overlap"));
     block.push_back({std::move(await)});
     append(block, std::move(releases));
   }
 
  private:
-  /// Two gemms on one accumulator are issued as one if the second's acquires come before the first.
-  static void join_gemms(Block& block, const Gemm& second) {
+  /// Two gemms on one accumulator, or two that share their instructions, are issued as one if the
+  /// second's acquires come before the first.
+  void join_gemms(Block& block, const Stmt& second) const {
     const auto first = std::find_if_not(block.rbegin(), block.rend(), [&](const Stmt& stmt) {
       return is_handoff(stmt, Handoff::Kind::Acquire);
     });
     const Gemm* gemm = first != block.rend() ? asynchronous_gemm(*first) : nullptr;
-    if (gemm == nullptr || gemm->c != second.c ||
+    if (gemm == nullptr ||
+        (gemm->c != second.as<Gemm>()->c && !share_instructions(*first, second, kernel_)) ||
         own_effects(*first).conflicts_with(effects_of(Block(first.base(), block.end()))))
       return;
     std::rotate(first.base() - 1, first.base(), block.end());
@@ -147,6 +156,24 @@ class AwaitPlacer {
 };
 
 }  // namespace
+
+bool share_instructions(const Stmt& first, const Stmt& second, const Kernel& kernel) {
+  const Gemm* left = asynchronous_gemm(first);
+  const Gemm* right = asynchronous_gemm(second);
+  if (left == nullptr || right == nullptr) return false;
+  const auto is_narrow = [&](const Gemm& gemm) {
+    const Buffer& tile = kernel.buffer(gemm.b.buffer);
+    const Run panel = panel_of(*tile.layout);
+    return panel.dimension != gemm.k_of_b() && panel.width == gemm.n() && gemm.b == tile.whole() &&
+           gemm.a.buffer != tile.name && gemm.plan->warps_n == 1 &&
+           gemm.m() == 16 * int64_t{gemm.plan->warps_m};
+  };
+  const auto form = [](const Gemm& gemm) {
+    return std::tuple(gemm.a, gemm.transpose_a, gemm.plan->a_behind, gemm.n(), gemm.clear);
+  };
+  return is_narrow(*left) && is_narrow(*right) && form(*left) == form(*right) &&
+         left->b.buffer != right->b.buffer && left->c.buffer != right->c.buffer;
+}
 
 bool only_accumulates(const For& loop, const Kernel& kernel) {
   return std::ranges::all_of(loop.body, [&](const Stmt& stmt) {

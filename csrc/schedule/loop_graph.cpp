@@ -46,6 +46,11 @@ class GraphBuilder {
     for (const std::string& buffer : written) order_uses(buffer);
     for (size_t task = 0; task < graph_.tasks.size(); ++task) {
       if (graph_.tasks[task].kind == Kind::Stream) order_stream(task);
+      for (size_t other = 0; graph_.tasks[task].is_asynchronous && other < effects_.size();
+           ++other) {
+        if (share_instructions(graph_.tasks[other].stmt, graph_.tasks[task].stmt, kernel_))
+          graph_.tasks[task].partners.push_back(other);
+      }
     }
     for (const auto& [task, operands] : put_off_) graph_.tasks[task].uses |= operands;
     choose_anchors();
@@ -78,8 +83,10 @@ class GraphBuilder {
     task.cost = cost_of(task.stmt, kernel_, context_.target);
     task.is_asynchronous = asynchronous_gemm(task.stmt) != nullptr;
     task.branches = task.stmt.as<If>() != nullptr || task.stmt.as<For>() != nullptr;
-    const auto* gemm = task.stmt.as<Gemm>();
-    task.reads_registers = gemm != nullptr && kernel_.space(gemm->a) == Space::Fragment;
+    if (const Gemm* gemm = asynchronous_gemm(task.stmt)) {  // Each takes 16 rows by 32 bytes of k.
+      task.instructions = static_cast<int>(gemm->m() / gemm->plan->warps_m / 16 * gemm->k() *
+                                           size_in_bytes(kernel_.dtype(gemm->a)) / 32);
+    }
     // A warp's step is longer than it would be alone, so it covers that much more of a latency.
     if (task.kind == Kind::Release || task.kind == Kind::Fetch || task.kind == Kind::Stream)
       task.cost.latency = context_.target.rates.latency * kLoadedLatency / graph_.groups;

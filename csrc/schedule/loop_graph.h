@@ -43,8 +43,9 @@ struct Task {
   int least_lag = 0;
   int most_lag = 0;
   bool is_asynchronous = false;
-  bool reads_registers = false;  ///< Of a gemm: an operand is a fragment.
-  bool is_cached = false;        ///< Of a fetch: an earlier one of the step loads the same.
+  std::vector<size_t> partners{};  ///< Gemms whose instructions it shares, if it follows them.
+  int instructions = 0;            ///< Of an asynchronous gemm, for each warp.
+  bool is_cached = false;          ///< Of a fetch: an earlier one of the step loads the same.
   bool branches = false;
   bool is_anchor = false;     ///< Large enough that the search moves it, and moves others past it.
   std::vector<Edge> waits{};  ///< For the tasks that finish in the background.

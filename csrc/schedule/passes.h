@@ -101,6 +101,10 @@ void insert_barriers(Kernel& kernel, Context& context);
 /// loop that does nothing but accumulate.
 void insert_awaits(Kernel& kernel, Context& context);
 
+/// Whether two asynchronous gemms, if they are neighbours, run as one of twice the width. They must
+/// have one left operand, and right operands that are each one panel of whole rows.
+bool share_instructions(const Stmt& first, const Stmt& second, const Kernel& kernel);
+
 /// Whether a loop holds nothing but asynchronous gemms that add, from rings of several slots.
 bool only_accumulates(const For& loop, const Kernel& kernel);
 

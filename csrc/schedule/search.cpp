@@ -109,6 +109,42 @@ std::vector<Schedule> moves_of(const LoopGraph& graph, const Schedule& schedule,
   return moves;
 }
 
+struct Priced {
+  Schedule schedule;
+  double cycles = 0;
+  double spills = 0;
+
+  [[nodiscard]] double total() const { return cycles + spills; }
+};
+
+Priced priced(const LoopGraph& graph, Schedule schedule) {
+  const auto late = static_cast<double>(std::ranges::count(schedule, 1, &Row::lag));
+  // Of two schedules that only rotate each other, the one with fewer late tasks is shorter.
+  const double loss =
+      late == 0 ? 0 : kLagLoss * (1 + 5 * late / static_cast<double>(schedule.size()));
+  const int registers = registers_of(graph, schedule);
+  const double cycles = play(graph, schedule) * (1 + loss + kRegisterLoss * registers);
+  const int excess = std::max(registers - graph.most_registers, 0);
+  return {std::move(schedule), cycles, kSpillCycles * excess};
+}
+
+}  // namespace
+
+Schedule program_order(const LoopGraph& graph) {
+  Schedule schedule;
+  Schedule streamed;
+  for (size_t number = 0; number < graph.tasks.size(); ++number) {
+    const Task& task = graph.tasks[number];
+    if (task.kind != Kind::Stream && task.kind != Kind::Meet) {
+      schedule.insert(schedule.end(), streamed.begin(), streamed.end());
+      streamed.clear();
+    }
+    (task.kind == Kind::Stream ? streamed : schedule)
+        .push_back({number, std::min(task.most_lag, 0)});
+  }
+  return schedule;
+}
+
 /// Where the search starts. Loads hide each other's latency only together, which no single move
 /// would show.
 Schedule with_early_fetches(const LoopGraph& graph) {
@@ -131,42 +167,6 @@ Schedule with_early_fetches(const LoopGraph& graph) {
       }
     }
     schedule = schedule_at(graph, times).value_or(schedule);
-  }
-  return schedule;
-}
-
-struct Priced {
-  Schedule schedule;
-  double cycles = 0;
-  double spills = 0;
-
-  [[nodiscard]] double total() const { return cycles + spills; }
-};
-
-Priced priced(const LoopGraph& graph, Schedule schedule) {
-  const auto late = static_cast<double>(std::ranges::count(schedule, 1, &Row::lag));
-  // Of two schedules that only rotate each other, the one with fewer late tasks is shorter.
-  const double loss =
-      late == 0 ? 0 : kLagLoss * (1 + 10 * late / static_cast<double>(schedule.size()));
-  const int registers = registers_of(graph, schedule);
-  const double cycles = play(graph, schedule) * (1 + loss + kRegisterLoss * registers);
-  const int excess = std::max(registers - graph.most_registers, 0);
-  return {std::move(schedule), cycles, kSpillCycles * excess};
-}
-
-}  // namespace
-
-Schedule program_order(const LoopGraph& graph) {
-  Schedule schedule;
-  Schedule streamed;
-  for (size_t number = 0; number < graph.tasks.size(); ++number) {
-    const Task& task = graph.tasks[number];
-    if (task.kind != Kind::Stream && task.kind != Kind::Meet) {
-      schedule.insert(schedule.end(), streamed.begin(), streamed.end());
-      streamed.clear();
-    }
-    (task.kind == Kind::Stream ? streamed : schedule)
-        .push_back({number, std::min(task.most_lag, 0)});
   }
   return schedule;
 }

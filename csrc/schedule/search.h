@@ -11,6 +11,7 @@ namespace tlt {
 
 /// As the author wrote it, but for the streamed copies, whose slots fix their places.
 Schedule program_order(const LoopGraph& graph);
+Schedule with_early_fetches(const LoopGraph& graph);
 
 struct Found {
   Schedule best;

@@ -10,7 +10,7 @@ namespace {
 
 using Kind = Task::Kind;
 
-constexpr int kSteps = 3;    // The last is measured.
+constexpr int kSteps = 4;  // The last two are measured, since a ring of two slots stalls in turns.
 constexpr int kMargin = 10;  // Of steps on either side, for lags and for rings' depths.
 
 class Player {
@@ -22,9 +22,10 @@ class Player {
         done_(graph.tasks.size() * (kSteps + 2 * kMargin)) {}
 
   double play(const Schedule& schedule) {
+    double before_last = 0;
     double last_gemm = 0;  // The end of the previous step's.
     for (step_ = 0; step_ < kSteps; ++step_) {
-      begin_ = clock_;
+      before_last = std::exchange(begin_, clock_);
       if (spans_ != nullptr) spans_->clear();
       for (const Row& row : schedule) run(row);
       if (graph_.only_accumulates) {
@@ -35,7 +36,7 @@ class Player {
       clock_ =
           std::max({clock_, pending_, matrix_.until + (awaited_ > 0 ? rates_.matrix_latency : 0)});
     }
-    return clock_ - begin_;
+    return (clock_ - before_last) / 2;
   }
 
  private:
@@ -80,6 +81,7 @@ class Player {
     }
 
     task.kind == Kind::Multiply ? multiply(task) : occupy(task);
+    if (task.kind != Kind::Acquire) previous_ = span_;
     done(row.task, 0) = span_.end + task.cost.latency;
     if ((task.loads | task.stores) != 0) accessed_ = std::max(accessed_, done(row.task, 0));
     if (spans_ != nullptr) {
@@ -118,11 +120,22 @@ class Player {
     matrix_ = {span_.end, &task};
     // A gemm that needs all of shared memory's bandwidth halves the threads' share of it.
     if (cycles[kShared] >= cycles[kMatrix]) starved_ = {(span_.start + span_.end) / 2, &task};
-    // The warp is held until the last instruction has read its registers.
-    if (!task.reads_registers) return;
-    issuing_ = {span_.end - (task.is_asynchronous ? rates_.matrix_tail : 0), &task};
     holds_all_ = task.is_asynchronous;
-    if (!holds_all_) clock_ = span_.start;
+    if (task.is_asynchronous) return enqueue(task);
+    issuing_ = {span_.end, &task};
+    clock_ = span_.start;
+  }
+
+  /// The warp is held until its last instruction fits in the queue.
+  void enqueue(const Task& gemm) {
+    const bool joins = !queued_.empty() && std::ranges::count(gemm.partners, previous_.task) > 0;
+    if (joins) queued_.resize(queued_.size() - std::min<size_t>(gemm.instructions, queued_.size()));
+    for (int i = 1; i <= gemm.instructions; ++i) {
+      queued_.push_back(
+          std::lerp((joins ? previous_ : span_).start, span_.end, 1.0 * i / gemm.instructions));
+    }
+    const auto room = static_cast<size_t>(rates_.matrix_queue);
+    if (queued_.size() > room) issuing_ = {queued_[queued_.size() - 1 - room], &gemm};
   }
 
   void occupy(const Task& task) {
@@ -146,6 +159,7 @@ class Player {
   std::vector<double> done_;  ///< When each task's result is there, for each step.
   int step_ = 0;
   Span span_;
+  Span previous_;
   double begin_ = 0;     ///< Of the step.
   double clock_ = 0;     ///< When the warp can issue again.
   double pending_ = 0;   ///< When the special unit has caught up.
@@ -154,7 +168,8 @@ class Player {
   double accessed_ = 0;  ///< The end of the accesses that a barrier must wait for.
   Busy matrix_;
   Busy issuing_;
-  bool holds_all_ = false;  ///< Whether `issuing_` also holds up memory instructions.
+  std::vector<double> queued_;  ///< When each asynchronous instruction ends.
+  bool holds_all_ = false;      ///< Whether `issuing_` also holds up memory instructions.
   bool has_computed_ = false;
   Busy starved_;
   Bits loaded_ = 0;  ///< Since the last barrier.

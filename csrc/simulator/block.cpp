@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "simulator/async_copies.h"
+#include "simulator/barrier.h"
 #include "simulator/elements.h"
 #include "simulator/matrix.h"
 #include "simulator/mbarriers.h"
@@ -19,6 +20,7 @@ namespace {
 
 using Lanes = std::span<const Thread>;
 constexpr int kMaxLanes = 64;
+constexpr int kBarriers = 16;
 
 void store_or_add(std::byte* to, const std::byte* from, uint32_t bytes,
                   std::optional<Element> added) {
@@ -32,17 +34,6 @@ void store_or_add(std::byte* to, const std::byte* from, uint32_t bytes,
     add_atomically(*added, to + byte, &addend);
   }
 }
-
-/// A barrier among `threads` consecutive threads.
-struct Barrier final : Obstacle {
-  int threads = 0;
-  int arrived = 0;
-  std::vector<Thread*> waiting;
-
-  [[nodiscard]] std::string state() const override {
-    return cat("which only ", arrived, " of ", threads, " threads reached");
-  }
-};
 
 /// What each block has to itself.
 struct Block {
@@ -59,8 +50,7 @@ struct Block {
 
   std::span<Thread> threads;
   SharedMemory& shared;
-  Barrier whole_barrier;
-  Barrier partial_barrier;
+  std::array<Barrier, kBarriers> barriers;  ///< The first is the whole block's.
   AsyncCopies copies;
   AsyncCopies tma_stores;
   Mbarriers mbarriers;
@@ -89,6 +79,7 @@ class Cluster final : public Services {
     for (const Block& each : blocks_) {
       each.copies.finish("cp.async",
                          "has arrived; a copy_async_commit or a copy_async_wait is missing");
+      for (const Barrier& barrier : each.barriers) barrier.finish();
       each.mbarriers.finish();
       each.tma_stores.finish(
           "TMA store", "has read its shared memory; a tma_commit or a tma_wait_read is missing");
@@ -109,17 +100,15 @@ class Cluster final : public Services {
   int block_index() override { return first_block_ + rank(); }
   int block_count() override { return launch_.blocks; }
 
-  void sync_block() override { meet(block().whole_barrier, block().threads); }
+  void sync_block() override { meet(block().barriers[0], launch_.threads, true); }
 
-  void sync_cluster() override { meet(cluster_barrier_, scheduler_.threads()); }
+  void sync_cluster() override { meet(cluster_barrier_, launch_.threads * launch_.cluster, true); }
 
-  void sync_threads(int threads) override {
-    const Thread& thread = scheduler_.current();
-    require(threads % launch_.lanes == 0 && threads <= launch_.threads &&
-                thread.index % launch_.threads < threads,
-            "a barrier among the first ", threads, " of ", launch_.threads,
-            " threads needs whole warps, and only those");
-    meet(block().partial_barrier, block().threads.first(threads));
+  void meet_at(int barrier, int threads, bool waits) override {
+    require(barrier > 0 && barrier < kBarriers, "there is no barrier ", barrier);
+    require(threads % launch_.lanes == 0 && threads <= launch_.threads, "a barrier among ", threads,
+            " of ", launch_.threads, " threads needs whole warps");
+    meet(block().barriers.at(barrier), threads, waits);
   }
 
   void sync_warp() override {
@@ -406,23 +395,9 @@ class Cluster final : public Services {
     ordering_.synchronize(threads.front().index, static_cast<int>(threads.size()));
   }
 
-  /// The last lane of each warp waits at the barrier, and holds the others back meanwhile.
-  void meet(Barrier& barrier, Lanes members) {
-    const auto threads = static_cast<int>(members.size());
-    with_warp(nullptr, [&](Lanes lanes) {
-      require(barrier.waiting.empty() || barrier.threads == threads, "this barrier is among ",
-              threads, " threads, while others wait in one among ", barrier.threads);
-      barrier.threads = threads;
-      barrier.arrived += static_cast<int>(lanes.size());
-      if (barrier.arrived < threads) {
-        barrier.waiting.push_back(&scheduler_.current());
-        scheduler_.wait_for(barrier);
-      } else {
-        barrier.arrived = 0;
-        synchronize(members);
-        scheduler_.wake(barrier.waiting);
-      }
-    });
+  void meet(Barrier& barrier, int threads, bool waits) {
+    with_warp(nullptr,
+              [&](Lanes lanes) { barrier.arrive(lanes, threads, waits, scheduler_, ordering_); });
   }
 
   void load(const Thread& thread, void* to, uint32_t address, int bytes) {

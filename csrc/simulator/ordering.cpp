@@ -73,16 +73,23 @@ void Ordering::learn(int first, int count, Stamp stamp) {
   for (int thread = first; thread < first + count; ++thread) acquire(thread, shared);
 }
 
-void Ordering::synchronize(int first, int count) {
-  const auto members = std::span(threads_).subspan(first, count);
-  const auto all = std::make_shared<Clock>();
+void Ordering::release(int first, int count, Clock& clock) {
   const Clock* included = nullptr;
-  for (State& state : members) {
-    if (state.clock.get() != included) all->include(*state.clock);
+  for (State& state : std::span(threads_).subspan(first, count)) {
+    if (state.clock.get() != included) clock.include(*state.clock);
     included = state.clock.get();
-    release_own(state, *all);
+    release_own(state, clock);
   }
-  for (State& state : members) state.clock = all;
+}
+
+void Ordering::replace(int first, int count, const SharedClock& clock) {
+  for (State& state : std::span(threads_).subspan(first, count)) state.clock = clock;
+}
+
+void Ordering::synchronize(int first, int count) {
+  const auto all = std::make_shared<Clock>();
+  release(first, count, *all);
+  replace(first, count, all);
 }
 
 void Ordering::fence_async(int thread) {

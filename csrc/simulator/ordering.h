@@ -80,6 +80,10 @@ class Ordering {
 
   /// Adds the thread's past to `clock`.
   void release(int thread, Clock& clock);
+  /// The same for each of these threads.
+  void release(int first, int count, Clock& clock);
+  /// Gives these threads a past that includes their own.
+  void replace(int first, int count, const SharedClock& clock);
   /// Adds `clock` to the thread's past.
   void acquire(int thread, const SharedClock& clock);
   /// Adds `stamp` to the past of each of these threads.

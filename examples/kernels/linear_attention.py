@@ -12,7 +12,9 @@ import tilelang_torch.language as T
 
 
 @tlt.jit
-def linear_attention(q: Any, k: Any, v: Any, chunk: int = 64, block_v: int = 64) -> Any:
+def linear_attention(
+    q: Any, k: Any, v: Any, chunk: int = 64, block_v: int = 64, stages: int = 2
+) -> Any:
     """Returns the output, and the state after the last token."""
     heads, length = T.dynamic("heads, length")
     key_size, value_size = T.const("key_size, value_size")
@@ -33,7 +35,7 @@ def linear_attention(q: Any, k: Any, v: Any, chunk: int = 64, block_v: int = 64)
         total = T.alloc_fragment((chunk, block_v), T.float32)
 
         T.clear(state)
-        for step in T.Pipelined(T.ceildiv(length, chunk), num_stages=2):
+        for step in T.Pipelined(T.ceildiv(length, chunk), num_stages=stages):
             T.copy(q[head, step * chunk, 0], q_tile)
             T.copy(k[head, step * chunk, 0], k_tile)
             T.copy(v[head, step * chunk, part * block_v], v_tile)

@@ -84,9 +84,11 @@ TEST(the_second_gemm_runs_a_step_late_and_waits_are_derived) {
       gemm q, k -> s transpose_b clear using mma_m16n8k16 warps [8, 1] asynchronous
       acquire v
       gemm p, v -> o using mma_m16n8k16 warps [8, 1] asynchronous
+      call $end_overlap()
       await 1 [s]
       release k
       reduce max s -> top along 1
+      call $end_overlap()
       await 0 [p, o]
       release v
       parallel)"));

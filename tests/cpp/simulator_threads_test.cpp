@@ -51,11 +51,11 @@ TEST(threads_that_part_ways_are_reported) {
       shuffle_xor(1, variant == 3 ? 32 : 1);
       if (variant == 4 && warp_index() == 7) return;
       sync_block();
-      if (variant == 5 || warp_index() < 4) sync_threads<128>();
+      if (warp_index() < 4) sync_threads<128>(variant == 5 ? 16 : 1);
       if (variant != 6 || warp_index() != 2) wgmma_fence();
       if (variant != 7 || warp_index() != 2) wgmma_commit();
       shuffle_xor(1, 8 / (variant - 8) & 1);
-      if (variant == 9) sync_threads<256>();
+      if (variant == 9) sync_threads<256>(1);
     })");
   CHECK_THROWS(kernel.run(1), "divergent warp: thread 3 is in sync_warp");
   CHECK_THROWS(kernel.run(2), "thread 3: exited");
@@ -63,12 +63,30 @@ TEST(threads_that_part_ways_are_reported) {
   CHECK_THROWS(kernel.run(3), "the warp has no lane 32");
   CHECK_THROWS(kernel.run(4), "deadlock:\n  threads 0-223: in sync_block");
   CHECK_THROWS(kernel.run(4), "only 224 of 256 threads reached\n  threads 224-255: exited");
-  CHECK_THROWS(kernel.run(5), "a barrier among the first 128 of 256");
+  CHECK_THROWS(kernel.run(5), "there is no barrier 16");
   CHECK_THROWS(kernel.run(6), "divergent warpgroup");
   CHECK_THROWS(kernel.run(7), "warp 2 left out the wgmma_commit");
   CHECK_THROWS(kernel.run(8), "the integer divisor is zero");
   CHECK_THROWS(kernel.run(9), "while others wait in one among");
   kernel.run(0);  // A fault leaves nothing behind.
+}
+
+TEST(a_warp_that_only_arrives_gives_its_past_and_learns_none) {
+  SimulatedKernel kernel("sm_90a", 64, 16, R"(
+    KERNEL(64) tilelang_kernel(i32 variant) {
+      const Shared<f32> cell{0};
+      f32 value = 1;
+      const i32 writer = variant == 1 ? 1 : 0;
+      if (warp_index() == writer && lane_index() == 0) store_shared<1>(cell, &value);
+      if (warp_index() == 0) arrive_threads<64>(2);
+      if (warp_index() == 0 && variant == 2) arrive_threads<64>(2);
+      if (warp_index() == 1 && variant != 3) sync_threads<64>(2);
+      if (warp_index() != writer && variant != 3) load_shared<1>(&value, cell);
+    })");
+  kernel.run(0);
+  CHECK_THROWS(kernel.run(1), "shared");
+  CHECK_THROWS(kernel.run(2), "comes to this barrier again");
+  CHECK_THROWS(kernel.run(3), "the block ends at a barrier which only 32 of 64");
 }
 
 TEST(registers_come_from_the_pool) {

@@ -1,17 +1,17 @@
 #include <utility>
 
+#include "backends/cuda/barriers.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/passes.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
+#include "backends/cuda/wide_gemms.h"
 #include "lowering/lower.h"
 
 namespace tlt {
 namespace {
-
-constexpr int kWarpgroupThreads = 128;
 
 struct RegisterSplit {
   int64_t producer = 0;
@@ -36,19 +36,23 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 
-Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
+Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, const Names& served) {
   const Slots slots(threads);
   slots.count_writes(kernel.body);
   bool stores_in_flight = false;
   Block block = lower_block(kernel.body, threads, [&](const Stmt& stmt) -> std::optional<Block> {
     if (auto lowered = slots.lower(stmt)) return lowered;
+    if (auto lowered = lower_turn(stmt, threads)) return lowered;
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
-    if (const Gemm* gemm = asynchronous_gemm(stmt)) {
-      Block lowered = lower_wgmma(*gemm, threads);
-      if (gemm->plan->a_behind) rings.step_back(lowered, gemm->a.buffer);
-      if (gemm->plan->b_behind && gemm->a.buffer != gemm->b.buffer)
-        rings.step_back(lowered, gemm->b.buffer);
+    if (const auto gemms = WideGemms::issued_by(stmt); !gemms.empty()) {
+      Block lowered = lower_wgmma(gemms, threads);
+      Names behind;
+      for (const Gemm* gemm : gemms) {
+        if (gemm->plan->a_behind) behind.insert(gemm->a.buffer);
+        if (gemm->plan->b_behind) behind.insert(gemm->b.buffer);
+      }
+      for (const std::string& tile : behind) rings.step_back(lowered, tile);
       return lowered;
     }
     const auto* copy = stmt.as<Copy>();
@@ -56,8 +60,8 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
     if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);
     if (copy->staging.empty())
       return threads.target.warpgroup_gemm ? lower_matrix_store(*copy, threads) : std::nullopt;
-    stores_in_flight = true;
-    return lower_staged_store(*copy, threads);
+    stores_in_flight |= !served.contains(copy->staging);
+    return lower_staged_store(*copy, served.contains(copy->staging), threads);
   });
   rings.select_slots(block);
   slots.select(block);
@@ -68,7 +72,7 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings) {
 }
 
 Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& rings,
-                    Block consumers) {
+                    const Names& served, Block consumers) {
   Block producer =
       lower_block(kernel.producer, threads, [&](const Stmt& stmt) -> std::optional<Block> {
         if (const auto* copy = stmt.as<Copy>()) return rings.fill(*copy);
@@ -79,6 +83,10 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
   // the same variable without that range.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
   producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
+  if (!served.empty()) {
+    const Expr serves = both(less(0, beyond), at_most(beyond, threads.warps / 4));
+    append(producer, when(serves, lower_server(served, beyond - 1, threads)));
+  }
   if (const auto split = split_registers(kernel, context)) {
     producer.insert(producer.begin(), evaluate("shrink_registers", {}, {split->producer}));
     consumers.insert(consumers.begin(), evaluate("grow_registers", {}, {split->consumer}));
@@ -96,16 +104,20 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
 void lower_roles(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
   const bool has_producer = !kernel.producer.empty();
-  if (has_producer) threads.barrier = {evaluate("sync_threads", {}, {kernel.thread_count()})};
+  if (has_producer)
+    threads.barrier = {evaluate("sync_threads", {kConsumersBarrier}, {kernel.thread_count()})};
 
   Rings rings(threads);
-  Block body = lower_consumers(kernel, threads, rings);
+  const WideGemms wide(kernel);
+  const Names served = served_buffers(kernel);
+  Block body = lower_consumers(kernel, threads, rings, served);
   if (has_producer) {
-    body = with_producer(kernel, context, threads, rings, std::move(body));
+    body = with_producer(kernel, context, threads, rings, served, std::move(body));
   } else {
     body.insert(body.begin(), evaluate("follow_previous_kernel"));
   }
   kernel.body = joined({{{threads.lane}, {threads.warp}}, body});
+  wide.join_accumulators(kernel.body);
   flatten_buffers(kernel);
 }
 

@@ -1,7 +1,9 @@
 // NVIDIA's own passes, in the order in which they run.
 #pragma once
 
-#include "passes/context.h"
+#include <optional>
+
+#include "lowering/threads.h"
 
 namespace tlt {
 
@@ -53,6 +55,25 @@ Expr rank_in_cluster(int size);
 /// loads from a ring, before it lets others go on.
 void insert_fences(Kernel& kernel, Context& context);
 
+/// A barrier in every step would keep two warpgroups in step: both would multiply, and then both
+/// would leave the matrix cores idle. So the barrier is split. The second group, the follower,
+/// starts the gemms around it only when the leader has queued its own:
+///
+///                             follower: arrive at A, wait at B
+///     gemm p, v -> o          gemm p, v -> o
+///     barrier             =>  leader: wait at A
+///     gemm tile, k -> d       gemm tile, k -> d
+///                             leader: arrive at B
+///
+/// Requires: `insert_fences`.
+/// Ensures: a pipelined loop of two warpgroups is staggered if it has one barrier, which stands
+/// between a copy and asynchronous gemms. One further from its copy holds no warp up. Whatever the
+/// barrier ordered stays ordered.
+void stagger_groups(Kernel& kernel, Context& context);
+
+/// The thread-level form of one of those three steps, or nothing for another statement.
+std::optional<Block> lower_turn(const Stmt& stmt, const Threads& threads);
+
 /// Works around ptxas 12.8 to 13.0, which can free a wgmma's register operand although the loop's
 /// next step multiplies it again: attention's weights then overwrite its queries. ptxas does keep a
 /// value that an ordinary instruction reads later, so such an operand gets a read that never runs:
@@ -77,6 +98,7 @@ void keep_operands(Kernel& kernel, Context& context);
 ///                                             else { call $grow_registers<240>()  A }
 ///                                           }
 ///
+/// Its other warps start the consumers' TMA stores, where those are in a loop (tma_stores.h).
 /// Requires: `insert_awaits`.
 void lower_roles(Kernel& kernel, Context& context);
 

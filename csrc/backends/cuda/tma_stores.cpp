@@ -6,6 +6,7 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "analysis/steps.h"
+#include "backends/cuda/barriers.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/tensor_maps.h"
 #include "layout/standard.h"
@@ -117,7 +118,6 @@ class StagedStore {
         lane_(threads.lane.variable()) {}
 
   Block by_tma() {
-    const TensorView view(threads_.kernel, copy_.target, staging_, kRows);
     const Expr leads = equal(lane_, 0);
     // If every panel has a slot, all are written behind one fence. Otherwise they take turns.
     const int64_t together = panels_ <= slots_ ? panels_ : 1;
@@ -136,15 +136,30 @@ class StagedStore {
       append(block, each_panel([&](const Expr& panel) { return write(panel); }));
       append(block, {evaluate("fence_async"), evaluate("sync_warp")});
 
-      Block issue = each_panel([&](const Expr& panel) -> Block {
-        Exprs arguments = view.coordinates(corner(panel));
-        arguments.insert(arguments.begin(), {view.map(), address(staging_.name, slot(panel))});
-        return {evaluate(copy_.atomic ? "tma_add" : "tma_store", arguments),
-                evaluate("tma_commit")};
-      });
+      Block issue = each_panel(
+          [&](const Expr& panel) -> Block { return {start(panel), evaluate("tma_commit")}; });
       append(block, when(leads, std::move(issue)));
       return block;
     });
+  }
+
+  Block for_server() {
+    const Expr group = threads_.warp.variable() / 4;
+    return joined({{meet("sync_threads", kEmptyBarriers + group)},
+                   threads_.unrolled("panel", panels_, [&](const Expr& i) { return write(i); }),
+                   {evaluate("fence_async"), meet("arrive_threads", kFullBarriers + group)}});
+  }
+
+  Block by_server(const Expr& group) {
+    For warps{threads_.kernel.fresh_name("served"), 0, 4};
+    warps.body = substitute(
+        threads_.unrolled("panel", panels_, [&](const Expr& i) { return Block{start(i)}; }),
+        {{threads_.warp.name, group * 4 + warps.variable()}});
+    const Block stores{{warps}, evaluate("tma_commit"), evaluate("tma_wait_read", {}, {0})};
+    return joined({{meet("arrive_threads", kEmptyBarriers + group),
+                    meet("sync_threads", kFullBarriers + group)},
+                   when(equal(lane_, 0), stores),
+                   {evaluate("sync_warp")}});
   }
 
   /// Coalesced stores without TMA. `is_rare` keeps the loop rolled, which saves registers.
@@ -178,6 +193,17 @@ class StagedStore {
   }
 
  private:
+  static Stmt meet(const char* how, const Expr& barrier) {
+    return evaluate(how, {barrier}, {kWarpgroupThreads + 32});
+  }
+
+  Stmt start(const Expr& panel) {
+    const TensorView view(threads_.kernel, copy_.target, staging_, kRows);
+    Exprs arguments = view.coordinates(corner(panel));
+    arguments.insert(arguments.begin(), {view.map(), address(staging_.name, slot(panel))});
+    return evaluate(copy_.atomic ? "tma_add" : "tma_store", arguments);
+  }
+
   /// The offset of a panel's slot. Each copy's last panel takes the last slot, so the next copy
   /// knows which one may still be in use.
   [[nodiscard]] Expr slot(const Expr& panel) const {
@@ -239,14 +265,67 @@ class StagedStore {
   Expr lane_;
 };
 
+/// Sorts staging buffers by whether a server should start their stores, and whether it can.
+struct ServerSurvey {
+  const Kernel& kernel;
+  Names unstable = unstable_variables(kernel);
+  Names wanted{};
+  Names refused{};
+
+  void survey(const Block& block, bool is_hot, bool is_predictable) {
+    for (const Stmt& stmt : block) {
+      const bool is_stable = is_predictable && has_stable_operands(stmt, kernel, unstable);
+      const auto* loop = stmt.as<For>();
+      for (const Block* inner : blocks_of(stmt))
+        survey(*inner, is_hot || (loop != nullptr && loop->kind == For::Kind::Pipelined),
+               is_stable);
+      const auto* copy = stmt.as<Copy>();
+      if (copy == nullptr || copy->staging.empty() || kernel.space(copy->target) != Space::Global)
+        continue;
+      if (is_hot) wanted.insert(copy->staging);
+      const int64_t values = kernel.buffer(copy->source.buffer).layout->size(Axis::Register);
+      const bool fits = kernel.buffer(copy->staging).elements() >= values * kernel.thread_count();
+      if (!is_stable || !fits || !tma_objection(*copy, kernel).empty() ||
+          !is_before_ends(copy->target).is(1))
+        refused.insert(copy->staging);
+    }
+  }
+};
+
 }  // namespace
 
 void stage_stores(Kernel& kernel, Context& context) {
   StoreStager(kernel, context).stage(kernel.body);
 }
 
-Block lower_staged_store(const Copy& copy, Threads& threads) {
+Names served_buffers(const Kernel& kernel) {
+  if (kernel.producer.empty() || kernel.thread_count() > kMostServedGroups * kWarpgroupThreads)
+    return {};
+  ServerSurvey buffers{kernel};
+  buffers.survey(kernel.body, false, true);
+  for (const std::string& name : buffers.refused) buffers.wanted.erase(name);
+  return buffers.wanted;
+}
+
+Block lower_server(const Names& served, const Expr& group, Threads& threads) {
+  const Names unstable = unstable_variables(threads.kernel);
+  Block block = threads.kernel.body;
+  rewrite(block, [&](Stmt stmt) -> Block {
+    const auto* copy = stmt.as<Copy>();
+    const bool steers = stmt.as<Let>() || stmt.as<If>() || stmt.as<For>();
+    const bool kept = copy != nullptr ? served.contains(copy->staging) : steers;
+    return kept && has_stable_operands(stmt, threads.kernel, unstable) ? Block{stmt} : Block{};
+  });
+  return lower_block(block, threads, [&](const Stmt& stmt) -> std::optional<Block> {
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr) return std::nullopt;
+    return StagedStore(*copy, threads).by_server(group);
+  });
+}
+
+Block lower_staged_store(const Copy& copy, bool is_served, Threads& threads) {
   StagedStore store(copy, threads);
+  if (is_served) return store.for_server();
   if (!tma_objection(copy, threads.kernel).empty())
     return copy.atomic ? lower_copy({copy.source, copy.target, true}, threads) : store.by_lanes();
   const Expr is_whole = is_before_ends(copy.target);

@@ -6,6 +6,14 @@
 // part of the buffer, and its first lane starts a TMA store. That needs no block barrier, writes
 // whole cache lines, and finishes in the background. Where TMA cannot write the tensor, the lanes
 // read the panel back and store it coalesced.
+//
+// Starting a store holds a warp up. Where that would happen in every step of a loop, an idle warp
+// of the producer's warpgroup serves each group of consumers. It follows their control flow:
+//
+//     consumers                          their server
+//     wait at Empty                      arrive at Empty
+//     write the buffer                   wait at Full
+//     arrive at Full                     start the stores, and wait until TMA has read the buffer
 #pragma once
 
 #include "lowering/threads.h"
@@ -17,6 +25,12 @@ namespace tlt {
 /// buffer, while shared memory lasts.
 void stage_stores(Kernel& kernel, Context& context);
 
-Block lower_staged_store(const Copy& copy, Threads& threads);
+/// The staging buffers whose stores a server starts. Requires: `split_roles`.
+Names served_buffers(const Kernel& kernel);
+
+Block lower_staged_store(const Copy& copy, bool is_served, Threads& threads);
+
+/// What the server of warpgroup `group` does, at the thread level.
+Block lower_server(const Names& served, const Expr& group, Threads& threads);
 
 }  // namespace tlt

@@ -14,8 +14,9 @@ constexpr int64_t kDepthBytes = 32;  ///< Its k.
 class SharedOperand {
  public:
   /// This warpgroup's part starts at `first` along m or n.
+  /// A tile of one panel may have its second in `next`.
   SharedOperand(const Buffer& tile, int k_dimension, const Expr& first, Threads& threads,
-                Block& block)
+                Block& block, const Gemm* next = nullptr)
       : layout_(*tile.layout),
         k_dimension_(k_dimension),
         element_(size_in_bytes(tile.dtype())),
@@ -24,9 +25,14 @@ class SharedOperand {
     // The descriptor's leading byte offset is the distance between panels. Only a transposed
     // operand has an instruction that spans several.
     const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
-    const Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
-                  call("matrix_descriptor", {address(tile.name, offset_of(first, 0))},
-                       {panel_bytes, leading, 8 * panel_bytes}, DType::UInt64)};
+    const Expr start = address(tile.name, offset_of(first, 0));
+    Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
+            call("matrix_descriptor", {start},
+                 {panel_bytes, next != nullptr ? 0 : leading, 8 * panel_bytes}, DType::UInt64)};
+    if (next != nullptr) {
+      let.value =
+          let.value + call("leading_bytes", {start, address(next->b.buffer, 0)}, {}, DType::UInt64);
+    }
     block.push_back({let});
     descriptor_ = let.variable();
   }
@@ -105,12 +111,12 @@ std::string define_keeper(int64_t elements) {
 
 }  // namespace
 
-Block lower_wgmma(const Gemm& gemm, Threads& threads) {
+Block lower_wgmma(const std::vector<const Gemm*>& gemms, Threads& threads) {
+  const Gemm& gemm = *gemms.front();
   const Kernel& kernel = threads.kernel;
   const Buffer& a = kernel.buffer(gemm.a.buffer);
-  const Buffer& c = kernel.buffer(gemm.c.buffer);
   const int64_t groups_m = gemm.plan->warps_m / 4;
-  const int64_t columns = gemm.n() / gemm.plan->warps_n;
+  const int64_t columns = std::ssize(gemms) * gemm.n() / gemm.plan->warps_n;
   const int64_t depth = kDepthBytes / size_in_bytes(a.dtype());
   const int64_t k_tiles = gemm.k() / depth;
   const Expr group = threads.warp.variable() / 4;
@@ -120,9 +126,10 @@ Block lower_wgmma(const Gemm& gemm, Threads& threads) {
   if (a.space == Space::Shared)
     shared_a.emplace(a, gemm.k_of_a(), group % groups_m * kRows, threads, block);
   const SharedOperand b(kernel.buffer(gemm.b.buffer), gemm.k_of_b(), group / groups_m * columns,
-                        threads, block);
+                        threads, block, gemms.size() > 1 ? gemms.back() : nullptr);
   if (!shared_a) block.push_back(pin(a));
-  append(block, {pin(c), evaluate("wgmma_fence")});
+  for (const Gemm* each : gemms) block.push_back(pin(kernel.buffer(each->c.buffer)));
+  block.push_back(evaluate("wgmma_fence"));
 
   const std::string name = cat(shared_a ? "wgmma_ss_" : "wgmma_rs_", source_name(a.dtype()));
   std::vector<int64_t> statics{columns, b.transposed()};
@@ -133,9 +140,13 @@ Block lower_wgmma(const Gemm& gemm, Threads& threads) {
       const Expr left = shared_a ? shared_a->descriptor(m * (kRows * groups_m), k * depth)
                                  : address(a.name, (m * k_tiles + k) * 8);
       const Expr accumulate = gemm.clear ? less(0, k) : boolean(true);
-      return {evaluate(
-          name, {address(c.name, m * (columns / 2)), left, b.descriptor(0, k * depth), accumulate},
+      Block step{evaluate(
+          name,
+          {address(gemm.c.buffer, m * (columns / 2)), left, b.descriptor(0, k * depth), accumulate},
           statics)};
+      // Awaits count gemms, so a pair is committed in two parts.
+      if (gemms.size() > 1) append(step, when(equal(k, 0), {evaluate("wgmma_commit")}));
+      return step;
     });
   }));
   block.push_back(evaluate("wgmma_commit"));

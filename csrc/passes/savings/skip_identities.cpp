@@ -46,10 +46,13 @@ Expr factored(const Expr& expr) {
   return shares ? (left.operand(0) - right.operand(0)) * left.operand(1) : expr;
 }
 
-Block guarded(Stmt stmt, Names& factors, Kernel& kernel, Context& context) {
+/// A fragment, and the value at which it changes nothing. The fragment is null if there is none.
+using Identity = std::pair<const Buffer*, int>;
+
+Identity identity_of(const Stmt& stmt, const Kernel& kernel, Context& context) {
   const Store* store = store_of(stmt);
   const Buffer* factor = store != nullptr ? factor_of(*store, kernel) : nullptr;
-  if (factor == nullptr) return {std::move(stmt)};
+  if (factor == nullptr) return {};
   const int neutral = store->value->op == Op::Multiply ? 1 : 0;
   const int64_t elements = kernel.buffer(store->buffer).layout->size(Axis::Register);
   if (factor->space != Space::Fragment ||
@@ -59,14 +62,32 @@ Block guarded(Stmt stmt, Names& factors, Kernel& kernel, Context& context) {
                    factor->space == Space::Fragment ? "the test would cost as much"
                                                     : "it is not a fragment");
     }
-    return {std::move(stmt)};
+    return {};
   }
-  factors.insert(factor->name);
   context.note(stmt.location, "skipped while `", factor->name, "` is ", neutral);
-  const auto differs = [&](const Exprs& at) {
-    return apply(Op::NotEqual, {load(factor->name, factor->dtype(), at), neutral});
-  };
-  return if_any_in_warp(*factor, differs, {std::move(stmt)}, kernel);
+  return Identity{factor, neutral};
+}
+
+/// Neighbours with one factor share a test.
+void guard(Block& block, Names& factors, Kernel& kernel, Context& context) {
+  Block result;
+  Identity previous;
+  for (Stmt& stmt : block) {
+    const Identity identity = identity_of(stmt, kernel, context);
+    for (Block* inner : blocks_of(stmt)) guard(*inner, factors, kernel, context);
+    if (identity.first != nullptr && identity != previous) {
+      const Buffer& factor = *identity.first;
+      factors.insert(factor.name);
+      const auto differs = [&](const Exprs& at) {
+        return apply(Op::NotEqual, {load(factor.name, factor.dtype(), at), identity.second});
+      };
+      for (Stmt& test : if_any_in_warp(factor, differs, {}, kernel))
+        result.push_back({std::move(test.node), stmt.location});
+    }
+    (identity.first != nullptr ? result.back().as<If>()->then : result).push_back(std::move(stmt));
+    previous = identity;
+  }
+  block = std::move(result);
 }
 
 }  // namespace
@@ -75,10 +96,7 @@ void skip_identities(Kernel& kernel, Context& context) {
   Names factors;
   for (Stmt& outer : kernel.body) {
     if (!contains<For>(outer)) continue;
-    for (Block* block : blocks_of(outer)) {
-      rewrite(*block,
-              [&](Stmt stmt) { return guarded(std::move(stmt), factors, kernel, context); });
-    }
+    for (Block* block : blocks_of(outer)) guard(*block, factors, kernel, context);
   }
   update(kernel.body, [&](Stmt& stmt) {
     if (auto* store = stmt.as<Store>(); store != nullptr && factors.contains(store->buffer))

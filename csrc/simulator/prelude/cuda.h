@@ -9,8 +9,12 @@ DEVICE void follow_previous_kernel() {}
 DEVICE void sync_cluster(SITE) { SIMULATOR.sync_cluster(); }
 DEVICE void sync_warp(SITE) { SIMULATOR.sync_warp(); }
 template <int Threads>
-DEVICE void sync_threads(SITE) {
-  SIMULATOR.sync_threads(Threads);
+DEVICE void sync_threads(i32 barrier, SITE) {
+  SIMULATOR.meet_at(barrier, Threads, true);
+}
+template <int Threads>
+DEVICE void arrive_threads(i32 barrier, SITE) {
+  SIMULATOR.meet_at(barrier, Threads, false);
 }
 template <int Registers>
 DEVICE void shrink_registers(SITE) {
@@ -123,6 +127,7 @@ DEVICE u64 matrix_descriptor(Shared<T> start) {
 }
 DEVICE void wgmma_fence(SITE) { SIMULATOR.wgmma_fence(); }
 DEVICE void wgmma_commit(SITE) { SIMULATOR.wgmma_commit(); }
+DEVICE void end_overlap() {}
 template <int Pending>
 DEVICE void wgmma_wait(SITE) {
   SIMULATOR.wgmma_wait(Pending);

@@ -69,7 +69,7 @@ class Services {
 
   virtual void sync_block() = 0;
   virtual void sync_cluster() = 0;
-  virtual void sync_threads(int threads) = 0;
+  virtual void meet_at(int barrier, int threads, bool waits) = 0;
   virtual void sync_warp() = 0;
   virtual void shuffle_xor(void* value, int bytes, int lanes) = 0;
   virtual bool warp_any(bool value) = 0;

@@ -1,3 +1,9 @@
+// The field of a matrix descriptor that gives the distance from one panel to the next.
+template <class T>
+DEVICE u64 leading_bytes(Shared<T> panel, Shared<T> next) {
+  return (next.offset - panel.offset) >> 4 << 16;
+}
+
 // What depends only on the divisor is computed once for all its quotients. A correctly rounded
 // reciprocal and one exact remainder give the correctly rounded quotient.
 DEVICE f32 divide_f32(f32 x, f32 divisor) {

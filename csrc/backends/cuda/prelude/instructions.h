@@ -45,10 +45,14 @@ DEVICE void sync_cluster() {
           : "memory");
 }
 DEVICE void sync_warp() { __syncwarp(); }
-// A barrier among the block's first `Threads` threads.
+// One of 15 barriers, which opens when `Threads` threads have come. Those that only arrive go on.
 template <int Threads>
-DEVICE void sync_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+DEVICE void sync_threads(i32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
+}
+template <int Threads>
+DEVICE void arrive_threads(i32 barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(Threads) : "memory");
 }
 
 template <class T>
@@ -358,13 +362,15 @@ DEVICE u64 matrix_descriptor(Shared<T> start) {
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Pending>
-DEVICE void wgmma_wait() {
-  // ptxas moves a wait to the top of its basic block, ahead of the work that should overlap the
-  // gemm. A loop that never repeats starts a new block here.
+// ptxas moves a wait to the top of its basic block, ahead of the work that should overlap the gemm.
+// A loop that never repeats starts a new block here.
+DEVICE void end_overlap() {
   asm volatile(
       "{ .reg .pred never; .reg .b32 rows; again: mov.u32 rows, %nctaid.y;"
       " setp.eq.u32 never, rows, 0; @never bra.uni again; }");
+}
+template <int Pending>
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 // Reads N elements, as far as ptxas can tell: the loop runs while the grid has no rows.
