@@ -19,7 +19,8 @@ from pathlib import Path
 
 from support.rocm_releases import RELEASES
 
-MODELS = {"gfx942": "gfx942_cdna3_kmd.json", "gfx950": "gfx950_cdna4_kmd.json"}
+TARGET = "gfx942"
+MODEL = "share/rocjitsu/configs/gfx942_cdna3_kmd.json"
 MOST_RACES_SHOWN = 5
 
 
@@ -30,9 +31,9 @@ def find_launcher():
     return Path(path).resolve()
 
 
-def model_of(launcher, target, units):
+def model_of(launcher, units):
     """The emulator's own description of the GPU, from where it is installed."""
-    path = launcher.parents[1] / "share/rocjitsu/configs" / MODELS[target]
+    path = launcher.parents[1] / MODEL
     if not path.exists():
         sys.exit(f"There is no {path}. ROCJITSU must be an installed rocjitsu.")
     model = json.loads(path.read_text())
@@ -42,8 +43,8 @@ def model_of(launcher, target, units):
     return json.dumps(model)
 
 
-def environment(folder, target):
-    settings = {"ROCJITSU_RUNTIME_DIR": str(folder), "EMULATED_TARGET": target}
+def environment(folder):
+    settings = {"ROCJITSU_RUNTIME_DIR": str(folder), "EMULATED_TARGET": TARGET}
     settings |= {"RJ_RACE": "1", "RJ_SINKS": "file", "RJ_SINK_DIR": str(folder)}
     # conda-forge's HIP needs its own libstdc++, and PyTorch would load the system's first.
     library = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib/libstdc++.so.6")
@@ -52,22 +53,21 @@ def environment(folder, target):
     return {**os.environ, **settings}
 
 
-def run(launcher, target, units, command):
+def run(launcher, units, command):
     """The command's status, and what the race detector wrote in all of its processes."""
     with tempfile.TemporaryDirectory(prefix="emulate-") as name, ThreadPoolExecutor() as pool:
         folder = Path(name)
-        (folder / "model.json").write_text(model_of(launcher, target, units))
+        (folder / "model.json").write_text(model_of(launcher, units))
         os.mkfifo(folder / "race.log")  # Each process would empty a plain file.
         log = pool.submit((folder / "race.log").read_text)
         with (folder / "race.log").open("w"):  # The reader goes on between two processes.
             command = [launcher, "--config", folder / "model.json", "--", *command]
-            status = subprocess.run(command, env=environment(folder, target)).returncode
+            status = subprocess.run(command, env=environment(folder)).returncode
         return status, log.result()
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--target", choices=MODELS, default="gfx942")
     parser.add_argument("--rocm", choices=RELEASES, help="the release whose LLVM compiles")
     parser.add_argument("--units", type=int, help="few compute units give small calls large tiles")
     parser.add_argument("command", nargs="+")
@@ -76,18 +76,16 @@ def main(arguments=None):
         parser.error("--units must be at least 1")
     launcher = find_launcher()
     if release := RELEASES.get(options.rocm):
-        if options.target not in release.targets:
-            parser.error(f"ROCm {release} does not know {options.target}")
         release.install()
         os.environ.update(release.settings())
 
-    status, log = run(launcher, options.target, options.units, options.command)
+    status, log = run(launcher, options.units, options.command)
     races = [part.partition("END_RACE")[0] for part in f"\n{log}".split("\nRACE ")[1:]]
     launches = log.count("Kernel dispatch")
     for race in races[:MOST_RACES_SHOWN]:
         print(race.partition("\n")[2], file=sys.stderr)
     summary = f"{launches} launches, the runtime's own included, and {len(races)} races"
-    print(f"Emulated {options.target}: {summary}", file=sys.stderr)
+    print(f"Emulated {TARGET}: {summary}", file=sys.stderr)
     return 128 - status if status < 0 else status or int(bool(races) or not launches)
 
 
