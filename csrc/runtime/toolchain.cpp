@@ -205,7 +205,8 @@ Toolchain cuda_toolchain(const std::string& architecture) {
 
   Words options{"-arch=" + architecture, "-std=c++17", "-default-device", "--ptxas-options=-v"};
   // We have our own cache, and need ptxas to run every time, for its log.
-  if (major >= 13) options.emplace_back("--no-cache");
+  // Nor do we use the runtime's declarations, which take time to parse.
+  if (major >= 13) options.insert(options.end(), {"--no-cache", "--minimal"});
   return library_toolchain({*library, "NVRTC " + version, "nvrtc", "CUBIN"}, options, ".cu",
                            ".cubin");
 }

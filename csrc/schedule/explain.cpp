@@ -22,7 +22,7 @@ std::string longest_wait(const LoopGraph& graph, const std::vector<Span>& spans)
   if (span.cause->kind == Task::Kind::Release)
     return cat(text, " for its data: `", span.edge->buffer, "` has too few stages to load earlier");
   if (span.edge == nullptr)
-    return cat(text, " behind the ", name_of(*span.cause), ", which fills the matrix unit's queue");
+    return cat(text, " behind the ", name_of(*span.cause), ", which it has yet to finish issuing");
   return cat(text, " for the ", name_of(*span.cause), ", because of `", span.edge->buffer, "`");
 }
 

@@ -84,6 +84,7 @@ class GraphBuilder {
     task.is_asynchronous = asynchronous_gemm(task.stmt) != nullptr;
     task.branches = task.stmt.as<If>() != nullptr || task.stmt.as<For>() != nullptr;
     if (const Gemm* gemm = asynchronous_gemm(task.stmt)) {  // Each takes 16 rows by 32 bytes of k.
+      task.reads_registers = kernel_.space(gemm->a) == Space::Fragment;
       task.instructions = static_cast<int>(gemm->m() / gemm->plan->warps_m / 16 * gemm->k() *
                                            size_in_bytes(kernel_.dtype(gemm->a)) / 32);
     }

@@ -44,6 +44,7 @@ struct Task {
   int most_lag = 0;
   bool is_asynchronous = false;
   std::vector<size_t> partners{};  ///< Gemms whose instructions it shares, if it follows them.
+  bool reads_registers = false;    ///< Of a gemm: an operand is a fragment.
   int instructions = 0;            ///< Of an asynchronous gemm, for each warp.
   bool is_cached = false;          ///< Of a fetch: an earlier one of the step loads the same.
   bool branches = false;

@@ -121,7 +121,7 @@ Priced priced(const LoopGraph& graph, Schedule schedule) {
   const auto late = static_cast<double>(std::ranges::count(schedule, 1, &Row::lag));
   // Of two schedules that only rotate each other, the one with fewer late tasks is shorter.
   const double loss =
-      late == 0 ? 0 : kLagLoss * (1 + 5 * late / static_cast<double>(schedule.size()));
+      late == 0 ? 0 : kLagLoss * (1 + 10 * late / static_cast<double>(schedule.size()));
   const int registers = registers_of(graph, schedule);
   const double cycles = play(graph, schedule) * (1 + loss + kRegisterLoss * registers);
   const int excess = std::max(registers - graph.most_registers, 0);

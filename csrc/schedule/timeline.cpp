@@ -126,7 +126,7 @@ class Player {
     clock_ = span_.start;
   }
 
-  /// The warp is held until its last instruction fits in the queue.
+  /// The warp is held until its last instruction fits in the queue, and has read its registers.
   void enqueue(const Task& gemm) {
     const bool joins = !queued_.empty() && std::ranges::count(gemm.partners, previous_.task) > 0;
     if (joins) queued_.resize(queued_.size() - std::min<size_t>(gemm.instructions, queued_.size()));
@@ -135,7 +135,9 @@ class Player {
           std::lerp((joins ? previous_ : span_).start, span_.end, 1.0 * i / gemm.instructions));
     }
     const auto room = static_cast<size_t>(rates_.matrix_queue);
-    if (queued_.size() > room) issuing_ = {queued_[queued_.size() - 1 - room], &gemm};
+    double free = queued_.size() > room ? queued_[queued_.size() - 1 - room] : 0;
+    if (gemm.reads_registers) free = std::max(free, span_.end - rates_.matrix_tail);
+    if (free > issuing_.until) issuing_ = {free, &gemm};
   }
 
   void occupy(const Task& task) {

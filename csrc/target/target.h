@@ -60,6 +60,7 @@ struct Rates {
   double instructions = 0;    ///< The lanes that issue a vector instruction.
   double matrix_latency = 0;  ///< From the end of a gemm's work until its result can be read.
   double matrix_issue = 0;    ///< The cycles in which a warp starts an asynchronous gemm.
+  double matrix_tail = 0;     ///< Those that are left of one when it has read its registers.
   double matrix_queue = 0;    ///< The instructions of such gemms that one scheduler can queue.
   double shared_latency = 0;
   /// How much longer than its share of each unit (analysis/costs.h) a lone warp takes.

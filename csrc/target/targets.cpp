@@ -227,6 +227,7 @@ Target sm_90a() {
                   .instructions = 128,
                   .matrix_latency = 60,
                   .matrix_issue = 80,
+                  .matrix_tail = 140,
                   .matrix_queue = 8,
                   .shared_latency = 30,
                   .lone_pace = {1, 1, 1.3, 1.7, 1},

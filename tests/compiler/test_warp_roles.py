@@ -88,7 +88,7 @@ def test_the_plain_backward_takes_turns_and_has_servers(size):
 
 
 def test_no_turn_and_no_meeting_with_a_server_can_go():
-    explanation = exchange(256, 3).explain("sm_90a")
+    explanation = exchange(256, 1).explain("sm_90a")
     assert TURNS in explanation.report
     program = explanation._ir, explanation._specialization
     (kernel,) = _compiler.build(*program, "sm_90a", binaries=False).kernels
