@@ -50,6 +50,8 @@ DEVICE i32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
 DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  // lgkmcnt(0). LLVM 23 can drop the fence's own wait for a read from the step before.
+  __builtin_amdgcn_s_waitcnt(0xc07f);
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
