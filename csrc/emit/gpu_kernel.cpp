@@ -31,7 +31,8 @@ std::vector<Parameter> take_host_values(Kernel& kernel) {
 }  // namespace
 
 KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_bytes,
-                           std::string instructions, std::string_view helpers) {
+                           std::string instructions, std::string_view helpers,
+                           std::string_view receiver) {
   KernelPlan plan;
   plan.name = identifier(kernel.name);
   plan.threads = kernel.thread_count();
@@ -47,6 +48,9 @@ KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_b
           join(parameters, ",",
                [](const Parameter& each) { return cat("\n    ", each.type, " ", each.name); }),
           ") {\n");
+  if (!receiver.empty()) {
+    for (const Parameter& each : parameters) text += cat("  ", receiver, "(", each.name, ");\n");
+  }
   for (const Buffer& tile : kernel.buffers) {
     if (tile.space != Space::Shared) continue;
     text += cat("  const Shared<", source_name(tile.dtype()), "> ", identifier(tile.name), "{",

@@ -69,7 +69,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
       cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
           ";\nconstexpr int kWavesPerSimd = ", pipeline.context.options.waves_per_simd, ";\n",
           embedded_prelude("backends/hip/prelude/instructions.h")),
-      embedded_prelude("backends/hip/prelude/helpers.h"));
+      embedded_prelude("backends/hip/prelude/helpers.h"), "separate_argument");
 }
 
 }  // namespace tlt

@@ -5,6 +5,8 @@ template <int Mask, int Count>
 DEVICE void schedule_group() {}
 DEVICE void store_result_in_agprs(void*) {}
 DEVICE void store_operand_in_agprs(void*) {}
+template <class T>
+DEVICE void separate_argument(T&) {}
 
 template <int N, class T>
 DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common = 0, SITE) {

@@ -40,6 +40,21 @@ DEVICE void scatter(T* registers, From value) {
   __builtin_memcpy(registers, &value, sizeof(From));
 }
 
+// LLVM loads a kernel's arguments in runs of up to 16 registers, and allocates each run as one
+// value. Its spiller can lose parts of such a value, and a pointer then takes the place of a
+// stride. A real move gives each argument registers of its own, which also spills fewer.
+template <class T>
+DEVICE void separate_argument(T& value) {
+  if constexpr (sizeof(T) == 4) asm("s_mov_b32 %0, %1" : "=s"(value) : "s"(value));
+  if constexpr (sizeof(T) == 8) asm("s_mov_b64 %0, %1" : "=s"(value) : "s"(value));
+}
+template <class T>
+DEVICE void separate_argument(T*& pointer) {
+  auto address = bit_cast<i64>(pointer);
+  separate_argument(address);
+  pointer = (T*)(__attribute__((address_space(1))) T*)address;  // Or its accesses would be flat.
+}
+
 // ---- Threads. A warp is a wave of 64 lanes. ----
 
 DEVICE i32 lane_index() { return __builtin_amdgcn_workitem_id_x() % 64; }
