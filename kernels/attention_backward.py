@@ -68,6 +68,8 @@ from sequences import (
 import tilelang_torch.language as T
 
 sums_dq, one_mask_row, has_d_sums = T.const("sums_dq, one_mask_row, has_d_sums", "bool")
+# Where it is known that no heads share their keys, the loop over a group goes.
+is_ungrouped = T.const("is_ungrouped", "bool")
 workspace_length = T.if_then_else(is_packed, T.dynamic("padded_length"), q_length)
 mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
     "mask_batch, mask_heads, mask_rows, mask_columns"
@@ -288,7 +290,7 @@ def flash_attn_backward(
 
         sequence, kv_head, block = find_tile((x, y, item), kv_heads, key_plan, diagonal)
         first_key, kept_start = block * block_n, workspace_start(sequence, overhang)
-        group = heads // kv_heads
+        group = 1 if is_ungrouped else heads // kv_heads
         load(k, sequence.keys, kv_head, first_key, k_tile)
         load(v, sequence.keys, kv_head, first_key, v_tile)
         T.clear(dk_total)

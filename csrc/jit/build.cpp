@@ -26,8 +26,11 @@ std::string describe(const runtime::Resources& resources) {
 constexpr std::array kRetreats{std::pair{Options::kFrugal, "take one that needs fewer"},
                                std::pair{Options::kAsWritten, "keep their written order"}};
 
-bool is_serialised(const KernelPlan& kernel, const runtime::Binary& binary, const Device& device) {
+/// ptxas then makes every gemm wait, and LLVM spills.
+bool lacks_registers(const KernelPlan& kernel, const runtime::Binary& binary,
+                     const Device& device) {
   const auto resources = resources_of(kernel, binary, device);
+  if (resources && device.target->platform == Platform::Hip) return resources->scratch_bytes > 0;
   return resources && std::ranges::any_of(resources->warnings, [](const std::string& warning) {
            return warning.find("serialized") != std::string::npos;
          });
@@ -51,18 +54,20 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
   for (KernelPlan& kernel : build.plan.kernels) {
     runtime::Binary binary = toolchain.compile(
         device.simulated ? simulator::host_source(kernel, *device.target) : kernel.source.text());
-    // The scheduler counts registers only roughly. If ptxas runs out, it makes every gemm wait.
+    // The scheduler counts registers only roughly.
     for (const auto& [schedule, remedy] : kRetreats) {
       if (specialization.options.schedule != Options::kFastest ||
-          !is_serialised(kernel, binary, device))
+          !lacks_registers(kernel, binary, device))
         break;
+      // On AMD a smaller tile (spills.h) is faster than the written order.
+      if (schedule == Options::kAsWritten && device.target->platform == Platform::Hip) break;
       Specialization modest = specialization;
       modest.options.schedule = schedule;
       KernelPlan other =
           compile_program(ir, modest, *device.target).kernels.at(build.binaries.size());
       if (other.source.text() == kernel.source.text()) continue;
       runtime::Binary second = toolchain.compile(other.source.text());
-      if (is_serialised(other, second, device)) continue;
+      if (lacks_registers(other, second, device)) continue;
       report += cat("declined the schedule of ", kernel.name, ": ", toolchain.name,
                     " finds too few registers for it, so its loops ", remedy, "\n");
       kernel = std::move(other);

@@ -123,28 +123,37 @@ class CopyLowering {
     if (!is_load_ && !atomic_) own = own + std::exchange(common, zero(DType::UInt32));
     return evaluate(
         wrapper,
-        {data, address(memory_.name, corner), window, select(in_room(index), own, window), common},
+        {data, address(memory_.name, corner), window, beyond_if_outside(own, index), common},
         std::move(width));
   }
 
-  /// `in_range`, as `thread < size - common`, so that the subtraction runs on the scalar unit. It
-  /// is unsigned, or LLVM would move the constant back across and keep a VGPR for each sum.
-  [[nodiscard]] Expr in_room(const SplitIndex& index) const {
-    const Exprs common = region_.indices(index.constant);
+  /// `offset`, or one beyond the window if the element lies outside the tensor. The window's size
+  /// is the sign bit, so each bound takes a subtraction, and no comparison that would need a lane
+  /// mask.
+  [[nodiscard]] Expr beyond_if_outside(const Expr& offset, const SplitIndex& index) const {
+    const Expr window = integer(kWindowBytes, DType::UInt32);
     const Exprs whole = index.within(region_).sum();
     Expr inside = boolean(true);
+    Exprs signs;
+    const auto wrapping = [](const Expr& value) { return cast(value, DType::UInt32); };
     for (size_t i = 0, next = 0; i < whole.size(); ++i) {
       const Expr& size = memory_.sizes[i];
-      const Expr thread = region_.ranges[i].extent ? index.thread[next++] : 0;
-      Expr below = less(whole[i], size);
-      if (!below.constant() && !thread.constant() && common[i]->facts.min >= 0 &&
-          common[i]->type == DType::Int32 && size->type == DType::Int32) {
-        const Expr room = cast(size, DType::UInt32) - cast(common[i], DType::UInt32);
-        below = less(thread, cast(room, DType::Int32));
+      const size_t along = region_.ranges[i].extent ? next++ : 0;
+      const Expr holds = both(at_most(0, whole[i]), less(whole[i], size));
+      if (holds.constant() || !region_.ranges[i].extent || whole[i]->type != DType::Int32 ||
+          size->type != DType::Int32) {
+        inside = both(inside, holds);
+        continue;
       }
-      inside = both(inside, both(at_most(0, whole[i]), below));
+      if (!at_most(0, whole[i]).is(1)) signs.push_back(wrapping(whole[i]));
+      // All of a thread's elements share the first part.
+      const Expr left =
+          wrapping(size) - wrapping(region_.ranges[i].start) - wrapping(index.thread[along]);
+      if (!less(whole[i], size).is(1)) signs.push_back(left - wrapping(index.constant[along] + 1));
     }
-    return inside;
+    Expr result = select(inside, offset, window);
+    for (const Expr& sign : signs) result = apply(Op::Or, {result, apply(Op::And, {sign, window})});
+    return result;
   }
 
   [[nodiscard]] Expr offset_in_tile(const Exprs& index, DType type) const {

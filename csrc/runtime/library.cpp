@@ -163,6 +163,12 @@ std::string Library::path() const {
   return map->l_name;
 }
 
+std::string Library::file_with(const std::string& symbol) const {
+  Dl_info place{};
+  const void* address = dlsym(handle_, symbol.c_str());
+  return address != nullptr && dladdr(address, &place) != 0 ? place.dli_fname : path();
+}
+
 void* Library::symbol(const std::string& name) const {
   void* address = dlsym(handle_, name.c_str());
   if (address == nullptr) fail(path(), " has no function ", name, ". Install a newer release.");

@@ -47,6 +47,10 @@ class Library {
 
   [[nodiscard]] std::string path() const;
 
+  /// The path of the library, among this one and those that it needs, that exports `symbol`. If
+  /// none does, this one's.
+  [[nodiscard]] std::string file_with(const std::string& symbol) const;
+
   /// Throws a UserError if the library lacks the symbol.
   [[nodiscard]] void* symbol(const std::string& name) const;
 

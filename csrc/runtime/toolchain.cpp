@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <map>
 #include <memory>
+#include <mutex>
 
 #include "runtime/library.h"
 #include "runtime/resources.h"
@@ -163,6 +165,8 @@ Toolchain find_hip_compiler(const std::string& architecture, Words options) {
   require(choice.empty() || choice == "hiprtc" || choice == "clang",
           "TILELANG_TORCH_HIP_COMPILER is '", choice, "'. Set it to hiprtc or clang, or unset it.");
   options.insert(options.begin(), {"--offload-arch=" + architecture, "-std=c++17", "-O3"});
+  // LLVM's vectoriser would gather the arithmetic that we have spread among the MFMAs.
+  options.insert(options.end(), {"-mllvm", "-slp-threshold=9999"});
   std::optional<Toolchain> found;
   std::string refusals;
   if (choice != "clang") found = find_hiprtc(architecture, options, refusals);
@@ -174,6 +178,30 @@ Toolchain find_hip_compiler(const std::string& architecture, Words options) {
          refusals);
   }
   return *found;
+}
+
+/// Whether a compiler's LLVM has an option that takes a 0. An unknown one ends the process that
+/// runs LLVM, which under hipRTC is ours. There the option's name is looked for in LLVM's file.
+bool knows_option(const Toolchain& compiler, const std::string& architecture,
+                  const std::string& option) {
+  static std::mutex mutex;
+  static std::map<std::string, bool> answers;
+  const std::scoped_lock lock(mutex);
+  const std::string question = cat(compiler.identity, " ", option);
+  if (answers.contains(question)) return answers[question];
+  const std::string probe = R"(extern "C" __attribute__((global)) void probe() {})";
+  if (compiler.name == "hipRTC") {
+    compiler.compile(probe);  // It loads comgr, which is LLVM or links to it.
+    const std::optional<Library> comgr = Library::mapped("libamd_comgr");
+    const std::string file = comgr ? comgr->file_with("LLVMContextCreate") : "";
+    return answers[question] = read_file(file).value_or("").find(option) != std::string::npos;
+  }
+  try {
+    find_hip_compiler(architecture, {"-mllvm", cat("-", option, "=0")}).compile(probe);
+    return answers[question] = true;
+  } catch (const UserError&) {
+    return answers[question] = false;
+  }
 }
 
 }  // namespace
@@ -213,13 +241,20 @@ Toolchain cuda_toolchain(const std::string& architecture) {
 
 Toolchain hip_toolchain(const std::string& architecture) {
   Toolchain toolchain = find_hip_compiler(architecture, {});
-  // LLVM joins a kernel's arguments into runs of scalar registers. If it has to load a run twice,
-  // it reserves scratch that it never touches. Joined in another way, they usually fit.
-  toolchain.compile = [architecture, usual = toolchain.compile](const std::string& source) {
-    Binary first = usual(source);
+  toolchain.compile = [architecture, usual = toolchain](const std::string& source) {
+    // New LLVMs keep MFMAs' results in VGPRs, and spill them, although the kernel asks for AGPRs.
+    const std::string in_agprs = "amdgpu-mfma-vgpr-form";
+    Words options;
+    if (source.find("schedule_agprs();") != std::string::npos &&
+        knows_option(usual, architecture, in_agprs))
+      options = {"-mllvm", cat("-", in_agprs, "=0")};
+    Binary first =
+        (options.empty() ? usual : find_hip_compiler(architecture, options)).compile(source);
     if (!reserves_idle_scratch(first)) return first;
-    Binary second = find_hip_compiler(architecture, {"-mllvm", "-amdgpu-load-store-vectorizer=0"})
-                        .compile(source);
+    // LLVM joins a kernel's arguments into runs of scalar registers. If it has to load a run twice,
+    // it reserves scratch that it never touches. Joined in another way, they usually fit.
+    options.insert(options.end(), {"-mllvm", "-amdgpu-load-store-vectorizer=0"});
+    Binary second = find_hip_compiler(architecture, options).compile(source);
     const std::optional<Resources> resources = hip_resources(second);
     return resources && resources->scratch_bytes == 0 ? second : first;
   };

@@ -15,7 +15,7 @@ class Expander {
 
   Block expand() {
     const bool has_late = std::ranges::count(schedule_, 1, &Row::lag) > 0;
-    const Expr runs = has_late || follows_data() ? less(loop_.start, loop_.end) : boolean(true);
+    const Expr runs = has_late || is_clamped() ? less(loop_.start, loop_.end) : boolean(true);
     // The epilogue runs only after a step. Saying so keeps what is known of the index's range.
     const Expr last = maximum(loop_.end - 1, loop_.start);
     int earliest = 0;
@@ -36,9 +36,9 @@ class Expander {
  private:
   /// Whether a prefetch may get its address from a tensor, such as a page table. Entries past the
   /// last step may be garbage, so such a prefetch is clamped to the loop's range.
-  [[nodiscard]] bool follows_data() const {
+  [[nodiscard]] bool is_clamped() const {
     bool fetches = false;
-    bool loads = !effects_of(graph_.lets).reads.empty();
+    bool loads = graph_.clamps_fetches || !effects_of(graph_.lets).reads.empty();
     for (const auto [task, lag] : schedule_) {
       if (lag >= 0) continue;
       fetches = true;
@@ -56,8 +56,8 @@ class Expander {
     for (const auto [task, lag] : schedule_) {
       if (lag < least || lag > most) continue;
       if (!values.contains(lag)) {
-        const Expr own =
-            lag < 0 && follows_data() ? minimum(index - lag, loop_.end - 1) : index - lag;
+        Expr own = lag < 0 && is_clamped() ? minimum(index - lag, loop_.end - 1) : index - lag;
+        if (lag < 0 && graph_.clamps_fetches) own = maximum(own, loop_.start);
         const char* const relation = lag > 0 ? "_before" : lag < 0 ? "_next" : "";
         values[lag] = define_lets(own, suffix.empty() ? relation : suffix, block);
       }

@@ -62,6 +62,7 @@ class GraphBuilder {
     graph_.only_accumulates = is_asynchronous_ && only_accumulates(loop_, kernel_) &&
                               context_.options.schedule != Options::kAsWritten;
     graph_.is_frugal = options.schedule == Options::kFrugal;
+    graph_.clamps_fetches = context_.target.platform == Platform::Hip;
     graph_.doubt = doubt();
     graph_.rates = &context_.target.rates;
     return std::move(graph_);

@@ -69,6 +69,8 @@ struct LoopGraph {
   int most_registers = 0;         ///< For fragments.
   bool only_accumulates = false;  ///< Then its gemms stay in flight from step to step.
   bool is_frugal = false;
+  /// An early fetch stays within the loop's range, which spares it a check for a negative index.
+  bool clamps_fetches = false;
   /// How far the model may err between two schedules. The author may have timed their own, so it
   /// stands unless the gain is a larger share.
   double doubt = 0;

@@ -10,19 +10,25 @@
 namespace tlt {
 namespace {
 
+/// Whether the back end will order single instructions, and explain the loop itself.
+bool orders_instructions(const Context& context) {
+  return context.target.platform == Platform::Hip;
+}
+
 Schedule choose(const LoopGraph& graph, const Stmt& loop, Context& context) {
   const int wish = context.options.schedule;
   if (wish == Options::kAsWritten) return program_order(graph);
   if (wish > Options::kFrugal) return random_schedule(graph, wish);
 
+  if (!loop.as<For>()->overlaps_steps())
+    context.note(loop.location, "declined to overlap this loop's steps: it has one stage");
+  if (orders_instructions(context)) return with_early_fetches(graph);
   const auto [best, too_large] = search(graph);
   if (!too_large.empty()) {
     context.note(loop.location, "declined a faster schedule: its fragments need ",
                  registers_of(graph, too_large), " registers a thread, and there is room for ",
                  graph.most_registers);
   }
-  if (!loop.as<For>()->overlaps_steps())
-    context.note(loop.location, "declined to overlap this loop's steps: it has one stage");
   for (const auto [task, lag] : best) {
     const Task& moved = graph.tasks[task];
     if (lag != 0 && moved.is_anchor)
@@ -53,7 +59,8 @@ void schedule_loops(Kernel& kernel, Context& context) {
       }
     }
     const Schedule schedule = choose(graph, stmt, context);
-    if (play(graph, schedule) > 0) context.note(stmt.location, explain(graph, schedule));
+    if (!orders_instructions(context) && play(graph, schedule) > 0)
+      context.note(stmt.location, explain(graph, schedule));
     // Uncut loops leave the vendor's compiler freer, so they stay where only lets move.
     const bool has_lags =
         std::ranges::any_of(schedule, [](const Row& row) { return row.lag != 0; });

@@ -37,10 +37,12 @@ MatrixInstruction mfma(int size, int k, std::vector<DType> inputs) {
 }
 
 /// Untransposed, consecutive lanes hold consecutive columns of c, as atomic adds want them.
-MatrixInstruction direct_mfma() {
-  MatrixInstruction row = mfma(16, 16, halves());
+MatrixInstruction direct_mfma(int size, int k) {
+  MatrixInstruction row = mfma(size, k, halves());
   row.name += "_direct";
-  row.c = row.c.select({1, 0});
+  row.b = row.a;
+  row.c = size == 32 ? Layout({{reg(4, 1), lane(2, 32), reg(4, 4)}, {lane(32, 1)}})
+                     : row.c.select({1, 0});
   row.swapped = false;
   return row;
 }
@@ -76,8 +78,8 @@ MatrixInstruction byte_mma(DType input) {
 
 /// The instructions of every CDNA generation, and then a generation's own.
 std::vector<MatrixInstruction> mfma_instructions(const std::vector<MatrixInstruction>& own) {
-  std::vector rows{mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(),
-                   mfma(16, 4, {DType::Float32})};
+  std::vector rows{mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(16, 16),
+                   direct_mfma(32, 8), mfma(16, 4, {DType::Float32})};
   rows.insert(rows.end(), own.begin(), own.end());
   return rows;
 }

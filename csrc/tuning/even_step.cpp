@@ -45,8 +45,8 @@ int mfma_rows(const Work& step, DType dtype, int threads, int waves) {
     if (std::fmod(product.n, 32) != 0) return 16;
     results += product.m * product.n;
   }
-  if (step.reduces) return step.products.front().m >= 32 * waves ? 32 : 16;
-  return step.exponentials == 0 && results > kCrowded * threads ? 32 : 16;
+  if (step.reduces || step.exponentials > 0) return step.products.front().m >= 32 * waves ? 32 : 16;
+  return results > kCrowded * threads ? 32 : 16;
 }
 
 /// The elements that a wave reads from LDS. The waves divide the rows of a left operand that they

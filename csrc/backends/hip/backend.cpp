@@ -28,15 +28,18 @@ void offset_blocks(Kernel& kernel, Context& /*context*/) {
 
 void lower(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
-  kernel.body = joined({{{threads.lane}, {threads.warp}},
+  const Let sign{kernel.fresh_name("sign"), call("sign_bit", {}, {}, DType::UInt32)};
+  kernel.body = joined({{{threads.lane}, {threads.warp}, {sign}},
                         lower_with_sliced_epilogue(kernel.body, threads, context)});
   flatten_buffers(kernel);
-  // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
-  rewrite_exprs(kernel.body, [](const Expr& expr) {
+  rewrite_exprs(kernel.body, [&](const Expr& expr) {
     if (expr->op != Op::Call || !expr->name.ends_with("_buffer")) return expr;
-    return rewrite(expr, [](const Expr& part) {
-      const bool joins = part->op == Op::And && part->type == DType::Bool;
-      return joins ? call("both_hold", part->operands, {}, DType::Bool) : part;
+    return rewrite(expr, [&](const Expr& part) {
+      if (part->op != Op::And) return part;
+      // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
+      if (part->type == DType::Bool) return call("both_hold", part->operands, {}, DType::Bool);
+      const bool takes_sign = part.operand(1).is(int64_t{1} << 31);
+      return takes_sign ? apply(Op::And, {part.operand(0), sign.variable()}) : part;
     });
   });
 }
@@ -61,7 +64,6 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.lower("lower", lower);
   pipeline.run("remove_unused", remove_unused);
   pipeline.optimize("interleave", interleave);
-  pipeline.optimize("pin_registers", pin_registers);
 
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
   return emit_gpu_kernel(

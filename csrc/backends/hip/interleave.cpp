@@ -1,122 +1,172 @@
 #include <algorithm>
-#include <optional>
 #include <utility>
 
+#include "analysis/dataflow.h"
+#include "backends/hip/order/describe.h"
+#include "backends/hip/order/frames.h"
+#include "backends/hip/order/rename.h"
+#include "backends/hip/order/straighten.h"
+#include "backends/hip/order/touches.h"
+#include "backends/hip/order/write_out.h"
 #include "backends/hip/passes.h"
-#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
-/// The masks of LLVM's sched_group_barrier.
-enum class Unit : uint16_t { None = 0, Matrix = 0x8, Fetch = 0x20, Read = 0x100, Write = 0x200 };
+constexpr int kVgprs = 256;
+// Registers for what lives inside an operation, a rare branch or the code around the loop. A wave
+// that has its SIMD to itself can put some of that in AGPRs.
+constexpr int kSpareAlone = 20;
+constexpr int kSpareInCompany = 40;
+constexpr int kFrugalSpare = 28;
+constexpr int kSpareAgprs = 16;
+constexpr size_t kMostStatements = 4096;
 
-/// The instructions that one statement issues.
-struct Burst {
-  Unit unit = Unit::None;
-  int64_t count = 0;
-};
-
-std::optional<Unit> unit_of(const std::string& wrapper) {
-  if (wrapper.starts_with("mfma_")) return Unit::Matrix;
-  if (wrapper.ends_with("_buffer")) return Unit::Fetch;
-  if (wrapper == "load_shared") return Unit::Read;
-  if (wrapper == "store_shared") return Unit::Write;
-  if (wrapper.find("_global") != std::string::npos) return std::nullopt;  // It has a branch.
-  return Unit::None;
+bool multiplies(const Stmt& stmt) {
+  bool found = false;
+  walk(stmt, [&](const Stmt& inner) { found |= is_mfma(inner); });
+  return found;
 }
 
-/// Nothing where the statement branches, since LLVM schedules each basic block alone.
-std::optional<Burst> burst_of(const Stmt& stmt) {
-  if (const auto* evaluation = stmt.as<Evaluate>()) {
-    const std::optional<Unit> unit = unit_of(evaluation->call->name);
-    return unit ? std::optional(Burst{*unit, 1}) : std::nullopt;
+/// `steps` is the loop's body, unrolled.
+std::string objection_to(const For& loop, const Block& steps) {
+  if (loop.condition || !own_effects({loop}).reads.empty()) return "its end depends on data";
+  if (steps.size() > kMostStatements)
+    return cat("it has more than ", kMostStatements, " statements");
+  for (const Stmt& stmt : steps) {
+    bool is_tied = false;
+    for (const Block* inner : blocks_of(stmt))
+      walk(*inner, [&](const Stmt& each) { is_tied |= is_mfma(each) || is_barrier(each); });
+    if (is_tied) return "a branch or an inner loop holds a gemm or a barrier";
   }
-  if (blocks_of(stmt).empty()) return Burst{};
-  const auto* loop = stmt.as<For>();
-  if (loop == nullptr || loop->kind != For::Kind::Unrolled) return std::nullopt;
-  const std::optional<int64_t> trips = (loop->end - loop->start).constant();
-  Burst total;
-  for (const Stmt& inner : loop->body) {
-    const std::optional<Burst> part = burst_of(inner);
-    if (!part || !trips) return std::nullopt;
-    if (part->unit != Unit::None) total = {part->unit, total.count + part->count * *trips};
-  }
-  return total;
+  return "";
 }
 
-/// A gemm slice, and the memory instructions between it and the next.
-class Phase {
+/// Every buffer that statements outside `loop` mention, but for registers that they only fill.
+void add_reads(const Block& block, const Stmt& loop, Names& read) {
+  for (const Stmt& stmt : block) {
+    if (&stmt == &loop) continue;
+    Exprs parts;
+    for (const Expr* expr : exprs_of(stmt)) parts.push_back(*expr);
+    if (const Expr call = call_of(stmt); call && call->name.starts_with("load_"))
+      parts.assign(call->operands.begin() + 1, call->operands.end());
+    for (const Expr& part : parts) read.merge(names_in(part));
+    for (const Block* inner : blocks_of(stmt)) add_reads(*inner, loop, read);
+  }
+}
+
+class Interleaver {
  public:
-  void add(const Burst& burst) {
-    if (burst.unit == Unit::Matrix) matrix_ = burst.count;
-    if (burst.unit != Unit::Matrix && burst.unit != Unit::None) memory_.push_back(burst);
-  }
+  Interleaver(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
 
-  /// The last quarter of the matrix instructions is left to cover the last access's latency.
-  Block hints(Kernel& kernel) const {
-    int64_t accesses = 0;
-    for (const Burst& burst : memory_) accesses += burst.count;
-    const int64_t usable = std::max<int64_t>(1, matrix_ * 3 / 4);
-    const int64_t batch = ceil_div(accesses, usable);
-    const int64_t spacing = std::max<int64_t>(1, usable / std::max<int64_t>(1, accesses));
-
-    Block block;
-    int64_t left = matrix_;
-    for (const auto& [unit, count] : memory_) {
-      const int64_t turns = std::min(count / batch, left / spacing);
-      if (turns > 0) {
-        block.push_back({For{kernel.fresh_name("turn"),
-                             0,
-                             turns,
-                             For::Kind::Unrolled,
-                             {group(unit, batch), group(Unit::Matrix, spacing)}}});
+  /// The kernel's body stays whole meanwhile, for the analyses.
+  Block rewritten(const Block& block, bool is_nested) {
+    Block result;
+    for (const Stmt& stmt : block) {
+      const auto* loop = stmt.as<For>();
+      if (loop != nullptr && loop->kind != For::Kind::Unrolled && multiplies(stmt)) {
+        if (std::optional<Block> ordered = order(stmt, result, is_nested)) {
+          append(result, std::move(*ordered));
+          continue;
+        }
       }
-      if (count > turns * batch) block.push_back(group(unit, count - turns * batch));
-      left -= turns * spacing;
+      Stmt copy = stmt;
+      for (size_t i = 0; i < blocks_of(stmt).size(); ++i)
+        *blocks_of(copy)[i] =
+            rewritten(*blocks_of(stmt)[i],
+                      is_nested || (loop != nullptr && !(loop->end - loop->start).is(1)));
+      result.push_back(std::move(copy));
     }
-    if (left > 0) block.push_back(group(Unit::Matrix, left));
-    return block;
+    return result;
   }
 
  private:
-  static Stmt group(Unit unit, int64_t count) {
-    return evaluate("schedule_group", {}, {static_cast<int64_t>(unit), count});
+  [[nodiscard]] Surroundings surroundings(const Stmt& loop, const Block& before) const {
+    Surroundings around;
+    add_reads(kernel_.body, loop, around.read);
+    std::map<std::string, int64_t> set;
+    for (const Touch& touch : touches_of(before, kernel_, context_.target))
+      set[touch.cell.buffer] += static_cast<int>(touch.writes && !touch.reads && !touch.is_memory);
+    for (const Buffer& buffer : kernel_.buffers) {
+      if (buffer.space == Space::Shared ? buffer.transient : set[buffer.name] == buffer.elements())
+        around.reset.insert(buffer.name);
+    }
+    return around;
   }
 
-  int64_t matrix_ = 0;
-  std::vector<Burst> memory_;
+  [[nodiscard]] Limits limits_for(const For& loop, bool is_nested) const {
+    const int waves =
+        std::max<int>({context_.warps(kernel_) / kSimds, context_.options.waves_per_simd, 1});
+    const bool overlaps = loop.overlaps_steps();
+    const bool is_frugal = context_.options.schedule == Options::kFrugal;
+    const int spare = (waves == 1 ? kSpareAlone : kSpareInCompany) + (is_frugal ? kFrugalSpare : 0);
+    return {.waves = waves,
+            .registers = std::min(kVgprs, 2 * kVgprs / waves) - spare,
+            .agprs = waves == 1 ? kVgprs : 0,
+            .least_lag = overlaps ? -1 : 0,
+            .most_lag = overlaps ? 1 : 0,
+            .may_copy = !is_nested};
+  }
+
+  /// The MFMAs' results live in AGPRs. Constant operands join them there, as far as there is room.
+  Block use_agprs(StepGraph& graph, const Limits& limits) const {
+    Names results;
+    for (const std::vector<int>& gemm : graph.gemms)
+      results.insert(call_of(graph.operations[gemm[0]].body[0]).operand(0)->name);
+    int64_t room = limits.agprs - kSpareAgprs;
+    for (const std::string& name : results) room -= kernel_.buffer(name).elements();
+    Block pins{evaluate("schedule_agprs")};
+    for (const Expr& pin : graph.constant_operands) {
+      const int64_t registers = pin->template_arguments[0] *
+                                size_in_bytes(kernel_.buffer(pin.operand(0)->name).dtype()) / 4;
+      if ((room -= registers) < 0) break;
+      pins.push_back({Evaluate{pin}});
+      graph.constant_registers -= static_cast<int>(registers);
+    }
+    return pins;
+  }
+
+  std::optional<Block> order(const Stmt& stmt, const Block& before, bool is_nested) {
+    const For& loop = *stmt.as<For>();
+    const Block steps = unrolled(loop.body);
+    if (std::ranges::none_of(steps, is_mfma)) return std::nullopt;
+    const auto decline = [&](const auto&... reason) {
+      context_.note(stmt.location, "declined to order this loop's instructions: ", reason...);
+      return std::nullopt;
+    };
+    if (const std::string objection = objection_to(loop, steps); !objection.empty())
+      return decline(objection);
+
+    const Target& target = context_.target;
+    const Limits limits = limits_for(loop, is_nested);
+    const Surroundings around = surroundings(stmt, before);
+    WorkCounter counter(loop, kernel_, target);
+    StraightCode code = straighten(loop, kernel_, target, counter, limits.agprs > 0);
+    rename_registers(code.body, kernel_, target, counter);
+    StepGraph graph = step_graph(code.body, around, kernel_, target, counter, limits.agprs > 0);
+    if (limits.agprs > 0) append(code.invariants, use_agprs(graph, limits));
+    if (is_nested) graph.accumulators.clear();  // They would be copied around the outer loop.
+    const int wish = context_.options.schedule;
+    const bool is_test = wish > Options::kFrugal;
+    const std::optional<Placement> placement =
+        is_test ? random_placement(graph, limits, wish)
+                : best_placement(graph, limits, unit_timings(target));
+    if (!placement) return decline("no order keeps its barriers");
+
+    for (const std::string& line : describe(graph, *placement, limits, target))
+      context_.note(stmt.location, line);
+    return write_out(loop, code.invariants, graph, *placement, kernel_);
+  }
+
+  Kernel& kernel_;
+  Context& context_;
 };
-
-bool multiplies(const Stmt& stmt) {
-  const std::optional<Burst> burst = burst_of(stmt);
-  return burst && burst->unit == Unit::Matrix;
-}
-
-Block with_hints(Block body, Kernel& kernel) {
-  Block result;
-  Phase phase;
-  for (Stmt& stmt : body) {
-    const std::optional<Burst> burst = burst_of(stmt);
-    if (!burst || burst->unit == Unit::Matrix)
-      append(result, std::exchange(phase, {}).hints(kernel));
-    if (burst) phase.add(*burst);
-    result.push_back(std::move(stmt));
-  }
-  append(result, phase.hints(kernel));
-  return result;
-}
 
 }  // namespace
 
-void interleave(Kernel& kernel, Context& /*context*/) {
-  update(kernel.body, [&](Stmt& stmt) {
-    auto* loop = stmt.as<For>();
-    if (loop != nullptr && loop->kind != For::Kind::Unrolled &&
-        std::ranges::any_of(loop->body, multiplies)) {
-      loop->body = with_hints(std::move(loop->body), kernel);
-    }
-  });
+void interleave(Kernel& kernel, Context& context) {
+  if (context.options.schedule == Options::kAsWritten) return;
+  kernel.body = Interleaver(kernel, context).rewritten(kernel.body, false);
 }
 
 }  // namespace tlt

@@ -14,27 +14,18 @@ namespace tlt {
 /// What a kernel stores is still rounded to even.
 void round_operands(Kernel& kernel, Context& context);
 
-/// A wave issues in order, so a burst of memory instructions leaves its matrix core idle. Those
-/// that feed the next gemm slice are therefore spread among this slice's MFMAs:
+/// A wave issues in order, so its matrix core idles through any run of other instructions. This is
+/// a modulo scheduler at the level of single instructions:
 ///
-///     mfma mfma mfma mfma read read  =>  read mfma read mfma mfma mfma
+///     mfma mfma mfma exp exp read read  =>  mfma exp read mfma exp mfma read
 ///
-/// The statements stay where they are. Calls of `$schedule_group` ask LLVM's scheduler for that
-/// order, and it keeps every dependence, so no result can change.
-/// Requires: the thread level. Ensures: each loop with matrix instructions has those hints.
-void interleave(Kernel& kernel, Context& context);
-
-/// A wave that has a SIMD to itself has 256 AGPRs beside its 256 VGPRs, which only MFMAs and memory
-/// instructions can use. LLVM 22 puts the wrong values there, and copies them in every step. A pin
-/// tells its register allocator which values belong there:
-///
-///     call $mfma_32x32x8(&c[0], ..)  =>  call $store_result_in_agprs(&c[0])
-///                                        call $mfma_32x32x8(&c[0], ..)
-///
+/// In order/, straighten.h and rename.h cut a step into small operations, step_graph.h finds their
+/// edges, frames.h chooses the order of the gemms and the places of the barriers, placement.h fills
+/// the gaps between them, and write_out.h makes the loop again, with fences that LLVM must keep.
 /// Requires: the thread level.
-/// Ensures: a loop that is short of VGPRs has its accumulators pinned, if only MFMAs touch them.
-/// Otherwise its loop-invariant operands and prefetched tiles are.
-void pin_registers(Kernel& kernel, Context& context);
+/// Ensures: two accesses to memory that a barrier ordered still have one between them. The report
+/// gives the modelled step of each loop that multiplies, or the reason why it keeps its order.
+void interleave(Kernel& kernel, Context& context);
 
 inline constexpr int kSimds = 4;
 /// The registers of a 32 x 32 MFMA, the shape that LLVM updates in place.

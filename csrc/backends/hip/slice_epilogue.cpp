@@ -117,7 +117,7 @@ Block slice_of(Block loops, int64_t slice, int64_t slices, const Names& pinned, 
   const int64_t share = registers / slices;
   for (const std::string& name : pinned) {
     for (int64_t i = round_up(slice * share, kLargeResult); i < registers; i += kLargeResult)
-      block.push_back(evaluate("store_result_in_agprs", {address(name, i)}));
+      block.push_back(evaluate("schedule_agpr_result", {address(name, i)}));
   }
   for (Stmt& stmt : loops) {
     For& loop = *stmt.as<For>();

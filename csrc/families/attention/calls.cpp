@@ -312,6 +312,9 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
       // On the CPU, atomic adds cost more than the two gemms that they save.
       .sums_dq = !gradients.deterministic && device.target->platform != Platform::Cpu,
       .one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1};
+  // Only AMD's loop gains enough to be worth a kernel of its own.
+  call.is_ungrouped = device.target->platform == Platform::Hip &&
+                      operands.q.sizes[kHeads] == operands.k.sizes[kHeads];
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
   const bool has_diagonal = operands.causal || operands.window;

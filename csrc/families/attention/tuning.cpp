@@ -81,7 +81,9 @@ Shapes mfma_forward(const Problem& problem, int columns, int lanes) {
   const int keys = is_light && !problem.elaborate ? 64 : row_bytes <= 512 ? 32 : 16;
   const Configuration small = attention(64, keys, 4 * lanes);
   if (problem.elaborate && row_bytes > 512) return {small};
-  return {attention(is_light ? 256 : 128, keys, 8 * lanes), small};
+  // A narrow head leaves registers for more keys, which share a step's barriers and addresses.
+  const int wider = keys == 64 && row_bytes <= 128 && is_half(problem.dtype) ? 2 : 1;
+  return {attention(is_light ? 256 : 128, wider * keys, 8 * lanes), small};
 }
 
 Shapes mfma_backward(const Problem& problem, int columns, int lanes) {

@@ -133,15 +133,20 @@ class Inference {
     });
   }
 
+  /// Whether a gemm's result becomes another's left operand.
+  [[nodiscard]] bool is_multiplied(const Gemm& gemm) const {
+    const Names group = connected_to(gemm.c.buffer);
+    return std::ranges::any_of(gemms_, [&](const PlacedGemm& other) {
+      return group.contains(other.stmt->as<Gemm>()->a.buffer);
+    });
+  }
+
   /// A result that is reduced along its rows, or is a later gemm's left operand, should have each
   /// row in one warp. Otherwise warps must exchange it through shared memory.
   [[nodiscard]] Gemm::Split wanted_split(const Gemm& gemm) const {
     if (gemm.split != Gemm::Split::Any) return gemm.split;
-    const Names group = connected_to(gemm.c.buffer);
-    const bool multiplied = std::ranges::any_of(gemms_, [&](const PlacedGemm& other) {
-      return group.contains(other.stmt->as<Gemm>()->a.buffer);
-    });
-    const bool rows = multiplied || is_reduced(gemm) || kernel_.space(gemm.a) == Space::Fragment;
+    const bool rows =
+        is_multiplied(gemm) || is_reduced(gemm) || kernel_.space(gemm.a) == Space::Fragment;
     return rows ? Gemm::Split::Rows : Gemm::Split::Any;
   }
 
@@ -168,7 +173,12 @@ class Inference {
       if (other.a == gemm.a && !other.clear) sharing.insert(other.c.buffer);
     }
     const int64_t elements = std::ssize(sharing) * gemm.m() * gemm.n();
-    return tiles_all && (is_reduced(gemm) || elements > kCrowded * kernel_.thread_count());
+    const bool has_arithmetic = std::ranges::any_of(gemms_, [&](const PlacedGemm& other) {
+      const Gemm& first = *other.stmt->as<Gemm>();
+      return is_multiplied(first) && first.m() % (row.m() * context_.warps(kernel_)) == 0;
+    });
+    return tiles_all &&
+           (is_reduced(gemm) || has_arithmetic || elements > kCrowded * kernel_.thread_count());
   }
 
   void seed_gemm(Stmt& stmt) {

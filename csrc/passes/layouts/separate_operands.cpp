@@ -78,9 +78,11 @@ void separate(Kernel& kernel, const Buffer& tile, Context& context) {
     use.operand->buffer = second.name;
     if (!held) continue;
     // Warps that split the rows each hold all of this tile, but read less of the other operand.
+    // That pays where a warp's columns would be too few for the larger matrix instruction.
     const int64_t replicas = std::min<int64_t>(context.warps(kernel), use.gemm->m() / kFewestRows);
-    use.gemm->split =
-        fits_registers(replicas * tile.bytes(), kernel) ? Gemm::Split::Rows : Gemm::Split::Columns;
+    const bool is_narrow = use.gemm->n() < 2 * kFewestRows * context.warps(kernel);
+    const bool by_rows = is_narrow && fits_registers(replicas * tile.bytes(), kernel);
+    use.gemm->split = by_rows ? Gemm::Split::Rows : Gemm::Split::Columns;
   }
   rewrite(kernel.body, [&](Stmt stmt) -> Block {
     if (!loads_whole(stmt, tile, kernel)) return {std::move(stmt)};

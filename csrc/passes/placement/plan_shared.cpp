@@ -112,6 +112,10 @@ void plan_shared(Kernel& kernel, Context& context) {
   }
   std::ranges::stable_sort(tiles, std::greater(), &Buffer::bytes);
 
+  for (const For* loop : find_all<For>(kernel.body)) {
+    for (Buffer* tile : tiles) tile->transient |= is_temporary_of(loop->body, tile->name, kernel);
+  }
+
   const int64_t usable = usable_bytes(kernel, context);
   place(tiles, lives_of(kernel, false), context.target);
   // Tiles that share bytes inside a loop cost barriers in every step, so that is the last resort.

@@ -1,10 +1,19 @@
 
 // The simulator's version of the instructions that only AMD has.
 DEVICE void schedule_barrier() {}
-template <int Mask, int Count>
-DEVICE void schedule_group() {}
-DEVICE void store_result_in_agprs(void*) {}
-DEVICE void store_operand_in_agprs(void*) {}
+DEVICE u32 sign_bit() { return 0x80000000U; }
+DEVICE void schedule_agprs() {}
+#define schedule_result(value)
+#define schedule_scalar_copy(value) (value)
+#define schedule_vector_copy(value) (value)
+template <int Level>
+DEVICE void schedule_priority() {}
+#define schedule_memory_wait()
+#define schedule_rarely(condition) (condition)
+#define schedule_whole_result(registers)
+DEVICE void schedule_agpr_result(void*) {}
+template <int N>
+DEVICE void schedule_agpr_operand(void*) {}
 template <class T>
 DEVICE void separate_argument(T&) {}
 

@@ -1,8 +1,10 @@
 
 // AMD's helpers, written on top of its instructions, so that the simulator runs them too.
 
-// The same instruction. The compiler passes it a and b in that order, where it usually swaps them.
+// The same instructions. The compiler passes them a and b in that order, where it usually swaps
+// them.
 #define mfma_16x16x16_direct mfma_16x16x16
+#define mfma_32x32x8_direct mfma_32x32x8
 
 // The nearest bfloat16, with ties away from zero: add half of its last place, then truncate.
 // Unlike an integer addition, this one keeps a NaN with no guard. Subnormals are truncated.

@@ -55,6 +55,13 @@ DEVICE void separate_argument(T*& pointer) {
   pointer = (T*)(__attribute__((address_space(1))) T*)address;  // Or its accesses would be flat.
 }
 
+// In a register. With a constant, an AND and an OR cannot become one instruction.
+DEVICE u32 sign_bit() {
+  u32 bit = 0x80000000U;
+  separate_argument(bit);
+  return bit;
+}
+
 // ---- Threads. A warp is a wave of 64 lanes. ----
 
 DEVICE i32 lane_index() { return __builtin_amdgcn_workitem_id_x() % 64; }
@@ -84,29 +91,65 @@ DEVICE T shuffle_xor(T value, i32 lanes) {
 }
 DEVICE bool warp_any(bool value) { return __builtin_amdgcn_ballot_w64(value) != 0; }
 
-// Hints to LLVM's scheduler, which change no result. No instruction crosses a schedule_barrier.
-// A schedule_group asks for `Count` instructions of the kinds in `Mask` next.
-DEVICE void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
-template <int Mask, int Count>
-DEVICE void schedule_group() {
-  __builtin_amdgcn_sched_group_barrier(Mask, Count, 0);
+// Hints to LLVM's scheduler, which change no result. No instruction crosses a schedule_barrier,
+// and a schedule_result keeps the arithmetic for one register on its own side of the next.
+DEVICE void schedule_barrier() {
+  asm volatile("" : : : "memory");  // Older LLVMs would sink a load past it, towards its user.
+  __builtin_amdgcn_sched_barrier(0);
 }
+template <class T>
+DEVICE void schedule_result(T* value) {
+  if constexpr (sizeof(T) >= 4) {
+    asm volatile("" : : "v"(*value));
+  } else {  // Or LLVM would pack the parts again for their user.
+    auto word = gather<u32>(value);
+    asm volatile("" : "+v"(word));
+    scatter(value, word);
+  }
+}
+// Copies whose values LLVM does not know.
+template <class T>
+DEVICE T schedule_scalar_copy(T argument) {
+  separate_argument(argument);
+  return argument;
+}
+DEVICE i32 schedule_vector_copy(i32 value) {
+  asm("" : "+v"(value));
+  return value;
+}
+template <int Level>
+DEVICE void schedule_priority() {
+  __builtin_amdgcn_s_setprio(Level);
+}
+DEVICE void schedule_memory_wait() { __builtin_amdgcn_s_waitcnt(0x0f70); }  // vmcnt(0)
+#define schedule_rarely(condition) __builtin_expect(condition, false)
 
-// Hints to LLVM's register allocator, for 16 results of an MFMA and for 8 bytes of its operand.
-// Before release 22 every result goes to AGPRs, which leaves no room there for operands.
+// Hints to LLVM's register allocator. It keeps MFMAs' results in AGPRs only in a kernel that names
+// some. An operand that no step changes can stay there too.
+DEVICE void schedule_agprs() {
+  Packed<f32, 16> any;
+  asm volatile("" : "=a"(any));
+}
 template <class Value, class T>
-DEVICE void store_in_agprs(T* registers) {
+DEVICE void keep_in_agprs(T* registers) {
   auto value = gather<Value>(registers);
   asm("" : "+a"(value));
   scatter(registers, value);
 }
+// After a branch that sets a result, LLVM would otherwise keep a second copy of its registers.
 template <class T>
-DEVICE void store_result_in_agprs(T* registers) {
-  store_in_agprs<Packed<f32, 16>>(registers);
+DEVICE void schedule_whole_result(T* registers) {
+  auto value = gather<Packed<f32, 16>>(registers);
+  asm volatile("" : "+v"(value));
+  scatter(registers, value);
 }
 template <class T>
-DEVICE void store_operand_in_agprs(T* registers) {
-  if constexpr (__clang_major__ >= 22) store_in_agprs<Packed<i16, 4>>(registers);
+DEVICE void schedule_agpr_result(T* registers) {
+  keep_in_agprs<Packed<f32, 16>>(registers);
+}
+template <int N, class T>
+DEVICE void schedule_agpr_operand(T* registers) {
+  if constexpr (sizeof(T) * N >= 8) keep_in_agprs<Packed<i16, sizeof(T) * N / 2>>(registers);
 }
 
 // ---- Arithmetic. Conversions round to nearest even; minimum and maximum ignore a NaN. ----
