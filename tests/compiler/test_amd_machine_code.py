@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from support.helpers import DTYPES, HALF_DTYPES, each
-from support.programs import build_flash_attn
+from support.programs import build_flash_attn, meta
 from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
-from tilelang_torch._base import ranking
+from tilelang_torch._base import cycle_model, ranking
 from tilelang_torch._base.cases import Sample
 from tilelang_torch._base.disassembly import disassemble, find_objdump
 from tilelang_torch._commands import amd_report, inspect
@@ -22,7 +22,7 @@ from tilelang_torch._families import SUBJECTS
 TABLE = {
     "gemm": ((8192, 8192, 8192), 1, 0.02, 0.35, 0.40),
     "flash_attn": ((4, 32, 4096, 128), 2, 0.12, 0.95, 0.60),
-    "flash_attn_backward": ((4, 32, 4096, 128), 5, 0.12, 0.95, 0.70),
+    "flash_attn_backward": ((4, 32, 4096, 128), 5, 0.12, 0.95, 0.82),
 }
 ROWS = [("gemm", False)] + [(name, causal) for name in list(TABLE)[1:] for causal in (False, True)]
 PRODUCTS_PER_CYCLE = 256  # Of one SIMD of gfx942.
@@ -73,11 +73,35 @@ def test_the_table(compiler, operator, causal, dtype):
     assert all(each.resources.scratch_bytes == 0 for each in build.kernels)
     assert loop.valu_per_cycle <= valu
     assert loop.issue_load <= issue
-    # hipRTC's older LLVM puts the backward's scores in AGPRs, and copies them out.
-    assert loop.register_copies == 0 or (compiler, operator) == ("hiprtc", "flash_attn_backward")
+    # The backward's scores and slopes leave the AGPRs, and under hipRTC its share of dQ too.
+    assert loop.register_copies <= (52 if operator == "flash_attn_backward" else 0)
     if operator == "gemm":
         assert loop.count("barrier") <= 2
         assert loop.longest_memory_burst <= 2
+
+
+def attention(size, **options):
+    q = meta(4, 32, 4096, size)
+    return lambda: build_flash_attn("gfx942", q, q, q, **options)
+
+
+SHARES = {
+    "gemm": (lambda: inspect.build_for(table_sample("gemm", torch.bfloat16), "gfx942"), 0.95),
+    "forward": (attention(128), 0.85),
+    "backward": (attention(128, backward=True), 0.75),
+    "head size 64": (attention(64), 0.65),
+    "dense mask": (attention(128, mask=meta(1, 1, 4096, 4096)), 0.65),
+}
+
+
+@each("name", SHARES)
+def test_the_matrix_pipes_work_under_every_rocm(rocm, name):
+    make, least = SHARES[name]
+    kernels = make().kernels
+    assert {kernel.resources.scratch_bytes for kernel in kernels} == {0}
+    [modelled] = filter(None, (cycle_model.model(kernel, "gfx942") for kernel in kernels))
+    assert min(modelled.alone.matrix_share, modelled.every_access.matrix_share) >= least
+    assert modelled.slow_memory.matrix_share >= modelled.alone.matrix_share - 0.05
 
 
 @pytest.mark.sweep(keep=1, per=["operator"])
@@ -115,14 +139,14 @@ def test_the_other_cards(compiler, target, operator, dtype):
 @each("dtype", DTYPES)
 @each("size", [32, 64, 96, 128, 160, 192, 224, 256])
 def test_the_backward_has_no_scratch(compiler, size, dtype, oddity):
-    def meta(*shape):
+    def tensor(*shape):
         skipped = int(oddity == "misaligned")
         flat = torch.empty(skipped + math.prod(shape), dtype=dtype, device="meta")
         return flat[skipped:].view(shape)
 
-    q, masked = meta(4, 16, 4096, size), oddity == "masked"
-    k = meta(4, 16, size, 4096).mT if oddity == "transposed" else q
-    options = {"mask": meta(1, 1, 4096, 4096), "dropout": 0.1} if masked else {}
+    q, masked = tensor(4, 16, 4096, size), oddity == "masked"
+    k = tensor(4, 16, size, 4096).mT if oddity == "transposed" else q
+    options = {"mask": tensor(1, 1, 4096, 4096), "dropout": 0.1} if masked else {}
     build = build_flash_attn(
         "gfx942", q, k, k, True, backward=True, deterministic=oddity == "deterministic", **options
     )

@@ -50,8 +50,7 @@ def test_every_spelling_gets_every_saving_and_as_short_a_step(target):
         report = explained(spelling, target).report
         assert [each for each in SAVINGS if each not in report] == [], spelling
         assert predicted_step(report) <= 1.03 * plain, spelling
-        if target == "sm_90a":
-            assert re.search(r"the gemm into `total` .* runs a step late", report), spelling
+        assert re.search(r"the gemm into `total\w*` .* runs a step late", report), spelling
 
 
 @pytest.mark.sweep(keep=1, per=[])
@@ -107,6 +106,14 @@ def test_ptxas_keeps_the_register_operands_under_any_schedule(nvrtc, size, sched
         source = kernel.explain("sm_90a").source
     assert wgmma_operands.has_operands(source)
     assert wgmma_operands.faults_in(source) == []
+
+
+def test_the_report_draws_amds_instructions():
+    report = explained("plain", "gfx942").report
+    assert "The matrix unit bounds it at 4096" in report
+    rows = dict(re.findall(r"(?m)^ +(matrix|vector|special|shared|memory) +([\w.|]+)$", report))
+    assert rows["matrix"].count("|") == 2
+    assert sum(int(count) for count in rows["special"] if count != ".") in (32, 33)
 
 
 def test_the_report_explains_a_loop_and_draws_each_unit():

@@ -143,7 +143,7 @@ TEST(tiles_are_fetched_a_step_early_between_derived_barriers) {
     for j in 0 .. 8 pipelined 2 {
       barrier
       copy t_staged -> t
-      copy x[j * 64 + 64 +: 64, 0 +: 64] -> t_staged
+      copy x[min(j + 1, 7) * 64 +: 64, 0 +: 64] -> t_staged
       barrier
       copy t -> f
     })"));

@@ -65,7 +65,8 @@ class FlowGraph:
                 in (("s_cbranch_execz", False), ("s_cbranch_execnz", True))
                 for a, b in pairwise(lap)
             )
-            return kinds.count("matrix"), sum(map(kinds.count, ACCESSES)), divergent, -len(kinds)
+            accesses = sum(kind in ACCESSES and kind != "permute" for kind in kinds)
+            return kinds.count("matrix"), accesses, divergent, -len(kinds)
 
         best: dict[int, list[int]] = {}
 

@@ -152,6 +152,8 @@ class Interleaver {
         is_test ? random_placement(graph, limits, wish)
                 : best_placement(graph, limits, unit_timings(target));
     if (!placement) return decline("no order keeps its barriers");
+    if (wish == Options::kFrugal && placement->registers > limits.registers + kFrugalSpare / 2)
+      return decline("every order needs too many registers");
 
     for (const std::string& line : describe(graph, *placement, limits, target))
       context_.note(stmt.location, line);

@@ -35,6 +35,8 @@ TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& si
   return tensor;
 }
 
+constexpr int64_t kManyQueries = 1024;
+
 /// A mask's strides follow the lengths, so its class says only which way it is contiguous.
 Operand classified_mask(const TensorArgument& tensor) {
   Operand mask = classified(tensor);
@@ -88,7 +90,15 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.v = classified_input(operands.v);
   call.maxima = {operands.maxima, {.unit_dimension = kLength}};
   call.sums = {operands.sums, {.unit_dimension = kLength}};
-  if (operands.mask) call.mask = classified_mask(broadcast(*operands.mask, scores_shape(operands)));
+  if (operands.mask) {
+    const Operand mask = classified(broadcast(*operands.mask, scores_shape(operands)));
+    call.mask = classified_mask(mask);
+    // AMD's loop can then start a few wide loads early, which is worth a second kernel.
+    if (device.target->buffer_loads) {
+      call.mask.known.short_strides = mask.known.short_strides;
+      if (operands.q.sizes[kLength] >= kManyQueries && mask.known.whole_vectors) call.mask = mask;
+    }
+  }
   if (const auto& window = operands.window) {
     call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
     call.window_end = {{&kernels::scores::kWindowRight, {.integer = window->right}}};

@@ -90,7 +90,11 @@ class TunableGemm final : public Tunable {
       if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
       if (is_pair(problem)) shape.block_n /= 2;
     }
-    std::erase_if(shapes, [](const Configuration& shape) { return shape.block_n % 16 != 0; });
+    // Two accumulators of AMD's small MFMA would spill.
+    const int multiple = target.platform == Platform::Hip && is_pair(problem) ? 32 : 16;
+    std::erase_if(shapes, [&](const Configuration& shape) {
+      return shape.block_n % 16 != 0 || (shape.block_n > multiple && shape.block_n % multiple != 0);
+    });
     return shapes;
   }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 #include <ranges>
+#include <span>
 #include <utility>
 
 #include "backends/hip/order/price.h"
@@ -43,6 +44,11 @@ std::vector<Frame> with_gemm_moved(const Frame& frame, int most_lag) {
         gemms.insert(gemms.begin() + to, {frame.gemms[from].number, lag});
       }
     }
+  }
+  // A gemm that runs late can take its followers along.
+  for (size_t first = 1; first + 1 < frame.gemms.size() && most_lag > 0; ++first) {
+    for (Frame::Gemm& gemm : std::span(frames.emplace_back(frame).gemms).subspan(first))
+      gemm.lag = 1;
   }
   return frames;
 }

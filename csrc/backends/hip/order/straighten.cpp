@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kLongestStatement = 3;  // In instructions.
 constexpr int kSmallestLet = 8;       // In nodes. A smaller one is substituted.
+constexpr size_t kMostLifted = 8;     // Loads, which every step then pays for.
 constexpr int64_t kWidestRead = 16;   // In bytes.
 
 int size_of(const Expr& value) {
@@ -114,8 +115,7 @@ class Straightener {
       return known->second;
     }
     const bool is_index = is_small && own_effects({let}).reads.empty();
-    return is_index && !counter_.is_vector(let.value) ? let.value
-                                                      : named(with_split_operands(let.value));
+    return is_index && !counter_.is_vector(let.value) ? let.value : named_once(split(let.value));
   }
 
   /// What `value` becomes as an operand.
@@ -123,6 +123,14 @@ class Straightener {
     if (value->op <= Op::Load || !counter_.changes(value)) return value;
     Expr rest = with_split_operands(value);
     if (rest->op <= Op::Address) return rest;
+    // LLVM would wait for such a load at once, to move it to a scalar register.
+    if (rest->op == Op::Call && rest->name == "read_global" && rest->type == DType::Int32 &&
+        !counter_.is_vector(rest)) {
+      const Expr fetched = named(call("read_for_all", rest->operands, {}, rest->type));
+      Node first = *call("first_lane", {fetched}, {}, rest->type);
+      first.facts = rest->facts;
+      return named(Expr(std::move(first)));
+    }
     const bool waits =
         rest->op == Op::Call && (rest->name.starts_with("read_") || rest->name == "shuffle_xor");
     const bool is_long =
@@ -152,6 +160,14 @@ class Straightener {
     for (const Touch& touch : touches_of({{Evaluate{value}}}, kernel_, target_))
       key += cat(" ", touch.is_memory ? memory_writes_ : writes_[touch.cell]);
     return key;
+  }
+
+  Expr named_once(const Expr& value) {
+    return value->op == Op::Load && is_own(value) ? value : named(value);
+  }
+
+  [[nodiscard]] bool is_own(const Expr& element) const {
+    return std::ranges::any_of(runs_, [&](const auto& run) { return run.second == element->name; });
   }
 
   /// A register that holds the value.
@@ -222,10 +238,13 @@ class Straightener {
                is_harmless(load.operand(1).operand(0), kernel_) &&
                is_harmless(load.operand(3), kernel_);
       };
-      if (!is_harmless(branch.condition, kernel_) || !std::ranges::all_of(loads, may_lift)) return;
+      if (loads.size() > kMostLifted || !is_harmless(branch.condition, kernel_) ||
+          !std::ranges::all_of(loads, may_lift))
+        return;
       for (Stmt& stmt : loads) {
         Exprs operands = call_of(stmt)->operands;
-        operands[3] = select(branch.condition, operands[3], operands[2]);
+        const Expr beyond = select(branch.condition, cast(0, operands[2]->type), operands[2]);
+        operands[3] = apply(Op::Or, {operands[3], beyond});
         emit({Evaluate{with_operands(call_of(stmt), std::move(operands))}});
       }
       branch.then.erase(branch.then.begin());

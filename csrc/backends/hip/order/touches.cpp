@@ -19,8 +19,13 @@ class TouchFinder {
 
   void visit(const Block& block, bool is_certain) {
     for (const Stmt& stmt : unrolled(block)) {
-      for (const Expr* expr : exprs_of(stmt))
-        walk(*expr, [&](const Expr& node) { visit(node, is_certain); });
+      for (const Op op : {Op::Load, Op::Call}) {  // A call's arguments are read before it writes.
+        for (const Expr* expr : exprs_of(stmt)) {
+          walk(*expr, [&](const Expr& node) {
+            if (node->op == op) visit(node, is_certain);
+          });
+        }
+      }
       if (const auto* store = stmt.as<Store>())
         touch(store->buffer, store->indices[0], 1, !is_certain, true);
       if (stmt.as<Print>() != nullptr) add({{kOutput}, true, true, true});

@@ -87,9 +87,10 @@ bool WorkCounter::changes(const Expr& value) const {
 }
 
 bool WorkCounter::is_vector(const Expr& value) const {
-  return any_node(value, [&](const Expr& node) {
-    return is_float(node->type) || (node->op != Op::Call && vectors_.contains(node->name));
-  });
+  if (value->op == Op::Call && value->name == "first_lane") return false;
+  return is_float(value->type) ||
+         (value->op == Op::Call ? value->name == "read_for_all" : vectors_.contains(value->name)) ||
+         std::ranges::any_of(value->operands, [&](const Expr& part) { return is_vector(part); });
 }
 
 void WorkCounter::note_local(const std::string& buffer, bool is_vector) {
