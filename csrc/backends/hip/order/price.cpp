@@ -52,10 +52,11 @@ Work instructions_of(const StepGraph& graph, const Placement& placement) {
       if (each.kind >= Kind::Load && each.kind <= Kind::Atomic) loads[number] = ++memory.issued;
     }
   };
+  const std::vector<int> order = placement.order();
   // The first step only leaves accesses in flight for the second.
   for (int steps = 0; steps < 2; ++steps) {
     step.clear();
-    for (const int number : placement.order()) {
+    for (const int number : order) {
       if (number != Placement::kBarrier) {
         issue(number);
       } else {

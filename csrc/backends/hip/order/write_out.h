@@ -1,9 +1,11 @@
 // Turns a placement back into statements: a prologue, the loop and an epilogue.
 //
-//     early ones of step 0
-//     those that are not late of step 0, with the early ones of step 1     if a late one cannot
-//     idle for step in 1 .. n { the early, the others and the late, in their gaps } late ones of
-//     step n - 1
+//     step 0's early operations
+//     step 0 without its late ones, with step 1's early ones
+//     for step in 1 .. n { the early, the others and the late, in their gaps }
+//     step n - 1's late operations
+//
+// If every late operation can idle, the second line goes, and the loop starts at step 0.
 #pragma once
 
 #include "backends/hip/order/placement.h"
