@@ -1,117 +1,231 @@
-"""Times our kernels beside each of PyTorch's backends, interleaved in one run.
+"""Times our kernels and their rivals in turn, and gives our speed over the best rival's.
 
-    python benchmarks/compare.py                            # every suite, on the best device
-    python benchmarks/compare.py forward backward --shape 4,16,4096,128 --triton
+    python benchmarks/compare.py                            # every kernel suite, on the best device
+    python benchmarks/compare.py model-training -k Qwen -k Swin --fa4
     python benchmarks/compare.py gemm --shape 4096,4096,4096 --dtype float16 --sustained
+    python benchmarks/compare.py steps generation           # whole models; needs transformers
 
-Our result must meet the accuracy rule before it is timed. docs/performance.md gives the method.
+docs/performance.md gives the suites and the method. The exit status is 3 if a case failed.
 """
 
 import argparse
-import contextlib
-import json
-import statistics
-from functools import partial
+import faulthandler
+import gc
+import importlib
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import latency
+import real_models
 import torch
-from suites import SUITES, TRITON, Case, Setting
+from contest import FA4, Case, Setting, summary_of
+from report import Results
+from suites import LISTED, SHAPED, WHOLE_MODELS
 
-from tilelang_torch import _compiler
 from tilelang_torch.__main__ import sizes
-from tilelang_torch._base import timing
+from tilelang_torch._base.timing import Call
 from tilelang_torch._commands import demo
 
-NAMES = [*SUITES, "host", "first"]
+BY_DEFAULT = [*SHAPED, *LISTED, "drawn", "host", "first"]
+NAMES = [*BY_DEFAULT, *WHOLE_MODELS]
 
 
-def measure(case: Case, scale: float, arguments: argparse.Namespace) -> dict[str, Any]:
-    seconds = timing.race(case.calls, arguments.device, arguments.rounds, arguments.sustained)
-    rates = {name: case.work / each / scale for name, each in seconds.items()}
-    best = max((name for name in rates if name not in ("ours", TRITON)), key=rates.__getitem__)
-    ratio = rates["ours"] / rates[best]
-    figures = "  ".join(f"{name} {rate:6.1f}" for name, rate in rates.items())
-    print(f"  {case.label:32} {ratio:6.3f}x {best:10} {figures}", flush=True)
-    return {"label": case.label, "ratio": ratio, "best": best, "rates": rates}
+def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
+    """Models' shapes are too large for a CPU, which therefore takes their tiny forms."""
+    on_gpu, is_tiny = arguments.device.type == "cuda", arguments.tiny
+    cases: Sequence[Case]
+    if suite in SHAPED:
+        shaped = SHAPED[suite]
+        own = shaped.gpu_shapes if on_gpu else shaped.cpu_shapes
+        shapes = [each for each in arguments.shape or own if len(each) == len(own[0])]
+        cases = [case for shape in shapes for case in shaped.cases(shape)]
+    else:
+        drawn = real_models.drawn(arguments.draw, arguments.seed)
+        cases, is_tiny = {**LISTED, **WHOLE_MODELS, "drawn": drawn}[suite], is_tiny or not on_gpu
+    chosen = [case for case in cases if any(word in case.label for word in arguments.only or [""])]
+    forms = [case.tiny() for case in chosen] if is_tiny else chosen
+    return list({case.label: case for case in forms}.values())
 
 
-def run_suite(name: str, setting: Setting, arguments: argparse.Namespace) -> list[dict[str, Any]]:
-    suite, on_gpu = SUITES[name], arguments.device.type == "cuda"
-    shapes = suite.gpu_shapes if on_gpu else suite.cpu_shapes
-    shapes = [each for each in arguments.shape or shapes if len(each) == len(shapes[0])]
-    unit = "GB/s" if suite.counts_bytes else "TFLOP/s" if on_gpu else "GFLOP/s"
-    print(f"{name}: ours over the best rival, then {unit}")
-    rows = [
-        measure(case, 1e12 if unit == "TFLOP/s" else 1e9, arguments)
-        for shape in shapes
-        for case in suite.cases(shape, setting)
+@contextmanager
+def guarded(setting: Setting, patience: float) -> Iterator[None]:
+    """Ends a process whose job hangs or leaves the GPU unusable, and frees the job's memory."""
+    faulthandler.dump_traceback_later(patience, exit=True, file=sys.__stderr__ or 2)
+    try:
+        yield
+        if setting.on_gpu:
+            torch.cuda.synchronize()
+            gc.collect()
+            torch.cuda.empty_cache()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def compile_some(jobs: list[Call], setting: Setting, patience: float) -> None:
+    setting.enter()
+    for job in jobs:
+        with guarded(setting, patience):
+            try:
+                job()
+            except Exception as error:  # The timed run meets it again, and reports it.
+                print(f"not compiled ahead: {summary_of(error)}", file=sys.stderr)
+
+
+def compile_all(cases: list[Case], setting: Setting, processes: int, patience: float) -> None:
+    start, context = time.perf_counter(), multiprocessing.get_context("spawn")
+    jobs = [job for case in cases for job in case.compilations(setting)]
+    workers = [
+        context.Process(target=compile_some, args=(jobs[number::processes], setting, patience))
+        for number in range(min(processes, len(jobs)))
     ]
-    if len(ratios := [row["ratio"] for row in rows]) > 1:
-        print(
-            f"  geometric mean {statistics.geometric_mean(ratios):.3f}x, least {min(ratios):.3f}x"
-        )
-    return rows
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    print(f"compiled in {time.perf_counter() - start:.0f} s", flush=True)
 
 
-def parse_arguments() -> argparse.Namespace:
+def measure(suite: str, case: Case, setting: Setting, results: Results) -> None:
+    results.begin(suite, case.label)
+    try:
+        rows = case.measure(setting)
+    except KeyboardInterrupt:
+        results.add(suite, case.label, [])  # A resumed run tries it again.
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        results.fail(suite, case.label, summary_of(error))
+    else:
+        results.add(suite, case.label, rows)
+
+
+def has_flash_attention_4(is_required: bool) -> bool:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    try:
+        importlib.import_module("flash_attn.cute")
+    except ImportError as error:
+        if is_required:
+            raise SystemExit(f"--fa4 needs the package flash-attn-4: {error}") from error
+        return False
+    return True
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
+
+
+def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", metavar="suite", help=", ".join(NAMES))
-    parser.add_argument("--shape", action="append", type=sizes, help="may be repeated")
-    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
-    parser.add_argument("--device", type=torch.device, default=demo.best_device())
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument(
-        "--triton", action="store_true", help="also FlexAttention and Inductor's GEMM"
-    )
-    parser.add_argument("--fa4", action="store_true", help="also FlashAttention-4, if installed")
-    parser.add_argument("--sustained", action="store_true", help="keep the GPU at its power limit")
-    parser.add_argument("--tuned", action="store_true", help="use the tuning file")
-    parser.add_argument("--json", type=Path, help="a file for the figures, which plot.py reads")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("suites", nargs="*", metavar="suite", help=", ".join(NAMES))
+    add("-k", "--only", action="append", metavar="TEXT", help="cases whose names contain it")
+    add("--list", action="store_true", help="print the cases' names, and run nothing")
+    add("--tiny", action="store_true", help="shrink each case, to try the code")
+    add("--shape", action="append", type=sizes, help="may be repeated")
+    add("--draw", type=positive, default=20, help="the number of cases in the suite `drawn`")
+    add("--seed", type=int, default=0, help="of that draw")
+    add("--dtype", choices=["float16", "bfloat16", "float32"])
+    add("--device", type=torch.device)
+    add("--rounds", type=positive, default=7)
+    add("--triton", action="store_true", help="also FlexAttention and Inductor's GEMM")
+    add("--fa4", action="store_true", help="stop unless FlashAttention-4 imports")
+    add("--without", action="append", default=[], metavar="RIVAL", help="leave it out")
+    add("--sustained", action="store_true", help="keep the GPU at its power limit")
+    add("--tuned", action="store_true", help="use the tuning file")
+    add("--processes", type=positive, help="first compile the kernels, in so many processes")
+    add("--patience", type=positive, default=600, help="the seconds after which a case has hung")
+    add("--json", type=Path, help="a file for the figures, which plot.py reads")
+    add("--resume", action="store_true", help="skip the cases that this file has")
+    arguments = parser.parse_args(words)
+
+    arguments.device = arguments.device or demo.best_device()
     if unknown := set(arguments.suites) - set(NAMES):
         parser.error(f"no suite is named {unknown.pop()}; choose among {', '.join(NAMES)}")
-    if (
-        arguments.triton or arguments.fa4 or arguments.sustained
-    ) and arguments.device.type != "cuda":
+    needs_gpu = arguments.triton or arguments.fa4 or arguments.sustained
+    if needs_gpu and arguments.device.type != "cuda":
         parser.error("--triton, --fa4 and --sustained need a GPU")
-    arguments.suites = arguments.suites or NAMES
-    ranks = [len(SUITES[name].gpu_shapes[0]) for name in arguments.suites if name in SUITES]
+    if arguments.resume and not arguments.json:
+        parser.error("--resume needs --json")
+    if not arguments.suites:
+        narrowed = SHAPED if arguments.shape else BY_DEFAULT[:-2] if arguments.only else None
+        arguments.suites = list(narrowed or BY_DEFAULT)
+    ranks = [len(SHAPED[name].gpu_shapes[0]) for name in arguments.suites if name in SHAPED]
     for shape in arguments.shape or []:
         if len(shape) not in ranks:
             parser.error(f"--shape {shape} suits no chosen suite: attention takes 4 sizes, gemm 3")
     return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    device, on_gpu = arguments.device, arguments.device.type == "cuda"
-    if on_gpu and device.index is not None:
-        torch.cuda.set_device(device)
-    if not arguments.tuned:
-        _compiler.forget_tuned_configurations()
-    dtype = getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32"))
-    setting = Setting(
-        partial(torch.randn, dtype=dtype, device=device), arguments.triton, arguments.fa4
+def setting_of(arguments: argparse.Namespace) -> Setting:
+    on_gpu = arguments.device.type == "cuda"
+    return Setting(
+        arguments.device,
+        getattr(torch, arguments.dtype or ("bfloat16" if on_gpu else "float32")),
+        arguments.rounds,
+        arguments.sustained,
+        arguments.triton,
+        on_gpu and FA4 not in arguments.without and has_flash_attention_4(arguments.fa4),
+        arguments.without,
+        arguments.tuned,
     )
-    torch.manual_seed(0)
-    heading = f"{demo.describe(device)}; PyTorch {torch.__version__}; {str(dtype).split('.')[1]}"
-    print(heading)
 
-    # A backward runs on its forward's stream, and the default one cannot be captured.
-    with torch.cuda.stream(torch.cuda.Stream()) if on_gpu else contextlib.nullcontext():
-        timed = [name for name in arguments.suites if name in SUITES]
-        results = {name: run_suite(name, setting, arguments) for name in timed}
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"setting": heading, "suites": results}, indent=1))
+
+def heading_of(setting: Setting) -> str:
+    dtype = str(setting.dtype).removeprefix("torch.")
+    parts = [demo.describe(setting.device), f"PyTorch {torch.__version__}", dtype]
+    parts += [f"{'with' if setting.flash_attention_4 else 'no'} {FA4}"] * setting.on_gpu
+    return "; ".join(parts + ["sustained"] * setting.sustained + ["tuned"] * setting.tuned)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = parse_arguments(words)
+    timed = [name for name in arguments.suites if name not in ("host", "first")]
+    suites = {name: cases for name in timed if (cases := cases_of(name, arguments))}
+    if arguments.only and not suites:
+        raise SystemExit(f"No case's name contains {' or '.join(arguments.only)}. Try --list.")
+    if arguments.list:
+        print(*(f"{name}: {case.label}" for name in suites for case in suites[name]), sep="\n")
+        return 0
+
+    setting = setting_of(arguments)
+    setting.enter()
+    print(heading := heading_of(setting))
+    results = Results(heading, arguments.json, arguments.resume)
+    left = {
+        name: [case for case in cases if not results.has(name, case.label)]
+        for name, cases in suites.items()
+    }
+    if arguments.processes:
+        everything = [case for cases in left.values() for case in cases]
+        compile_all(everything, setting, arguments.processes, arguments.patience)
+    for name, cases in left.items():
+        print(f"{name}: our speed over the best rival's, that rival, and the rates", flush=True)
+        for case in cases:
+            with guarded(setting, arguments.patience):
+                measure(name, case, setting, results)
+    labels = {name: [case.label for case in cases] for name, cases in suites.items()}
+    failures = [line for name in suites for line in results.failed(name, labels[name])]
+    for line in [
+        line for name in suites for line in results.summary(name, labels[name])
+    ] + failures:
+        print(line, flush=True)
+
     if "host" in arguments.suites:
         latency.report_warm_calls(setting.randn, arguments.rounds)
     if "first" in arguments.suites:
-        latency.report_first_calls(device, dtype)
+        latency.report_first_calls(setting.device, setting.dtype)
+    return 3 if failures else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""Plots a run of compare.py: each case's speed over that of PyTorch's fastest backend.
+"""Plots a run of compare.py: each case's speed over that of its best rival.
 
 python benchmarks/compare.py --json results.json
 python benchmarks/plot.py results.json docs/speed.png
@@ -29,7 +29,7 @@ def main() -> None:
     shown = {name: results["suites"][name] for name in PANELS if name in results["suites"]}
 
     figure = Figure(figsize=(3.4 * len(shown), 4.4), layout="constrained")
-    figure.suptitle(f"Speed over PyTorch's fastest backend. {results['setting']}", fontsize=10)
+    figure.suptitle(f"Speed over the best rival. {results['setting']}", fontsize=10)
     panels = figure.subplots(1, len(shown), sharex=True, squeeze=False)[0]
     for axes, (name, rows) in zip(panels, shown.items(), strict=True):
         ratios = [row["ratio"] for row in rows]

@@ -1,308 +1,66 @@
-"""What is timed: each suite's shapes, our call, and PyTorch's ways to the same result."""
+"""What is timed: each suite's cases."""
 
-import importlib
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-import torch._functorch.config
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-
-import tilelang_torch as tlt
-from tilelang_torch._base import accuracy
-from tilelang_torch._base.timing import Call
-from tilelang_torch._families.attention.formulas import plain_attention, rounding_terms
-from tilelang_torch._families.gemm.formulas import plain_fused_gemm, plain_gemm
+import real_models
+from attention_cases import AttentionCase, Work
+from attention_shapes import AttentionShape
+from contest import Case
+from gemm_cases import ProductCase
+from model_cases import ModelCase
 
 Shape = tuple[int, ...]
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-BACKENDS = {
-    "cuDNN": SDPBackend.CUDNN_ATTENTION,
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "math": SDPBackend.MATH,
-}
-MOST_SCORES_FOR_MATH = 2**26  # That backend holds them all, and wins only where they are few.
-TRITON = "Triton"
 
 
 @dataclass
-class Case:
-    label: str
-    work: float  # Floating-point operations, or bytes where the suite says so.
-    calls: dict[str, Call]  # The first is "ours".
+class ShapedSuite:
+    """One that takes `--shape`."""
 
-
-@dataclass
-class Setting:
-    randn: Callable[..., Tensor]
-    triton: bool
-    flash_attention_4: bool
-
-
-@dataclass
-class Suite:
-    cases: Callable[[Shape, Setting], Iterator[Case]]
+    cases: Callable[[Shape], Sequence[Case]]
     gpu_shapes: list[Shape]
     cpu_shapes: list[Shape]
-    counts_bytes: bool = False
 
 
-def on_rocm(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.version.hip is not None
+# ---- Round shapes: batch, heads, length and head size, or the M, N and K of x @ w.T. ----
 
 
-def runs(call: Call) -> bool:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            call()
-        except RuntimeError:
-            return False
-    return True
+def attention(
+    work: Work, shape: Shape, causality: Sequence[bool] = (False, True), **options: Any
+) -> list[Case]:
+    plain = replace(AttentionShape(shape[0], shape[1], shape[2], shape[3]), **options)
+    return [AttentionCase(replace(plain, causal=causal), work) for causal in causality]
 
 
-@contextmanager
-def preferring(choose: Callable[..., Any], library: str | None) -> Iterator[None]:
-    """`choose` is one of PyTorch's switches between ROCm's libraries."""
-    before = choose() if library else None
-    try:
-        if library:
-            choose(library)
-        yield
-    finally:
-        if library:
-            choose(before)
-
-
-# ---- Attention. A shape is batch, heads, length and head size. ----
-
-
-def attentions(q: Tensor, k: Tensor, **options: Any) -> dict[str, Attention]:
-    """Ours, then each of PyTorch's backends that takes the call."""
-
-    def by_pytorch(backend: SDPBackend, library: str | None, *qkv: Tensor) -> Tensor:
-        with (
-            sdpa_kernel(backend),
-            preferring(torch.backends.cuda.preferred_rocm_fa_library, library),
-        ):
-            return F.scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], **options)
-
-    rivals = {name: partial(by_pytorch, backend, None) for name, backend in BACKENDS.items()}
-    if on_rocm(q):  # There the others are AOTriton's.
-        rivals["CK"] = partial(by_pytorch, SDPBackend.FLASH_ATTENTION, "ck")
-    if q.shape[:3].numel() * k.shape[2] >= MOST_SCORES_FOR_MATH or q.shape[1] != k.shape[1]:
-        del rivals["math"]
-    return {
-        "ours": partial(tlt.scaled_dot_product_attention, **options),
-        **{name: rival for name, rival in rivals.items() if runs(partial(rival, q, k, k))},
-    }
-
-
-def flex_attention(q: Tensor, causal: bool) -> Attention:
-    from torch.nn.attention import flex_attention as flex
-
-    def sees(item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return query >= key
-
-    torch.compiler.reset()  # Or a few shapes would use up its recompilations.
-    length = q.shape[2]
-    mask = flex.create_block_mask(sees, None, None, length, length, q.device) if causal else None
-    compiled: Any = torch.compile(flex.flex_attention, dynamic=False)
-    return partial(compiled, block_mask=mask)
-
-
-def other_attentions(q: Tensor, causal: bool, setting: Setting) -> dict[str, Attention]:
-    """The rivals that are not SDPA's backends, as far as they were asked for."""
-
-    def flash_attention_4(*qkv: Tensor) -> Any:
-        function = importlib.import_module("flash_attn.cute").flash_attn_func
-        out, _ = function(*(each.transpose(1, 2) for each in qkv), causal=causal)
-        return out.transpose(1, 2)
-
-    rivals: dict[str, Attention] = {TRITON: flex_attention(q, causal)} if setting.triton else {}
-    return rivals | ({"FA4": flash_attention_4} if setting.flash_attention_4 else {})
-
-
-def self_attention(shape: Shape, setting: Setting) -> list[Tensor]:
-    batch, heads, length, size = shape
-    return [setting.randn(batch, length, heads, size).transpose(1, 2) for _ in "qkv"]
-
-
-def last_head(tensor: Tensor) -> Tensor:
-    return tensor[-1:, -1:]
-
-
-def forward_case(
-    label: str, work: float, qkv: list[Tensor], setting: Setting, **options: Any
-) -> Case:
-    """Checks the last head by the rule, and that every other is finite."""
-    q, k, v = qkv
-    functions = attentions(q, k, **options)
-    out = functions["ours"](q, k, v)
-    assert out.isfinite().all(), "the result is not finite"
-    mask, causal = options.get("attn_mask"), options.get("is_causal", False)
-    inputs = *map(last_head, qkv), mask
-    accuracy.check(last_head(out), plain_attention, *inputs, is_causal=causal)
-    if "is_causal" in options:
-        functions |= other_attentions(q, causal, setting)
-    return Case(label, work, {name: partial(each, q, k, v) for name, each in functions.items()})
-
-
-def products(shape: Shape, causal: bool) -> float:
-    """The operations of one of attention's products."""
-    batch, heads, length, size = shape
-    return 2 * batch * heads * length**2 * size / (1 + causal)
-
-
-def forward(
-    shape: Shape, setting: Setting, masks: tuple[bool, ...] = (False, True)
-) -> Iterator[Case]:
-    qkv = self_attention(shape, setting)
-    for causal in masks:
-        label = f"{shape}{' causal' * causal}"
-        yield forward_case(label, 2 * products(shape, causal), qkv, setting, is_causal=causal)
-
-
-def dense_mask(shape: Shape, setting: Setting) -> Iterator[Case]:
-    qkv = self_attention(shape, setting)
-    mask = qkv[0].new_ones(shape[2], shape[2], dtype=torch.bool).tril()
-    yield forward_case(str(shape), 2 * products(shape, True), qkv, setting, attn_mask=mask)
-
-
-def decode(shape: Shape, setting: Setting) -> Iterator[Case]:
+def decode(shape: Shape) -> list[Case]:
     """One query a head. The length is that of the keys, which four heads share."""
-    batch, heads, length, size = shape
-    k, v = (setting.randn(batch, max(heads // 4, 1), length, size) for _ in "kv")
-    qkv = [setting.randn(batch, k.shape[1] * 4, 1, size), k, v]
-    yield forward_case(str(shape), k.nbytes + v.nbytes, qkv, setting, enable_gqa=True)
+    kv_heads = max(shape[1] // 4, 1)
+    return attention("forward", shape, [False], heads=4 * kv_heads, kv_heads=kv_heads, queries=1)
 
 
-def backward(shape: Shape, setting: Setting) -> Iterator[Case]:
-    *qkv, grad_out = *self_attention(shape, setting), self_attention(shape, setting)[0]
-
-    def prepared(attention: Any, *inputs: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-        leaves = [each.detach().requires_grad_() for each in inputs[:3]]
-        return partial(
-            torch.autograd.grad, attention(*leaves), leaves, inputs[3], retain_graph=True
-        )
-
-    for causal in (False, True):
-        functions = attentions(qkv[0], qkv[1], is_causal=causal)
-        functions |= other_attentions(qkv[0], causal, setting)
-        with torch._functorch.config.patch(donated_buffer=False):
-            calls = {name: prepared(each, *qkv, grad_out) for name, each in functions.items()}
-        formula = partial(plain_attention, is_causal=causal)
-        head = [last_head(each) for each in (*qkv, grad_out)]
-        plain = prepared(formula, *head)()
-        q, k, v, change = (each.double() for each in head)
-        exact = prepared(formula, q, k, v, change)()
-        terms = rounding_terms(change, formula(q, k, v), q, k, is_causal=causal)
-        accuracy.check_gradients(list(map(last_head, calls["ours"]())), plain, exact, terms)
-        yield Case(f"{shape}{' causal' * causal}", 5 * products(shape, causal), dict(calls))
+def products(kinds: Sequence[Any], shape: Shape) -> list[Case]:
+    return [ProductCase(shape[0], shape[1], shape[2], kind) for kind in kinds]
 
 
-def training(shape: Shape, setting: Setting) -> Iterator[Case]:
-    """The forward with the backward, whose results their own suites check."""
-    *qkv, grad_out = *self_attention(shape, setting), self_attention(shape, setting)[0]
-    leaves = [each.requires_grad_() for each in qkv]
-
-    def step(attention: Any) -> object:
-        return torch.autograd.grad(attention(*leaves), leaves, grad_out)
-
-    for causal in (False, True):
-        functions = attentions(qkv[0], qkv[1], is_causal=causal)
-        functions |= other_attentions(qkv[0], causal, setting)
-        calls: dict[str, Call] = {name: partial(step, each) for name, each in functions.items()}
-        yield Case(f"{shape}{' causal' * causal}", 7 * products(shape, causal), calls)
-
-
-# ---- Products. A shape is the M, N and K of x @ w.T. ----
-
-
-def product_case(label: str, a: Tensor, b: Tensor, setting: Setting) -> Case:
-    def by_library(library: str | None) -> Tensor:
-        with preferring(torch.backends.cuda.preferred_blas_library, library):
-            return torch.matmul(a, b)
-
-    ours = partial(torch.ops.tilelang.gemm, a, b)
-    accuracy.check(ours(), plain_gemm, a, b)
-    libraries = {"rocBLAS": "hipblas", "hipBLASLt": "hipblaslt"} if on_rocm(a) else {"matmul": None}
-    calls: dict[str, Call] = {"ours": ours}
-    calls |= {name: partial(by_library, library) for name, library in libraries.items()}
-    if setting.triton:
-        torch.compiler.reset()
-        options: Any = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
-        calls[TRITON] = partial(torch.compile(F.linear, dynamic=False, options=options), a, b.T)
-    return Case(label, 2 * a.numel() * b.shape[1], calls)
-
-
-def gemm(shape: Shape, setting: Setting) -> Iterator[Case]:
-    m, n, k = shape
-    yield product_case(str(shape), setting.randn(m, k), setting.randn(n, k).T, setting)
-
-
-def gradients(shape: Shape, setting: Setting) -> Iterator[Case]:
-    """The two products of a Linear's backward, whose operands lie the other way round."""
-    m, n, k = shape
-    x, w, grad_out = setting.randn(m, k), setting.randn(n, k), setting.randn(m, n)
-    yield product_case(f"{shape} of x", grad_out, w, setting)
-    yield product_case(f"{shape} of w", grad_out.T, x, setting)
-
-
-def linear_silu(shape: Shape, setting: Setting) -> Iterator[Case]:
-    m, n, k = shape
-    x, w, bias = setting.randn(m, k), setting.randn(n, k) / k**0.5, setting.randn(n)
-    ours = partial(torch.ops.tilelang.gemm, x, w.T, bias, "silu")
-    accuracy.check(ours(), plain_fused_gemm, x, w.T, bias, activation="silu")
-    yield Case(
-        str(shape), 2 * m * n * k, {"ours": ours, "eager": lambda: F.silu(F.linear(x, w, bias))}
-    )
-
-
-def swiglu(shape: Shape, setting: Setting) -> Iterator[Case]:
-    m, n, k = shape
-    x, (gate, up) = setting.randn(m, k), setting.randn(2, n, k) / k**0.5
-    ours = partial(torch.ops.tilelang.gemm, x, gate.T, None, "silu", None, up.T)
-    accuracy.check(ours(), plain_fused_gemm, x, gate.T, None, None, up.T, activation="silu")
-    calls: dict[str, Call] = {"ours": ours, "eager": lambda: F.silu(x @ gate.T) * (x @ up.T)}
-    yield Case(str(shape), 4 * m * n * k, calls)
-
-
-def float8(shape: Shape, setting: Setting) -> Iterator[Case]:
-    m, n, k = shape
-    x, w = setting.randn(m, k), setting.randn(n, k)
-    is_fnuz = on_rocm(x) and "gfx942" in torch.cuda.get_device_properties(x.device).gcnArchName
-    x, w = (each.to(torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn) for each in (x, w))
-    one = torch.ones((), device=x.device)
-    for fast in (False, True):
-        options: Any = {"out_dtype": torch.bfloat16, "use_fast_accum": fast}
-        ours = partial(torch.ops.tilelang.scaled_gemm, x, w.T, one, one, **options)
-        theirs = partial(torch._scaled_mm, x, w.T, one, one, **options)
-        accuracy.check_result(ours()[-256:], theirs()[-256:], x[-256:].double() @ w.double().T)
-        yield Case(f"{shape}{' fast' * fast}", 2 * m * n * k, {"ours": ours, "_scaled_mm": theirs})
-
-
-def of_16384_tokens(*head_sizes: int) -> list[Shape]:
-    lengths = 1024, 4096, 16384
-    return [(16384 // each, 2048 // size, each, size) for size in head_sizes for each in lengths]
+def of_16384_tokens(sizes: Shape, lengths: Shape = (1024, 4096, 16384)) -> list[Shape]:
+    return [(16384 // each, 2048 // size, each, size) for size in sizes for each in lengths]
 
 
 CUBES: list[Shape] = [(size, size, size) for size in (1024, 2048, 4096, 8192)]
 LAYERS = (6144, 4096), (28672, 4096), (4096, 14336)  # Of an 8B Llama.
-SUITES = {
-    "forward": Suite(forward, of_16384_tokens(64, 128, 256), [(1, 12, 1024, 64)]),
-    "backward": Suite(backward, of_16384_tokens(64, 128), [(1, 12, 1024, 64)]),
-    "training": Suite(training, of_16384_tokens(64, 128), [(1, 12, 1024, 64)]),
-    "models": Suite(
-        partial(forward, masks=(False,)),
+GPT_2: list[Shape] = [(1, 12, 1024, 64)]
+GPT_2_MLP: list[Shape] = [(1024, 3072, 768)]
+SHAPED = {
+    "forward": ShapedSuite(partial(attention, "forward"), of_16384_tokens((64, 128, 256)), GPT_2),
+    "backward": ShapedSuite(partial(attention, "backward"), of_16384_tokens((64, 128)), GPT_2),
+    "training": ShapedSuite(
+        partial(attention, "training"), of_16384_tokens((64, 128, 256), (4096, 16384)), GPT_2
+    ),
+    "models": ShapedSuite(
+        partial(attention, "forward", causality=[False]),
         [
             *((4, 48, 2**power, 64) for power in range(10, 15)),
             (32, 12, 512, 64),
@@ -311,24 +69,143 @@ SUITES = {
         ],
         [(1, 12, 128, 64), (1, 4, 2048, 128)],
     ),
-    "mask": Suite(dense_mask, [(4, 16, 4096, 128)], [(1, 12, 1024, 64)]),
-    "decode": Suite(
+    "mask": ShapedSuite(
+        partial(attention, "forward", causality=[False], mask="causal mask"),
+        [(4, 16, 4096, 128)],
+        GPT_2,
+    ),
+    "decode": ShapedSuite(
         decode,
         [
             (batch, 32, keys, 128)
             for batch, keys in ((1, 2**13), (1, 2**17), (16, 2**12), (64, 2**13))
         ],
         [(1, 32, 4096, 128)],
-        counts_bytes=True,
     ),
-    "gemm": Suite(
-        gemm,
+    "gemm": ShapedSuite(
+        partial(products, [""]),
         CUBES + [(m, n, k) for m in (16, 128, 4096) for n, k in LAYERS],
         [(1024, 1024, 1024), (128, 3072, 768), (1, 3072, 768)],
     ),
-    "logits": Suite(gemm, [(4096, 50257, 768)], [(16, 50257, 768)]),
-    "gradients": Suite(gradients, [(8192, 4096, 4096), (8192, 14336, 4096)], [(1024, 3072, 768)]),
-    "silu": Suite(linear_silu, [(4096, 14336, 4096)], [(1024, 3072, 768)]),
-    "swiglu": Suite(swiglu, [(4096, 14336, 4096), (16, 14336, 4096)], [(1024, 3072, 768)]),
-    "float8": Suite(float8, [CUBES[-1], CUBES[-2], (16, 14336, 4096)], [(256, 256, 256)]),
+    "logits": ShapedSuite(partial(products, [""]), [(4096, 50257, 768)], [(16, 50257, 768)]),
+    "gradients": ShapedSuite(
+        partial(products, ["of x", "of w"]), [(8192, 4096, 4096), (8192, 14336, 4096)], GPT_2_MLP
+    ),
+    "silu": ShapedSuite(partial(products, ["silu"]), [(4096, 14336, 4096)], GPT_2_MLP),
+    "swiglu": ShapedSuite(
+        partial(products, ["swiglu"]), [(4096, 14336, 4096), (16, 14336, 4096)], GPT_2_MLP
+    ),
+    "float8": ShapedSuite(
+        partial(products, ["float8", "float8 fast"]),
+        [CUBES[-1], CUBES[-2], (16, 14336, 4096)],
+        [(256, 256, 256)],
+    ),
+}
+
+
+# ---- Models' shapes ----
+
+
+def uneven(count: int, least: int, most: int, heads: int, size: int, **rest: Any) -> AttentionShape:
+    """The longest sequence is the last, which the accuracy rule checks."""
+    draw = random.Random(0)
+    lengths = least, *(draw.randint(least, most) for _ in range(count - 2)), most
+    return AttentionShape(count, heads, most, size, lengths=lengths, **rest)
+
+
+TRAINED = [
+    ("Llama", AttentionShape(2, 32, 8192, 128, kv_heads=8, causal=True)),
+    ("Qwen", AttentionShape(4, 28, 3000, 128, kv_heads=4, causal=True)),
+    ("DeepSeek", AttentionShape(1, 32, 8192, 192, value_size=128, causal=True)),
+    ("Gemma", AttentionShape(2, 16, 4096, 256, kv_heads=4, causal=True)),
+    ("Phi", AttentionShape(4, 32, 2048, 96, causal=True)),
+    ("StarCoder2", AttentionShape(2, 24, 4096, 128, kv_heads=2, causal=True)),
+    ("Falcon", AttentionShape(4, 71, 2048, 64, kv_heads=1, causal=True)),
+    ("DiT", AttentionShape(32, 16, 1024, 72)),
+    ("Flux", AttentionShape(1, 24, 4608, 128)),
+    ("Whisper", AttentionShape(16, 20, 1500, 64)),
+    ("ViT", AttentionShape(256, 12, 197, 64)),
+    ("Swin", AttentionShape(4096, 4, 49, 32, mask="learned bias")),
+    ("BEiT", AttentionShape(128, 12, 197, 64, mask="learned bias")),
+    ("T5", AttentionShape(8, 12, 1024, 64, mask="learned bias")),
+    ("BERT", AttentionShape(32, 12, 512, 64, mask="padding", dropout=0.1)),
+    ("", AttentionShape(4, 16, 2048, 64, float32=True)),
+    ("", AttentionShape(4, 16, 4096, 128, spread=8)),
+    ("", uneven(128, 20, 500, 32, 128, kv_heads=8, causal=True)),
+    ("", uneven(8, 300, 8000, 32, 128, kv_heads=8, causal=True)),
+    ("ModernBERT", uneven(64, 30, 1000, 12, 64)),
+]
+ONLY_TRAINED = [("", AttentionShape(4, 32, 4096, 128, kv_heads=8, causal=True, deterministic=True))]
+ONLY_FORWARD = [
+    ("", AttentionShape(1, 32, 32768, 128, kv_heads=8, queries=32)),
+    ("", AttentionShape(1, 32, 32768, 128, kv_heads=8, queries=128)),
+    ("", AttentionShape(1, 28, 16384, 128, kv_heads=4, queries=512, causal=True)),
+]
+
+
+def paged(batch: int, length: int, heads: Shape = (32, 8, 128), queries: int = 1) -> AttentionShape:
+    shape = AttentionShape(batch, heads[0], length, heads[2], heads[1], page=128)
+    return replace(shape, queries=queries, causal=queries > 1)
+
+
+PAGED = [
+    paged(1, 512),
+    paged(1, 8192),
+    paged(8, 1024),
+    paged(256, 512),
+    paged(32, 4096, (64, 8, 64)),
+    paged(16, 8192, (8, 1, 128)),
+    paged(16, 8192, (16, 2, 256)),
+    paged(24, 3000, (28, 4, 128)),
+    uneven(64, 100, 12288, 32, 128, kv_heads=8, queries=1, page=128),
+    replace(paged(64, 65536), lengths=(512,) * 63 + (65536,)),
+    paged(16, 8192, queries=4),
+    paged(16, 8192, queries=16),
+]
+
+ROWS = 1, 8, 32, 64, 96, 200, 384, 700, 1100, 2500
+WEIGHTS = (4096, 4096), (18944, 3584), (5120, 13824)
+PRODUCTS = [
+    *(ProductCase(m, n, k) for n, k in WEIGHTS for m in ROWS),
+    ProductCase(8192, 50257, 768, "of x"),
+    ProductCase(8192, 50257, 768, "of w"),
+    ProductCase(3000, 18944, 3584, "of x"),
+    ProductCase(3000, 18944, 3584, "of w"),
+    ProductCase(16384, 768, 3072, "of x"),
+    ProductCase(16384, 768, 3072, "of w"),
+    ProductCase(8192, 16, 4096, name="LoRA"),
+    ProductCase(8192, 4096, 16, name="LoRA"),
+    ProductCase(16384, 128, 2048, name="router"),
+    ProductCase(512, 512, 64, batch=(384,)),
+    ProductCase(128, 512, 128, batch=(128,)),
+    ProductCase(1024, 14336, 4096, batch=(8,)),
+]
+
+STEPS = [
+    ModelCase(real_models.llama(2), 1, 4096),
+    ModelCase(real_models.llama(1), 1, 32768),
+    ModelCase(real_models.QWEN_MOE, 1, 4096),
+    ModelCase(real_models.BERT, 32, 512),
+    ModelCase(real_models.VIT, 256),
+    ModelCase(real_models.WIDE_VIT, 32),
+]
+ONLY_EAGER_STEPS = [
+    ModelCase(real_models.llama(2), 4, 2048, "padded"),
+    ModelCase(real_models.llama(2), 1, 16384, "packed"),
+    ModelCase(real_models.GEMMA, 2, 4096),
+    ModelCase(real_models.GPT_OSS, 1, 4096),
+]
+GENERATIONS = [ModelCase(real_models.llama(4), batch, 1024, new_tokens=32) for batch in (1, 16)]
+
+LISTED: dict[str, Sequence[Case]] = {
+    "model-forward": [AttentionCase(x, "forward", name) for name, x in TRAINED + ONLY_FORWARD],
+    "model-training": [AttentionCase(x, "training", name) for name, x in TRAINED + ONLY_TRAINED],
+    "paged": [AttentionCase(shape) for shape in PAGED],
+    "model-gemm": PRODUCTS,
+}
+WHOLE_MODELS: dict[str, Sequence[Case]] = {
+    "steps": STEPS + ONLY_EAGER_STEPS,
+    "generation": GENERATIONS,
+    "compiled-steps": [replace(case, compiled=True) for case in STEPS],
+    "compiled-generation": [replace(case, compiled=True) for case in GENERATIONS],
 }
