@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
@@ -23,6 +24,15 @@ def drop_in(*inputs, **options):
         return F.scaled_dot_product_attention(*inputs, **options)
 
 
+def packed(*inputs):
+    """The same attention, as a packed batch of one sequence."""
+    length = inputs[0].shape[2]
+    offsets = torch.tensor([0, length], dtype=torch.int32)
+    with tlt.enabled(strict=True):
+        out = varlen_attn(*(x[0].transpose(0, 1) for x in inputs), offsets, offsets, length, length)
+    return out.transpose(0, 1)[None]
+
+
 def check(ours, pytorchs, *inputs, **options):
     def results(function):
         out = function(*inputs, **options)
@@ -39,6 +49,7 @@ if __name__ == "__main__":
     q, k, v = torch.randn(3, 1, 2, 40, 16, requires_grad=True)
     for attention in (torch.ops.tilelang.flash_attn, drop_in):
         check(attention, F.scaled_dot_product_attention, q, k, v, is_causal=True)
+    check(packed, F.scaled_dot_product_attention, q, k, v)
     check(torch.ops.tilelang.gemm, torch.matmul, *torch.randn(2, 32, 32, requires_grad=True))
     check(scale, torch.mul, torch.randn(5, 16), 2.0)
     print(f"PyTorch {torch.__version__}: {tlt.stats()}")

@@ -1,13 +1,13 @@
 """A selective checkpoint's policy that saves PyTorch's fused attention saves ours too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import torch
 
 from ..._base.imports import after_import
-from ..._base.library import named
+from ..._base.library import Call, named
 from .operators import flash_attn_forward
 
 _THEIRS = (
@@ -17,6 +17,7 @@ _THEIRS = (
     "_scaled_dot_product_flash_attention_for_cpu",
 )
 _THEIR_NAMES = {"query": "q", "key": "k", "value": "v", "attn_bias": "attn_mask"}
+_THEIR_NAMES |= {"cu_seq_q": "cu_seqlens_q", "cu_seq_k": "cu_seqlens_k", "max_q": "max_seqlen_q"}
 
 
 def _ask(
@@ -27,8 +28,7 @@ def _ask(
     if operator is not flash_attn_forward or _keeps(answer):
         return answer
     call = named(operator, arguments)
-    for name in _THEIRS:
-        theirs = getattr(torch.ops.aten, name).default
+    for theirs in _counterparts(call):
         their_arguments = (
             call.get(_THEIR_NAMES.get(each.name, each.name), each.default_value)
             for each in theirs._schema.arguments
@@ -37,6 +37,13 @@ def _ask(
         if _keeps(other := policy(context, theirs, *their_arguments)):
             return other
     return answer
+
+
+def _counterparts(call: Call) -> Iterator[Any]:
+    """`varlen_attn`'s operator exists only once its module is imported."""
+    if call["cu_seqlens_q"] is not None and hasattr(torch.ops.torch_attn, "_varlen_attn"):
+        yield torch.ops.torch_attn._varlen_attn.default
+    yield from (getattr(torch.ops.aten, name).default for name in _THEIRS)
 
 
 def _keeps(answer: Any) -> bool:

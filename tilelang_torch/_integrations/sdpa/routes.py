@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._base import fallbacks, switch
-from .. import reasons
+from .. import reasons, varlen
 from . import fast_paths, jagged
 from .function import aten_attention, attend, by_pytorch, scaled_dot_product_attention
 
@@ -37,6 +37,7 @@ def install() -> ExitStack:
     with ExitStack() as undo:
         _route_compiled_code(undo)
         _route_eager_code(undo)
+        varlen.install(undo, register, _is_off_in_this_thread)
         return undo.pop_all()
 
 
