@@ -23,17 +23,44 @@ std::string describe(const runtime::Resources& resources) {
   return text;
 }
 
-constexpr std::array kRetreats{std::pair{Options::kFrugal, "take one that needs fewer"},
-                               std::pair{Options::kAsWritten, "keep their written order"}};
+/// A more modest schedule, for when the vendor's compiler runs out of registers. The scheduler
+/// counts them only roughly.
+struct Retreat {
+  int16_t schedule;
+  int8_t margin;
+  std::string_view remedy;
+};
 
-/// ptxas then makes every gemm wait, and LLVM spills.
-bool lacks_registers(const KernelPlan& kernel, const runtime::Binary& binary,
-                     const Device& device) {
+bool makes_gemms_wait(const runtime::Resources& resources) {
+  return std::ranges::any_of(resources.warnings, [](const std::string& warning) {
+    return warning.find("serialized") != std::string::npos;
+  });
+}
+
+/// Whether a second kernel is rid of the first one's worst fault.
+bool cures(const std::optional<runtime::Resources>& second,
+           const std::optional<runtime::Resources>& first) {
+  return first && second && !makes_gemms_wait(*second) &&
+         (second->scratch_bytes == 0 || makes_gemms_wait(*first));
+}
+
+/// In the order in which they are tried.
+std::vector<Retreat> retreats_from(const KernelPlan& kernel, const runtime::Binary& binary,
+                                   const Device& device) {
+  constexpr int64_t kNearMiss = 64;  // Bytes of scratch. No schedule saves more on NVIDIA.
+  constexpr std::string_view kFewer = "take one that needs fewer";
+  const Retreat frugal{Options::kFrugal, 0, kFewer};
   const auto resources = resources_of(kernel, binary, device);
-  if (resources && device.target->platform == Platform::Hip) return resources->scratch_bytes > 0;
-  return resources && std::ranges::any_of(resources->warnings, [](const std::string& warning) {
-           return warning.find("serialized") != std::string::npos;
-         });
+  if (!resources) return {};
+  // On AMD each step costs speed, and a smaller tile (spills.h) is faster than the written order.
+  if (device.target->platform == Platform::Hip) {
+    if (resources->scratch_bytes == 0) return {};
+    return {{Options::kFastest, 6, kFewer}, {Options::kFastest, 14, kFewer}, frugal};
+  }
+  if (makes_gemms_wait(*resources))
+    return {frugal, {Options::kAsWritten, 0, "keep their written order"}};
+  if (resources->scratch_bytes > 0 && resources->scratch_bytes <= kNearMiss) return {frugal};
+  return {};
 }
 
 }  // namespace
@@ -54,24 +81,25 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
   for (KernelPlan& kernel : build.plan.kernels) {
     runtime::Binary binary = toolchain.compile(
         device.simulated ? simulator::host_source(kernel, *device.target) : kernel.source.text());
-    // The scheduler counts registers only roughly.
-    for (const auto& [schedule, remedy] : kRetreats) {
-      if (specialization.options.schedule != Options::kFastest ||
-          !lacks_registers(kernel, binary, device))
-        break;
-      // On AMD a smaller tile (spills.h) is faster than the written order.
-      if (schedule == Options::kAsWritten && device.target->platform == Platform::Hip) break;
+    const bool may_retreat = specialization.options.schedule == Options::kFastest;
+    std::string tried = kernel.source.text();
+    for (const auto& [schedule, margin, remedy] :
+         may_retreat ? retreats_from(kernel, binary, device) : std::vector<Retreat>{}) {
       Specialization modest = specialization;
       modest.options.schedule = schedule;
+      modest.options.margin = margin;
       KernelPlan other =
           compile_program(ir, modest, *device.target).kernels.at(build.binaries.size());
-      if (other.source.text() == kernel.source.text()) continue;
-      runtime::Binary second = toolchain.compile(other.source.text());
-      if (lacks_registers(other, second, device)) continue;
+      if (other.source.text() == tried) continue;
+      tried = other.source.text();
+      runtime::Binary second = toolchain.compile(tried);
+      if (!cures(resources_of(other, second, device), resources_of(kernel, binary, device)))
+        continue;
       report += cat("declined the schedule of ", kernel.name, ": ", toolchain.name,
                     " finds too few registers for it, so its loops ", remedy, "\n");
       kernel = std::move(other);
       binary = std::move(second);
+      break;
     }
     if (const auto resources = resources_of(kernel, binary, device))
       report += cat(kernel.name, " under ", toolchain.name, ": ", describe(*resources));

@@ -109,8 +109,7 @@ void lower_roles(Kernel& kernel, Context& context) {
 
   Rings rings(threads);
   const WideGemms wide(kernel);
-  const Names served =
-      context.options.schedule == Options::kAsWritten ? Names{} : served_buffers(kernel);
+  const Names served = may_spend_registers(context) ? served_buffers(kernel) : Names{};
   Block body = lower_consumers(kernel, threads, rings, served);
   if (has_producer) {
     body = with_producer(kernel, context, threads, rings, served, std::move(body));

@@ -7,6 +7,12 @@
 
 namespace tlt {
 
+/// Turns and a server each keep a few more registers live, so a modest schedule has neither.
+inline bool may_spend_registers(const Context& context) {
+  const int wish = context.options.schedule;
+  return wish != Options::kAsWritten && wish != Options::kFrugal;
+}
+
 /// TileLang's users pass a result through a shared tile to make its stores wide. `stage_stores`
 /// does that with no barrier and far less memory, so the tile goes:
 ///

@@ -65,8 +65,7 @@ bool stagger(Block& body, const Kernel& kernel) {
 }  // namespace
 
 void stagger_groups(Kernel& kernel, Context& context) {
-  if (kernel.thread_count() != kBothGroups || context.options.schedule == Options::kAsWritten)
-    return;
+  if (kernel.thread_count() != kBothGroups || !may_spend_registers(context)) return;
   update(kernel.body, [&](Stmt& stmt) {
     auto* loop = stmt.as<For>();
     if (loop != nullptr && loop->kind == For::Kind::Pipelined && stagger(loop->body, kernel))
