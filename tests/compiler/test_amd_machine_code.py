@@ -80,15 +80,16 @@ def test_the_table(compiler, operator, causal, dtype):
         assert loop.longest_memory_burst <= 2
 
 
-def attention(size, **options):
-    q = meta(4, 32, 4096, size)
-    return lambda: build_flash_attn("gfx942", q, q, q, **options)
+def attention(size, kv_heads=32, **options):
+    q, k = meta(4, 32, 4096, size), meta(4, kv_heads, 4096, size)
+    return lambda: build_flash_attn("gfx942", q, k, k, **options)
 
 
 SHARES = {
     "gemm": (lambda: inspect.build_for(table_sample("gemm", torch.bfloat16), "gfx942"), 0.95),
     "forward": (attention(128), 0.85),
     "backward": (attention(128, backward=True), 0.75),
+    "grouped heads": (attention(128, kv_heads=8, backward=True), 0.75),
     "head size 64": (attention(64), 0.65),
     "dense mask": (attention(128, mask=meta(1, 1, 4096, 4096)), 0.65),
 }

@@ -94,18 +94,18 @@ class Interleaver {
     return around;
   }
 
-  [[nodiscard]] Limits limits_for(const For& loop, bool is_nested) const {
+  [[nodiscard]] Limits limits_for(const For& loop) const {
     const int waves =
         std::max<int>({context_.warps(kernel_) / kSimds, context_.options.waves_per_simd, 1});
     const bool overlaps = loop.overlaps_steps();
     const bool is_frugal = context_.options.schedule == Options::kFrugal;
-    const int spare = (waves == 1 ? kSpareAlone : kSpareInCompany) + (is_frugal ? kFrugalSpare : 0);
+    const int spare = (waves == 1 ? kSpareAlone : kSpareInCompany) +
+                      (is_frugal ? kFrugalSpare : context_.options.margin);
     return {.waves = waves,
             .registers = std::min(kVgprs, 2 * kVgprs / waves) - spare,
             .agprs = waves == 1 ? kVgprs : 0,
             .least_lag = overlaps ? -1 : 0,
-            .most_lag = overlaps ? 1 : 0,
-            .may_copy = !is_nested};
+            .most_lag = overlaps ? 1 : 0};
   }
 
   /// The MFMAs' results live in AGPRs. Constant operands join them there, as far as there is room.
@@ -138,7 +138,7 @@ class Interleaver {
       return decline(objection);
 
     const Target& target = context_.target;
-    const Limits limits = limits_for(loop, is_nested);
+    const Limits limits = limits_for(loop);
     const Surroundings around = surroundings(stmt, before);
     WorkCounter counter(loop, kernel_, target);
     StraightCode code = straighten(loop, kernel_, target, counter, limits.agprs > 0);

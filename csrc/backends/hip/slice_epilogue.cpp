@@ -88,6 +88,16 @@ bool is_crowded(const Block& block, const Layout& layout, const Kernel& kernel) 
   return count * layout.size(Axis::Register) > kCrowded;
 }
 
+/// Whether what the slices share is too large to hold. Each then loads all of it, and LLVM drops
+/// the loads that it does not use.
+bool is_reloaded(const Epilogue& epilogue, const Kernel& kernel) {
+  const Names loaded = effects_of(epilogue.first).writes;
+  int64_t registers = 0;
+  for (const std::string& name : loaded)
+    registers += kernel.buffer(name).layout->size(Axis::Register);
+  return registers > kCrowded && !intersect(loaded, effects_of(epilogue.sliced).writes);
+}
+
 int64_t count_slices(const Block& loops) {
   int64_t count = kMostSlices;
   for (const Stmt& stmt : loops) {
@@ -144,10 +154,12 @@ Block lower_with_sliced_epilogue(const Block& body, Threads& threads, Context& c
   context.note(body.back().location, "`", last->name, "` is finished in ", slices, " slices");
   const auto before = std::span(body).first(epilogue.start);
   Block block = lower_block({before.begin(), before.end()}, threads);
-  append(block, lower_block(epilogue.first, threads));
+  const bool reloads = is_reloaded(epilogue, kernel);
   const Names pinned = large_results(epilogue.sliced, threads);
-  for (int64_t slice = 0; slice < slices; ++slice)
+  for (int64_t slice = 0; slice < slices; ++slice) {
+    if (slice == 0 || reloads) append(block, lower_block(epilogue.first, threads));
     append(block, slice_of(loops, slice, slices, pinned, last->layout->size(Axis::Register)));
+  }
   return block;
 }
 

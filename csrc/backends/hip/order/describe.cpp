@@ -81,8 +81,6 @@ std::vector<std::string> describe(const StepGraph& graph, const Placement& place
     if (placement.lag_of(gemm[0]) > 0)
       lines.push_back(cat("the ", name_of(graph.operations[gemm[0]]), " runs a step late"));
   }
-  if (limits.most_lag > 0 && !limits.may_copy)
-    lines.emplace_back("declined to run a gemm late: this loop stands inside another");
   const LoopPrice step = price(graph, placement, limits, unit_timings(target));
   const auto* const loss = std::ranges::max_element(step.idle);
   lines.push_back(cat("a step should take ", std::lround(step.cycles), " cycles, or ",

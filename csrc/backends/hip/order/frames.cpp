@@ -176,7 +176,7 @@ class Search {
   std::vector<Frame> best_orders() {
     descend(
         {as_written(graph_).gemms},
-        [&](const Frame& frame) { return with_gemm_moved(frame, limits_.gemm_lag()); },
+        [&](const Frame& frame) { return with_gemm_moved(frame, limits_.most_lag); },
         [&](const Frame& frame) { return cost_of(frame); });
     std::multimap<double, const Frame*> ranked;
     for (const auto& [frame, cost] : costs_) ranked.emplace(cost, &frame);
@@ -233,7 +233,7 @@ std::optional<Placement> random_placement(const StepGraph& graph, const Limits& 
   for (int move = 0; move < kMoves; ++move) {
     const std::vector<Frame> frames =
         draw() % 2 == 0
-            ? with_gemm_moved(frame, limits.gemm_lag())
+            ? with_gemm_moved(frame, limits.most_lag)
             : with_barrier_moved(frame, 1 + static_cast<int>(draw() % products), products);
     if (frames.empty()) continue;
     const Frame& moved = frames[draw() % frames.size()];

@@ -67,7 +67,7 @@ class Placer {
     for (int i = 0; i < count_; ++i) {
       if (is_fixed_[i]) continue;
       earliest_[i] = graph_.operations[i].is_speculative ? limits_.least_lag * gaps_ : 0;
-      times_[i] = last_time(i);
+      times_[i] = last_time();
     }
     for (bool moved = true; moved;) {
       moved = false;
@@ -213,10 +213,7 @@ class Placer {
   }
 
   [[nodiscard]] const Gap& gap(int time) const { return line_[time + kFar * gaps_]; }
-  [[nodiscard]] int last_time(int operation) const {
-    const bool may_lag = limits_.may_copy || graph_.operations[operation].can_idle;
-    return (may_lag ? limits_.most_lag + 1 : 1) * gaps_ - 1;
-  }
+  [[nodiscard]] int last_time() const { return (limits_.most_lag + 1) * gaps_ - 1; }
 
   // ---- What the edges allow. An MFMA ends its gap. ----
 
@@ -232,7 +229,7 @@ class Placer {
   }
 
   [[nodiscard]] int before_users(int operation) const {
-    int latest = last_time(operation);
+    int latest = last_time();
     for (const Dependence& edge : graph_.operations[operation].after) {
       const int time = times_[edge.other] + edge.steps * gaps_;
       latest = std::min(latest,

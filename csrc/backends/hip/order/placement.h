@@ -41,14 +41,9 @@ struct Limits {
   int agprs = 0;  ///< Beside those. If there are any, they hold the MFMAs' results.
   int least_lag = 0;
   int most_lag = 0;
-  /// Whether the first step may be copied ahead of the loop. Late operations need that, unless they
-  /// can idle.
-  bool may_copy = true;
   double thrift = 1;       ///< How much a register counts against a cycle.
   double evenness = 0.15;  ///< The cost of the square of a gap's load, over its room.
   double haste = 0.3;      ///< The cost of each cycle by which a result is used too soon.
-
-  [[nodiscard]] int gemm_lag() const { return may_copy ? most_lag : 0; }
 };
 
 inline constexpr double kSpilledRegister = 60;  ///< What it costs in each step, in cycles.
@@ -67,6 +62,7 @@ struct Placement {
   [[nodiscard]] int lag_of(int operation) const;
   /// The priority that a wave takes after an operation, if it changes there.
   [[nodiscard]] std::optional<int> priority_after(int operation) const;
+  /// Whether the first step is copied ahead of the loop, for late operations that cannot idle.
   [[nodiscard]] bool needs_copy(const StepGraph& graph) const;
   /// The operations and the barriers as they stand in the loop.
   [[nodiscard]] std::vector<int> order() const;
