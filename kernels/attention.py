@@ -52,22 +52,15 @@ from sequences import (
     q_length,
     store,
 )
+from splits import is_split, pieces, share_of, splits
 
 import tilelang_torch.language as T
 
-# With too few queries to fill the device, the keys are split among this many blocks at most.
-MOST_SPLITS = 64
-
-is_split, checks_cache = T.const("is_split, checks_cache", "bool")
-planes, splits = T.dynamic("planes, splits")
+checks_cache, planes = T.const("checks_cache", "bool"), T.dynamic("planes")
+# A block of the merge holds this many parts. With fewer, more of them run at once.
+most_splits = T.const("most_splits")
 SplitTotals = T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32)
 SplitRows = T.StridedTensor((planes, splits, q_length), (None, None, 1), T.float32)
-
-
-def share_of(first: Any, end: Any, split: Any, pieces: Any) -> tuple[Any, Any]:
-    """The range of steps that one of `pieces` blocks takes."""
-    most = T.ceildiv(end - first, pieces)
-    return first + split * most, T.min(end, first + (split + 1) * most)
 
 
 @T.macro
@@ -175,7 +168,6 @@ def flash_attn(
     has_sinks = T.is_given(sinks)
     cache = Cache(lengths, items, pages)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
-    pieces = splits if is_split else 1
     *tiles, _ = grid_of(q_length, block_m, heads * parts, plan)
     with T.Kernel(*tiles, batch * pieces, threads=threads) as (x, y, item_split):
         q_tile = T.alloc_shared((block_m, block_k), dtype)
@@ -255,11 +247,12 @@ def flash_attn(
     # query checks the cache meanwhile: unlike the kernel above, this one can always name a cause.
     if is_split:
         rows = q_length + 1 if checks_cache else q_length
-        with T.Kernel(rows, parts, planes, threads=256, name="merge") as (row, part, plane):
-            totals = T.alloc_fragment((MOST_SPLITS, block_v), T.float32)
+        grid = rows, parts, planes
+        with T.Kernel(*grid, threads=4 * most_splits, name="merge") as (row, part, plane):
+            totals = T.alloc_fragment((most_splits, block_v), T.float32)
             total = T.alloc_fragment((block_v,), T.float32)
-            shifts = T.alloc_fragment((MOST_SPLITS,), T.float32)
-            shares = T.alloc_fragment((MOST_SPLITS,), T.float32)
+            shifts = T.alloc_fragment((most_splits,), T.float32)
+            shares = T.alloc_fragment((most_splits,), T.float32)
             top = T.alloc_fragment((1,), T.float32)
             row_sum = T.alloc_fragment((1,), T.float32)
             factor = T.alloc_fragment((1,), T.float32)
@@ -269,18 +262,18 @@ def flash_attn(
                 check_step(cache, item, head, appended, pads, rules)
             else:
                 columns = slice(first_column, first_column + block_v)
-                T.copy(split_totals[plane, 0:MOST_SPLITS, row, columns], totals)
-                for i in T.Parallel(MOST_SPLITS):
+                T.copy(split_totals[plane, 0:most_splits, row, columns], totals)
+                for i in T.Parallel(most_splits):
                     shifts[i] = (
                         split_maxima[plane, i, row] if i < splits else T.min_value(T.float32)
                     )
                     shares[i] = split_sums[plane, i, row]
                 T.reduce_max(shifts, top, dim=0)
-                for i in T.Parallel(MOST_SPLITS):
+                for i in T.Parallel(most_splits):
                     shifts[i] = T.exp2(in_base_two(shifts[i] - top[0], rules))
                     shares[i] *= shifts[i]
                 T.reduce_sum(shares, row_sum, dim=0)
-                for i, j in T.Parallel(MOST_SPLITS, block_v):
+                for i, j in T.Parallel(most_splits, block_v):
                     totals[i, j] *= shifts[i]
                 T.reduce_sum(totals, total, dim=0)
                 if has_sinks:

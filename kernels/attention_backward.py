@@ -9,12 +9,24 @@ The gradient of a row's log-sum-exp, if it has one, comes off its rowsum(dO * O)
 
 A block that owns `block_n` keys walks the queries, `block_m` at a time, for dK and dV. It either
 adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to a second kernel, which
-costs two more gemms and repeats bit for bit.
+costs two more gemms and repeats bit for bit. Where such blocks are too few, several take a tile's
+steps in turn.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from mask_gradient import MaskGradient, MaskParts, mask_gradient
+from score_gradients import (
+    ANY_SHIFT,
+    DELTA,
+    LOG_SUM,
+    ROWS,
+    SHIFT,
+    STATISTICS,
+    differentiate,
+    has_d_sums,
+)
 from scores import (
     SMALL_SHIFT,
     Keys,
@@ -26,32 +38,25 @@ from scores import (
     Seed,
     Tile,
     Values,
-    apply_masks,
     block_k,
     block_m,
     block_n,
     block_v,
-    change_scores,
-    corner_distance,
     dtype,
     fuses_shift,
-    has_dropout,
     head_size,
     in_base_two,
-    is_kept,
     key_steps,
-    mask_dtype,
     query_steps,
     route_type,
-    score_arguments,
     stages,
     threads,
+    value_size,
     visit,
 )
 from sequences import (
     Sequence,
     batch,
-    dense_sequence,
     find_tile,
     grid_of,
     heads,
@@ -64,34 +69,14 @@ from sequences import (
     store,
     value_of,
 )
+from splits import is_split, merge, merged_tiles, pieces, splits
 
 import tilelang_torch.language as T
 
-sums_dq, one_mask_row, has_d_sums = T.const("sums_dq, one_mask_row, has_d_sums", "bool")
+sums_dq = T.const("sums_dq", "bool")
 # Where it is known that no heads share their keys, the loop over a group goes.
 is_ungrouped = T.const("is_ungrouped", "bool")
 workspace_length = T.if_then_else(is_packed, T.dynamic("padded_length"), q_length)
-mask_batch, mask_heads, mask_rows, mask_columns = T.dynamic(
-    "mask_batch, mask_heads, mask_rows, mask_columns"
-)
-
-# The first kernel keeps four numbers for each query. From the first two, a weight is
-#
-#     exp2((score - SHIFT) * gain - LOG_SUM)
-#
-# The forward's shift is usually small, and is then added into LOG_SUM, which saves a subtraction
-# for each score. A large one would round LOG_SUM's digits away, so it stays in SHIFT. ANY_SHIFT is
-# zero if all of ROWS neighbouring queries have a SHIFT of zero, so that a tile can skip that step.
-# DELTA is rowsum(dO * O).
-SHIFT, LOG_SUM, DELTA, ANY_SHIFT, STATISTICS = range(5)
-
-# The rows that one block of the element-wise kernels takes.
-ROWS = 32
-MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
-
-# Where one key has all of a row's weight, dP equals rowsum(dO * O), and dS is zero. Dropout's gain
-# makes O round, which would leave a false dS. So a kept weight above this gets a dS of zero.
-SOLE_WEIGHT = 1 - 2**-14
 
 # In a row of few elements, no other element outweighs the error of one sum that cancels. So dQ and
 # dK then also take what rounding dS to 16 bits has left over.
@@ -99,9 +84,9 @@ has_short_rows = (head_size < 8) & (dtype != T.float32)
 
 Statistics = T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32)
 SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
-MaskGradient = T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns), dtype=mask_dtype)
-
-Statistic = Callable[[int, Any], Any]
+kv_planes = batch * kv_heads
+KeyParts = T.StridedTensor((kv_planes, splits, kv_length, head_size), dtype=T.float32)
+ValueParts = T.StridedTensor((kv_planes, splits, kv_length, value_size), dtype=T.float32)
 
 
 @T.macro
@@ -114,76 +99,6 @@ def workspace_start(sequence: Sequence, overhang: Any) -> Any:
     """
     spread = sequence.queries.start + (sequence.number + 1) * (overhang + 2 * ROWS)
     return T.max(spread, 0) // ROWS * ROWS if is_packed else 0
-
-
-@T.macro
-def differentiate(
-    scores: Any,
-    slopes: Any,
-    tile: Tile,
-    is_masked: Any,
-    statistic: Statistic,
-    rules: Rules,
-    is_for_mask: bool = False,
-    is_summed: Any = False,
-) -> None:
-    """Turns products into the weights that met V, and `slopes` from dP into dS.
-
-    A mask is added after the score options, so its gradient does not go through them. Where a row
-    `is_summed`, its weights are left as they were before dropout.
-    """
-    queries, _ = tile.query_and_key(*tile.shape)
-    flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
-    is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
-    # This comes first, so that its loads overlap the gemms that are still running.
-    has_shifts = not (fuses_shift and is_covered) or sum(flags) != 0
-    key = rules.seed[0]
-
-    def dropout_gain(i: Any, j: Any) -> Any:
-        return T.if_then_else(is_kept(tile, i, j, key, rules), rules.kept_gain, 0.0)
-
-    # The options' slope depends on the products, which the next step overwrites. So it goes onto
-    # dP - DELTA here, and the weight later.
-    is_chained = not is_for_mask and T.is_given(rules.change_score)
-    if is_chained:
-        corner = corner_distance(tile)
-        changed = T.alloc_fragment(tile.shape, T.float32)
-        for i, j in T.Parallel(*tile.shape):  # Apart, so that it overlaps the gemm for dP.
-            changed[i, j] = rules.change_score(*score_arguments(scores, tile, corner, i, j, rules))
-        for i, j in T.Parallel(*tile.shape):
-            query, _ = tile.query_and_key(i, j)
-            if has_dropout:
-                slopes[i, j] *= dropout_gain(i, j)
-            slope = T.derivative(rules.change_score)(
-                *score_arguments(scores, tile, corner, i, j, rules)
-            )
-            slopes[i, j] = (slopes[i, j] - statistic(DELTA, query)) * slope
-            scores[i, j] = changed[i, j]
-    else:
-        change_scores(scores, tile, rules)
-    apply_masks(scores, tile, is_masked, rules)
-    if has_shifts:
-        for i, j in T.Parallel(*tile.shape):
-            query, _ = tile.query_and_key(i, j)
-            scores[i, j] -= statistic(SHIFT, query)
-    for i, j in T.Parallel(*tile.shape):
-        query, _ = tile.query_and_key(i, j)
-        scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
-        if has_dropout:
-            gain = dropout_gain(i, j)
-            excess = slopes[i, j] if is_chained else slopes[i, j] * gain - statistic(DELTA, query)
-            is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
-            slopes[i, j] = 0.0 if is_sole and gain != 0 and not is_summed else scores[i, j] * excess
-            scores[i, j] *= 1.0 if is_summed else gain
-        else:
-            excess = slopes[i, j] if is_chained else slopes[i, j] - statistic(DELTA, query)
-            slopes[i, j] = scores[i, j] * excess
-
-
-def reader(statistics: Any, tile: Tile) -> Statistic:
-    """Reads a tile's statistics straight from global memory."""
-    item = tile.sequence.number
-    return lambda which, query: statistics[item, tile.head, which, tile.first_query + query]
 
 
 @T.macro
@@ -215,6 +130,9 @@ def flash_attn_backward(
     d_mask: T.Optional[MaskGradient],
     statistics: T.Workspace[Statistics],
     dq_sum: T.Workspace[SumOfDq, sums_dq],
+    dk_parts: T.Workspace[KeyParts, is_split],
+    dv_parts: T.Workspace[ValueParts, is_split],
+    mask_parts: T.Workspace[MaskParts, T.const("has_d_mask", "bool")],
     query_route: route_type("query_route"),
     key_route: route_type("key_route"),
     d_sums: T.Optional[RowValues],
@@ -272,8 +190,8 @@ def flash_attn_backward(
             T.copy(zeros, dq_sum[item, head, kept_row, 0])
 
     # dK and dV. Scores are transposed, so that P and dS are left operands as they stand.
-    grid = grid_of(kv_length, block_n, kv_heads, key_plan)
-    with T.Kernel(*grid, threads=threads, name="keys") as (x, y, item):
+    *tiles, _ = grid_of(kv_length, block_n, kv_heads, key_plan)
+    with T.Kernel(*tiles, batch * pieces, threads=threads, name="keys") as (x, y, item_split):
         k_tile = T.alloc_shared((block_n, block_k), dtype)
         v_tile = T.alloc_shared((block_n, block_v), dtype)
         q_tile = T.alloc_shared((block_m, block_k), dtype)
@@ -288,6 +206,7 @@ def flash_attn_backward(
         dk_total = T.alloc_fragment((block_n, block_k), T.float32)
         dv_total = T.alloc_fragment((block_n, block_v), T.float32)
 
+        item, split = item_split // pieces, item_split % pieces
         sequence, kv_head, block = find_tile((x, y, item), kv_heads, key_plan, diagonal)
         first_key, kept_start = block * block_n, workspace_start(sequence, overhang)
         group = 1 if is_ungrouped else heads // kv_heads
@@ -296,9 +215,10 @@ def flash_attn_backward(
         T.clear(dk_total)
         T.clear(dv_total)
         for head in T.serial(kv_head * group, (kv_head + 1) * group):
-            first, end = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
+            stops = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
+            first, end = ((stop + T.max(pieces - 1 - split, 0)) // pieces for stop in stops)
             for step in T.Pipelined(first, end, num_stages=stages):
-                number, is_masked = visit(query_route, item, head, block, step)
+                number, is_masked = visit(query_route, item, head, block, step * pieces + split)
                 first_row = number * block_m
                 tile = Tile(
                     sequence, head, first_row, first_key, (block_n, block_m), transposed=True
@@ -327,8 +247,19 @@ def flash_attn_backward(
                 if sums_dq:
                     T.atomic_add(dq_sum[item, head, kept_start + first_row, 0], dq_share)
         multiply(dk_total, scale)
-        store(dk_total, dk, sequence.keys, kv_head, first_key, 0)
-        store(dv_total, dv, sequence.keys, kv_head, first_key, 0)
+        if is_split:
+            part = replace(sequence.keys, item=item * kv_heads + kv_head)
+            store(dk_total, dk_parts, part, split, first_key, 0)
+            store(dv_total, dv_parts, part, split, first_key, 0)
+        else:
+            store(dk_total, dk, sequence.keys, kv_head, first_key, 0)
+            store(dv_total, dv, sequence.keys, kv_head, first_key, 0)
+
+    if is_split:
+        grid = merged_tiles(kv_length, T.max(head_size, value_size))
+        with T.Kernel(*grid, kv_planes, threads=256, name="merge") as (x, y, plane):
+            merge(dk_parts, dk, plane, x, y)
+            merge(dv_parts, dv, plane, x, y)
 
     # dQ, from its sum.
     if sums_dq:
@@ -377,67 +308,6 @@ def flash_attn_backward(
             multiply(total, scale)
             store(total, dq, sequence.queries, head, first_row, 0)
 
-    # dMask. A block owns a tile of it, and sums dS over everything that the mask is broadcast to.
     if T.is_given(d_mask):
-        planes = mask_batch * mask_heads
-        grid = T.ceildiv(mask_columns, block_m), T.ceildiv(mask_rows, block_m), planes
-        with T.Kernel(*grid, threads=threads, name="mask") as (column, row, plane):
-            q_tile = T.alloc_shared((block_m, block_k), dtype)
-            k_tile = T.alloc_shared((block_m, block_k), dtype)
-            v_tile = T.alloc_shared((block_m, block_v), dtype)
-            d_out_tile = T.alloc_shared((block_m, block_v), dtype)
-            scores = T.alloc_fragment((block_m, block_m), T.float32)
-            slopes = T.alloc_fragment((block_m, block_m), T.float32)
-            total = T.alloc_fragment((block_m, block_m), T.float32)
-            row_slope = T.alloc_fragment((block_m,), T.float32)
-            share = T.alloc_fragment((block_m,), T.float32)
-
-            mask_item, mask_head = plane // mask_heads, plane % mask_heads
-            shared_heads = heads // mask_heads
-            row_tiles = T.ceildiv(q_length, block_m) if one_mask_row else 1
-            # One number for a whole row still moves its log-sum-exp, and its weight beside a sink.
-            # With `share` the keys' weight, its gradient is (1 - share) * rowsum(P * dP), and
-            # share * dLSE. Written so, it does not depend on the rounded output.
-            sums_rows = mask_columns == 1
-            key_tiles = T.ceildiv(kv_length, block_m) if sums_rows else 1
-            T.clear(total)
-            for use in T.serial(batch // mask_batch * shared_heads * row_tiles):
-                sharer, first_row = use // row_tiles, (row + use % row_tiles) * block_m
-                item, head = mask_item + sharer // shared_heads, mask_head + sharer % shared_heads
-                kv_head = head // (heads // kv_heads)
-                sequence = dense_sequence(item, diagonal)
-                T.clear(row_slope)
-                T.clear(share)
-                for step in T.serial(key_tiles):
-                    first_key = (column + step) * block_m
-                    tile = Tile(sequence, head, first_row, first_key, (block_m, block_m))
-                    T.copy(q[item, head, first_row, 0], q_tile)
-                    T.copy(k[item, kv_head, first_key, 0], k_tile)
-                    T.copy(v[item, kv_head, first_key, 0], v_tile)
-                    T.copy(d_out[item, head, first_row, 0], d_out_tile)
-                    T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
-                    T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
-                    statistic = reader(statistics, tile)
-                    differentiate(scores, slopes, tile, True, statistic, rules, True, sums_rows)
-                    if sums_rows:
-                        T.reduce_sum(slopes, row_slope, dim=1, clear=False)
-                        T.reduce_sum(scores, share, dim=1, clear=False)
-                    else:
-                        for i, j in T.Parallel(block_m, block_m):
-                            total[i, j] += slopes[i, j]
-                if sums_rows:
-                    for i in T.Parallel(block_m):
-                        at = item, head, first_row + i
-                        d_lse = d_sums[at] * sums[at] if has_d_sums and sums[at] != 0 else 0.0
-                        delta = statistics[item, head, DELTA, first_row + i]
-                        weighted = row_slope[i] + share[i] * delta
-                        row_slope[i] = (1 - share[i]) * weighted + share[i] * d_lse
-                    for i, j in T.Parallel(block_m, block_m):
-                        total[i, j] += row_slope[i]
-
-            if one_mask_row:
-                summed = T.alloc_fragment((block_m,), T.float32)
-                T.reduce_sum(total, summed, dim=0)
-                T.copy(summed, d_mask[mask_item, mask_head, 0, column * block_m])
-            else:
-                T.copy(total, d_mask[mask_item, mask_head, row * block_m, column * block_m])
+        inputs = q, k, v, d_out, sums, d_sums, statistics
+        mask_gradient(d_mask, mask_parts, inputs, diagonal, rules)

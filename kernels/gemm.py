@@ -1,37 +1,21 @@
 """Batched matrix product: a @ b, and for a gated pair a @ up too, then the epilogue."""
 
-from typing import Any
-
 from epilogue import Epilogue, finish
+from splits import MERGED, add_up, is_split, merged_tiles, pieces, splits
 
 import tilelang_torch.language as T
 
 dtype, bias_dtype, out_dtype = T.const("dtype, bias_dtype, out_dtype", "type")
-is_split, promotes = T.const("is_split, promotes", "bool")
+promotes = T.const("promotes", "bool")
 block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
-batch, m, n, k, splits = T.dynamic("batch, m, n, k, splits")
+batch, m, n, k = T.dynamic("batch, m, n, k")
 
 Right = T.StridedTensor((batch, k, n), dtype=dtype)
 Result = T.StridedTensor((batch, m, n), dtype=out_dtype)
 Bias = T.Optional[T.StridedTensor((batch, m, n), dtype=bias_dtype)]
 Scale = T.Optional[T.StridedTensor((batch, m, n), dtype=T.float32)]
 Partials = T.StridedTensor((batch, splits, m, n), dtype=T.float32)
-
-# What one block adds up, when k is split, and how many parts it loads at once.
-MERGED = 16, 64
-PARTS = 4
-
-
-@T.macro
-def add_up(partials: Any, total: Any, item: Any, row: Any, column: Any) -> None:
-    parts = [T.alloc_fragment(MERGED, T.float32) for _ in range(PARTS)]
-    T.clear(total)
-    for group in T.serial(T.ceildiv(splits, PARTS)):
-        for number, part in enumerate(parts):
-            T.copy(partials[item, group * PARTS + number, row, column], part)
-        for i, j in T.Parallel(*MERGED):
-            total[i, j] += sum(part[i, j] for part in parts)
 
 
 @T.prim_func
@@ -57,7 +41,6 @@ def gemm(
     epilogue = Epilogue(
         scale_a, scale_b, bias, up_bias, residual, product, up_product, out, activation, gate
     )
-    pieces = splits if is_split else 1
     tiles = T.ceildiv(n, block_n), T.ceildiv(m, block_m)
     with T.Kernel(*tiles, batch * pieces, threads=threads) as (tile_n, tile_m, item_split):
         a_tile = T.alloc_shared((block_m, block_k), dtype)
@@ -100,7 +83,7 @@ def gemm(
 
     # With too few tiles to fill the device, several blocks have shared each one's k.
     if is_split:
-        tiles = T.ceildiv(n, MERGED[1]), T.ceildiv(m, MERGED[0])
+        tiles = merged_tiles(m, n)
         with T.Kernel(*tiles, batch, threads=256, name="merge") as (tile_n, tile_m, item):
             total = T.alloc_fragment(MERGED, T.float32)
             up_total = T.alloc_fragment(MERGED, T.float32)

@@ -46,10 +46,13 @@ void Call::bind(const char* name, int64_t value) {
 }
 
 void Call::bind(const char* name, const Functions& functions) {
-  for (const auto& [function, scalar, tensor] : functions) {
+  for (const auto& [function, scalar, tensor, tensors, scalars] : functions) {
     key_.functions.at(key_.function_count++) = {name, function};
     if (function->takes == Function::Takes::Tensor) {
       add_tensor(tensor);
+    } else if (function->takes == Function::Takes::Many) {
+      for (const Operand& each : tensors) add_tensor(each);
+      for (const ScalarArgument& each : scalars) add_scalar(each);
     } else if (function->takes != Function::Takes::Nothing) {
       add_scalar(scalar);
     }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -12,9 +13,9 @@
 
 namespace tlt::jit {
 
-inline constexpr int kMaxConstants = 32;
-inline constexpr int kMaxTensors = 24;
-inline constexpr int kMaxScalars = 16;
+inline constexpr int kMaxConstants = 40;
+inline constexpr int kMaxTensors = 48;
+inline constexpr int kMaxScalars = 48;
 inline constexpr int kMaxFunctions = 12;
 
 /// Of one dimension. A kernel counts in 32 bits, and rounds sizes up to whole tiles.
@@ -28,7 +29,7 @@ struct Program {
 
 /// A traced `T.function`. Keys hold its address too.
 struct Function {
-  enum class Takes : uint8_t { Nothing, Integer, Real, Tensor };
+  enum class Takes : uint8_t { Nothing, Integer, Real, Tensor, Many };
 
   std::string_view name;
   std::string_view ir;
@@ -53,11 +54,14 @@ struct Operand : TensorArgument {
 /// That of the first one which is given.
 DType dtype_of(std::initializer_list<const Operand*> operands);
 
-/// A function, with the scalar or the tensor that it takes.
+/// A function, with what it takes.
 struct Closure {
   const Function* function;
   ScalarArgument scalar{};
   TensorArgument tensor{};
+  /// For one that takes many, in the order in which it declares them.
+  std::span<const Operand> tensors{};
+  std::span<const ScalarArgument> scalars{};
 };
 
 using Functions = std::vector<Closure>;

@@ -6,9 +6,11 @@
 #include <numeric>
 #include <utility>
 
+#include "families/attention/splits.h"
 #include "families/attention/tuning.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
+#include "jit/warming.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
 #include "kernels/bound_sequences.h"
@@ -20,8 +22,6 @@
 
 namespace tlt::jit {
 namespace {
-
-enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
 
 constexpr int kDropoutLevels = 65536;
 constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
@@ -150,12 +150,16 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, bool has
 }
 
 /// Gives the call its tiles, and returns them as its operands have changed them.
-Configuration configure(auto& call, const AttentionOperands& operands, Configuration tiling) {
-  if (operands.packed || operands.cache) tiling.cluster_x = 1;
+Configuration configure(auto& call, const TiledCall& tiled, int splits) {
+  const AttentionOperands& operands = tiled.operands;
+  Configuration tiling = tiled.tiling;
+  if (operands.splits > 0 && splits > 1)
+    splits = static_cast<int>(std::min<int64_t>(operands.splits, kMostSplits));
+  call.is_split = splits > 1;
+  call.splits = splits;
+  if (operands.packed || operands.cache || call.is_split) tiling.cluster_x = 1;
   // A run of neighbouring tiles would give one die the longest sequences.
   if (operands.packed) tiling.xcd_order = 0;
-  if (operands.splits > 0 && tiling.splits > 1)
-    tiling.splits = static_cast<int>(std::min<int64_t>(operands.splits, kMostSplits));
   call.configure(tiling);
   call.block_k = tiling.block_k;
   call.block_v = tiling.block_v;
@@ -232,14 +236,15 @@ Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Sid
   return plan;
 }
 
-void plan_and_launch(kernels::attention::FlashAttn& call, const AttentionOperands& operands,
-                     const Configuration& chosen, Executor& executor) {
-  const Configuration tiling = configure(call, operands, chosen);
+void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled,
+                     Splitting splitting, Executor& executor) {
+  const AttentionOperands& operands = tiled.operands;
+  const KeySplits splits = key_splits(tiled, splitting);
+  const Configuration tiling = configure(call, tiled, splits.count);
+  call.most_splits = !call.is_split ? 0 : operands.splits > 0 ? kMostSplits : splits.most;
   call.route = plan_route(operands, tiling.block_m, tiling.block_n, false, executor);
   call.slack =
       std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
-  call.is_split = tiling.splits > 1;
-  call.splits = tiling.splits;
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
@@ -250,11 +255,12 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const AttentionOperand
   call.launch(executor);
 }
 
-void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call,
-                     const AttentionOperands& operands, const Configuration& chosen,
-                     Executor& executor) {
+void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const TiledCall& tiled,
+                     Splitting splitting, Executor& executor) {
   using kernels::attention_backward::kRows;
-  const Configuration tiling = configure(call, operands, chosen);
+  const AttentionOperands& operands = tiled.operands;
+  const Configuration tiling = configure(call, tiled, query_splits(tiled, splitting));
+  if (call.d_mask.is_given()) call.mask_splits = mask_splits(tiled, call.d_mask);
   call.query_route = plan_route(operands, tiling.block_n, tiling.block_m, true, executor);
   if (!call.sums_dq)
     call.key_route = plan_route(operands, tiling.block_n, tiling.block_m, false, executor);
@@ -278,10 +284,13 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call,
 
 void launch(auto& call, const AttentionOperands& operands, const Problem& problem,
             Executor& executor) {
-  const auto configured = [&](const Configuration& chosen, Executor& destination) {
-    plan_and_launch(call, operands, chosen, destination);
-  };
-  launch_configured(problem, executor, std::cref(configured));
+  for (const auto splitting : {Splitting::AsNeeded, Splitting::Never, Splitting::IfEverNeeded}) {
+    const auto configured = [&](const Configuration& chosen, Executor& destination) {
+      plan_and_launch(call, {operands, problem, chosen, executor.device()}, splitting, destination);
+    };
+    launch_configured(problem, executor, std::cref(configured));
+    if (!executor.device().absent || !current_warming()->has_bundle()) break;
+  }
 }
 
 void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
@@ -320,8 +329,9 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
       .d_mask = gradients.d_mask,
       .d_sums = gradients.d_sums,
       // On the CPU, atomic adds cost more than the two gemms that they save.
-      .sums_dq = !gradients.deterministic && device.target->platform != Platform::Cpu,
-      .one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1};
+      .sums_dq = !gradients.deterministic && device.target->platform != Platform::Cpu};
+  call.one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1;
+  call.one_mask_column = gradients.d_mask && gradients.d_mask->sizes[kColumns] == 1;
   // Only AMD's loop gains enough to be worth a kernel of its own.
   call.is_ungrouped = device.target->platform == Platform::Hip &&
                       operands.q.sizes[kHeads] == operands.k.sizes[kHeads];

@@ -7,6 +7,8 @@
 
 namespace tlt::jit {
 
+enum Dimension : int8_t { kBatch, kHeads, kLength, kColumns };
+
 /// With a window, a packed batch or a cache, a kernel adds up to three lengths in 32 bits.
 inline constexpr int64_t kLongestSequence = int64_t{1} << 29;
 

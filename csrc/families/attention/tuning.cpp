@@ -13,10 +13,8 @@ using Shapes = std::vector<Configuration>;
 using Values = SearchSpace::Values;
 
 constexpr int kMostColumns = 256;  // Of a GPU's accumulator.
-constexpr int kFewQueries = 16;
 /// With fewer queries than this, the keys are most likely a cache that has grown past them.
 constexpr int64_t kFewestKeys = 1024;
-static_assert(kMostSplits == kernels::attention::kMostSplits);
 
 Configuration attention(int m, int n, int threads) {
   return {.block_m = m, .block_n = n, .threads = threads};

@@ -10,6 +10,9 @@
 
 namespace tlt::jit {
 
+/// Up to this many, as in decoding, `splits` is a knob, so that the number of keys changes no key.
+inline constexpr int kFewQueries = 16;
+
 const Tunable& tunable_attention(bool backward);
 
 }  // namespace tlt::jit

@@ -192,14 +192,31 @@ class Orderer {
     return {first + column, row};
   }
 
+  /// The heads of about one wave go longest first together, so that few are in the cache at once.
+  /// The last band has two waves or more: its short tiles then fill the gaps of its long ones.
+  /// Dies that get whole heads each order their own.
+  std::pair<Expr, Expr> longest_first(const Expr& position) {
+    const Expr teams = dies_ - minimum(others_ % dies_, 1) * (dies_ - 1);
+    const Expr heads = others_ / teams;
+    const Expr tiles = maximum(extents_[0], 1);
+    const Expr wave = call("processors", {}, {}, DType::Int32, kCount) / teams;
+    const Expr width = maximum(wave / tiles, 1);
+    const Expr early = maximum(heads - (2 * wave + tiles - 1) / tiles, 0) / width * width;
+    const auto [team, within] =
+        dies_ == 1 ? std::pair{Expr(0), position} : divide(position, Divisor::of(heads * tiles));
+    const Expr is_early = define("is_early", less(within, on_host(early * tiles)));
+    const Expr band = divide(within, Divisor::of(width * tiles)).first;
+    const Expr first =
+        define("band_start", select(is_early, band * on_host(width), on_host(early)));
+    const auto [rank, head] =
+        divide(maximum(within - first * on_host(tiles), 0),
+               Divisor::one_of(is_early, Divisor::of(width), Divisor::of(heads - early)));
+    return {maximum(team * on_host(heads) + first + head, 0), rank};
+  }
+
   /// The tile's place among the other indices, and its rank by length along the first.
   std::pair<Expr, Expr> uneven(const Expr& position, const Expr& pairs) {
-    if (!pairs && dies_ > 1) return divide(position, Divisor::of(extents_[0]));
-    if (!pairs) {
-      // The heads of about one wave go longest first together, so that no long tile starts last.
-      const Expr wave = call("processors", {}, {}, DType::Int32, kCount);
-      return in_bands(position, maximum(wave / maximum(extents_[0], 1), 1), others_, extents_[0]);
-    }
+    if (!pairs) return longest_first(position);
     const auto [outer, inner] =
         divide(position, Divisor::of(pairs * extents_[0] + (1 - pairs) * others_));
     const Expr paired = equal(on_host(pairs), 1);
