@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from cache_checks import check_cache
+from routes import in_order, order_type, route_type, visit
 from scores import (
     SMALL_SHIFT,
     Keys,
+    Kinds,
     Mask,
     Outputs,
     Queries,
@@ -28,13 +30,11 @@ from scores import (
     is_kept,
     key_steps,
     late_scale,
-    route_type,
     rows_are_heads,
     sink_dtype,
     stages,
     threads,
     value_size,
-    visit,
 )
 from sequences import (
     Cache,
@@ -144,6 +144,8 @@ def flash_attn(
     maxima: RowValues,
     sums: RowValues,
     route: route_type("route"),
+    order: order_type("order"),
+    kinds: Kinds,
     split_totals: T.Workspace[SplitTotals, is_split],
     split_maxima: T.Workspace[SplitRows, is_split],
     split_sums: T.Workspace[SplitRows, is_split],
@@ -159,12 +161,15 @@ def flash_attn(
     kept_gain: T.float32,
     slack: T.float32,
     appended: T.int32,
+    captures: T.Function,
     window_start: T.Function,
     window_end: T.Function,
     change_score: T.Function,
+    keeps: T.Function,
 ) -> None:
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
-    rules = Rules(mask, seed, scale, drop_below, kept_gain, window_start, window_end, change_score)
+    functions = window_start, window_end, change_score, keeps
+    rules = Rules(mask, seed, scale, drop_below, kept_gain, *functions, kinds)
     has_sinks = T.is_given(sinks)
     cache = Cache(lengths, items, pages)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
@@ -190,6 +195,7 @@ def flash_attn(
         sequence = find_keys(sequence, cache, appended, pads, tokens, reach)
         head, first_column = head_part // parts, head_part % parts * block_v
         kv_head = head // (heads // kv_heads)
+        block = in_order(order, item, head, block)
         first_row = block * block_m
         first, end = key_steps(route, sequence, head, block, (block_m, block_n), rules)
         key = seed[0]

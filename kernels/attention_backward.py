@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from mask_gradient import MaskGradient, MaskParts, mask_gradient
+from routes import in_order, order_type, route_type, visit
 from score_gradients import (
     ANY_SHIFT,
     DELTA,
@@ -24,12 +25,15 @@ from score_gradients import (
     ROWS,
     SHIFT,
     STATISTICS,
+    Statistics,
     differentiate,
     has_d_sums,
+    workspace_length,
 )
 from scores import (
     SMALL_SHIFT,
     Keys,
+    Kinds,
     Mask,
     Outputs,
     Queries,
@@ -48,11 +52,9 @@ from scores import (
     in_base_two,
     key_steps,
     query_steps,
-    route_type,
     stages,
     threads,
     value_size,
-    visit,
 )
 from sequences import (
     Sequence,
@@ -76,13 +78,11 @@ import tilelang_torch.language as T
 sums_dq = T.const("sums_dq", "bool")
 # Where it is known that no heads share their keys, the loop over a group goes.
 is_ungrouped = T.const("is_ungrouped", "bool")
-workspace_length = T.if_then_else(is_packed, T.dynamic("padded_length"), q_length)
 
 # In a row of few elements, no other element outweighs the error of one sum that cancels. So dQ and
 # dK then also take what rounding dS to 16 bits has left over.
 has_short_rows = (head_size < 8) & (dtype != T.float32)
 
-Statistics = T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32)
 SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
 kv_planes = batch * kv_heads
 KeyParts = T.StridedTensor((kv_planes, splits, kv_length, head_size), dtype=T.float32)
@@ -128,13 +128,15 @@ def flash_attn_backward(
     dk: Keys,
     dv: Values,
     d_mask: T.Optional[MaskGradient],
-    statistics: T.Workspace[Statistics],
+    statistics: Statistics,
     dq_sum: T.Workspace[SumOfDq, sums_dq],
     dk_parts: T.Workspace[KeyParts, is_split],
     dv_parts: T.Workspace[ValueParts, is_split],
     mask_parts: T.Workspace[MaskParts, T.const("has_d_mask", "bool")],
     query_route: route_type("query_route"),
     key_route: route_type("key_route"),
+    order: order_type("order"),
+    kinds: Kinds,
     d_sums: T.Optional[RowValues],
     row_plan: plan_type("row_plan"),
     key_plan: plan_type("key_plan"),
@@ -144,11 +146,14 @@ def flash_attn_backward(
     drop_below: T.int32,
     kept_gain: T.float32,
     overhang: T.int32,
+    captures: T.Function,
     window_start: T.Function,
     window_end: T.Function,
     change_score: T.Function,
+    keeps: T.Function,
 ) -> None:
-    rules = Rules(mask, seed, scale, drop_below, kept_gain, window_start, window_end, change_score)
+    functions = window_start, window_end, change_score, keeps
+    rules = Rules(mask, seed, scale, drop_below, kept_gain, *functions, kinds)
     rows_grid = grid_of(q_length, ROWS, heads, row_plan)
 
     # Each query's statistics.
@@ -208,6 +213,7 @@ def flash_attn_backward(
 
         item, split = item_split // pieces, item_split % pieces
         sequence, kv_head, block = find_tile((x, y, item), kv_heads, key_plan, diagonal)
+        block = in_order(order, item, kv_head * (heads // kv_heads), block)
         first_key, kept_start = block * block_n, workspace_start(sequence, overhang)
         group = 1 if is_ungrouped else heads // kv_heads
         load(k, sequence.keys, kv_head, first_key, k_tile)
@@ -216,6 +222,7 @@ def flash_attn_backward(
         T.clear(dv_total)
         for head in T.serial(kv_head * group, (kv_head + 1) * group):
             stops = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
+            stops = 0 if T.is_given(order) else stops[0], stops[1]
             first, end = ((stop + T.max(pieces - 1 - split, 0)) // pieces for stop in stops)
             for step in T.Pipelined(first, end, num_stages=stages):
                 number, is_masked = visit(query_route, item, head, block, step * pieces + split)

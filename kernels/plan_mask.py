@@ -1,5 +1,7 @@
 """Finds the tiles of scores that a mask leaves visible, so that attention can skip the others."""
 
+from routes import HIDDEN, MASKED, UNTOUCHED
+
 import tilelang_torch.language as T
 
 mask_dtype = T.const("mask_dtype", "type")
@@ -8,8 +10,6 @@ batch, heads, rows, columns, blocks, tiles, stops = T.dynamic(
     "batch, heads, rows, columns, blocks, tiles, stops"
 )
 
-HIDDEN, MASKED, UNTOUCHED = -1, 0, 1
-
 
 @T.prim_func
 def plan_mask(
@@ -17,7 +17,6 @@ def plan_mask(
     kinds: T.Workspace[T.Tensor((batch, heads, blocks, tiles), T.int32)],
     route: T.Tensor((batch, heads, blocks, stops), T.int32),
 ) -> None:
-    """A block's route is a count, then twice each visible tile's number, plus 1 if it is masked."""
     with T.Kernel(tiles, blocks, batch * heads, threads=256, name="kinds") as (tile, block, plane):
         entries = T.alloc_fragment((block_m, block_n), mask_dtype)
         votes = T.alloc_fragment((block_m, block_n), T.int32)

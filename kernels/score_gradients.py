@@ -16,10 +16,14 @@ from scores import (
     is_kept,
     score_arguments,
 )
+from sequences import batch, heads
 
 import tilelang_torch.language as T
 
 has_d_sums = T.const("has_d_sums", "bool")
+# A caller's own function may have a slope of NaN at a hidden score, or beyond the tensors' ends.
+guards_slopes = T.const("guards_slopes", "bool")
+workspace_length = T.dynamic("workspace_length")  # The queries, and blank rows if they are packed.
 
 # The backward's first kernel keeps four numbers for each query. From the first two, a weight is
 #
@@ -39,6 +43,7 @@ MOST_QUERIES = 128  # Of a tile whose ANY_SHIFT is read.
 # makes O round, which would leave a false dS. So a kept weight above this gets a dS of zero.
 SOLE_WEIGHT = 1 - 2**-14
 
+Statistics = T.StridedTensor((batch, heads, STATISTICS, workspace_length), dtype=T.float32)
 Statistic = Callable[[int, Any], Any]
 
 
@@ -103,4 +108,4 @@ def differentiate(
             scores[i, j] *= 1.0 if is_summed else gain
         else:
             excess = slopes[i, j] if is_chained else slopes[i, j] - statistic(DELTA, query)
-            slopes[i, j] = scores[i, j] * excess
+            slopes[i, j] = 0.0 if guards_slopes and scores[i, j] == 0 else scores[i, j] * excess

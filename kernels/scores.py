@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from philox import philox
+from routes import MASKED, UNTOUCHED, steps_over
 from sequences import Sequence, batch, heads, kv_batch, kv_heads, kv_length, q_length
 
 import tilelang_torch.language as T
@@ -31,6 +32,8 @@ head_size, value_size, block_k, block_v = T.const("head_size, value_size, block_
 block_m, block_n = (T.knob(name, range(1, 1025)) for name in ("block_m", "block_n"))
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
 seeds = T.dynamic("seeds")
+# The size of a BlockMask's blocks, if a tile may meet several. Each score then looks its own up.
+kind_rows, kind_columns = T.const("kind_rows, kind_columns")
 
 Queries = T.StridedTensor((batch, heads, q_length, head_size), dtype=dtype)
 Keys = T.StridedTensor((kv_batch, kv_heads, kv_length, head_size), dtype=dtype)
@@ -38,13 +41,10 @@ Values = T.StridedTensor((kv_batch, kv_heads, kv_length, value_size), dtype=dtyp
 Outputs = T.StridedTensor((batch, heads, q_length, value_size), dtype=dtype)
 RowValues = T.StridedTensor((batch, heads, q_length), dtype=T.float32)
 Mask = T.Optional[T.StridedTensor((batch, heads, q_length, kv_length), dtype=mask_dtype)]
+Kinds = T.Optional[
+    T.StridedTensor((batch, heads, *T.dynamic("listed_rows, listed_columns")), dtype=T.int32)
+]
 Seed = T.Optional[T.Tensor((seeds,), T.int64)]
-
-
-def route_type(name: str) -> Any:
-    """The tiles that each block must visit under a mask. See plan_mask.py."""
-    shape = batch, heads, *T.dynamic(f"{name}_blocks, {name}_stops")
-    return T.Optional[T.StridedTensor(shape, dtype=T.int32)]
 
 
 @dataclass
@@ -59,6 +59,8 @@ class Rules:
     first_key: Any  # From a query's place to the first key that it sees, if there is a window,
     last_key: Any  # and to the last, if the call is `causal`.
     change_score: Any
+    keeps: Any  # FlexAttention's `mask_mod`, for the tiles that a route marks.
+    kinds: Any
 
     @property
     def has_window(self) -> Any:
@@ -101,22 +103,6 @@ def place_of(query: Any, sequence: Sequence) -> Any:
 
 
 @T.macro
-def visit(route: Any, item: Any, head: Any, block: Any, step: Any) -> Any:
-    """The tile of a block's step, and whether the mask changes any of its scores."""
-    stop = T.max(route[item, head, block, 1 + step], 0) if T.is_given(route) else 2 * step
-    return stop // 2, stop % 2 == 1
-
-
-@T.macro
-def steps_over(first: Any, end: Any, route: Any, item: Any, head: Any, block: Any) -> Any:
-    """A range of steps that visits every visible tile from `first` up to `end`."""
-    stops = route[item, head, block, 0]
-    left_out = route.shape[3] - 1 - stops
-    first_step = T.max(first - left_out, 0) if T.is_given(route) else first
-    return first_step, T.min(end, stops) if T.is_given(route) else end
-
-
-@T.macro
 def key_steps(
     route: Any, sequence: Sequence, head: Any, block: Any, shape: Any, rules: Rules
 ) -> Any:
@@ -147,12 +133,25 @@ def corner_distance(tile: Tile) -> Any:
     return T.float32(place_of(tile.first_query, tile.sequence) - tile.first_key)
 
 
+def indices_of(tile: Tile, i: Any, j: Any) -> tuple[Any, Any, Any, Any]:
+    """A score's item, head, query and key, as the caller counts them."""
+    row, column = tile.query_and_key(i, j)
+    query = tile.first_query + row
+    head = T.if_then_else(rows_are_heads, tile.head * q_length + query, tile.head)
+    query = T.if_then_else(rows_are_heads, 0, query)
+    return tile.sequence.number, head, query, tile.first_key + column
+
+
 def score_arguments(scores: Any, tile: Tile, corner: Any, i: Any, j: Any, rules: Rules) -> Any:
-    """What the functions of score_options.py take. `corner` is the tile's `corner_distance`."""
+    """What the functions of score_options.py take, and then the rest of `indices_of`.
+
+    `corner` is the tile's `corner_distance`.
+    """
     query, key = tile.query_and_key(i, j)
     distance = corner + (T.if_then_else(rows_are_heads, 0, query) - key)
     row = T.if_then_else(rows_are_heads, tile.first_query + query, 0)
-    return scores[i, j] * rules.scale, distance, tile.sequence.number, tile.head, row
+    item, *indices = indices_of(tile, i, j)
+    return scores[i, j] * rules.scale, distance, item, tile.head, row, *indices
 
 
 @T.macro
@@ -165,6 +164,13 @@ def change_scores(scores: Any, tile: Tile, rules: Rules) -> None:
     elif not late_scale:
         for i, j in T.Parallel(*scores.shape):
             scores[i, j] *= rules.scale
+
+
+def is_visible(tile: Tile, i: Any, j: Any, rules: Rules) -> Any:
+    item, head, query, key = indices_of(tile, i, j)
+    block = query // T.max(kind_rows, 1), key // T.max(kind_columns, 1)
+    kind = T.if_then_else(kind_rows > 0, rules.kinds[(item, tile.head, *block)], MASKED)
+    return (kind == UNTOUCHED) | ((kind == MASKED) & rules.keeps(True, item, head, query, key))
 
 
 @T.macro
@@ -180,6 +186,9 @@ def apply_masks(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
                 scores[i, j] = scores[i, j] if entry else -T.infinity(T.float32)
             else:
                 scores[i, j] += entry
+    if T.is_given(rules.keeps) and is_masked:
+        for i, j in T.Parallel(*tile.shape):
+            scores[i, j] = scores[i, j] if is_visible(tile, i, j, rules) else -T.infinity(T.float32)
     if rules.has_window:
         for i, j in T.Parallel(*tile.shape):
             query, key = tile.query_and_key(i, j)

@@ -19,6 +19,7 @@ from ._integrations.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from ._integrations.flex.function import flex_attention
 from ._integrations.inductor.backend import inductor_options
 from ._integrations.sdpa import checkpoints as _checkpoints  # noqa: F401
 from ._integrations.sdpa.enable import disable, enable, enabled
@@ -54,6 +55,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "inductor_options",
     "jit",
     "language",

@@ -56,4 +56,9 @@ class Warming {
 Warming* current_warming();
 Warming* exchange_warming(Warming* warming);
 
+/// Whether calls on this device only say what a bundle must hold.
+inline bool fills_bundle(const Device& device) {
+  return device.absent && current_warming()->has_bundle();
+}
+
 }  // namespace tlt::jit

@@ -35,18 +35,17 @@ def with_packed_rows(gradient: Tensor) -> Tensor:
     return gradient if gradient.stride(-1) == 1 else gradient.contiguous()
 
 
+def apply(function: Any, *arguments: object) -> Any:
+    if not torch._C._are_functorch_transforms_active():
+        return function.apply(*arguments)
+    with enable_single_level_autograd_function():
+        return function.apply(*arguments)
+
+
 def recorder(function: Any, operator: Any) -> Callable[..., Any]:
     # The dispatcher leaves out trailing arguments that have their defaults.
     defaults = list(named(operator).values())
-
-    def record(*arguments: object) -> Any:
-        arguments = *arguments, *defaults[len(arguments) :]
-        if not torch._C._are_functorch_transforms_active():
-            return function.apply(*arguments)
-        with enable_single_level_autograd_function():
-            return function.apply(*arguments)
-
-    return record
+    return lambda *arguments: apply(function, *arguments, *defaults[len(arguments) :])
 
 
 def register(operator: Any, recorded: Callable[..., Any]) -> None:

@@ -19,19 +19,20 @@ from .._base import fallbacks
 from .._base.library import Call, named
 from . import reasons
 from .flash_attn import flash_attn_varlen_func
+from .hooks import is_off_in_this_thread
 
 # Every call passes this key after the tracers and just before its kernel, on any device.
 _BEFORE_THE_BACKEND = torch.DispatchKey.BackendSelect
 _SMALLEST_PAGE = 16
 
 
-def install(undo: ExitStack, register: Callable[..., None], is_off: Callable[[], bool]) -> None:
-    """`register` adds a kernel to a library. `is_off` says that this thread wants PyTorch's."""
+def install(undo: ExitStack, register: Callable[..., None]) -> None:
+    """`register` adds a kernel to a library."""
     from torch.nn.attention import varlen  # It is slow to import.
 
     def take_over(definition: Any, ours: Callable[[Call], Any], *autograd_keys: str) -> None:
         operator, their_fake = definition._opoverload, definition._abstract_fn
-        route = _Route(operator, ours, is_off)
+        route = _Route(operator, ours)
         library = torch.library.Library("torch_attn", "IMPL")
         undo.callback(operator._dispatch_cache.clear)  # Tracers remember which keys have kernels.
         undo.callback(library._destroy)
@@ -57,10 +58,9 @@ class _Route:
 
     operator: Any
     ours: Callable[[Call], Any]
-    is_off: Callable[[], bool]
 
     def before_autograd(self, theirs: Any, keys: Any, *arguments: Any) -> Any:
-        if self.is_off():
+        if is_off_in_this_thread():
             return theirs.call_boxed(keys, *arguments)
         call = named(self.operator, arguments)
         reason = _reason_for(call)
@@ -76,7 +76,7 @@ class _Route:
 
     def before_backend(self, keys: Any, *arguments: Any) -> Any:
         call = named(self.operator, arguments)
-        if not (call["query"].is_meta or self.is_off()):
+        if not (call["query"].is_meta or is_off_in_this_thread()):
             if (reason := _reason_for(call)) is None:
                 return self.ours(call)
             fallbacks.record(reason)
@@ -88,7 +88,9 @@ class _Route:
         A decomposition would not do: Inductor keeps for good those that exist at its import.
         """
         call = named(self.operator, arguments)
-        return theirs(*arguments) if self.is_off() or _reason_for(call) else self.ours(call)
+        return (
+            theirs(*arguments) if is_off_in_this_thread() or _reason_for(call) else self.ours(call)
+        )
 
 
 def _reason_for(call: Call) -> str | None:

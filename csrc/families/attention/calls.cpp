@@ -6,6 +6,8 @@
 #include <numeric>
 #include <utility>
 
+#include "families/attention/captured.h"
+#include "families/attention/routes.h"
 #include "families/attention/splits.h"
 #include "families/attention/tuning.h"
 #include "jit/spills.h"
@@ -14,7 +16,6 @@
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
 #include "kernels/bound_sequences.h"
-#include "kernels/plan_mask.h"
 #include "kernels/plan_tiles.h"
 #include "kernels/scores.h"
 #include "support/arithmetic.h"
@@ -26,26 +27,13 @@ namespace {
 constexpr int kDropoutLevels = 65536;
 constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
 
-/// Stretches the dimensions of size 1, with a stride of zero.
-TensorArgument broadcast(TensorArgument tensor, const std::array<int64_t, 4>& sizes) {
-  for (int dimension = 0; dimension < 4; ++dimension) {
-    if (tensor.sizes[dimension] == 1 && sizes[dimension] != 1) tensor.strides[dimension] = 0;
-    tensor.sizes[dimension] = sizes[dimension];
-  }
-  return tensor;
-}
-
 constexpr int64_t kManyQueries = 1024;
 
-/// A mask's strides follow the lengths, so its class says only which way it is contiguous.
-Operand classified_mask(const TensorArgument& tensor) {
-  Operand mask = classified(tensor);
-  mask.known = {.unit_dimension = mask.known.unit_dimension};
-  return mask;
-}
-
-/// Dropout and an upper-left diagonal depend on which row is which.
+/// Dropout, an upper-left diagonal and each head's own list of blocks depend on which row is which.
 bool suits_heads_as_rows(const AttentionOperands& operands) {
+  if (operands.lists() != nullptr && operands.lists()->counts.sizes[kHeads] > 1 &&
+      operands.q.sizes[kHeads] > operands.k.sizes[kHeads])
+    return false;
   return operands.q.sizes[kLength] == 1 && operands.dropout == 0 && !operands.packed &&
          (!operands.causal || operands.lower_right);
 }
@@ -78,11 +66,6 @@ Operand classified_input(const TensorArgument& tensor) {
   return input;
 }
 
-std::array<int64_t, 4> scores_shape(const AttentionOperands& operands) {
-  const auto& sizes = operands.q.sizes;
-  return {sizes[kBatch], sizes[kHeads], sizes[kLength], operands.k.sizes[kLength]};
-}
-
 /// Sets what the forward and the backward both take.
 void fill(auto& call, const AttentionOperands& operands, const Device& device, bool heads_as_rows) {
   call.q = classified_input(operands.q);
@@ -91,7 +74,7 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.maxima = {operands.maxima, {.unit_dimension = kLength}};
   call.sums = {operands.sums, {.unit_dimension = kLength}};
   if (operands.mask) {
-    const Operand mask = classified(broadcast(*operands.mask, scores_shape(operands)));
+    const Operand mask = classified(broadcast(*operands.mask, operands.scores_shape()));
     call.mask = classified_mask(mask);
     // AMD's loop can then start a few wide loads early, which is worth a second kernel.
     if (device.target->buffer_loads) {
@@ -104,6 +87,8 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
     call.window_end = {{&kernels::scores::kWindowRight, {.integer = window->right}}};
   }
   call.change_score = operands.score_options;
+  if (operands.flex != nullptr) call.captures = operands.flex->declared();
+  if (operands.lists() != nullptr) call.keeps = {{&operands.flex->functions->keeps}};
 
   call.seed = operands.seed;
   call.has_dropout = operands.dropout > 0;
@@ -118,8 +103,9 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   const int64_t tokens = heads_as_rows ? 1 : operands.q.sizes[kLength];
   call.causal = operands.causal;
   call.diagonal = operands.lower_right ? operands.k.sizes[kLength] - tokens : 0;
-  call.rows_are_heads = heads_as_rows && (operands.window || !operands.score_options.empty() ||
-                                          operands.sinks || operands.cache);
+  call.rows_are_heads =
+      heads_as_rows && (operands.window || !operands.score_options.empty() || operands.sinks ||
+                        operands.cache || operands.flex != nullptr);
   call.is_packed = operands.packed.has_value();
   call.lower_right = operands.packed && operands.lower_right;
   call.is_cached = operands.cache.has_value();
@@ -139,6 +125,10 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, bool has
                   .aligned = d_out == nullptr || is_vectorizable(d_out->known),
                   .variant = has_diagonal,
                   .elaborate = operands.mask || call.has_dropout || !call.change_score.empty()};
+  if (operands.lists() != nullptr) {
+    problem.variant |= problem.m > kFewQueries;  // Its blocks differ in work, as causal ones do.
+    problem.elaborate |= operands.flex->functions->mask_loads;
+  }
   for (const Operand* input : {&call.q, &call.k, &call.v})
     problem.aligned &= is_vectorizable(input->known);
   if (const auto& packed = operands.packed) {
@@ -164,37 +154,6 @@ Configuration configure(auto& call, const TiledCall& tiled, int splits) {
   call.block_k = tiling.block_k;
   call.block_v = tiling.block_v;
   return tiling;
-}
-
-/// The route of blocks that own `owned` rows of the scores (columns, if `transposed`) and take
-/// `walked` of the others a step. Without a mask it is absent.
-Operand plan_route(const AttentionOperands& operands, int owned, int walked, bool transposed,
-                   Executor& executor) {
-  if (!operands.mask) return {};
-  TensorArgument mask = *operands.mask;
-  std::array<int64_t, 4> shape = scores_shape(operands);
-  if (transposed) {
-    std::swap(mask.sizes[kLength], mask.sizes[kColumns]);
-    std::swap(mask.strides[kLength], mask.strides[kColumns]);
-    std::swap(shape[kLength], shape[kColumns]);
-  }
-  // Blocks and tiles that see the same entries share one look at them.
-  for (int dimension = 0; dimension < 4; ++dimension) {
-    if (mask.strides[dimension] == 0)
-      mask.sizes[dimension] = std::min<int64_t>(mask.sizes[dimension], 1);
-  }
-  const int64_t stops = ceil_div(shape[kColumns], walked) + 1;
-  const Operand route = executor.workspace(
-      DType::Int32,
-      {mask.sizes[kBatch], mask.sizes[kHeads], ceil_div(mask.sizes[kLength], owned), stops});
-  kernels::plan_mask::PlanMask{.mask = classified_mask(mask),
-                               .route = route,
-                               .block_m = owned,
-                               .block_n = walked,
-                               .tiles = ceil_div(mask.sizes[kColumns], walked)}
-      .launch(executor);
-  return {broadcast(route, {shape[kBatch], shape[kHeads], ceil_div(shape[kLength], owned), stops}),
-          {.unit_dimension = kColumns}};
 }
 
 /// A packed batch's offsets, made safe.
@@ -242,9 +201,17 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
   const KeySplits splits = key_splits(tiled, splitting);
   const Configuration tiling = configure(call, tiled, splits.count);
   call.most_splits = !call.is_split ? 0 : operands.splits > 0 ? kMostSplits : splits.most;
-  call.route = plan_route(operands, tiling.block_m, tiling.block_n, false, executor);
+  const Planner planner(operands, call.rows_are_heads, executor);
+  const bool is_ordered = tiled.device.target->platform != Platform::Cpu && tiled.problem.variant &&
+                          !call.rows_are_heads;
+  const Walk walk{tiling.block_m, tiling.block_n, false, is_ordered};
+  const Route route = planner.route(walk);
+  call.route = route.stops;
+  call.order = route.order;
+  planner.add_kinds(call, {walk});
   call.slack =
       std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
+  if (operands.flex != nullptr && operands.flex->has_exact_maxima) call.slack = 0;
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
@@ -256,40 +223,50 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
 }
 
 void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const TiledCall& tiled,
-                     Splitting splitting, Executor& executor) {
-  using kernels::attention_backward::kRows;
+                     Splitting splitting, Executor& executor, const AttentionGradients& gradients) {
+  using kernels::attention_backward::kRows, kernels::attention_backward::kStatistics;
   const AttentionOperands& operands = tiled.operands;
   const Configuration tiling = configure(call, tiled, query_splits(tiled, splitting));
   if (call.d_mask.is_given()) call.mask_splits = mask_splits(tiled, call.d_mask);
-  call.query_route = plan_route(operands, tiling.block_n, tiling.block_m, true, executor);
-  if (!call.sums_dq)
-    call.key_route = plan_route(operands, tiling.block_n, tiling.block_m, false, executor);
+  const Planner planner(operands, false, executor);
+  const bool is_ordered = tiled.device.target->platform != Platform::Cpu;
+  const Walk over_queries{tiling.block_n, tiling.block_m, true, is_ordered};
+  const Walk over_keys{tiling.block_n, tiling.block_m};
+  const Route route = planner.route(over_queries);
+  call.query_route = route.stops;
+  call.order = route.order;
+  if (!call.sums_dq) call.key_route = planner.route(over_keys).stops;
+  planner.add_kinds(call, {over_queries, call.sums_dq ? over_queries : over_keys});
 
+  int64_t rows = operands.q.sizes[kLength];
   if (const auto& packed = operands.packed) {
     // See `workspace_start` in the program.
-    const int64_t queries = operands.q.sizes[kLength];
     call.overhang = call.sums_dq ? tiling.block_m : std::max(tiling.block_m, tiling.block_n);
-    call.padded_length =
-        queries + packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
-    require(call.padded_length <= kMaxSize, "flash_attn_backward: the batch has ",
-            packed->sequences(), " sequences, which is too many. Split the call.");
+    rows += packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
+    require(rows <= kMaxSize, "flash_attn_backward: the batch has ", packed->sequences(),
+            " sequences, which is too many. Split the call.");
     const Operand bounds = bound_sequences(operands, executor);
     call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
     call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
     if (!call.sums_dq)
       call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
   }
+  call.statistics = executor.workspace(
+      DType::Float32, {operands.q.sizes[kBatch], operands.q.sizes[kHeads], kStatistics, rows},
+      Rows::Aligned);
   call.launch(executor);
+  add_captured_gradients(call, operands, gradients, planner, executor);
 }
 
 void launch(auto& call, const AttentionOperands& operands, const Problem& problem,
-            Executor& executor) {
+            Executor& executor, const auto&... gradients) {
   for (const auto splitting : {Splitting::AsNeeded, Splitting::Never, Splitting::IfEverNeeded}) {
     const auto configured = [&](const Configuration& chosen, Executor& destination) {
-      plan_and_launch(call, {operands, problem, chosen, executor.device()}, splitting, destination);
+      plan_and_launch(call, {operands, problem, chosen, executor.device()}, splitting, destination,
+                      gradients...);
     };
     launch_configured(problem, executor, std::cref(configured));
-    if (!executor.device().absent || !current_warming()->has_bundle()) break;
+    if (!fills_bundle(executor.device())) break;
   }
 }
 
@@ -311,6 +288,7 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
 }  // namespace
 
 void attention_forward(const AttentionOperands& operands, Executor& executor) {
+  check_captured(operands, executor);
   if (suits_heads_as_rows(operands))
     return launch_forward(with_heads_as_rows(operands), true, executor);
   launch_forward(operands, false, executor);
@@ -335,10 +313,12 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
   // Only AMD's loop gains enough to be worth a kernel of its own.
   call.is_ungrouped = device.target->platform == Platform::Hip &&
                       operands.q.sizes[kHeads] == operands.k.sizes[kHeads];
+  call.guards_slopes = operands.flex != nullptr && operands.flex->functions->has_slope;
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
   const bool has_diagonal = operands.causal || operands.window;
-  launch(call, operands, problem_of(call, operands, has_diagonal, &call.d_out), executor);
+  launch(call, operands, problem_of(call, operands, has_diagonal, &call.d_out), executor,
+         gradients);
 }
 
 }  // namespace tlt::jit

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "families/attention/user_functions.h"
 #include "jit/executor.h"
 
 namespace tlt::jit {
@@ -39,6 +40,29 @@ struct PackedBatch {
   [[nodiscard]] int64_t planned_sequences() const { return sequences() + 2; }
 };
 
+/// FlexAttention's `BlockMask`. For each row of blocks, int32 counts and indices list those that
+/// the mask's function decides, and those that are full. The items and the heads may be broadcast.
+struct BlockLists {
+  TensorArgument counts;
+  TensorArgument indices;
+  std::optional<TensorArgument> full_counts;
+  std::optional<TensorArgument> full_indices;
+  int64_t rows = 0;  ///< Of a block.
+  int64_t columns = 0;
+};
+
+/// What FlexAttention adds to plain attention.
+struct Flex {
+  Captures captures;
+  const UserFunctions* functions = nullptr;
+  std::optional<BlockLists> lists{};
+  bool has_exact_maxima = false;  ///< Otherwise a row's shift may lag behind its largest score.
+
+  [[nodiscard]] Functions declared() const {
+    return {{&functions->declaration, {}, {}, captures.tensors, captures.numbers}};
+  }
+};
+
 /// The shapes are those that the programs declare. The last dimension of each result is packed.
 struct AttentionOperands {
   TensorArgument q;
@@ -60,11 +84,19 @@ struct AttentionOperands {
   Functions score_options{};
   std::optional<TensorArgument> sinks{};  ///< (1, heads, queries)
   std::optional<PackedBatch> packed{};
+  const Flex* flex = nullptr;  ///< Its score function must also be among the options.
   // The rest is only for the forward.
   std::optional<CacheUse> cache{};
   /// int32, (sequences, pages). The items of k and v are then pages.
   std::optional<TensorArgument> pages{};
   int64_t splits = 0;  ///< If positive, the blocks that share a tile's keys where several would.
+
+  [[nodiscard]] std::array<int64_t, 4> scores_shape() const {
+    return {q.sizes[kBatch], q.sizes[kHeads], q.sizes[kLength], k.sizes[kLength]};
+  }
+  [[nodiscard]] const BlockLists* lists() const {
+    return flex != nullptr && flex->lists ? &*flex->lists : nullptr;
+  }
 };
 
 struct AttentionGradients {
@@ -76,6 +108,8 @@ struct AttentionGradients {
   bool deterministic = false;
   /// Of the sums, with the maxima taken for constants.
   std::optional<TensorArgument> d_sums{};
+  /// For each captured tensor that needs a gradient, float32 zeros of one dimension to add it to.
+  std::vector<std::optional<TensorArgument>> d_captured{};
 };
 
 /// No key depends on the number of keys, so decoding compiles once.

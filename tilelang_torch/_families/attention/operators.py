@@ -95,7 +95,7 @@ def keep_mask(q: Tensor, k: Tensor, dropout_p: float, seed: Tensor | None) -> Te
     return torch.cat(parts, -1)
 
 
-def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
+def empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
     """Predicts the strides of `layout_like` in csrc/families/attention/ops/inputs.h."""
     order, model_strides = [0, 1, 2], model.stride()
     if all(model_strides[dimension] != 0 for dimension in order):
@@ -105,7 +105,7 @@ def _empty_in_order_of(model: Tensor, head_size: int) -> Tensor:
     return model.new_empty_strided((*model.shape[:3], head_size), (*strides, 1))
 
 
-def _fake_flash_attn_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def fake_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     for name in "qkv":
         if call[name].dim() != 4:
             raise RuntimeError(
@@ -113,17 +113,17 @@ def _fake_flash_attn_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
                 "Give it 4 dimensions: (batch, heads, length, head size)."
             )
     maxima = call["q"].new_empty(call["q"].shape[:3], dtype=torch.float32)
-    return _empty_in_order_of(call["q"], call["v"].shape[3]), maxima, torch.empty_like(maxima)
+    return empty_in_order_of(call["q"], call["v"].shape[3]), maxima, torch.empty_like(maxima)
 
 
 def _fake_flash_attn_backward(call: Call) -> tuple[Tensor, ...]:
     mask, dmask = call["attn_mask"], call["q"].new_empty(0)
     if call["mask_grad"] and mask is not None:
         dmask = mask.new_empty(mask.shape)
-    return *(_empty_in_order_of(call[name], call[name].shape[3]) for name in "qkv"), dmask
+    return *(empty_in_order_of(call[name], call[name].shape[3]) for name in "qkv"), dmask
 
 
-register_fake(flash_attn_forward, _fake_flash_attn_forward)
+register_fake(flash_attn_forward, fake_forward)
 register_fake(flash_attn_backward, _fake_flash_attn_backward)
 register_fake(flash_attn_sinks_backward, lambda call: call["sinks"].new_empty(call["sinks"].shape))
 library.impl(flash_attn, composite_flash_attn, "CompositeImplicitAutograd")

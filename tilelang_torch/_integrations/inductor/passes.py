@@ -8,7 +8,7 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-from ..sdpa.routes import cache_tag
+from ..hooks import cache_tag
 from . import policy
 from .attention import lower_attention, lowered_call
 from .products import lower_products

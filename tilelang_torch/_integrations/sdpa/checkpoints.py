@@ -16,14 +16,15 @@ from torch.autograd.function import BackwardCFunction
 
 from ..._base import switch
 from ..._base.imports import after_import
-from . import enable, routes
+from ..hooks import is_tracing
+from . import enable
 
 Region = Callable[[], AbstractContextManager[None]]
 
 
 def _region_from_here() -> Region:
     """Each call of the result holds its thread to the attention that this one has now."""
-    if routes.is_tracing():  # The recomputation is then part of the same trace.
+    if is_tracing():  # The recomputation is then part of the same trace.
         return nullcontext
     options = switch.options_of(threading.get_ident())
     return lambda: enable.inside(switch.Block(options, is_region=True))

@@ -1,12 +1,8 @@
 """The routes by which PyTorch's own attention calls reach our kernels."""
 
-import hashlib
-import inspect
-import threading
 from collections import deque
 from contextlib import ExitStack
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +10,8 @@ from torch import Tensor
 
 from ..._base import fallbacks, switch
 from .. import reasons, varlen
+from ..flex import operator as flex
+from ..hooks import cache_tag, is_off_in_this_thread, replace
 from . import fast_paths, jagged
 from .function import aten_attention, attend, by_pytorch, scaled_dot_product_attention
 
@@ -37,7 +35,8 @@ def install() -> ExitStack:
     with ExitStack() as undo:
         _route_compiled_code(undo)
         _route_eager_code(undo)
-        varlen.install(undo, register, _is_off_in_this_thread)
+        varlen.install(undo, register)
+        flex.install(undo)
         return undo.pop_all()
 
 
@@ -47,16 +46,6 @@ def register(
     """For a kernel that may be removed while another thread is in it."""
     library.impl(operator, kernel, key, with_keyset=with_keyset)
     _recent_kernels.append(torch.library.get_kernel(operator, key))
-
-
-def is_tracing() -> bool:
-    """Of this thread, unlike `torch.compiler.is_compiling()`."""
-    return torch._guards.TracingContext.try_get() is not None
-
-
-def _is_off_in_this_thread() -> bool:
-    """Compiled code serves every thread, so what it holds may not depend on the one that traces."""
-    return not (switch.is_unanimous or switch.options_of(threading.get_ident()) or is_tracing())
 
 
 def _attention(
@@ -75,7 +64,7 @@ def _attention(
     if switch.is_unanimous and is_plain and 0 <= dropout_p <= 1:
         return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     call = query, key, value, attn_mask, dropout_p, is_causal
-    attention = by_pytorch if _is_off_in_this_thread() else scaled_dot_product_attention
+    attention = by_pytorch if is_off_in_this_thread() else scaled_dot_product_attention
     return attention(*call, scale=scale, enable_gqa=enable_gqa)
 
 
@@ -83,7 +72,7 @@ def _fused_module(operator: Any, keys: Any, *arguments: Any) -> Any:
     """PyTorch's modules still choose when to fuse, and so what their results hold at padding."""
     call = fast_paths.Call(operator, arguments, {})
     is_ours = call.is_self_attention and not call.needs_weights
-    if is_ours and not (call.x.is_meta or _is_off_in_this_thread()):
+    if is_ours and not (call.x.is_meta or is_off_in_this_thread()):
         if not call.x.is_nested:
             return call.results(fast_paths.in_steps(call, _attention), weights=None)
         head = call.x.values().new_empty(0, call.x.size(2) // call.heads)
@@ -115,12 +104,12 @@ def _route_eager_code(undo: ExitStack) -> None:
     jagged_attention = vars(jagged_operators)["jagged_scaled_dot_product_attention"]
 
     def routed_biased_attention(*arguments: Any, **options: Any) -> Tensor:
-        if not torch.compiler.is_dynamo_compiling() and _is_off_in_this_thread():
+        if not torch.compiler.is_dynamo_compiling() and is_off_in_this_thread():
             return biased_attention(*arguments, **options)
         return scaled_dot_product_attention(*arguments, **options)
 
     def routed_jagged_attention(*arguments: Any, **options: Any) -> Any:
-        if _is_off_in_this_thread():
+        if is_off_in_this_thread():
             return jagged_attention(*arguments, **options)
         names = "query", "key", "value", "attn_mask"
         call = dict(zip(names, arguments, strict=False)) | options
@@ -128,8 +117,8 @@ def _route_eager_code(undo: ExitStack) -> None:
             return scaled_dot_product_attention(*arguments, **options)
         return fallbacks.recorded(jagged_attention(*arguments, **options), reasons.NESTED)
 
-    _replace(undo, CausalBias, "_dispatch", staticmethod(routed_biased_attention))
-    _replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)
+    replace(undo, CausalBias, "_dispatch", staticmethod(routed_biased_attention))
+    replace(undo, jagged_operators, jagged_attention.__name__, routed_jagged_attention)
 
     # In inference mode, so does DTensor.
     if torch.distributed.is_available():
@@ -158,17 +147,4 @@ def _route_compiled_code(undo: ExitStack) -> None:
     # Assigning to the setting would reach only this thread.
     config: Any = torch.compiler.config
     tag = config.cache_key_tag + cache_tag()
-    _replace(undo, config._config["cache_key_tag"], "env_value_force", tag)
-
-
-@cache
-def cache_tag() -> str:
-    """Keeps the disk caches' graphs apart from PyTorch's own, and from other versions' of ours."""
-    package = Path(__file__).parents[2]
-    sources = b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))
-    return f"+tilelang_torch-{hashlib.sha256(sources).hexdigest()[:16]}"
-
-
-def _replace(undo: ExitStack, owner: object, name: str, replacement: object) -> None:
-    undo.callback(setattr, owner, name, inspect.getattr_static(owner, name))
-    setattr(owner, name, replacement)
+    replace(undo, config._config["cache_key_tag"], "env_value_force", tag)

@@ -71,7 +71,7 @@ def _kind(argument: object) -> object:
     if isinstance(argument, Tensor):
         return argument.device, argument.dtype
     if isinstance(argument, list):
-        return tuple(argument)
+        return tuple(map(_kind, argument))
     return argument > 0 if isinstance(argument, int | float) else argument
 
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/destination.h"
+
 namespace tlt::ops {
 namespace {
 
@@ -68,6 +70,19 @@ TensorArgument one_float_a_row(const Input& q) {
   return rows;
 }
 
+/// A tensor that the forward gave, or its gradient, which must be like `expected`.
+TensorArgument checked_saved(const Input& q, const char* name, const Tensor& tensor,
+                             const TensorArgument& expected) {
+  const Input input = q.sibling(name, tensor, {expected.dtype});
+  const Shape shape{expected.used_sizes()};
+  input.require_shape(std::ranges::equal(input.used_sizes(), shape.sizes),
+                      ". Give it the forward's, ", shape, ".");
+  const bool packed = expected.rank == 4 || input.sizes[2] <= 1 || input.strides[2] == 1;
+  require(packed, q.operator_name, ": ", name, " has a stride of ", input.strides[2],
+          " along the length. Make it contiguous.");
+  return input;
+}
+
 }  // namespace
 
 AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
@@ -99,6 +114,41 @@ AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArgum
   if (arguments.mask) operands.mask = checked_mask(*arguments.mask, q, k);
   if (needs_seed(dropout)) operands.seed = checked_seed(arguments.seed, q);
   add_options(arguments, q, operands);
+}
+
+void AttentionInputs::attend() const {
+  if (operands.sums.is_empty()) return;
+  DeviceExecutor executor(q.place);
+  jit::attention_forward(operands, executor);
+}
+
+Results AttentionInputs::forward() {
+  Results results{allocate(operands.out, q.place), allocate(operands.maxima, q.place),
+                  allocate(operands.sums, q.place)};
+  attend();
+  return results;
+}
+
+jit::AttentionGradients AttentionInputs::gradients(const Saved& saved) {
+  operands.out = checked_saved(q, "out", saved.out, operands.out);
+  operands.maxima = checked_saved(q, "maxima", saved.maxima, operands.maxima);
+  operands.sums = checked_saved(q, "sums", saved.sums, operands.sums);
+  jit::AttentionGradients result{
+      .d_out = checked_saved(q, "grad_out", saved.grad_out, operands.out),
+      .dq = layout_like(q, q.sizes[kHeadSize]),
+      .dk = layout_like(k, k.sizes[kHeadSize]),
+      .dv = layout_like(v, v.sizes[kHeadSize])};
+  if (saved.grad_sums)
+    result.d_sums = checked_saved(q, "grad_sums", *saved.grad_sums, operands.sums);
+  return result;
+}
+
+void AttentionInputs::backward(const jit::AttentionGradients& gradients) const {
+  if (gradients.dq.is_empty() && gradients.dk.is_empty() && gradients.dv.is_empty() &&
+      (!gradients.d_mask || gradients.d_mask->is_empty()))
+    return;
+  DeviceExecutor executor(q.place);
+  jit::attention_backward(operands, gradients, executor);
 }
 
 TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {

@@ -1,7 +1,8 @@
-// Checking the arguments that attention's operators share.
+// What attention's operators share: checking their arguments, and making their results.
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "families/attention/calls.h"
@@ -37,10 +38,31 @@ struct AttentionArguments {
   bool is_cached = false;
 };
 
+inline constexpr int64_t kLargestHeadBackward = 256;
+
+using Results = std::tuple<Tensor, Tensor, Tensor>;
+using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+/// The forward's results, and the gradients of two of them.
+struct Saved {
+  const Tensor& grad_out;
+  const Tensor& out;
+  const Tensor& maxima;
+  const Tensor& sums;
+  const OptionalTensor& grad_sums;
+};
+
 struct AttentionInputs {
   /// Throws a UserError that names the argument, its value and the remedy.
   AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
                   int64_t largest_head = 512);
+
+  /// Runs the forward into results that have their data, or into new ones.
+  void attend() const;
+  Results forward();
+  /// Checks them, and gives the layouts of dQ, dK and dV.
+  jit::AttentionGradients gradients(const Saved& saved);
+  void backward(const jit::AttentionGradients& gradients) const;
 
   Input q;
   Input k;

@@ -1,22 +1,9 @@
 // torch.ops.tilelang.flash_attn, and the inner operators of its forward and its backward.
-#include <algorithm>
-
 #include "families/attention/ops/inputs.h"
 #include "ops/destination.h"
 
 namespace tlt::ops {
 namespace {
-
-constexpr int64_t kLargestHeadBackward = 256;
-
-using Results = std::tuple<Tensor, Tensor, Tensor>;
-using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
-
-void attend(const AttentionInputs& inputs) {
-  if (inputs.operands.sums.is_empty()) return;
-  DeviceExecutor executor(inputs.q.place);
-  jit::attention_forward(inputs.operands, executor);
-}
 
 /// `deterministic` is for the backward, to which autograd hands it.
 Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Tensor& k,
@@ -29,25 +16,7 @@ Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Te
   AttentionInputs inputs(
       "flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores,
                      window_size, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table});
-  jit::AttentionOperands& operands = inputs.operands;
-  const Place& place = inputs.q.place;
-  Results results{allocate(operands.out, place), allocate(operands.maxima, place),
-                  allocate(operands.sums, place)};
-  attend(inputs);
-  return results;
-}
-
-/// A tensor that the forward gave, or its gradient, which must be like `expected`.
-TensorArgument saved(const Input& q, const char* name, const Tensor& tensor,
-                     const TensorArgument& expected) {
-  const Input input = q.sibling(name, tensor, {expected.dtype});
-  const Shape shape{expected.used_sizes()};
-  input.require_shape(std::ranges::equal(input.used_sizes(), shape.sizes),
-                      ". Give it the forward's, ", shape, ".");
-  const bool packed = expected.rank == 4 || input.sizes[2] <= 1 || input.strides[2] == 1;
-  require(packed, q.operator_name, ": ", name, " has a stride of ", input.strides[2],
-          " along the length. Make it contiguous.");
-  return input;
+  return inputs.forward();
 }
 
 Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out, const Tensor& q,
@@ -62,16 +31,9 @@ Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out
                          {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores,
                           window_size, kNone, cu_seqlens_q, cu_seqlens_k, max_seqlen_q},
                          kLargestHeadBackward);
-  jit::AttentionOperands& operands = inputs.operands;
-  operands.out = saved(inputs.q, "out", out, operands.out);
-  operands.maxima = saved(inputs.q, "maxima", maxima, operands.maxima);
-  operands.sums = saved(inputs.q, "sums", sums, operands.sums);
-  jit::AttentionGradients gradients{.d_out = saved(inputs.q, "grad_out", grad_out, operands.out),
-                                    .dq = layout_like(inputs.q, inputs.q.sizes[3]),
-                                    .dk = layout_like(inputs.k, inputs.k.sizes[3]),
-                                    .dv = layout_like(inputs.v, inputs.v.sizes[3]),
-                                    .deterministic = deterministic};
-  if (grad_sums) gradients.d_sums = saved(inputs.q, "grad_sums", *grad_sums, operands.sums);
+  const jit::AttentionOperands& operands = inputs.operands;
+  jit::AttentionGradients gradients = inputs.gradients({grad_out, out, maxima, sums, grad_sums});
+  gradients.deterministic = deterministic;
 
   TensorArgument d_mask{.dtype = inputs.q.dtype, .rank = 1};
   if (mask_grad) {
@@ -89,11 +51,7 @@ Gradients flash_attn_backward(const ScoreOptions& scores, const Tensor& grad_out
     gradients.d_mask->data = d_mask.data;
     set_contiguous_strides(*gradients.d_mask);
   }
-  if (!gradients.dq.is_empty() || !gradients.dk.is_empty() || !gradients.dv.is_empty() ||
-      !d_mask.is_empty()) {
-    DeviceExecutor executor(place);
-    jit::attention_backward(operands, gradients, executor);
-  }
+  inputs.backward(gradients);
   return results;
 }
 
@@ -129,7 +87,7 @@ std::tuple<Tensor> flash_attn(const ScoreOptions& scores, const Tensor& q, const
                                         lower_right, scores, window_size, sinks});
   Tensor out = allocate(inputs.operands.out, inputs.q.place);
   const Tensor unread = allocate_statistics(inputs.operands, inputs.q.place);
-  attend(inputs);
+  inputs.attend();
   return out;
 }
 

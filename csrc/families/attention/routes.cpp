@@ -1,0 +1,115 @@
+#include "families/attention/routes.h"
+
+#include <utility>
+
+#include "jit/tensor_class.h"
+#include "kernels/block_lists.h"
+#include "kernels/plan_mask.h"
+
+namespace tlt::jit {
+namespace {
+
+TensorArgument transposed_if(bool transposes, TensorArgument tensor) {
+  if (!transposes) return tensor;
+  std::swap(tensor.sizes[kLength], tensor.sizes[kColumns]);
+  std::swap(tensor.strides[kLength], tensor.strides[kColumns]);
+  return tensor;
+}
+
+}  // namespace
+
+TensorArgument broadcast(TensorArgument tensor, std::span<const int64_t> sizes) {
+  for (size_t dimension = 0; dimension < sizes.size(); ++dimension) {
+    if (tensor.sizes[dimension] == 1 && sizes[dimension] != 1) tensor.strides[dimension] = 0;
+    tensor.sizes[dimension] = sizes[dimension];
+  }
+  return tensor;
+}
+
+Operand classified_mask(const TensorArgument& tensor) {
+  Operand mask = classified(tensor);
+  mask.known = {.unit_dimension = mask.known.unit_dimension};
+  return mask;
+}
+
+Planner::Planner(const AttentionOperands& operands, bool heads_as_rows, Executor& executor)
+    : operands_(operands), heads_as_rows_(heads_as_rows), executor_(executor) {
+  const BlockLists* lists = operands.lists();
+  if (lists == nullptr) return;
+  const auto& sizes = lists->counts.sizes;
+  kinds_ = executor.workspace(DType::Int32, {sizes[kBatch], sizes[kHeads], sizes[kLength],
+                                             ceil_div(operands.k.sizes[kLength], lists->columns)});
+  kinds_.known = {.unit_dimension = kColumns};
+  kernels::block_lists::FindKinds{.kinds = kinds_,
+                                  .counts = lists->counts,
+                                  .indices = lists->indices,
+                                  .full_counts = lists->full_counts,
+                                  .full_indices = lists->full_indices}
+      .launch(executor);
+}
+
+Operand Planner::kinds() const {
+  if (!kinds_.is_given()) return {};
+  return {broadcast(kinds_, std::span(operands_.q.sizes).first(kLength)), kinds_.known};
+}
+
+bool Planner::nests(const Walk& walk) const {
+  const BlockLists* lists = operands_.lists();
+  if (lists == nullptr) return true;
+  const auto [rows, columns] =
+      walk.transposed ? std::pair(walk.walked, walk.owned) : std::pair(walk.owned, walk.walked);
+  return (heads_as_rows_ || lists->rows % rows == 0) && lists->columns % columns == 0;
+}
+
+Operand Planner::dense_route(TensorArgument mask, const Walk& walk, int64_t stops) const {
+  // Blocks and tiles that see the same entries share one look at them.
+  for (int dimension = 0; dimension < 4; ++dimension) {
+    if (mask.strides[dimension] == 0)
+      mask.sizes[dimension] = std::min<int64_t>(mask.sizes[dimension], 1);
+  }
+  const Operand route = executor_.workspace(
+      DType::Int32,
+      {mask.sizes[kBatch], mask.sizes[kHeads], ceil_div(mask.sizes[kLength], walk.owned), stops});
+  kernels::plan_mask::PlanMask{.mask = classified_mask(mask),
+                               .route = route,
+                               .block_m = walk.owned,
+                               .block_n = walk.walked,
+                               .tiles = ceil_div(mask.sizes[kColumns], walk.walked)}
+      .launch(executor_);
+  return route;
+}
+
+Route Planner::route(const Walk& walk) const {
+  std::array<int64_t, 4> shape = operands_.scores_shape();
+  if (walk.transposed) std::swap(shape[kLength], shape[kColumns]);
+  shape[kLength] = ceil_div(shape[kLength], walk.owned);
+  shape[kColumns] = ceil_div(shape[kColumns], walk.walked) + 1;
+
+  Route route;
+  if (operands_.mask) {
+    route.stops =
+        dense_route(transposed_if(walk.transposed, *operands_.mask), walk, shape[kColumns]);
+  } else if (const BlockLists* lists = operands_.lists()) {
+    const int64_t items = kinds_.sizes[kBatch];
+    const int64_t heads = kinds_.sizes[kHeads];
+    const int64_t blocks = heads_as_rows_ ? 1 : shape[kLength];
+    route.stops = executor_.workspace(DType::Int32, {items, heads, blocks, shape[kColumns]});
+    if (walk.is_ordered) route.order = executor_.workspace(DType::Int32, {items, heads, blocks});
+    kernels::block_lists::PlanBlocks{.kinds = transposed_if(walk.transposed, kinds_),
+                                     .route = route.stops,
+                                     .order = route.order,
+                                     .kind_rows = walk.transposed ? lists->columns : lists->rows,
+                                     .kind_columns = walk.transposed ? lists->rows : lists->columns,
+                                     .tile_rows = walk.owned,
+                                     .tile_columns = walk.walked}
+        .launch(executor_);
+  }
+  if (route.stops.is_given())
+    route.stops = {broadcast(route.stops, shape), {.unit_dimension = kColumns}};
+  if (route.order.is_given())
+    route.order = {broadcast(route.order, std::span(shape).first(kColumns)),
+                   {.unit_dimension = kLength}};
+  return route;
+}
+
+}  // namespace tlt::jit

@@ -1,0 +1,67 @@
+// FlexAttention's `score_mod` and `mask_mod` as functions of the programs in kernels/.
+//
+// A caller gives each as an expression of the IR, over `score`, `item`, `head`, `query` and `key`,
+// and over what it captures: `captured_0[...]`, `integer_0`, `real_0` and so on. A negative index
+// counts from the end. The bounds checks and the derivatives are found here.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "ir/expr.h"
+#include "jit/call.h"
+
+namespace tlt::jit {
+
+inline constexpr size_t kMostCapturedTensors = 20;
+inline constexpr size_t kMostCapturedNumbers = 40;
+
+/// One call's values.
+struct Captures {
+  std::vector<Operand> tensors;
+  std::vector<ScalarArgument> numbers;  ///< The integers, and then the reals.
+  size_t integers = 0;
+};
+
+class UserFunctions {
+ public:
+  /// One of the score function's loads of a float.
+  struct Load {
+    size_t tensor = 0;
+    Function slope;  ///< Of the score, with respect to the loaded value.
+    Function place;  ///< Of the element, in a packed tensor of that shape. Negative if outside.
+    bool by_query = false;
+    bool by_key = false;
+  };
+
+  /// The result lasts as long as the process. Throws a UserError for text that is no such function.
+  static const UserFunctions& of(const std::string& score, const std::string& mask,
+                                 const Captures& captures);
+
+  /// Whether ranges alone show that every index lies within its tensor.
+  [[nodiscard]] bool stay_in_range(const Captures& captures,
+                                   const std::array<int64_t, 4>& scores_shape) const;
+
+  Function declaration;  ///< Of the captures, which the others only name.
+  Function score;
+  Function keeps;
+  Function score_strays;  ///< Whether an index is out of range.
+  Function mask_strays;
+  std::vector<Load> loads;
+  bool changes_scores = false;
+  bool has_slope = false;  ///< One that is not a constant.
+  bool mask_loads = false;
+
+ private:
+  UserFunctions(const std::string& declared, const std::string& score_text,
+                const std::string& mask_text, const Captures& captures);
+
+  Function define(std::string_view parameters, const Expr& value);
+  void add_loads(const Expr& changed, const Captures& captures);
+
+  std::deque<std::string> texts_;  ///< That the functions point into.
+  Expr strays_;
+};
+
+}  // namespace tlt::jit

@@ -1,0 +1,218 @@
+"""tilelang_torch.flex_attention, against its functions applied to every score."""
+
+import math
+
+import pytest
+import torch
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask
+
+import tilelang_torch as tlt
+from support import flex
+from support.flex import block_mask, causal, check_flex, plain_scores
+from support.helpers import deterministic_algorithms, each, on, our_kernels
+from support.oracle import with_gradients
+
+LENGTH = 300
+SCORES = flex.scores(2, LENGTH)
+
+
+def inputs(place, batch=1, heads=2, queries=LENGTH, keys=LENGTH, size=32, **options):
+    q = place.randn(batch, heads, queries, size, **options)
+    return q, *place.randn(2, batch, 1, keys, size, **options)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("name", flex.masks(LENGTH, "cpu"))
+def test_masks(place, name):
+    q, k, v = inputs(place, batch=2, queries=LENGTH - 30)
+    mask = block_mask(flex.masks(LENGTH, place.device)[name], q, k, name in ("window", "padding"))
+    check_flex(q, k, v, None, mask)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("is_masked", [False, True])
+@each("name", SCORES)
+def test_scores_and_the_gradients_of_what_they_capture(place, name, is_masked):
+    q, k, v = inputs(place, keys=LENGTH - 90)
+    score_of, shapes = SCORES[name]
+    learned = [torch.randn(shape).to(place.device) for shape in shapes]
+    check_flex(q, k, v, score_of, block_mask(causal, q, k) if is_masked else None, learned)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("has_full", [False, True])
+@each("size", [(16, 16), (64, 128), (256, 128), (40, 24)])
+def test_lists_decide_where_they_disagree_with_the_function(place, size, has_full):
+    """They are unsorted, and hold rubbish past their counts. Tiles meet blocks of every kind."""
+    q, k, v = inputs(place, size=16)
+    rows, columns = (-(-LENGTH // side) for side in size)
+    indices = torch.rand(1, 2, rows, columns).argsort().int()
+    counts = torch.randint(columns // 2 + 1, (2, 1, 2, rows), dtype=torch.int32)
+    lists = counts[0], indices, *([counts[1], indices.flip(3)] if has_full else [])
+    mask = BlockMask.from_kv_blocks(
+        *lists,
+        BLOCK_SIZE=size,
+        mask_mod=lambda b, h, i, j: i % 3 != j % 4,
+        seq_lengths=(LENGTH,) * 2,
+    )
+    mask.kv_indices = indices.where(torch.arange(columns) < counts[0, ..., None], -7)
+    check_flex(q, k, v, None, mask.to(place.device))
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("by_head", [False, True])
+@each("queries", [1, 5])
+def test_decoding(place, queries, by_head):
+    q, (k, v) = place.randn(2, 4, queries, 32), place.randn(2, 2, 2, 1500, 32)
+    now = torch.tensor(1200, device=place.device)
+    mask = block_mask(lambda b, h, i, j: (j <= i + now) & (j > 300 * h * by_head), q, k, by_head)
+
+    def score_mod(score, b, h, i, j):
+        return score + (j - i - now) * (h + b) / 900
+
+    with our_kernels(), tlt.enabled(verify=True):
+        out = tlt.flex_attention(q, k, v, score_mod, mask, enable_gqa=True)
+    torch.testing.assert_close(out, flex.plain_flex(q, k, v, score_mod, mask), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("score_mod", [None, lambda s, b, h, i, j: s * 2 + h])
+def test_each_rows_statistics_and_the_gradient_of_its_log_sum_exp(place, score_mod):
+    q, k, v = inputs(place, dtype=torch.float32)
+    mask = block_mask(lambda b, h, i, j: i > j + 3, q, k)
+    request, grad = AuxRequest(lse=True, max_scores=True), torch.randn_like(q[..., 0])
+
+    def statistics(q, k):
+        return tlt.flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=request)[1]
+
+    def plain_lse(q, k):
+        return plain_scores(q, k, score_mod, mask)[:, :, 4:].logsumexp(-1)
+
+    lse, largest = statistics(q, k)
+    assert (lse[:, :, :4] == -math.inf).all()
+    torch.testing.assert_close(largest, plain_scores(q, k, score_mod, mask).amax(-1))
+    ours = with_gradients(lambda *x: statistics(*x).lse[:, :, 4:], (q, k), grad[:, :, 4:])
+    torch.testing.assert_close(
+        ours, with_gradients(plain_lse, (q, k), grad[:, :, 4:]), atol=1e-4, rtol=1e-4
+    )
+
+
+@on("cpu", "gpu")
+def test_a_slope_of_nan_at_a_hidden_score_does_no_harm(place):
+    q, k, v = inputs(place, queries=70, keys=70)
+    check_flex(
+        q, k, v, lambda: lambda s, b, h, i, j: s / (i - j + 1.0).sqrt(), block_mask(causal, q, k)
+    )
+
+
+@on("cpu", "gpu")
+def test_keys_that_the_batch_shares_and_narrower_values(place):
+    q, k, v = place.randn(3, 2, 40, 32), place.randn(1, 2, 50, 32), place.randn(1, 2, 50, 16)
+    check_flex(q, k, v, None, block_mask(causal, q, k), scale=-0.3)
+
+
+@on("cpu", "gpu")
+def test_new_masks_lengths_and_values_compile_nothing(place):
+    def call(length, window, gain):
+        q, k, v = inputs(place, queries=length, keys=length)
+        table = torch.randn(length, device=place.device)
+        mask = block_mask(lambda b, h, i, j: (i - j) // window == 0, q, k)
+        check_flex(q, k, v, lambda: lambda s, b, h, i, j: s * gain + table[j], mask)
+        return tlt.stats().compiles + tlt.stats().disk_hits
+
+    assert call(230, 64, 0.5) == call(250, 1, 1.0) == call(256, 37, -2.0)
+
+
+@on("cpu", "gfx942", "sm_90a")
+def test_an_index_out_of_range_is_an_error_where_its_score_counts(place):
+    q, k, v = inputs(place, heads=1, queries=70, keys=70)
+    mask, places = block_mask(lambda b, h, i, j: (i - j).abs() < 9, q, k), torch.arange(70)
+
+    def call(table, mask=mask):
+        return tlt.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[places[i] - j], mask)
+
+    assert call(torch.ones(9)).isfinite().all()
+    with pytest.raises(RuntimeError, match="score_mod indexes a captured tensor out of range"):
+        call(torch.ones(8))
+    mask.mask_mod = lambda b, h, i, j: places[j + 1] > 0
+    with pytest.raises(RuntimeError, match="mask_mod indexes a captured tensor out of range"):
+        call(torch.ones(70))
+
+
+def test_indices_that_the_sizes_keep_in_range_need_no_check():
+    q, table = torch.randn(1, 2, 50, 16), torch.randn(2, 50)
+
+    def launches(score_mod):
+        before = tlt.stats().launches
+        tlt.flex_attention(q, q, q, score_mod)
+        return tlt.stats().launches - before
+
+    assert launches(lambda s, b, h, i, j: s + table[h, i - j]) == 1
+    with pytest.raises(RuntimeError, match="out of range"):
+        launches(lambda s, b, h, i, j: s + table[:, :49][h, i - j])
+
+
+@each("field", ["kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"])
+@each("value", [-1, 9])
+def test_a_bad_list_is_an_error(field, value):
+    q = torch.randn(1, 1, 256, 16)
+    mask = block_mask(causal, q, q)
+    getattr(mask, field).fill_(value)
+    with pytest.raises(RuntimeError, match=f"BlockMask's {field}"):
+        tlt.flex_attention(q, q, q, block_mask=mask)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def doubling(score, b, h, i, j):
+    for _ in range(40):
+        score = score.sin() + score
+    return score
+
+
+REFUSED = {
+    "lgamma": lambda s, b, h, i, j: s.lgamma(),
+    "rand_like": lambda s, b, h, i, j: s + torch.rand_like(s),
+    "add_": lambda s, b, h, i, j: s.add_(1),
+    "Python branch": lambda s, b, h, i, j: s if i > j else -s,
+    "Python's math": lambda s, b, h, i, j: math.tanh(s),
+    "autograd.Function": lambda s, b, h, i, j: Reversed.apply(s),
+    "depends on the score": lambda s, b, h, i, j: torch.ones(9)[s.long()],
+    "parts": doubling,
+}
+
+
+@each("cause", REFUSED)
+def test_a_refusal_names_its_cause(cause):
+    q = torch.randn(1, 1, 8, 16)
+    with pytest.raises(NotImplementedError, match=cause):
+        tlt.flex_attention(q, q, q, REFUSED[cause])
+
+
+def test_bad_calls():
+    q = torch.randn(3, 2, 8, 16)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        tlt.flex_attention(q, q[:, :1], q[:, :1])
+    with pytest.raises(ValueError, match=r"lengths \(7, 8\)"):
+        tlt.flex_attention(q, q, q, block_mask=block_mask(causal, q[:, :, :7], q))
+    with pytest.raises(RuntimeError, match="kv_num_blocks has shape"):
+        tlt.flex_attention(q, q, q, block_mask=block_mask(causal, q[:2], q, by_head=True))
+    gain = torch.ones((), requires_grad=True)
+    with deterministic_algorithms(), pytest.raises(RuntimeError, match="no fixed order"):
+        tlt.flex_attention(q, q, q, lambda s, *_: s * gain).sum().backward()
+
+
+@each("shape", [(0, 2, 5, 5), (1, 2, 0, 5), (1, 2, 5, 0)])
+def test_empty_tensors(shape):
+    batch, heads, queries, keys = shape
+    q, k = torch.randn(batch, heads, queries, 16), torch.randn(batch, heads, keys, 16)
+    results = with_gradients(
+        lambda q, k, gain: tlt.flex_attention(q, k, k, lambda s, *_: s * gain),
+        (q, k, torch.ones(())),
+        q,
+    )
+    assert [each.shape for each in results] == [q.shape, q.shape, k.shape, ()]
+    assert not any(each.any() for each in results)

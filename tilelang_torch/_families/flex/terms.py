@@ -1,0 +1,164 @@
+"""ATen's operators on single elements, as expressions of the IR.
+
+Every float is a float32. The text is also Python's syntax, which `references` relies on.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .tape import Untranslatable
+
+Term = Callable[..., str]
+
+
+def type_of(dtype: torch.dtype) -> str:
+    return "float32" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+
+
+def cast(text: str, have: torch.dtype, want: torch.dtype) -> str:
+    return text if type_of(have) == type_of(want) else f"cast({text}, {type_of(want)})"
+
+
+def literal(value: Any, dtype: torch.dtype) -> str:
+    if dtype is torch.bool:
+        return "true" if value else "false"
+    if dtype.is_floating_point:
+        return f"({torch.tensor(value, dtype=torch.float32).item()!r})"
+    if value == -(2**63):  # Its magnitude is no literal.
+        return f"({value + 1} - 1)"
+    return f"cast({int(value)}, {type_of(dtype)})"
+
+
+def _infix(sign: str) -> Term:
+    return lambda a, b: f"({a} {sign} {b})"
+
+
+def _function(name: str) -> Term:
+    return lambda *operands: f"{name}({', '.join(operands)})"
+
+
+def _nonzero(divisor: str) -> str:
+    """Lanes beyond a tensor's end compute too, with zeros for what they load."""
+    is_positive = (
+        divisor.startswith("max(") and divisor.endswith("int32), 1)") and len(divisor) < 40
+    )
+    return divisor if is_positive else f"({divisor} + ({divisor} == 0))"
+
+
+def _divide(a: str, b: str) -> str:
+    """A score may be off by a last bit, but a quotient that picks a bucket may not."""
+    is_launch_number = not any(name in b for name in ("score", "query", "key", "captured"))
+    return f"({a} * (1.0 / {b}))" if "score" in a and is_launch_number else f"({a} / {b})"
+
+
+def _larger(a: str, b: str) -> str:
+    return f"select(({a} < {b}), {b}, {a})"  # The IR's `max` would drop a NaN.
+
+
+def _smaller(a: str, b: str) -> str:
+    return f"select(({b} < {a}), {b}, {a})"
+
+
+_SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_NAMES = "abs exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos floor ceil round trunc pow"
+
+OF_FLOATS: dict[str, Term] = {
+    **{name: _infix(sign) for name, sign in _SIGNS.items()},
+    **{name: _function(name) for name in _NAMES.split()},
+    "div": _divide,
+    "neg": lambda a: f"(-{a})",
+    "reciprocal": lambda a: f"(1.0 / {a})",
+    "floor_divide": lambda a, b: f"floor({a} / {b})",
+    "trunc_divide": lambda a, b: f"trunc({a} / {b})",
+    "remainder": lambda a, b: f"({a} - floor({a} / {b}) * {b})",
+    "fmod": lambda a, b: f"({a} - trunc({a} / {b}) * {b})",
+    "maximum": _larger,
+    "minimum": _smaller,
+    "relu": lambda a: f"select(({a} <= 0.0), 0.0, {a})",
+    "sign": lambda a: f"(cast(0.0 < {a}, float32) - cast({a} < 0.0, float32))",
+    "log1p": lambda a: f"log(1.0 + {a})",
+    "expm1": lambda a: f"(exp({a}) - 1.0)",
+    "log10": lambda a: f"(log2({a}) * {math.log10(2)})",
+    "tan": lambda a: f"(sin({a}) / cos({a}))",
+}
+
+
+def _truncated_quotient(a: str, b: str) -> str:
+    return f"(abs({a}) // abs({_nonzero(b)}) * select(({a} < 0) == ({b} < 0), 1, -1))"
+
+
+def of_integers(dtype: torch.dtype) -> dict[str, Term]:
+    """Products and shifts wrap around, as hashes expect. The IR's signed ones must not."""
+    name = type_of(dtype)
+    unsigned, bits = ("uint64", 63) if dtype is torch.int64 else ("uint32", 31)
+
+    def wrapping(sign: str) -> Term:
+        return lambda a, b: f"cast(cast({a}, {unsigned}) {sign} cast({b}, {unsigned}), {name})"
+
+    terms: dict[str, Term] = {
+        "add": _infix("+"),
+        "sub": _infix("-"),
+        "mul": wrapping("*"),
+        "neg": lambda a: f"(-{a})",
+        "abs": _function("abs"),
+        "floor_divide": lambda a, b: f"({a} // {_nonzero(b)})",
+        "trunc_divide": _truncated_quotient,
+        "remainder": lambda a, b: f"({a} % {_nonzero(b)})",
+        "fmod": lambda a, b: f"({a} - {_truncated_quotient(a, b)} * {b})",
+        "maximum": _function("max"),
+        "minimum": _function("min"),
+        "relu": lambda a: f"max({a}, 0)",
+        "sign": lambda a: f"min(max({a}, -1), 1)",
+        "bitwise_and": _infix("&"),
+        "bitwise_or": _infix("|"),
+        "bitwise_xor": _infix("^"),
+        "bitwise_not": lambda a: f"({a} ^ true)" if dtype is torch.bool else f"(~{a})",
+        "bitwise_left_shift": lambda a, b: wrapping("<<")(a, f"({b} & {bits})"),
+        "bitwise_right_shift": lambda a, b: f"({a} >> ({b} & {bits}))",
+        **dict.fromkeys(("floor", "ceil", "round", "trunc"), lambda a: a),
+    }
+    if dtype in (torch.int32, torch.int64):
+        return terms
+
+    def narrowed(term: Term) -> Term:
+        return lambda *operands: f"cast({term(*operands)}, {name})"
+
+    return {
+        key: term if "bitwise" in key and dtype is torch.bool else narrowed(term)
+        for key, term in terms.items()
+    }
+
+
+COMPARISONS: dict[str, Term] = {
+    "eq": _infix("=="),
+    "ne": _infix("!="),
+    "lt": _infix("<"),
+    "le": _infix("<="),
+    "gt": _infix(">"),
+    "ge": _infix(">="),
+}
+
+
+def power(base: Any, exponent: Any, dtype: torch.dtype) -> Term | None:
+    """A term for the cases in which `pow` would be inexact, if this is one."""
+    times = OF_FLOATS["mul"] if dtype.is_floating_point else of_integers(dtype)["mul"]
+    if isinstance(exponent, int | float) and exponent in range(5):
+
+        def product(a: str, _: str) -> str:
+            result = a if exponent else literal(1, dtype)
+            for _factor in range(int(exponent) - 1):
+                result = times(result, a)
+            return result
+
+        return product
+    if isinstance(base, int | float) and base == 2:
+        if dtype.is_floating_point:
+            return lambda _, b: f"exp2({b})"
+        shift = of_integers(dtype)["bitwise_left_shift"]
+        return lambda _, b: f"select({b} < 0, 0, {shift(literal(1, dtype), b)})"
+    if not dtype.is_floating_point:
+        raise Untranslatable("pow on integers, beyond the fourth power and powers of two")
+    return None

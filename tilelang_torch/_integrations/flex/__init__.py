@@ -1,0 +1,1 @@
+"""FlexAttention: our own function, and the route from PyTorch's."""
