@@ -263,8 +263,8 @@ def flash_attn_backward(
             store(dv_total, dv, sequence.keys, kv_head, first_key, 0)
 
     if is_split:
-        grid = merged_tiles(kv_length, T.max(head_size, value_size))
-        with T.Kernel(*grid, kv_planes, threads=256, name="merge") as (x, y, plane):
+        across, down = merged_tiles(kv_length, T.max(head_size, value_size))
+        with T.Kernel(across, down, kv_planes, threads=256, name="merge") as (x, y, plane):
             merge(dk_parts, dk, plane, x, y)
             merge(dv_parts, dv, plane, x, y)
 

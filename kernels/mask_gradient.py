@@ -27,12 +27,13 @@ MaskGradient = T.StridedTensor((mask_batch, mask_heads, mask_rows, mask_columns)
 MaskParts = T.StridedTensor((split_planes, mask_splits, mask_rows, mask_columns), dtype=T.float32)
 
 
+@T.macro
 def tile_of(use: Any, plane: Any, row: Any, column: Any, diagonal: Any) -> Tile:
     sharer, first_row = use // row_tiles, (row + use % row_tiles) * block_m
     item = plane // mask_heads + sharer // shared_heads
     head = plane % mask_heads + sharer % shared_heads
-    shape = block_m, block_m
-    return Tile(dense_sequence(item, diagonal), head, first_row, column * block_m, shape)
+    first_key = column * block_m
+    return Tile(dense_sequence(item, diagonal), head, first_row, first_key, (block_m, block_m))
 
 
 @T.macro

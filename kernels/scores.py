@@ -168,7 +168,16 @@ def change_scores(scores: Any, tile: Tile, rules: Rules) -> None:
 
 def is_visible(tile: Tile, i: Any, j: Any, rules: Rules) -> Any:
     item, head, query, key = indices_of(tile, i, j)
-    block = query // T.max(kind_rows, 1), key // T.max(kind_columns, 1)
+    queries, keys = tile.query_and_key(*tile.shape)
+
+    def block_of(place: Any, first: Any, side: Any, size: Any) -> Any:
+        return T.if_then_else(size % side == 0, first, place) // T.max(size, 1)
+
+    first_query = T.if_then_else(rows_are_heads, 0, tile.first_query)
+    block = (
+        block_of(query, first_query, queries, kind_rows),
+        block_of(key, tile.first_key, keys, kind_columns),
+    )
     kind = T.if_then_else(kind_rows > 0, rules.kinds[(item, tile.head, *block)], MASKED)
     return (kind == UNTOUCHED) | ((kind == MASKED) & rules.keeps(True, item, head, query, key))
 

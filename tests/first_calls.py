@@ -1,7 +1,10 @@
 """A few calls on the CPU, which CI makes under other releases of PyTorch. It needs no pytest."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
 import tilelang_torch as tlt
@@ -33,6 +36,17 @@ def packed(*inputs):
     return out.transpose(0, 1)[None]
 
 
+def causal_flex(*inputs):
+    length = inputs[0].shape[2]
+    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, "cpu")
+    return tlt.flex_attention(*inputs, block_mask=mask)
+
+
+def pytorchs_flex(*inputs):
+    with tlt.enabled(strict=True):
+        return flex_attention(*inputs, lambda s, b, h, i, j: s.where(i >= j, -torch.inf))
+
+
 def check(ours, pytorchs, *inputs, **options):
     def results(function):
         out = function(*inputs, **options)
@@ -49,6 +63,8 @@ if __name__ == "__main__":
     q, k, v = torch.randn(3, 1, 2, 40, 16, requires_grad=True)
     for attention in (torch.ops.tilelang.flash_attn, drop_in):
         check(attention, F.scaled_dot_product_attention, q, k, v, is_causal=True)
+    for attention in (causal_flex, pytorchs_flex):
+        check(attention, partial(F.scaled_dot_product_attention, is_causal=True), q, k, v)
     check(packed, F.scaled_dot_product_attention, q, k, v)
     check(torch.ops.tilelang.gemm, torch.matmul, *torch.randn(2, 32, 32, requires_grad=True))
     check(scale, torch.mul, torch.randn(5, 16), 2.0)

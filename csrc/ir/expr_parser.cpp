@@ -16,15 +16,6 @@ const Operator* find_operator(std::string_view spelling, bool (*fits)(const Oper
   return row == rows.end() ? nullptr : &*row;
 }
 
-/// Stops early, since a part that is used twice at each level makes the count exponential.
-int nodes_up_to(const Expr& expr, int limit) {
-  int count = 1;
-  for (const Expr& operand : expr->operands) {
-    if (count < limit) count += nodes_up_to(operand, limit - count);
-  }
-  return count;
-}
-
 bool is_infix(const Operator& row) { return row.precedence < Precedence::Prefix; }
 bool is_prefix(const Operator& row) { return row.precedence == Precedence::Prefix; }
 bool is_function(const Operator& row) { return row.precedence == Precedence::Atom; }
@@ -135,10 +126,25 @@ Expr ExprParser::named() {
   tokens.unexpected("a declared name");
 }
 
+/// Stops early, since a part that is used twice at each level makes the count exponential.
+int ExprParser::nodes_up_to(const Expr& expr, int limit) const {
+  if (expr->operands.empty() || std::ranges::count(small_arguments_, expr) > 0) return 1;
+  int count = 1;
+  for (const Expr& operand : expr->operands) {
+    if (count < limit) count += nodes_up_to(operand, limit - count);
+  }
+  return count;
+}
+
 Expr ExprParser::function_call() {
+  constexpr int kSmall = 16;
   const std::string name = tokens.word();
   Exprs arguments = exprs("(", ")");
   if (arguments.empty()) tokens.unexpected("an argument before it");
+  small_arguments_.clear();
+  Exprs small = arguments;
+  std::erase_if(small, [&](const Expr& each) { return nodes_up_to(each, kSmall + 1) > kSmall; });
+  small_arguments_ = std::move(small);
   for (const Lexer& definition : functions.at(name)) {
     Lexer caller = std::exchange(tokens, definition);
     const auto outer = variables;
@@ -165,7 +171,7 @@ Expr ExprParser::derivative_at() {
   const Expr slope = derivative(expr(), name);
   variables.erase(name);
   tokens.expect(")");
-  const auto checked = [](const Expr& value) {
+  const auto checked = [&](const Expr& value) {
     require(nodes_up_to(value, kMaxNodes + 1) <= kMaxNodes, "a derivative has more than ",
             kMaxNodes, " parts. Differentiate the function in steps.");
     return value;

@@ -69,8 +69,11 @@ class ExprParser {
   [[nodiscard]] Expr regrouped(const Expr& value) const;
   Expr wrapper_call();
   Expr build(Op op, Exprs operands) const;
+  [[nodiscard]] int nodes_up_to(const Expr& expr, int limit) const;
 
   int depth_ = 0;
+  /// Those of the last call of a function. Each counts as one node, as it does to its author.
+  Exprs small_arguments_;
 };
 
 }  // namespace tlt

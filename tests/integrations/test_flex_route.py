@@ -8,6 +8,8 @@ import tilelang_torch as tlt
 from support import flex
 from support.flex import block_mask, causal, check_flex, plain_flex, plain_scores
 from support.helpers import each, on, our_kernels
+from tilelang_torch._base.cases import Sample
+from tilelang_torch._families.flex import FAMILY
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -117,6 +119,13 @@ def test_verify_agrees(name, caplog):
     with caplog.at_level("INFO", "tilelang_torch"), tlt.enabled(verify=True):
         check_flex(q, k, v, score_of, mask, [torch.randn(shape) for shape in shapes])
     assert sum("agrees" in line for line in caplog.messages) == 2
+
+
+@each("case", FAMILY.large)
+def test_the_cases_of_selftest(case):
+    small = Sample(case.subject, (1, 2, 330, 16))
+    tensors = small.inputs(torch.device("cpu"))
+    assert all(each.share <= 1 for each in small.judge(tensors)(small.run(tensors)))
 
 
 def test_an_exported_program_holds_the_functions(tmp_path):

@@ -102,3 +102,11 @@ DEVICE i32 quotient(i32 count, i32 divisor, u32 reciprocal) {
   const i32 estimate = static_cast<i32>(u64{static_cast<u32>(count)} * reciprocal >> 32);
   return estimate + (count - estimate * divisor >= divisor);
 }
+// The same for any count, rounding down. `sign` is -1 if that is negative, and otherwise 0.
+DEVICE i32 signed_quotient(i32 count, i32 sign, i32 divisor, u32 reciprocal) {
+  return quotient(count ^ sign, divisor, reciprocal) ^ sign;
+}
+DEVICE i32 signed_remainder(i32 count, i32 sign, i32 divisor, u32 reciprocal) {
+  const u32 whole = static_cast<u32>(signed_quotient(count, sign, divisor, reciprocal)) * divisor;
+  return static_cast<i32>(count - whole);
+}

@@ -113,8 +113,8 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
 }
 
 /// Of a call that has been filled. Only the backward has a `d_out`.
-Problem problem_of(const auto& call, const AttentionOperands& operands, bool has_diagonal,
-                   const Operand* d_out = nullptr) {
+Problem problem_of(const auto& call, const AttentionOperands& operands, const Target& target,
+                   bool has_diagonal, const Operand* d_out = nullptr) {
   const TensorArgument& q = operands.q;
   Problem problem{.program = &tunable_attention(d_out != nullptr),
                   .dtype = q.dtype,
@@ -127,7 +127,8 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, bool has
                   .elaborate = operands.mask || call.has_dropout || !call.change_score.empty()};
   if (operands.lists() != nullptr) {
     problem.variant |= problem.m > kFewQueries;  // Its blocks differ in work, as causal ones do.
-    problem.elaborate |= operands.flex->functions->mask_loads;
+    // AMD's widest tile has not two registers to spare for a route.
+    problem.elaborate |= operands.flex->functions->mask_loads || target.platform == Platform::Hip;
   }
   for (const Operand* input : {&call.q, &call.k, &call.v})
     problem.aligned &= is_vectorizable(input->known);
@@ -282,7 +283,8 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
                                      .checks_cache = operands.cache && !cache.is_checked};
   fill(call, operands, executor.device(), heads_as_rows);
   const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
-  launch(call, operands, problem_of(call, operands, has_diagonal), executor);
+  launch(call, operands, problem_of(call, operands, *executor.device().target, has_diagonal),
+         executor);
 }
 
 }  // namespace
@@ -317,8 +319,8 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
   const bool has_diagonal = operands.causal || operands.window;
-  launch(call, operands, problem_of(call, operands, has_diagonal, &call.d_out), executor,
-         gradients);
+  launch(call, operands, problem_of(call, operands, *device.target, has_diagonal, &call.d_out),
+         executor, gradients);
 }
 
 }  // namespace tlt::jit

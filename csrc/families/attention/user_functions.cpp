@@ -26,7 +26,7 @@ std::string number_name(size_t number, const Captures& captures) {
 }
 
 DType number_type(size_t number, const Captures& captures) {
-  return number < captures.integers ? DType::Int64 : DType::Float32;
+  return number < captures.integers ? DType::Int32 : DType::Float32;
 }
 
 Expr size_of(const std::string& tensor, size_t dimension) {
@@ -195,7 +195,7 @@ bool UserFunctions::stay_in_range(const Captures& captures,
                                      Facts::below(std::max<int64_t>(scores_shape.at(i), 1)));
   }
   for (size_t i = 0; i < captures.integers; ++i)
-    known[number_name(i, captures)] = integer(captures.numbers[i].integer, DType::Int64);
+    known[number_name(i, captures)] = integer(captures.numbers[i].integer, DType::Int32);
   for (size_t i = 0; i < captures.tensors.size(); ++i) {
     for (int dimension = 0; dimension < captures.tensors[i].rank; ++dimension)
       known[size_of(tensor_name(i), dimension)->name] = captures.tensors[i].sizes.at(dimension);

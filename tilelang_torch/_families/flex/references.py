@@ -110,7 +110,7 @@ def _attend(call: Call, inputs: Sequence[Tensor], rows: slice) -> tuple[Tensor, 
         for i, x in enumerate(captured)
     }
     for kind, numbers, dtype in (
-        ("integer", call["integers"][2:], torch.int64),
+        ("integer", call["integers"][2:], torch.int32),
         ("real", call["reals"][1:], score.dtype),
     ):
         names |= {f"{kind}_{i}": score.new_tensor(x, dtype=dtype) for i, x in enumerate(numbers)}

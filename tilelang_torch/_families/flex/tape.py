@@ -132,19 +132,14 @@ class Tape:
                 return Input(f"real_{len(self.reals) - 1}", torch.float32)
             return Constant(float, float(value))
         if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
-            if lifts and has_room and not (divides and value <= 0):
-                return self._integer(value, divides)
+            if lifts and has_room and (1 if divides else -(2**31)) <= value < 2**31:
+                self.integers.append(value)
+                name = f"integer_{len(self.integers) - 1}"
+                return Input(f"max({name}, 1)" if divides else name, torch.int32)
             return Constant(int, int(value))
         if isinstance(value, torch.device):
             return Constant(str, "cpu")  # Where the tape is played.
         return Constant(type(value), value)
-
-    def _integer(self, value: Any, is_positive: bool) -> Input:
-        text, dtype = f"integer_{len(self.integers)}", torch.int64
-        self.integers.append(value)
-        if -(2**31) <= value < 2**31:
-            text, dtype = f"cast({text}, int32)", torch.int32
-        return Input(f"max({text}, 1)" if is_positive else text, dtype)
 
     def _rows_of(self, value: Any) -> "Rows | None":
         if isinstance(value, Tensor):

@@ -4,6 +4,7 @@ Every float is a float32. The text is also Python's syntax, which `references` r
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -42,9 +43,7 @@ def _function(name: str) -> Term:
 
 def _nonzero(divisor: str) -> str:
     """Lanes beyond a tensor's end compute too, with zeros for what they load."""
-    is_positive = (
-        divisor.startswith("max(") and divisor.endswith("int32), 1)") and len(divisor) < 40
-    )
+    is_positive = re.fullmatch(r"max\(integer_\d+, 1\)", divisor)
     return divisor if is_positive else f"({divisor} + ({divisor} == 0))"
 
 

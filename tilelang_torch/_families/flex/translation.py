@@ -105,22 +105,16 @@ def _apply(operator: Any, arguments: Sequence[Any], options: dict[str, Any]) -> 
     if name in _MOVING:
         first = arguments[0]
         return Symbolic(first.texts, operator(first.places, *arguments[1:], **options), first.dtype)
-    if operator.namespace in ("aten", "prims"):
-        like = operator(*tree_map(_ones, tuple(arguments)), **tree_map(_ones, options))
-        if name in _FILLING:
-            return _mapped(str, [like], like)
-        if (
-            isinstance(like, Tensor)
-            and (result := _elementary(name, arguments, options, like)) is not None
-        ):
-            return result
-    result = decomposition_table.get(operator, lambda *_, **__: NotImplemented)(
-        *arguments, **options
-    )
-    if result is NotImplemented:
-        raise Untranslatable(
-            operator._opname if operator.namespace in ("aten", "prims") else operator.name()
-        )
+    if operator.namespace not in ("aten", "prims"):
+        raise Untranslatable(operator.name())
+    like = operator(*tree_map(_ones, tuple(arguments)), **tree_map(_ones, options))
+    if name in _FILLING:
+        return _mapped(str, [like], like)
+    result = _elementary(name, arguments, options, like) if isinstance(like, Tensor) else None
+    if result is None and operator in decomposition_table:
+        result = decomposition_table[operator](*arguments, **options)
+    if result is None or result is NotImplemented:
+        raise Untranslatable(operator._opname)
     return result
 
 
@@ -147,8 +141,8 @@ def _elementary(name: str, arguments: Sequence[Any], options: dict[str, Any], li
         )
     if name == "clamp":
         result = arguments[0]
-        for bound, term in zip(arguments[1:], ("maximum", "minimum"), strict=False):
-            result = result if bound is None else _mapped(table[term], [result, bound], like)
+        for bound, side in zip(arguments[1:], ("maximum", "minimum"), strict=False):
+            result = result if bound is None else _mapped(table[side], [result, bound], like)
         return result
     if name == "rsub":
         name, arguments = "sub", [arguments[1], arguments[0], *arguments[2:]]
@@ -160,7 +154,8 @@ def _elementary(name: str, arguments: Sequence[Any], options: dict[str, Any], li
         name = f"{options['rounding_mode']}_divide"
     elif any(value is not None for value in options.values()):
         return None
-    term = (terms.power(*arguments, dtype) if name == "pow" else None) or table.get(name)  # type: ignore[call-arg]
+    exact = terms.power(arguments[0], arguments[1], dtype) if name == "pow" else None
+    term = exact or table.get(name)
     return None if term is None else _mapped(term, arguments, like)
 
 

@@ -16,7 +16,7 @@ _verification: ExitStack | None = None
 
 
 def enable(*, strict: bool = False, verify: bool = False) -> None:
-    """Sends every `scaled_dot_product_attention` of this process to our kernels.
+    """Sends this process's SDPA, `flex_attention` and `varlen_attn` to our kernels.
 
     With `strict`, a call that would be handed to PyTorch raises. With `verify`, each new kernel's
     first result is checked against PyTorch's. Calling it again only changes these options.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "families/attention/ops/inputs.h"
 #include "ops/operator.h"
@@ -43,8 +44,10 @@ jit::Captures checked_captures(const FlexArguments& arguments, const Input& q) {
       operand.known.unit_dimension = static_cast<int8_t>(last);
     }
   }
-  for (const int64_t integer : std::span(arguments.integers).subspan(2))
+  for (const int64_t integer : std::span(arguments.integers).subspan(2)) {
+    require(std::in_range<int32_t>(integer), kName, ": the integer ", integer, " is no int32.");
     captures.numbers.push_back({.integer = integer});
+  }
   for (const double real : std::span(arguments.reals).subspan(1))
     captures.numbers.push_back({.real = real});
   return captures;
