@@ -4,6 +4,7 @@
 
 #include "check.h"
 #include "families/gemm/calls.h"
+#include "families/gemm/realign.h"
 #include "jit/tensor_class.h"
 
 namespace tlt::jit {
@@ -70,6 +71,36 @@ std::string calls_of(const TensorArgument& a, const TensorArgument& b, const Ten
   Notes notes;
   launch_gemm({.tensors = {&a, &b, nullptr, &out}}, notes);
   return join(notes.lines, "; ");
+}
+
+TEST(an_operand_too_large_for_one_aligned_copy_goes_in_runs_of_rows) {
+  using enum GemmOperands::Name;
+  struct Copies final : Executor {
+    [[nodiscard]] const Device& device() const override { return card; }
+    void allocate(TensorArgument& workspace) override { rows.push_back(workspace.sizes[1]); }
+    void launch(const Call& call) override { sources.push_back(call.arguments(1).tensors[0]); }
+
+    Device card = flagship_device(target_named("sm_90a"));
+    Numbers rows;
+    std::vector<TensorArgument> sources;
+  } copies;
+  std::vector<int16_t> a(size_t{1100} * 999);
+  std::vector<int16_t> out(size_t{1100} * 256);
+  Matrices whole;
+  whole[kA] = {a.data(), DType::Float16, 3, {1, 1100, 999}, {0, 999, 1}};
+  whole[kB] = tensor({1, 999, 256}, {0, 256, 1});
+  whole[kOut] = {out.data(), DType::Float16, 3, {1, 1100, 256}, {0, 256, 1}};
+  int64_t done = 0;
+  const auto launch = [&](const Matrices& part) {
+    CHECK(copies.sources.back().data == &a.at(done * 999));
+    CHECK(part[kOut].data == &out.at(done * 256));
+    CHECK_EQUAL(class_of(part[kA]), "unit 2 aligned");
+    CHECK_EQUAL(part[kA].sizes[1], part[kOut].sizes[1]);
+    done += part[kA].sizes[1];
+  };
+  with_aligned_rows(whole, copies, launch, int64_t{600} * 999 * 2);
+  CHECK_EQUAL(done, 1100);
+  CHECK_EQUAL(copies.rows, Numbers{512});
 }
 
 TEST(batches_merge_where_strides_allow) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "families/gemm/realign.h"
 #include "families/gemm/tuning.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
@@ -14,9 +15,6 @@ namespace tlt::jit {
 namespace {
 
 using enum GemmOperands::Name;
-
-/// The operands of one call. Each has rank 3, or 0 if it is absent.
-using Matrices = std::array<TensorArgument, kCount>;
 
 /// A batch dimension or M, with its stride in each operand.
 struct Dimension {
@@ -183,7 +181,8 @@ void launch_gemm(const GemmOperands& given, Executor& executor) {
                       is_right ? stride_from_end(tensor, 2) : rows.strides[name],
                       broadcast_stride(tensor, 1, columns)}};
     }
-    launch_one(matrices, given, executor);
+    const auto launch = [&](const Matrices& part) { launch_one(part, given, executor); };
+    with_aligned_rows(matrices, executor, std::cref(launch));
   }
 }
 

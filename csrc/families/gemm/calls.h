@@ -2,7 +2,7 @@
 //
 // The program has one batch dimension. Neighbouring dimensions are merged wherever every tensor's
 // strides allow, the innermost ones into M if they share one b. The largest that remains is the
-// program's batch, and each index of the others is a call of its own. Nothing is copied.
+// program's batch, and each index of the others is a call of its own.
 //
 //   a (8, 512, K)     b (K, N)                                1 call, M = 4096
 //   a (8, 16, M, K)   b (8, 16, K, N)                         1 call, batch 128
@@ -42,6 +42,9 @@ struct GemmOperands {
   const Function* activation = nullptr;  ///< Of kernels/activations.py.
   bool fast_sums = false;                ///< float8 products may be summed in less than float32.
 };
+
+/// The operands of one call. Each has rank 3, or 0 if it is absent.
+using Matrices = std::array<TensorArgument, GemmOperands::kCount>;
 
 /// Throws a UserError if the device does not multiply the operands' kind of float8.
 void launch_gemm(const GemmOperands& given, Executor& executor);

@@ -44,6 +44,20 @@ def test_float32(place, transposed, shapes):
         check_gemm(*random_operands(place, shape, transposed, dtype=torch.float32))
 
 
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("form", ["", "a", "b", "ab", "shared b", "every other column"])
+@on("gfx942", "sm_90a", "gpu")
+def test_large_operands_with_odd_rows_are_first_aligned(place, form):
+    a, b = random_operands(place, (517, 523, 1001), form if len(form) < 3 else "")
+    if form == "shared b":
+        a = amid_nan(place.randn(2, 259, 1001), 1, 2)
+    if form == "every other column":
+        a = a.repeat_interleave(2, 1)[:, ::2]
+    before = tlt.stats().launches
+    check_gemm(a, b, place.randn(523))
+    assert tlt.stats().launches >= before + 3
+
+
 def test_a_sum_as_long_as_a_vocabulary(place):
     check_gemm(*random_operands(place, (16, 64, 128256), dtype=torch.float32))
 

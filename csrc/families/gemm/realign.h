@@ -1,0 +1,20 @@
+// A GPU loads an operand whose rows are not aligned one element at a time, in each tile that needs
+// it, and at a sixth of the usual rate of products. An operand that many tiles need is therefore
+// first copied to aligned rows.
+#pragma once
+
+#include <functional>
+
+#include "families/gemm/calls.h"
+
+namespace tlt::jit {
+
+/// The most that one operand's copy takes. A larger `a` goes through it in runs of rows.
+inline constexpr int64_t kMostRealignedBytes = int64_t{1} << 30;
+
+/// Calls `launch` with the same product, or with parts that make it up.
+void with_aligned_rows(const Matrices& matrices, Executor& executor,
+                       const std::function<void(const Matrices&)>& launch,
+                       int64_t most_bytes = kMostRealignedBytes);
+
+}  // namespace tlt::jit
