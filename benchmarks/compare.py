@@ -1,8 +1,9 @@
 """Times our kernels and their rivals in turn, and gives our speed over the best rival's.
 
-    python benchmarks/compare.py                            # every kernel suite, on the best device
+    python benchmarks/compare.py                            # the usual suites, on the best device
     python benchmarks/compare.py model-training -k Qwen -k Swin --fa4
     python benchmarks/compare.py gemm --shape 4096,4096,4096 --dtype float16 --sustained
+    python benchmarks/compare.py flex-forward flex-training flex-first
     python benchmarks/compare.py steps generation           # whole models; needs transformers
 
 docs/performance.md gives the suites and the method. The exit status is 3 if a case failed.
@@ -26,14 +27,14 @@ import real_models
 import torch
 from contest import FA4, Case, Setting, summary_of
 from report import Results
-from suites import LISTED, SHAPED, WHOLE_MODELS
+from suites import FLEX, LISTED, SHAPED, WHOLE_MODELS
 
 from tilelang_torch.__main__ import sizes
 from tilelang_torch._base.timing import Call
 from tilelang_torch._commands import demo
 
 BY_DEFAULT = [*SHAPED, *LISTED, "drawn", "host", "first"]
-NAMES = [*BY_DEFAULT, *WHOLE_MODELS]
+NAMES = [*BY_DEFAULT, *FLEX, "flex-first", *WHOLE_MODELS]
 
 
 def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
@@ -47,7 +48,8 @@ def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
         cases = [case for shape in shapes for case in shaped.cases(shape)]
     else:
         drawn = real_models.drawn(arguments.draw, arguments.seed)
-        cases, is_tiny = {**LISTED, **WHOLE_MODELS, "drawn": drawn}[suite], is_tiny or not on_gpu
+        cases = {**LISTED, **FLEX, **WHOLE_MODELS, "drawn": drawn}[suite]
+        is_tiny = is_tiny or not on_gpu
     chosen = [case for case in cases if any(word in case.label for word in arguments.only or [""])]
     forms = [case.tiny() for case in chosen] if is_tiny else chosen
     return list({case.label: case for case in forms}.values())
@@ -189,7 +191,7 @@ def heading_of(setting: Setting) -> str:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(words)
-    timed = [name for name in arguments.suites if name not in ("host", "first")]
+    timed = [name for name in arguments.suites if name not in ("host", "first", "flex-first")]
     suites = {name: cases for name in timed if (cases := cases_of(name, arguments))}
     if arguments.only and not suites:
         raise SystemExit(f"No case's name contains {' or '.join(arguments.only)}. Try --list.")
@@ -224,6 +226,8 @@ def main(words: Sequence[str] | None = None) -> int:
         latency.report_warm_calls(setting.randn, arguments.rounds)
     if "first" in arguments.suites:
         latency.report_first_calls(setting.device, setting.dtype)
+    if "flex-first" in arguments.suites:
+        latency.report_new_score_functions(setting.device, setting.dtype, arguments.tiny)
     return 3 if failures else 0
 
 

@@ -18,6 +18,9 @@ from tilelang_torch import _compiler
 from tilelang_torch._base import accuracy, timing
 
 OURS, FA4, TRITON = "ours", "FA4", "Triton"
+FLASH, FIXED = "FLASH", "fixed"  # FlexAttention's back end on FA4, and our plain causal kernel.
+# Not a rival that tunes itself: on a card that others use, it would keep a wrong choice.
+COMPILED_AHEAD = OURS, FIXED, TRITON, FA4, FLASH
 DIFFERS = "differs"
 
 Row = dict[str, Any]
@@ -84,6 +87,8 @@ class Contest(NamedTuple):
     work: float  # Floating-point operations, or bytes.
     counts_bytes: bool = False
     counts_memory: bool = False
+    only_shown: Sequence[str] = (TRITON,)  # These neither confirm our result nor count as the best.
+    has_each_ratio: bool = False
 
 
 class CallCase(ABC):
@@ -101,7 +106,7 @@ class CallCase(ABC):
 
     def _compile(self, setting: Setting) -> None:
         for name, entrant in self.contest(setting).entrants.items():
-            if name in (OURS, FA4, TRITON) and name not in setting.without:
+            if name in COMPILED_AHEAD and name not in setting.without:
                 entry = entrant()
                 entry.results()
                 entry.call()
@@ -123,7 +128,10 @@ class CallCase(ABC):
         unit = "GB/s" if contest.counts_bytes else "TFLOP/s" if setting.on_gpu else "GFLOP/s"
         work = contest.work / (1e12 if unit == "TFLOP/s" else 1e9)
         rates = {name: work / each for name, each in seconds.items()}
-        return comparison(self.label, OURS, rates, unit, peaks, absent)
+        row = comparison(self.label, OURS, rates, unit, peaks, absent, contest.only_shown)
+        if contest.has_each_ratio:
+            row["ratios"] = {name: rates[OURS] / rates[name] for name in rates if name != OURS}
+        return row
 
 
 def comparison(
@@ -133,8 +141,10 @@ def comparison(
     unit: str,
     peaks: Mapping[str, int],
     absent: Mapping[str, str],
+    only_shown: Sequence[str] = (),
 ) -> Row:
-    best = max((name for name in rates if name not in (contender, TRITON)), key=rates.__getitem__)
+    rivals = (name for name in rates if name not in (contender, *only_shown))
+    best = max(rivals, key=rates.__getitem__)
     outcome = {"ratio": rates[contender] / rates[best], "best": best, "rates": rates, "unit": unit}
     return {"label": label, "contender": contender, **outcome, "peaks": peaks, "absent": absent}
 
@@ -171,7 +181,7 @@ def admitted(contest: Contest, setting: Setting) -> tuple[dict[str, timing.Call]
             absent[name] = f"{DIFFERS}: {error}"
         else:
             calls[name] = entry.call
-    if not calls.keys() - {OURS, TRITON}:
+    if not calls.keys() - {OURS, *contest.only_shown}:
         raise AssertionError(f"no rival confirms our result: {absent}")
     return calls, absent
 

@@ -29,6 +29,33 @@ FIRST_CALLS = {
     "flash_attn": ((1, 16, 4096, 128), "flash_attn(a, a, a)"),
     "gemm": ((4096, 4096), "gemm(a, a.T)"),
 }
+NEW_SCORE_FUNCTIONS = """
+import time, torch, tilelang_torch
+from torch.nn.attention.flex_attention import create_block_mask
+
+_, heads, length, _ = shape = {shape}
+q, k, v, grad_out = (torch.randn(shape, dtype={dtype}, device="{device}") for _ in range(4))
+leaves = [each.requires_grad_() for each in (q, k, v)]
+slopes, biases = torch.rand(heads, device=q.device), torch.rand(heads, 2 * length, device=q.device)
+mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, q.device)
+functions = dict(
+    ALiBi=lambda score, b, h, i, j: score + slopes[h] * (j - i),
+    softcap=lambda score, b, h, i, j: 30 * torch.tanh(score / 30),
+    table=lambda score, b, h, i, j: score + biases[h, i - j + length],
+)
+torch.autograd.grad(2 * q, q, grad_out)  # Autograd's own first call is slow.
+
+def now():
+    grad_out[0, 0, 0, 0].item()  # Waits for a GPU.
+    return time.perf_counter()
+
+for name, function in functions.items():
+    start = now()
+    out = tilelang_torch.flex_attention(q, k, v, function, mask)
+    middle = now()
+    torch.autograd.grad(out, leaves, grad_out)
+    print(name, middle - start, now() - middle)
+"""
 
 
 def report_warm_calls(randn: Callable[..., Tensor], rounds: int) -> None:
@@ -64,14 +91,32 @@ def report_first_calls(device: torch.device, dtype: torch.dtype) -> None:
         shape = large if device.type == "cuda" else tuple(min(size, 128) for size in large)
         script = FIRST_CALL.format(shape=shape, dtype=dtype, device=device, call=call)
         with tempfile.TemporaryDirectory() as cache:
-            environment = {**os.environ, "TILELANG_TORCH_CACHE_DIR": cache}
-            command = [sys.executable, "-c", script]
-            cold, cached = (float(subprocess.check_output(command, env=environment)) for _ in "12")
+            cold, cached = (float(output_of(script, cache)) for _ in "12")
         ours = compiler_seconds(operator, shape, device, dtype)
         print(
             f"  {operator:16} cold {cold * 1e3:.0f}, of which our compiler {ours * 1e3:.0f}; "
             f"from the disk cache {cached * 1e3:.1f}"
         )
+
+
+def report_new_score_functions(device: torch.device, dtype: torch.dtype, is_tiny: bool) -> None:
+    """One new process meets them in turn, so the first also pays for what they all share."""
+    shape = (2, 16, 8192, 128) if device.type == "cuda" and not is_tiny else (2, 2, 384, 16)
+    script = NEW_SCORE_FUNCTIONS.format(shape=shape, dtype=dtype, device=device)
+    print(f"flex-first: milliseconds for a new score function's first call, at {shape}")
+    with tempfile.TemporaryDirectory() as cache:
+        lines = output_of(script, cache).splitlines()
+    for name, forward, backward in map(str.split, lines):
+        print(
+            f"  {name:16} forward {float(forward) * 1e3:.0f}, backward {float(backward) * 1e3:.0f}"
+        )
+
+
+def output_of(script: str, cache: str) -> str:
+    """Of a new process whose kernel caches, ours and CUDA's, are in that folder."""
+    caches = {"TILELANG_TORCH_CACHE_DIR": f"{cache}/ours", "CUDA_CACHE_PATH": f"{cache}/cuda"}
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, env={**os.environ, **caches}, text=True)
 
 
 def compiler_seconds(

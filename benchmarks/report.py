@@ -65,6 +65,12 @@ class Results:
                 f"worst {worst['ratio']:.3f}, against {worst['best']} at {worst['label']}"
             )
             lines += [
+                f"  over {rival}: geometric mean {statistics.geometric_mean(ratios.values()):.3f} "
+                f"of {len(ratios)}; worst {min(ratios.values()):.3f}, "
+                f"at {min(ratios, key=ratios.__getitem__)}"
+                for rival, ratios in ratios_by_rival(rows).items()
+            ]
+            lines += [
                 f"  peak memory at most {share:.2f} of {rival}'s, at {label}"
                 for rival, (share, label) in largest_shares_of_memory(rows).items()
             ]
@@ -78,6 +84,9 @@ class Results:
 def line_of(row: Row) -> str:
     rates = "  ".join(f"{name} {rate:.4g}" for name, rate in row["rates"].items())
     parts = [f"  {row['label']:52} {row['ratio']:6.3f}x {row['best']:10} {rates} {row['unit']}"]
+    if "ratios" in row:
+        ratios = "  ".join(f"{name} {ratio:.3f}x" for name, ratio in row["ratios"].items())
+        parts.append(f"over: {ratios}")
     if row["peaks"]:
         peaks = "  ".join(f"{name} {peak / 2**20:.4g}" for name, peak in row["peaks"].items())
         parts.append(f"peak: {peaks} MiB")
@@ -86,6 +95,15 @@ def line_of(row: Row) -> str:
         names = (name + f" ({DIFFERS})" * why.startswith(DIFFERS) for name, why in reasons)
         parts.append(f"absent: {', '.join(names)}")
     return "; ".join(parts)
+
+
+def ratios_by_rival(rows: list[Row]) -> dict[str, dict[str, float]]:
+    """For each rival whose ratio stands apart, that ratio in each case that it entered."""
+    ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in rows:
+        for name, ratio in row.get("ratios", {}).items():
+            ratios[name][row["label"]] = ratio
+    return ratios
 
 
 def largest_shares_of_memory(rows: list[Row]) -> dict[str, tuple[float, str]]:

@@ -10,6 +10,7 @@ import real_models
 from attention_cases import AttentionCase, Work
 from attention_shapes import AttentionShape
 from contest import Case
+from flex_cases import VARIANTS, FlexCase
 from gemm_cases import ProductCase
 from model_cases import ModelCase
 
@@ -202,6 +203,11 @@ LISTED: dict[str, Sequence[Case]] = {
     "model-training": [AttentionCase(x, "training", name) for name, x in TRAINED + ONLY_TRAINED],
     "paged": [AttentionCase(shape) for shape in PAGED],
     "model-gemm": PRODUCTS,
+}
+FLEX_SHAPE = AttentionShape(2, 16, 8192, 128)
+FLEX: dict[str, Sequence[Case]] = {
+    "flex-forward": [FlexCase(FLEX_SHAPE, "forward", name) for name in VARIANTS],
+    "flex-training": [FlexCase(FLEX_SHAPE, "training", name) for name in VARIANTS],
 }
 WHOLE_MODELS: dict[str, Sequence[Case]] = {
     "steps": STEPS + ONLY_EAGER_STEPS,

@@ -15,6 +15,7 @@ import torch
 from attention_cases import AttentionCase
 from attention_shapes import AttentionShape
 from contest import Setting, peak_bytes
+from flex_cases import VARIANTS, FlexCase
 from gemm_cases import ProductCase
 
 from support.helpers import ROOT, on, output_of, start_script
@@ -77,7 +78,7 @@ def test_a_compiled_model(place, case, transformers):
 
 
 def test_no_two_cases_of_a_suite_share_a_name():
-    for cases in (GPU_SUITES | suites.WHOLE_MODELS).values():
+    for cases in (GPU_SUITES | suites.FLEX | suites.WHOLE_MODELS).values():
         assert len({case.label for case in cases}) == len(cases)
 
 
@@ -171,6 +172,43 @@ def test_the_calls_of_flash_attention_4(case, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(**functions))
     (row,) = case.measure(replace(CPU, flash_attention_4=True))
     assert "FA4" in row["rates"], row["absent"]
+
+
+# ---- FlexAttention ----
+
+
+@pytest.mark.sweep(keep=1, per=[])
+@each_tiny(("forward", suites.FLEX["flex-forward"]))
+def test_flex_attention_has_a_ratio_for_each_rival(case, tmp_path, capsys):
+    path = tmp_path / "results.json"
+    assert run("flex-forward", "-k", case.name, "--without", "Inductor", "--json", path) == 0
+    (row,) = json.loads(path.read_text())["suites"]["flex-forward"]
+    rivals, rates = ["SDPA"] + ["fixed"] * (case.name == "causal"), row["rates"]
+    assert row["ratios"] == {name: rates["ours"] / rates[name] for name in rivals}
+    assert (row["best"], row["ratio"]) == ("SDPA", row["ratios"]["SDPA"])
+    assert f"over SDPA: geometric mean {row['ratio']:.3f} of 1" in capsys.readouterr().out
+
+
+@pytest.mark.sweep(keep=0, per=[])
+@each_tiny(*suites.FLEX.items())
+def test_flex_attention_against_every_rival_of_a_cpu(case):
+    (row,) = case.measure(CPU)
+    assert not row["absent"]
+    assert ("Inductor" in row["rates"]) == (case.work == "forward")
+
+
+@pytest.mark.sweep(keep=0, per=[])
+def test_a_new_score_function_is_timed(capsys):
+    assert run("flex-first") == 0
+    lines = [line.replace(",", "").split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [words[0] for words in lines] == ["ALiBi", "softcap", "table"]
+    assert min(int(time) for words in lines for time in words[2::2]) > 0
+
+
+def test_flex_attention_counts_the_listed_blocks():
+    cases = [FlexCase(SMALL, "training", name).tiny() for name in VARIANTS]
+    block = 7 * 2 * 2 * 2 * 128 * 128 * 16
+    assert [round(case.contest(CPU).work / block, 3) for case in cases] == [6, 5, 7, 7, 6, 6]
 
 
 # ---- A run ----
