@@ -50,7 +50,9 @@ Expr partial(const Expr& y, size_t index) {
     case Op::Cos:
       return apply(Op::Sin, {x}) * -1;
     case Op::Pow:
-      return index == 0 ? other * apply(Op::Pow, {x, other - 1}) : y * apply(Op::Log, {other});
+      // A power of zero, or to zero, is flat. The formulas would give 0 times infinity there.
+      return index == 0 ? select(equal(other, 0), real(0), other * apply(Op::Pow, {x, other - 1}))
+                        : select(equal(y, 0), real(0), y * apply(Op::Log, {other}));
     case Op::Cast:
       return y->type == DType::Unknown || is_float(y->type) ? real(1) : Expr();
     case Op::Reinterpret:

@@ -1,8 +1,11 @@
 """PyTorch's own flex_attention under enable(), and ours under torch.compile."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as pytorch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tilelang_torch as tlt
 from support import flex
@@ -96,6 +99,40 @@ def test_what_we_cannot_translate_goes_to_pytorch_and_is_counted(backend):
     torch.testing.assert_close(out, plain_flex(q, k, v, score_mod))
     with tlt.enabled(strict=True), pytest.raises(Exception, match="uses lgamma"):
         attention(q, k, v, score_mod, enable_gqa=True)
+
+
+def without_gradient(score, b, h, i, j):
+    with torch.no_grad():
+        bias = (i - j) / 9
+    return score + bias
+
+
+@each("score_mod", [without_gradient, lambda s, b, h, i, j: s + torch.as_tensor(j) / 9])
+def test_a_fallback_still_trains(score_mod):
+    q, k, v = inputs(length=20)
+    before = tlt.stats().fallbacks
+    with tlt.enabled():
+        out = pytorch.flex_attention(q.requires_grad_(), k, v, score_mod, enable_gqa=True)
+    assert tlt.stats().fallbacks == before + 1
+    assert out.requires_grad and torch.is_grad_enabled()
+
+
+def test_a_policy_that_saves_pytorchs_operator_saves_ours():
+    q, k, v = inputs(length=20)
+
+    def launches(saved):
+        def policy(context, operator, *arguments, **options):
+            return operator in saved
+
+        before = tlt.stats().launches
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        attention = partial(tlt.flex_attention, enable_gqa=True)
+        checkpoint(
+            attention, q.requires_grad_(), k, v, use_reentrant=False, context_fn=contexts
+        ).sum().backward()
+        return tlt.stats().launches - before
+
+    assert launches([torch.ops.higher_order.flex_attention]) == launches([]) - 1
 
 
 def test_disabling_gives_the_calls_back():

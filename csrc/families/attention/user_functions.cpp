@@ -83,6 +83,19 @@ Expr parse(const std::string& text, const Captures& captures, DType result) {
   });
 }
 
+/// With room for the program's own expressions around it, and for the product that `score` stands
+/// for.
+void require_fit(const Expr& value) {
+  constexpr int kAround = 128;
+  constexpr int kOfProduct = 4;
+  int parts = kAround;
+  walk(value, [&](const Expr& node) {
+    parts += node->op == Op::Variable && node->name == "score" ? 1 + kOfProduct : 1;
+    require(parts <= kMaxNodes, "an expression, or a derivative, of more than ",
+            kMaxNodes - kAround, " parts");
+  });
+}
+
 void add_once(Exprs& all, const Expr& value) {
   if (std::ranges::count(all, value) == 0) all.push_back(value);
 }
@@ -141,13 +154,16 @@ UserFunctions::UserFunctions(const std::string& declared, const std::string& sco
   score_strays = define(kOfIndices, by_score);
   mask_strays = define(kOfIndices, by_mask);
   strays_ = either(by_score, by_mask);
-  changes_scores = changed != variable("score", DType::Float32);
-  has_slope = derivative(changed, "score")->op != Op::Real;
+  changes_scores = score_text != "score";  // As Python decides, for the unit of the maxima.
+  const Expr slope = derivative(changed, "score");
+  require_fit(slope);
+  has_slope = slope->op != Op::Real;
   mask_loads = !loads_in(kept).empty();
   add_loads(changed, captures);
 }
 
 Function UserFunctions::define(std::string_view parameters, const Expr& value) {
+  require_fit(value);
   return {"user", texts_.emplace_back(cat(parameters, " = ", value)), Function::Takes::Nothing};
 }
 

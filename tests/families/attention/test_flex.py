@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask
 
 import tilelang_torch as tlt
@@ -11,6 +12,10 @@ from support import flex
 from support.flex import block_mask, causal, check_flex, plain_scores
 from support.helpers import deterministic_algorithms, each, on, our_kernels
 from support.oracle import with_gradients
+from tilelang_torch._families.flex.calls import bind
+from tilelang_torch._families.flex.operators import flex_forward
+from tilelang_torch._families.flex.references import REFERENCES
+from tilelang_torch._families.flex.translation import translate
 
 LENGTH = 300
 SCORES = flex.scores(2, LENGTH)
@@ -76,7 +81,7 @@ def test_decoding(place, queries, by_head):
 
 
 @pytest.mark.sweep(keep=1, per=["place"])
-@each("score_mod", [None, lambda s, b, h, i, j: s * 2 + h])
+@each("score_mod", [None, lambda s, b, h, i, j: s * 2 + h, lambda s, *_: s * s.new_ones(())])
 def test_each_rows_statistics_and_the_gradient_of_its_log_sum_exp(place, score_mod):
     q, k, v = inputs(place, dtype=torch.float32)
     mask = block_mask(lambda b, h, i, j: i > j + 3, q, k)
@@ -162,6 +167,49 @@ def test_a_bad_list_is_an_error(field, value):
         tlt.flex_attention(q, q, q, block_mask=mask)
 
 
+BYTES = torch.arange(200, 220, dtype=torch.uint8)
+SPELLINGS = {
+    "silu": lambda s, b, h, i, j: F.silu(s) + F.logsigmoid(s) + F.hardsigmoid(s),
+    "conversions": lambda s, b, h, i, j: s + (j - i).to(s.dtype) * ((i > j) & (j > 2)).float(),
+    "bytes wrap": lambda s, b, h, i, j: s + BYTES[j] * 3 / 99,
+    "numbers alone are int64": lambda s, b, h, i, j: (
+        s + torch.where(i > j, 2**20, 0) * 2**20 / 2**40
+    ),
+    "truncation": lambda s, b, h, i, j: (
+        s + torch.div(j - i, 3, rounding_mode="trunc") + torch.fmod(j - i, 3)
+    ),
+    "powers": lambda s, b, h, i, j: s**2 + 2 ** (j % 3) + 0.9 ** (i - j).abs(),
+}
+
+
+@each("name", SPELLINGS)
+def test_a_translation_means_what_the_function_does(name):
+    """The reference evaluates the translated text, so no kernel is compiled."""
+    q = torch.randn(1, 2, 20, 8)
+    translate.cache_clear()
+    with torch.inference_mode():
+        call = bind(q, q, q, SPELLINGS[name])
+    out = REFERENCES[flex_forward].formula(call, lambda x: x)["out"]
+    torch.testing.assert_close(out, flex.plain_flex(q, q, q, SPELLINGS[name]))
+
+
+def test_gradients_at_a_power_of_zero_and_at_a_tie():
+    def score_of(powers, floors):
+        return lambda s, b, h, i, j: (
+            s - (i - j).abs() ** powers[h] / 9 + torch.maximum(floors[h], s * 0) * (j % 2)
+        )
+
+    check_flex(*torch.randn(3, 1, 2, 30, 16), score_of, None, [torch.rand(2), torch.zeros(2)])
+
+
+def test_lists_of_int64_for_fewer_heads_than_the_call_has():
+    q = torch.randn(1, 4, 40, 16)
+    whole = block_mask(lambda b, h, i, j: j // 16 == h % 2, q, q, by_head=True, size=16)
+    lists = whole.kv_num_blocks, whole.kv_indices, whole.full_kv_num_blocks, whole.full_kv_indices
+    half = BlockMask.from_kv_blocks(*(x[:, :2].long() for x in lists), 16, whole.mask_mod, (40, 40))
+    assert torch.equal(*(tlt.flex_attention(q, q, q, block_mask=each) for each in (whole, half)))
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 1)
     backward = staticmethod(lambda ctx, gradient: -gradient)
@@ -182,6 +230,7 @@ REFUSED = {
     "autograd.Function": lambda s, b, h, i, j: Reversed.apply(s),
     "depends on the score": lambda s, b, h, i, j: torch.ones(9)[s.long()],
     "parts": doubling,
+    "derivative": lambda s, *_: F.gelu(F.gelu(F.gelu(F.gelu(F.gelu(F.gelu(s)))))),
 }
 
 
@@ -198,8 +247,10 @@ def test_bad_calls():
         tlt.flex_attention(q, q[:, :1], q[:, :1])
     with pytest.raises(ValueError, match=r"lengths \(7, 8\)"):
         tlt.flex_attention(q, q, q, block_mask=block_mask(causal, q[:, :, :7], q))
+    short = block_mask(causal, q[:, :, :4], q, size=4)
+    short.seq_lengths = 8, 8
     with pytest.raises(RuntimeError, match="kv_num_blocks has shape"):
-        tlt.flex_attention(q, q, q, block_mask=block_mask(causal, q[:2], q, by_head=True))
+        tlt.flex_attention(q, q, q, block_mask=short)
     gain = torch.ones((), requires_grad=True)
     with deterministic_algorithms(), pytest.raises(RuntimeError, match="no fixed order"):
         tlt.flex_attention(q, q, q, lambda s, *_: s * gain).sum().backward()

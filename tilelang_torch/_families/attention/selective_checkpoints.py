@@ -10,6 +10,7 @@ from ..._base.imports import after_import
 from ..._base.library import Call, named
 from .operators import flash_attn_forward
 
+_FLEX_FORWARD = torch.ops.tilelang._flex_attention_forward.default
 _THEIRS = (
     "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_efficient_attention",
@@ -25,6 +26,9 @@ def _ask(
 ) -> Any:
     """Unless it saves ours by name, the policy is asked about each of PyTorch's in its place."""
     answer = policy(context, operator, *arguments, **options)
+    if operator is _FLEX_FORWARD and not _keeps(answer):
+        other = policy(context, torch.ops.higher_order.flex_attention, *arguments[:3])
+        return other if _keeps(other) else answer
     if operator is not flash_attn_forward or _keeps(answer):
         return answer
     call = named(operator, arguments)

@@ -23,6 +23,17 @@ class Blocks(NamedTuple):
     mask_mod: Callable[..., Any]
 
 
+def _fitted(given: Tensor | None, q: Tensor) -> Tensor | None:
+    """PyTorch's kernels take an item or a head modulo the number that a list has."""
+    if given is None:
+        return None
+    for axis in range(min(given.dim(), 2)):
+        if 1 < given.shape[axis] < q.shape[axis]:
+            places = torch.arange(q.shape[axis], device=given.device) % given.shape[axis]
+            given = given.index_select(axis, places)
+    return given.int() if given.dtype is torch.int64 else given
+
+
 def bind(
     q: Tensor,
     k: Tensor,
@@ -36,7 +47,8 @@ def bind(
     tape = Tape(q.device, sample_of)
     score = Input("score", torch.float32) if score_mod is None else tape.run(score_mod, True)
     mask = Constant(bool, True) if blocks is None else tape.run(blocks.mask_mod, False)
-    texts = translate(tuple(tape.steps), score, mask)
+    kinds = tuple((each.dtype, each.dim()) for each in tape.tensors)
+    texts = translate(tuple(tape.steps), score, mask, kinds, (len(tape.integers), len(tape.reals)))
     if blocks is None or (texts[1] == "true" and tuple(blocks.size) == (NO_BLOCKS, NO_BLOCKS)):
         blocks = Blocks([None] * len(LISTS), (1, 1), lambda: None)
     q, k, v = map(autocast.cast, (q, k, v))
@@ -55,7 +67,7 @@ def bind(
             *tape.reals,
         ],
         "exact_maxima": exact_maxima,
-        **dict(zip(LISTS, blocks.lists, strict=True)),
+        **dict(zip(LISTS, (_fitted(each, q) for each in blocks.lists), strict=True)),
     }
 
 

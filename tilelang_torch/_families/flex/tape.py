@@ -66,6 +66,8 @@ class Input(NamedTuple):
 
     text: str
     dtype: torch.dtype
+    is_number: bool = False
+    """A Python number, which leaves the choice of the result's type to the tensors."""
 
 
 class Load(NamedTuple):
@@ -96,7 +98,10 @@ class Tape:
         """Its result, as an operand."""
         inputs = [Input("score", torch.float32)] * takes_score
         inputs += (Input(name, torch.int32) for name in INDICES)
-        return self.operand(function(*(Value(self, each) for each in inputs)))
+        with torch.set_grad_enabled(
+            self._differentiates
+        ):  # A graph that fails does not restore it.
+            return self.operand(function(*(Value(self, each) for each in inputs)))
 
     def record(self, function: Any, *arguments: Any, **options: Any) -> "Value":
         name = function if isinstance(function, str) else getattr(function, "__name__", "")
@@ -129,13 +134,13 @@ class Tape:
         if isinstance(value, float | torch.SymFloat):
             if lifts and has_room:
                 self.reals.append(float(value))
-                return Input(f"real_{len(self.reals) - 1}", torch.float32)
+                return Input(f"real_{len(self.reals) - 1}", torch.float32, True)
             return Constant(float, float(value))
         if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
             if lifts and has_room and (1 if divides else -(2**31)) <= value < 2**31:
                 self.integers.append(value)
                 name = f"integer_{len(self.integers) - 1}"
-                return Input(f"max({name}, 1)" if divides else name, torch.int32)
+                return Input(f"max({name}, 1)" if divides else name, torch.int32, True)
             return Constant(int, int(value))
         if isinstance(value, torch.device):
             return Constant(str, "cpu")  # Where the tape is played.

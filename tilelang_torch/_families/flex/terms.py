@@ -6,6 +6,7 @@ Every float is a float32. The text is also Python's syntax, which `references` r
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ def _smaller(a: str, b: str) -> str:
     return f"select(({b} < {a}), {b}, {a})"
 
 
+def _sharing_ties(choose: Term, a: str, b: str) -> str:
+    """Each side then gets half of the gradient, as a parameter that starts at zero will show."""
+    return f"select({a} == {b}, {a} * 0.5 + {b} * 0.5, {choose(a, b)})"
+
+
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 _NAMES = "abs exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos floor ceil round trunc pow"
 
@@ -74,8 +80,10 @@ OF_FLOATS: dict[str, Term] = {
     "trunc_divide": lambda a, b: f"trunc({a} / {b})",
     "remainder": lambda a, b: f"({a} - floor({a} / {b}) * {b})",
     "fmod": lambda a, b: f"({a} - trunc({a} / {b}) * {b})",
-    "maximum": _larger,
-    "minimum": _smaller,
+    "clamp_min": _larger,
+    "clamp_max": _smaller,
+    "maximum": partial(_sharing_ties, _larger),
+    "minimum": partial(_sharing_ties, _smaller),
     "relu": lambda a: f"select(({a} <= 0.0), 0.0, {a})",
     "sign": lambda a: f"(cast(0.0 < {a}, float32) - cast({a} < 0.0, float32))",
     "log1p": lambda a: f"log(1.0 + {a})",
@@ -107,8 +115,8 @@ def of_integers(dtype: torch.dtype) -> dict[str, Term]:
         "trunc_divide": _truncated_quotient,
         "remainder": lambda a, b: f"({a} % {_nonzero(b)})",
         "fmod": lambda a, b: f"({a} - {_truncated_quotient(a, b)} * {b})",
-        "maximum": _function("max"),
-        "minimum": _function("min"),
+        **dict.fromkeys(("maximum", "clamp_min"), _function("max")),
+        **dict.fromkeys(("minimum", "clamp_max"), _function("min")),
         "relu": lambda a: f"max({a}, 0)",
         "sign": lambda a: f"min(max({a}, -1), 1)",
         "bitwise_and": _infix("&"),

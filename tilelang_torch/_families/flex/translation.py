@@ -5,7 +5,7 @@ operators that `terms` lacks.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, reduce
 from itertools import product
@@ -18,15 +18,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from . import terms
+from .operators import flex_forward
 from .tape import Constant, Input, Load, Result, Step, Untranslatable
 
-# The IR allows 2,048, of which wrapped indices and derivatives need their share.
-MOST_PARTS = 1700
+MOST_PARTS = 2048  # Of an expression of the IR. Text that doubles with each step must stop early.
 
 _SYNONYMS = {
     "true_divide": "div",
-    "clamp_min": "maximum",
-    "clamp_max": "minimum",
     "__lshift__": "bitwise_left_shift",
     "__rshift__": "bitwise_right_shift",
     "shift_left": "bitwise_left_shift",
@@ -40,7 +38,7 @@ _FILLING = {"new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "ful
 _MOVING = {"alias", "clone", "view", "_unsafe_view", "unsqueeze", "squeeze", "expand", "select"}
 _MOVING |= {"slice", "permute", "t", "transpose", "broadcast_in_dim", "lift_fresh", "view_of"}
 _FOLDS = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and"}
-_FOLDS |= {"amax": "maximum", "amin": "minimum"}
+_FOLDS |= {"amax": "clamp_min", "amin": "clamp_max"}
 
 
 class Symbolic(Tensor):
@@ -107,6 +105,8 @@ def _apply(operator: Any, arguments: Sequence[Any], options: dict[str, Any]) -> 
         return Symbolic(first.texts, operator(first.places, *arguments[1:], **options), first.dtype)
     if operator.namespace not in ("aten", "prims"):
         raise Untranslatable(operator.name())
+    if (parts := operator.decompose(*arguments, **options)) is not NotImplemented:
+        return parts
     like = operator(*tree_map(_ones, tuple(arguments)), **tree_map(_ones, options))
     if name in _FILLING:
         return _mapped(str, [like], like)
@@ -136,12 +136,15 @@ def _elementary(name: str, arguments: Sequence[Any], options: dict[str, Any], li
     if name == "where":
         return _mapped("select({}, {}, {})".format, arguments, like, torch.bool, dtype, dtype)
     if name in _FOLDS:
-        return _folded(
-            table[_FOLDS[name]], arguments[0], [*arguments[1:2], options.get("dim")][0], like
+        source = (
+            arguments[0] != 0
+            if name in ("any", "all") and dtype is not torch.bool
+            else arguments[0]
         )
+        return _folded(table[_FOLDS[name]], source, [*arguments[1:2], options.get("dim")][0], like)
     if name == "clamp":
         result = arguments[0]
-        for bound, side in zip(arguments[1:], ("maximum", "minimum"), strict=False):
+        for bound, side in zip(arguments[1:], ("clamp_min", "clamp_max"), strict=False):
             result = result if bound is None else _mapped(table[side], [result, bound], like)
         return result
     if name == "rsub":
@@ -179,17 +182,10 @@ def _folded(term: terms.Term, source: Symbolic, dims: Any, like: Tensor) -> Symb
 class _Player:
     def __init__(self, steps: Sequence[Step]) -> None:
         self.results: list[Any] = []
-        for function, arguments, options in steps:
-            first, *others = map(self.value_of, arguments) if arguments else [None]
-            named = {key: self.value_of(each) for key, each in options}
-            name = (
-                function if isinstance(function, str) else getattr(function, "__name__", function)
-            )
+        for step in steps:
+            name = getattr(step.function, "__name__", step.function)
             try:
-                if isinstance(function, str):
-                    result = getattr(first, function)(*others, **named)
-                else:
-                    result = function(*[first][: len(arguments)], *others, **named)
+                result = self._play(step)
             except Untranslatable:
                 raise
             except Exception as error:
@@ -199,11 +195,37 @@ class _Player:
                 raise Untranslatable(f"{name} with such an operand")
             self.results.append(result)
 
+    def _play(self, step: Step) -> Any:
+        """An integer that stands for a Python number first takes the type that PyTorch gives it."""
+
+        def call(value_of: Callable[[Any], Any]) -> Any:
+            values = list(map(value_of, step.arguments))
+            function = step.function
+            function = getattr(values.pop(0), function) if isinstance(function, str) else function
+            return function(*values, **{key: value_of(each) for key, each in step.options})
+
+        def plain(operand: Any) -> Any:
+            is_number = isinstance(operand, Input) and operand.is_number
+            return (
+                torch.ones((), dtype=operand.dtype).item()
+                if is_number
+                else _ones(self.value_of(operand))
+            )
+
+        def is_integer(operand: Any) -> bool:
+            return isinstance(operand, Input) and operand.is_number and operand.dtype is torch.int32
+
+        if not any(map(is_integer, (*step.arguments, *dict(step.options).values()))):
+            return call(self.value_of)
+        dtype = call(plain).dtype
+        dtype = torch.int32 if dtype is torch.bool or dtype.is_floating_point else dtype
+        return call(lambda x: self.value_of(x).to(dtype) if is_integer(x) else self.value_of(x))
+
     def value_of(self, operand: Any) -> Any:
         match operand:
             case Result(step):
                 return self.results[step]
-            case Input(text, dtype):
+            case Input(text, dtype, _):
                 return _symbolic([text], (), dtype)
             case Load():
                 return self._loaded(operand)
@@ -260,7 +282,14 @@ def sample_of(steps: tuple[Step, ...], operand: Any) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def translate(steps: tuple[Step, ...], score: Any, mask: Any) -> tuple[str, str]:
+def translate(
+    steps: tuple[Step, ...],
+    score: Any,
+    mask: Any,
+    tensors: tuple[tuple[torch.dtype, int], ...],
+    numbers: tuple[int, int],
+) -> tuple[str, str]:
+    """`tensors` has each captured one's dtype and rank, and `numbers` counts integers and reals."""
     with _undisturbed():
         player = _Player(steps)
         changed, kept = player.value_of(score), player.value_of(mask)
@@ -273,4 +302,14 @@ def translate(steps: tuple[Step, ...], score: Any, mask: Any) -> tuple[str, str]
         if torch.as_tensor(kept).dtype is not torch.bool:
             raise ValueError("flex_attention: mask_mod must give a bool.")
         shapes = [torch.as_tensor(each).shape for each in (changed, kept)]
-        return _texts(changed, shapes[0], torch.float32)[0], _texts(kept, shapes[1], torch.bool)[0]
+        texts = _texts(changed, shapes[0], torch.float32)[0], _texts(kept, shapes[1], torch.bool)[0]
+
+        # Only the compiler knows how large the derivatives are. A call on no queries asks it.
+        q = torch.empty(0, 1, 0, 1)
+        captured = [q, *(torch.empty([0] * rank, dtype=dtype) for dtype, rank in tensors)]
+        lists = [1] * (2 + numbers[0]), [1.0] * (1 + numbers[1])
+        try:
+            flex_forward(q, q, q, *texts, captured, *lists, None, None, None, None, False)
+        except RuntimeError as error:
+            raise Untranslatable(str(error).rpartition("functions: ")[2]) from error
+        return texts

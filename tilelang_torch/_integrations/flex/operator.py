@@ -37,7 +37,7 @@ def refuse(cause: Untranslatable) -> NotImplementedError:
     )
 
 
-class _Player(Interpreter):
+class _GraphRunner(Interpreter):
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         # Dynamo puts a float that changes into a tensor, which a kernel can read as it is.
         if target == "item" and isinstance(args[0], Tensor):
@@ -45,17 +45,26 @@ class _Player(Interpreter):
         return super().call_method(target, args, kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "__name__", "") == "mod_index":
+        name = getattr(target, "__name__", "")
+        if name == "mod_index":
             return args[0][tuple(args[1])]
+        if name == "_enter_autocast":  # It would stay on after a refusal.
+            raise Untranslatable("autocast")
         return super().call_function(target, args, kwargs)
 
 
 def _with_buffers(function: Any, buffers: Any, *arguments: Value) -> Any:
     if not isinstance(function, GraphModule):
         return function(*arguments, *buffers)
-    player = _Player(function)
-    player.extra_traceback = False
-    return player.run(*arguments, *buffers)
+    runner = _GraphRunner(function)
+    runner.extra_traceback = False
+    try:
+        return runner.run(*arguments, *buffers)
+    except Untranslatable:
+        raise
+    except Exception as error:  # It has run on tensors, so the fault is with our stand-ins.
+        cause = str(error).partition("\n")[0]
+        raise Untranslatable(f"a value in a way that only a tensor allows ({cause})") from error
 
 
 def _reason_against(q: Tensor, k: Tensor, v: Tensor, options: Any, buffers: Any) -> str | None:
