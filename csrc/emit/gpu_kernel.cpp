@@ -1,6 +1,5 @@
 #include "emit/gpu_kernel.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "emit/parameters.h"
@@ -9,26 +8,6 @@
 #include "support/text.h"
 
 namespace tlt {
-namespace {
-
-std::vector<Parameter> take_host_values(Kernel& kernel) {
-  Exprs calls;
-  std::vector<Parameter> parameters;
-  rewrite_exprs(kernel.body, [&](const Expr& expr) {
-    if (expr->op != Op::Call || expr->name != "on_host") return expr;
-    const size_t place = std::ranges::find(calls, expr) - calls.begin();
-    if (place == calls.size()) {
-      calls.push_back(expr);
-      ParameterPlan plan{ParameterPlan::Kind::Integer, expr->type};
-      plan.value = formula_of(expr.operand(0), *kernel.signature);
-      parameters.push_back({source_name(expr->type), kernel.fresh_name("from_host"), plan});
-    }
-    return variable(parameters[place].name, expr->type, expr->facts);
-  });
-  return parameters;
-}
-
-}  // namespace
 
 KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_bytes,
                            std::string instructions, std::string_view helpers,
@@ -39,9 +18,7 @@ KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_b
   plan.shared_bytes = static_cast<int>(shared_bytes);
   plan.blocks = formula_of(kernel.grid.at(0).extent, *kernel.signature);
 
-  const std::vector<Parameter> from_host = take_host_values(kernel);
-  std::vector<Parameter> parameters = parameters_of(kernel, written);
-  parameters.insert(parameters.end(), from_host.begin(), from_host.end());
+  const std::vector<Parameter> parameters = take_parameters(kernel, written);
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   std::string text =
       cat("KERNEL(", plan.threads, ") ", plan.symbol(), "(",

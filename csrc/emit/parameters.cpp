@@ -80,12 +80,21 @@ TensorMapPlan plan_of(const TensorMap& map, const Kernel& kernel) {
   return plan;
 }
 
-}  // namespace
-
-Formula formula_of(const Expr& value, const Signature& signature) {
-  Formula formula;
-  append_steps(value, signature, formula);
-  return formula;
+std::vector<Parameter> take_host_values(Kernel& kernel) {
+  Exprs calls;
+  std::vector<Parameter> parameters;
+  rewrite_exprs(kernel.body, [&](const Expr& expr) {
+    if (expr->op != Op::Call || expr->name != "on_host") return expr;
+    const size_t place = std::ranges::find(calls, expr) - calls.begin();
+    if (place == calls.size()) {
+      calls.push_back(expr);
+      ParameterPlan plan{ParameterPlan::Kind::Integer, expr->type};
+      plan.value = formula_of(expr.operand(0), *kernel.signature);
+      parameters.push_back({source_name(expr->type), kernel.fresh_name("from_host"), plan});
+    }
+    return variable(parameters[place].name, expr->type, expr->facts);
+  });
+  return parameters;
 }
 
 std::vector<Parameter> parameters_of(const Kernel& kernel, const Names& written) {
@@ -118,6 +127,21 @@ std::vector<Parameter> parameters_of(const Kernel& kernel, const Names& written)
       plan = {.kind = Passed::Integer, .dtype = symbol.type, .value = {{source}}};
     parameters.push_back({source_name(symbol.type), identifier(symbol.name), plan});
   }
+  return parameters;
+}
+
+}  // namespace
+
+Formula formula_of(const Expr& value, const Signature& signature) {
+  Formula formula;
+  append_steps(value, signature, formula);
+  return formula;
+}
+
+std::vector<Parameter> take_parameters(Kernel& kernel, const Names& written) {
+  const std::vector<Parameter> from_host = take_host_values(kernel);
+  std::vector<Parameter> parameters = parameters_of(kernel, written);
+  parameters.insert(parameters.end(), from_host.begin(), from_host.end());
   return parameters;
 }
 

@@ -15,9 +15,10 @@ struct Parameter {
   ParameterPlan plan;
 };
 
-/// The tensor maps, tensors and scalars that a thread-level kernel uses, in that order.
-/// `written` names the tensors that it stores to.
-std::vector<Parameter> parameters_of(const Kernel& kernel, const std::set<std::string>& written);
+/// The tensor maps, tensors and scalars that a thread-level kernel uses, in that order. Then one
+/// for each `$on_host(value)`, which takes that call's place in the body. `written` names the
+/// tensors that the kernel stores to.
+std::vector<Parameter> take_parameters(Kernel& kernel, const std::set<std::string>& written);
 
 /// An integer over the program's sizes, strides and scalars, for the host to evaluate.
 /// `$processors()` stands for the device's count of them.

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <new>
 
+#include "backends/cpu/tasks.h"
 #include "runtime/launcher.h"
 #include "runtime/library.h"
 #include "runtime/parameters.h"
@@ -12,7 +13,7 @@ namespace tlt::runtime {
 namespace {
 
 using EntryPoint = void(void* const* parameters, int64_t first_block, int64_t end_block,
-                        void* workspace, char* failure);
+                        void* workspace, char* failure, char* locks);
 
 /// The message of a task that aborted, as the prelude's ABORT writes it. Otherwise it is empty.
 using Failure = std::array<char, 512>;
@@ -40,6 +41,7 @@ struct SharedWork {
   std::atomic<bool> out_of_memory = false;
   std::atomic<bool> aborted = false;
   Failure first_failure{};
+  alignas(64) std::array<char, size_t{64} * cpu::kLocks> locks{};  ///< For atomic adds of tiles.
 
   /// Throws nothing, since it runs in somebody else's thread pool.
   void take_turns() {
@@ -48,7 +50,7 @@ struct SharedWork {
       Failure failure{};
       for (int64_t first = 0; !aborted && (first = next_block.fetch_add(blocks_a_turn)) < blocks;) {
         entry_point(parameters, first, std::min(first + blocks_a_turn, blocks), memory,
-                    failure.data());
+                    failure.data(), locks.data());
         if (failure[0] != 0 && !aborted.exchange(true)) first_failure = failure;
       }
     } catch (const std::bad_alloc&) {
@@ -65,6 +67,9 @@ std::vector<std::string> runnable_cpu_targets() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     names.emplace_back("avx512");
+    // Intel's processors have the dot product too, but take longer over it than over float32.
+    if (__builtin_cpu_supports("avx512bf16"))
+      names.emplace(__builtin_cpu_is("amd") ? names.begin() : names.end(), "avx512_bf16");
   }
   // Every processor with these two has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.emplace_back("avx2");

@@ -131,6 +131,25 @@ Target cpu(std::string name, int vector_bytes, int vector_registers,
   return target;
 }
 
+Target avx512() {
+  return cpu("avx512", 64, 32,
+             {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c",
+              "-mprefer-vector-width=512"});
+}
+
+/// Each lane of vdpbf16ps adds the products of two pairs of bfloat16 to a float32.
+Target avx512_bf16() {
+  Target target = avx512();
+  target.name = "avx512_bf16";
+  target.compiler_flags.emplace_back("-mavx512bf16");
+  target.matrix_instructions = {{.name = "vdpbf16ps",
+                                 .inputs = {DType::BFloat16},
+                                 .a = Layout({{}, {reg(2, 1)}}),
+                                 .b = Layout({{lane(16, 1)}, {reg(2, 1)}}),
+                                 .c = Layout({{}, {lane(16, 1)}})}};
+  return target;
+}
+
 Target gfx942() {
   Target target;
   target.name = "gfx942";
@@ -306,9 +325,8 @@ const std::vector<Target>& all_targets() {
       general_nvidia("sm_100", "B200", 148, 227),
       general_nvidia("sm_120", "RTX 5090", 170, 99),
       cpu("avx2", 32, 16, {"-mavx2", "-mfma", "-mf16c"}),
-      cpu("avx512", 64, 32,
-          {"-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c",
-           "-mprefer-vector-width=512"}),
+      avx512(),
+      avx512_bf16(),
       cpu("neon", 16, 32, {}),
       cpu("generic", 16, 16, {})};
   return targets;

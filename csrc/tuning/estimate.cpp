@@ -38,13 +38,16 @@ class Estimator {
   /// A core does one thing at a time: packing, multiplying and the softmax add up.
   [[nodiscard]] Estimate on_cpu(int threads) const {
     const double elements = work_.step.loaded_bytes / size_in_bytes(problem_.dtype);
+    const double multiplying = multiply_adds(work_.step) / rates_.products;
     const std::array loads{
-        Load{"multiplying", multiply_adds(work_.step) / rates_.products},
+        Load{"multiplying", habits_.mean_filling * multiplying},
         Load{"the softmax", vector_cycles(work_.step)},
         Load{"packing", 4 * elements / rates_.cache_bytes + habits_.missed_rows * rates_.latency}};
     double step = 0;
     for (const Load& load : loads) step += load.cycles;
-    return {.microseconds = steps_in_turn(threads) * step / rates_.megahertz,
+    const double fullest = step + (habits_.most_filling - habits_.mean_filling) * multiplying;
+    const double cycles = std::max(steps_in_turn(threads) * step, work_.most_steps * fullest);
+    return {.microseconds = cycles / rates_.megahertz,
             .limit = std::ranges::max(loads, {}, &Load::cycles).unit,
             .waves = blocks() / threads};
   }

@@ -17,6 +17,10 @@ struct Habits {
   double register_growth = 1;  ///< Of a step's fragments, once the scheduler has overlapped steps.
   int busy_slots = 1;          ///< Of each ring, those that a step's gemms are still reading.
   double missed_rows = 0;      ///< That a CPU's step starts with a miss in the cache and the TLB.
+  /// The share of a step's products that lies inside the tensors, on average and in the fullest
+  /// block. A CPU leaves out the rest.
+  double mean_filling = 1;
+  double most_filling = 1;
 };
 
 class Tunable {

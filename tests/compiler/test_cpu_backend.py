@@ -1,7 +1,8 @@
 """The CPU back end, on programs that use every form of the IR and on instruction sets not at hand.
 
 A kernel's source is compiled into a small executable, so that one test serves this machine's
-vectors, AVX-512's width without its instructions, clang, and NEON under qemu.
+vectors, AVX-512's width and its pairs of bfloat16 without their instructions, clang, and NEON under
+qemu.
 """
 
 import math
@@ -15,7 +16,7 @@ import torch
 
 import tilelang_torch.language as T
 from support.helpers import HALF_DTYPES, each
-from support.programs import attention_program, build_flash_attn, gemm_program
+from support.programs import attention_program, build_flash_attn, gemm_program, meta
 from tilelang_torch import _compiler
 from tilelang_torch._base import accuracy
 from tilelang_torch._families.attention.formulas import plain_attention
@@ -26,6 +27,7 @@ X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
 }
+X86_FLAGS["avx512_bf16"] = [*X86_FLAGS["avx512"], "-mavx512bf16"]
 HOST = _compiler.runnable_cpu_targets()[0]
 
 # Each has a target whose source it takes, a compiler command and a command to run the result.
@@ -34,6 +36,7 @@ MACHINES = {
     "sanitized": ("generic", ["c++", "-fsanitize=address,undefined", "-fno-sanitize-recover"], []),
     "clang": (HOST, ["clang++-22", *X86_FLAGS.get(HOST, [])], []),
     "avx512_width": ("avx512", ["c++", "-Wno-psabi"], []),
+    "pairs": ("avx512_bf16", ["c++", "-Wno-psabi", "-fsanitize=address"], []),
     "neon": ("neon", ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]),
 }
 
@@ -58,7 +61,8 @@ int main() {
   void* parameters[] = {%(parameters)s};
   void* workspace = memset(aligned_alloc(64, %(bytes)d), 0xff, %(bytes)d);  // NaNs.
   char failure[512] = {};
-  %(name)s(parameters, 0, %(tasks)d, workspace, failure);
+  char locks[64 * kLocks] = {};
+  %(name)s(parameters, 0, %(tasks)d, workspace, failure, locks);
   free(workspace);
 }
 """
@@ -99,6 +103,8 @@ def run(request, tmp_path, lacking):
         signature = re.search(r"void run_task\((.*?)\) \{", kernel.source, re.DOTALL)[1]
         pairs = [text.strip().rsplit(" ", 1) for text in signature.split(",")[:-1]]
         parameters = {name: kind for kind, name in pairs if "__restrict" not in kind}
+        del parameters["_locks"]
+        arguments["from_host"] = 1  # The blocks that a task runs.
         declarations = [
             f'File {name}_file("{name}"); void* {name}_ = {name}_file.data;'
             if name in tensors
@@ -211,12 +217,27 @@ def test_gemms_and_exponentials_use_whole_vectors(lacking, target, compiler, mul
     (kernel,) = source_for(*attention_program(target, *operands[:3], True), target).kernels
     command = [compiler, *FLAGS, *X86_FLAGS.get(target, []), "-S", "-xc++", "-", "-o", "-"]
     assembly = subprocess.check_output(command, input=kernel.source, text=True)
-    micro_kernels = re.findall(r"^_\w*multiply_block.*?\.cfi_endproc", assembly, re.S | re.M)
+    micro_kernels = re.findall(r"^_\w*multiply_rows.*?\.cfi_endproc", assembly, re.S | re.M)
     assert micro_kernels
     for code in micro_kernels:
         assert len(re.findall(multiply_add, code)) >= 8
         assert not re.search(r"mm\d+, .*\(%r[sb]p\)|st[rp]\s+q.*\[sp", code), "it spills a vector"
     assert re.search(shift, assembly), "exp2 was not vectorised"
+
+
+@each("compiler", ["c++", "clang++-22"])
+@pytest.mark.parametrize(("rows", "loop"), [(256, "multiply_rows"), (4, "multiply_along")])
+def test_dot_products_of_bfloat16_stay_in_registers(lacking, compiler, rows, loop):
+    require(lacking, compiler)
+    a, b = meta(rows, 1024), meta(1024, 1024).T
+    (kernel,) = source_for(*gemm_program("avx512_bf16", a, b), "avx512_bf16").kernels
+    command = [compiler, *FLAGS, *X86_FLAGS["avx512_bf16"], "-S", "-xc++", "-", "-o", "-"]
+    assembly = subprocess.check_output(command, input=kernel.source, text=True)
+    micro_kernels = re.findall(rf"^_\w*{loop}I10WholePairs.*?\.cfi_endproc", assembly, re.S | re.M)
+    assert micro_kernels
+    for code in micro_kernels:
+        assert code.count("vdpbf16ps") >= 8
+        assert not re.search(r"zmm\d+, .*\(%r[sb]p\)", code), "it spills a vector"
 
 
 @pytest.mark.parametrize(
@@ -353,6 +374,42 @@ def test_gemms_of_any_shape_on_slices(run, m, n, k, transpose_a, transpose_b, dt
     run(product, 1, a=a, b=b, c=c)
     exact = (a.T if transpose_a else a).float() @ (b.T if transpose_b else b).float()
     assert_same(c, (1 + torch.nn.functional.pad(exact, (1, 1))).to(result))
+
+
+@on("host", "pairs")
+@pytest.mark.parametrize(("rows", "source"), [(2, torch.bfloat16), (40, torch.float32)])
+def test_gemms_of_tiles_that_overhang_their_tensors(run, rows, source):
+    """In every orientation, with odd ends, and in the second block from before the start."""
+    columns, depth, layouts = 80, 64, [(False, False), (False, True), (True, False), (True, True)]
+    a = torch.randint(-3, 4, (rows * 3 // 4, 45)).to(source)
+    b = torch.randint(-3, 4, (51, 99)).to(torch.bfloat16)
+    a_t, b_t, out = a.T.contiguous(), b.T.contiguous(), nans(2, 4, rows, columns)
+
+    @T.prim_func
+    def products(
+        a: T.Tensor(a.shape, source),
+        a_t: T.Tensor(a_t.shape, source),
+        b: T.Tensor(b.shape, T.bfloat16),
+        b_t: T.Tensor(b_t.shape, T.bfloat16),
+        out: T.Tensor(out.shape),
+    ):
+        with T.Kernel(2) as block:
+            for case, (flips_a, flips_b) in enumerate(layouts):
+                left = T.alloc_shared((depth, rows) if flips_a else (rows, depth), T.bfloat16)
+                right = T.alloc_shared(
+                    (columns, depth) if flips_b else (depth, columns), T.bfloat16
+                )
+                total = T.alloc_fragment((rows, columns), T.float32)
+                first, column = -3 * block if case % 3 else 0, block * columns
+                T.copy(a_t[first, 0] if flips_a else a[0, first], left)
+                T.copy(b_t[column, first] if flips_b else b[first, column], right)
+                T.gemm(left, right, total, flips_a, flips_b, clear_accum=True)
+                T.copy(total, out[block, case, 0, 0])
+
+    run(products, 2, a=a, a_t=a_t, b=b, b_t=b_t, out=out)
+    padding = 0, 2 * columns - b.shape[1], 0, rows - len(a)
+    exact = torch.nn.functional.pad(a.float() @ b[:45].float(), padding)
+    assert_same(out, torch.stack(exact.chunk(2, 1))[:, None].expand_as(out))
 
 
 @on("host", "avx512_width")

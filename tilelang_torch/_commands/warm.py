@@ -18,7 +18,7 @@ from .._base.search import compilers
 from .._base.state import exchanged
 from . import cache
 
-CPU_TARGETS = ("avx2", "avx512", "neon", "generic")
+CPU_TARGETS = ("avx2", "avx512", "avx512_bf16", "neon", "generic")
 MOST_SHAPES = 2**21
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/passes.h"
+#include "backends/cpu/tasks.h"
 #include "backends/pipeline.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
@@ -31,26 +32,31 @@ std::string print_functions(const Kernel& kernel, const std::string& symbol,
   }
   declarations.emplace_back("char* __restrict _failure");
   arguments.emplace_back("failure");
+  declarations.emplace_back("char* _locks");
+  arguments.emplace_back("locks");
   declarations.push_back("i64 " + identifier(kernel.grid[0].name));
   arguments.emplace_back("task");
   return cat("\nROUTINE void run_task(\n    ", join(declarations, ",\n    "), ") {\n",
              print_locals(kernel, "  "), print_source(kernel.body, "  "), "}\n\n",
              "extern \"C\" void ", symbol,
-             "(void* const* parameters, i64 first, i64 end, void* memory, char* failure) {\n",
-             "  char* const workspace = static_cast<char*>(memory);\n",
+             "(void* const* parameters, i64 first, i64 end, void* memory, char* failure,\n",
+             "    char* locks) {\n", "  char* const workspace = static_cast<char*>(memory);\n",
              "  for (i64 task = first; task < end && *failure == 0; ++task) {\n",
              "    run_task(\n        ", join(arguments, ",\n        "), ");\n  }\n}\n");
 }
 
-KernelPlan plan_of(const Kernel& kernel, const Names& written, const Target& target) {
-  const std::vector<Parameter> parameters = parameters_of(kernel, written);
+KernelPlan plan_of(Kernel& kernel, const Names& written, const Target& target) {
+  const std::vector<Parameter> parameters = take_parameters(kernel, written);
   KernelPlan plan;
   plan.name = identifier(kernel.name);
   plan.source.types = embedded_prelude("emit/prelude/types.h");
-  plan.source.instructions = cat("\nconstexpr int kVectorBytes = ", target.vector_bytes, ";\n",
+  plan.source.instructions = cat("\nconstexpr int kVectorBytes = ", target.vector_bytes,
+                                 ";\nconstexpr int kLocks = ", cpu::kLocks, ";\n",
                                  embedded_prelude("backends/cpu/prelude/instructions.h"));
   plan.source.body = cat(embedded_prelude("emit/prelude/scalar.h"),
                          embedded_prelude("backends/cpu/prelude/tiles.h"),
+                         embedded_prelude("backends/cpu/prelude/pairs.h"),
+                         embedded_prelude("backends/cpu/prelude/gemms.h"),
                          print_functions(kernel, plan.symbol(), parameters));
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   plan.blocks = formula_of(kernel.grid[0].extent, *kernel.signature);
@@ -68,14 +74,15 @@ KernelPlan compile_for_cpu(Pipeline& pipeline) {
   pipeline.optimize("stage_accesses", cpu::stage_accesses);
   pipeline.optimize("merge_tiles", cpu::merge_tiles);
   pipeline.run("stage_operands", cpu::stage_operands);
+  pipeline.optimize("pair_operands", cpu::pair_operands);
 
   pipeline.run("widen_tiles", cpu::widen_tiles);
   pipeline.run("orient_tiles", cpu::orient_tiles);  // Once the staged tiles exist.
   pipeline.run("lower_gemms", cpu::lower_gemms);
+  pipeline.run("flatten_grid", cpu::flatten_grid);  // While atomic adds are still copies.
   pipeline.run("lower_copies", cpu::lower_copies);
   pipeline.run("lower_reductions", cpu::lower_reductions);
   pipeline.run("vectorize_loops", cpu::vectorize_loops);  // After the passes that add loops.
-  pipeline.run("flatten_grid", cpu::flatten_grid);
   pipeline.lower("lower_accesses", cpu::lower_accesses);
   pipeline.run("remove_unused", remove_unused);
   return plan_of(pipeline.kernel, pipeline.written, pipeline.context.target);

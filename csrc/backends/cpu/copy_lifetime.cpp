@@ -24,4 +24,30 @@ std::vector<size_t> readers_of_copy(const Kernel& kernel, const Block& block, si
   return uses_elsewhere == 0 ? readers : std::vector<size_t>{};
 }
 
+const Copy* sole_copy_into(const Kernel& kernel, const std::string& tile) {
+  if (count_writers(kernel.body, tile) != 1) return nullptr;
+  for (const Copy* copy : find_all<Copy>(kernel.body)) {
+    if (copy->target == kernel.buffer(tile).whole() && !copy->atomic) return copy;
+  }
+  return nullptr;
+}
+
+void fill_twins(Kernel& kernel, const Twins& twins) {
+  Names dropped;
+  replace_all<Copy>(kernel.body, [&](const Stmt& stmt) -> Block {
+    const Copy& copy = *stmt.as<Copy>();
+    const std::string& tile = copy.target.buffer;
+    Block block;
+    for (auto [twin, end] = twins.equal_range(tile); twin != end; ++twin)
+      block.push_back({Copy{copy.source, kernel.buffer(twin->second).whole()}});
+    if (!block.empty() && count_readers(kernel.body, tile) == 0) {
+      dropped.insert(tile);
+    } else {
+      block.push_back(stmt);
+    }
+    return block;
+  });
+  std::erase_if(kernel.buffers, [&](const Buffer& tile) { return dropped.contains(tile.name); });
+}
+
 }  // namespace tlt::cpu

@@ -1,44 +1,14 @@
 #include "analysis/bounds.h"
+#include "backends/cpu/clip.h"
+#include "backends/cpu/operand_facts.h"
 #include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
 
 namespace tlt::cpu {
 namespace {
 
-/// The part of a tile that lies inside the tensors which it is copied from or to.
-struct Clip {
-  Exprs first;
-  Exprs end;
-  Expr indices_inside = boolean(true);  ///< Of the dimensions that the tile lacks.
-
-  explicit Clip(const std::vector<int64_t>& shape)
-      : first(shape.size(), 0), end(shape.begin(), shape.end()) {}
-
-  void narrow_to(const Buffer& whole, const Region& region) {
-    if (whole.space != Space::Global) return;
-    const Buffer buffer = cut_at_ends(whole, region);
-    size_t next = 0;
-    for (int i = 0; i < buffer.rank(); ++i) {
-      const Expr& index = region.ranges[i].start;
-      const Expr start = is_unsigned(index->type) ? cast(index, DType::Int64) : index;
-      if (region.ranges[i].extent) {
-        first[next] = maximum(first[next], 0 - start);
-        end[next] = minimum(end[next], buffer.sizes[i] - start);
-        ++next;
-      } else {
-        indices_inside =
-            both(indices_inside, both(at_most(0, start), less(start, buffer.sizes[i])));
-      }
-    }
-  }
-
-  /// Whether at least `least[d]` elements are left in each dimension d.
-  [[nodiscard]] Expr keeps(const std::vector<int64_t>& least) const {
-    Expr all = indices_inside;
-    for (size_t d = 0; d < least.size(); ++d) all = both(all, at_most(first[d] + least[d], end[d]));
-    return all;
-  }
-};
+/// A lock costs about as much as the atomic add of one element.
+constexpr int64_t kShortestLockedRow = 2;
 
 class CopyLowering {
  public:
@@ -46,10 +16,15 @@ class CopyLowering {
       : kernel_(kernel),
         source_(copy.source),
         target_(copy.target),
+        adds_(copy.atomic),
+        notes_(copy.staging),
         shape_(target_.shape()),
         source_inner_(inner_dimension(kernel, source_)),
         target_inner_(inner_dimension(kernel, target_)),
+        interleaved_(interleaved_dimension(kernel.buffer(target_.buffer))),
         clip_(shape_) {
+    clip_.narrow_to(kernel_.buffer(source_.buffer), source_);
+    needs_clearing_ = negation(clip_.keeps(shape_));
     // The routines take two dimensions. Where the two sides are contiguous, those are the ones.
     const int last = static_cast<int>(shape_.size()) - 1;
     columns_ = source_inner_ >= 0 ? source_inner_ : target_inner_ >= 0 ? target_inner_ : last;
@@ -57,23 +32,47 @@ class CopyLowering {
   }
 
   Block run() {
-    if (transposes() && !moves_lanes()) {
+    if (notes_.empty()) return move();
+    // What lies past the last copy's ends is still zero, so a tile is cleared only as it shrinks.
+    Block before;
+    Block after;
+    Expr shrinks = boolean(false);
+    for (const int d : {0, 1}) {
+      const Expr end = cast(maximum(clip_.end[d], 0), DType::Int32);
+      const Let let{kernel_.fresh_name("filled"), select(clip_.indices_inside, end, 0)};
+      before.push_back({let});
+      after.push_back({Store{notes_, {d}, let.variable()}});
+      shrinks = either(either(shrinks, less(0, clip_.first[d])),
+                       less(let.variable(), load(notes_, DType::Int32, {d})));
+    }
+    needs_clearing_ = both(needs_clearing_, shrinks);
+    return joined({before, move(), after});
+  }
+
+ private:
+  Block move() {
+    if (adds_ && source_inner_ != target_inner_) return through(DType::Float32, target_inner_);
+    if (holds_pairs(kernel_.buffer(target_.buffer))) {
+      if ((interleaved_ >= 0 && !starts_at_corner()) || source_inner_ < 0 ||
+          (transposes() && interleaved_ < 0))
+        return through(DType::Float32, target_inner_);
+      if (transposes() && kernel_.dtype(source_) != DType::BFloat16)
+        return through(DType::BFloat16, source_inner_);
+    } else if (transposes() && !moves_lanes()) {
       const bool is_load = kernel_.space(source_) == Space::Global;
       const Region& tile = is_load ? target_ : source_;
       const bool converts = kernel_.dtype(source_) != kernel_.dtype(target_);
       const int inner = is_load ? source_inner_ : target_inner_;
       if (converts && kernel_.space(tile) != Space::Global && is_lane(tile) && shape_[inner] > 1) {
-        return convert_apart(kernel_.dtype(tile), inner);
+        return through(kernel_.dtype(tile), inner);
       }
     }
-    clip_.narrow_to(kernel_.buffer(source_.buffer), source_);
-    Block block = when(negation(clip_.keeps(shape_)), {clear_target()});
+    Block block = when(needs_clearing_, {clear_target()});
     clip_.narrow_to(kernel_.buffer(target_.buffer), target_);
     append(block, when(clip_.keeps(std::vector<int64_t>(shape_.size(), 1)), planes({})));
     return block;
   }
 
- private:
   /// Zeroes the target. For a tensor that takes a loop, since a fill would ignore `until`.
   Stmt clear_target() {
     const Buffer& buffer = kernel_.buffer(target_.buffer);
@@ -88,6 +87,9 @@ class CopyLowering {
   [[nodiscard]] bool transposes() const {
     return source_inner_ >= 0 && target_inner_ >= 0 && source_inner_ != target_inner_;
   }
+  [[nodiscard]] bool starts_at_corner() const {
+    return clip_.first[0].is(0) && clip_.first[1].is(0);
+  }
   [[nodiscard]] bool is_lane(const Region& side) const {
     return size_in_bytes(kernel_.dtype(side)) == 4;
   }
@@ -96,11 +98,11 @@ class CopyLowering {
   }
 
   /// Converting and transposing are each fast alone, so a tile goes between them.
-  Block convert_apart(DType type, int inner) {
+  Block through(DType type, int inner) {
     Buffer& between = kernel_.add_buffer(source_.buffer + "_rows", Space::Shared, type, shape_);
     lay_out(between, inner);
-    return joined({CopyLowering(kernel_, {source_, between.whole()}).run(),
-                   CopyLowering(kernel_, {between.whole(), target_}).run()});
+    return joined({CopyLowering(kernel_, {source_, between.whole()}).move(),
+                   CopyLowering(kernel_, {between.whole(), target_, adds_, notes_}).move()});
   }
 
   /// Loops over the dimensions that the routine does not take. `corner` has the earlier ones.
@@ -128,14 +130,19 @@ class CopyLowering {
     };
     const Expr to = start(target_);
     const Expr from = start(source_);
-    if (transposes() && moves_lanes()) {
-      return evaluate("copy_transposed", {to, stride(target_, columns_), from,
-                                          stride(source_, rows_), count(rows_), count(columns_)});
+    const Exprs by_rows{to,           stride(target_, transposes() ? columns_ : rows_),
+                        from,         stride(source_, rows_),
+                        count(rows_), count(columns_)};
+    if (holds_pairs(kernel_.buffer(target_.buffer))) {
+      const char* way = transposes() ? "transposed" : interleaved_ >= 0 ? "across" : "along";
+      const Expr packing = call(cat("store_pairs_", way), by_rows, {}, DType::Int32);
+      return notes_.empty() ? Stmt{Evaluate{packing}}
+                            : Stmt{Store{notes_, {kLowestBitNote}, packing}};
     }
-    if (source_inner_ >= 0 && source_inner_ == target_inner_) {
-      return evaluate("copy_rows", {to, stride(target_, rows_), from, stride(source_, rows_),
-                                    count(rows_), count(columns_)});
-    }
+    if (transposes() && moves_lanes())
+      return evaluate("copy_transposed", by_rows, {!notes_.empty() && starts_at_corner() ? 1 : 0});
+    if (source_inner_ >= 0 && source_inner_ == target_inner_)
+      return evaluate(adds_ ? "atomic_add_rows" : "copy_rows", by_rows);
     return evaluate("copy_strided", {to, stride(target_, rows_), stride(target_, columns_), from,
                                      stride(source_, rows_), stride(source_, columns_),
                                      count(rows_), count(columns_)});
@@ -144,20 +151,47 @@ class CopyLowering {
   Kernel& kernel_;
   Region source_;
   Region target_;
+  bool adds_;
+  std::string notes_;  ///< The local for a gemm operand's facts, if any.
   std::vector<int64_t> shape_;
   int source_inner_;
   int target_inner_;
+  int interleaved_;  ///< Of the target.
   Clip clip_;
+  Expr needs_clearing_;
   int columns_ = -1;  ///< Dimensions of the tile, or -1 where it has too few.
   int rows_ = -1;
 };
 
+/// The tensors that take atomic adds one element at a time. Those do not exclude the adds of whole
+/// rows, which hold a lock, so a tensor takes only one kind.
+Names added_by_element(const Kernel& kernel) {
+  Names tensors;
+  for (const Store* store : find_all<Store>(kernel.body)) {
+    if (store->atomic) tensors.insert(store->buffer);
+  }
+  for (const Copy* copy : find_all<Copy>(kernel.body)) {
+    if (!copy->atomic) continue;
+    const int inner = inner_dimension(kernel, copy->target);
+    const bool has_rows = inner >= 0 && copy->target.shape()[inner] >= kShortestLockedRow;
+    if (!has_rows || kernel.buffer(copy->target.buffer).memory != 0 ||
+        kernel.space(copy->source) == Space::Global ||
+        kernel.dtype(copy->source) != DType::Float32 ||
+        kernel.dtype(copy->target) != DType::Float32) {
+      tensors.insert(copy->target.buffer);
+    }
+  }
+  return tensors;
+}
+
 }  // namespace
 
 void lower_copies(Kernel& kernel, Context& /*context*/) {
+  const Names by_element = added_by_element(kernel);
   replace_all<Copy>(kernel.body, [&](const Stmt& stmt) -> Block {
     const Copy& copy = *stmt.as<Copy>();
-    if (!copy.atomic && !copy.target.shape().empty()) return CopyLowering(kernel, copy).run();
+    if (!(copy.atomic && by_element.contains(copy.target.buffer)) && !copy.target.shape().empty())
+      return CopyLowering(kernel, copy).run();
     return {loop_of(kernel, copy, Spread::Parallel)};
   });
 }

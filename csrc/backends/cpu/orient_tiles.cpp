@@ -2,6 +2,7 @@
 #include <limits>
 #include <utility>
 
+#include "backends/cpu/copy_lifetime.h"
 #include "backends/cpu/passes.h"
 #include "backends/cpu/sweep.h"
 #include "backends/cpu/tiles.h"
@@ -30,15 +31,37 @@ class Search {
     return best_;
   }
 
+  /// That of each gemm, in program order. Requires a run.
+  [[nodiscard]] std::vector<GemmAxis> gemm_axes() const {
+    std::vector<GemmAxis> axes;
+    for (const size_t gemm : gemms_)
+      axes.push_back(static_cast<GemmAxis>(sweeps_[gemm].first.cheapest(best_).axis));
+    return axes;
+  }
+
  private:
   void collect(const Block& block, double runs) {
     for (const Stmt& stmt : block) {
       Sweep sweep = sweep_of(stmt, kernel_, lanes_);
+      if (const auto* copy = stmt.as<Copy>(); copy && sole_copy_into(kernel_, copy->target.buffer))
+        copy_runs_[copy->target.buffer] = runs;
+      if (stmt.as<Gemm>() != nullptr) {
+        discount_twins(sweep, runs);
+        gemms_.push_back(sweeps_.size());
+      }
       if (!sweep.cycles.empty()) sweeps_.emplace_back(std::move(sweep), runs);
       const auto* loop = stmt.as<For>();
       const int64_t trips = loop ? (loop->end - loop->start).constant().value_or(kLikelyTrips) : 1;
       const double inner_runs = runs * static_cast<double>(std::clamp<int64_t>(trips, 1, 1024));
       for (const Block* inner : blocks_of(stmt)) collect(*inner, inner_runs);
+    }
+  }
+
+  /// An operand's transposed twin is filled only as often as the operand is.
+  void discount_twins(Sweep& gemm, double runs) const {
+    for (Sweep::Access& access : gemm.accesses) {
+      const auto found = copy_runs_.find(kernel_.buffers[access.buffer].name);
+      if (found != copy_runs_.end()) access.penalty *= found->second / runs;
     }
   }
 
@@ -72,15 +95,16 @@ class Search {
   const Kernel& kernel_;
   int lanes_;
   std::vector<std::pair<Sweep, double>> sweeps_;  ///< With how often each runs.
+  std::vector<size_t> gemms_;                     ///< Their places in `sweeps_`.
+  std::map<std::string, double> copy_runs_;       ///< Of the tiles that one copy fills.
   std::vector<int> inner_;
   std::vector<int> best_;
   double best_cost_ = std::numeric_limits<double>::infinity();
   int steps_ = 0;
 };
 
-Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
+Block align_operands(Kernel& kernel, Stmt stmt, GemmAxis axis, Twins& twins, Context& context) {
   const int lanes = lanes_of(context.target);
-  const auto axis = static_cast<GemmAxis>(cheapest_axis(stmt, kernel, lanes));
   Block block;
   const auto align = [&](Region& operand, int depth_dimension) {
     const int wanted = axis == GemmAxis::K ? depth_dimension : 1 - depth_dimension;
@@ -88,7 +112,12 @@ Block align_operands(Kernel& kernel, Stmt stmt, Context& context) {
     context.note(stmt.location, "the gemm reads a transposed copy of `", operand.buffer, "`");
     Buffer& copy = kernel.add_buffer_like(operand, "_transposed", Space::Shared);
     lay_out(copy, wanted, lanes);
-    block.push_back({Copy{std::exchange(operand, copy.whole()), copy.whole()}});
+    if (sole_copy_into(kernel, operand.buffer) != nullptr) {
+      twins.emplace(operand.buffer, copy.name);
+    } else {
+      block.push_back({Copy{operand, copy.whole()}});
+    }
+    operand = copy.whole();
   };
   Gemm& gemm = *stmt.as<Gemm>();
   if (axis != GemmAxis::N) align(gemm.a, gemm.k_of_a());
@@ -104,15 +133,24 @@ void orient_tiles(Kernel& kernel, Context& context) {
   for (const Gemm* gemm : find_all<Gemm>(kernel.body))
     operands.insert({gemm->a.buffer, gemm->b.buffer, gemm->c.buffer});
   const int lanes = lanes_of(context.target);
-  const std::vector<int> inner = Search(kernel, lanes).run();
+  Search search(kernel, lanes);
+  const std::vector<int> inner = search.run();
   for (size_t i = 0; i < kernel.buffers.size(); ++i) {
     Buffer& tile = kernel.buffers[i];
-    if (tile.space != Space::Local)
+    if (holds_pairs(tile)) {
+      if (inner[i] != inner_dimension(kernel, tile.whole())) interleave(tile, 1 - inner[i], lanes);
+    } else if (tile.space != Space::Local) {
       lay_out(tile, inner[i], operands.contains(tile.name) ? lanes : 1);
+    }
   }
 
-  replace_all<Gemm>(kernel.body,
-                    [&](Stmt stmt) { return align_operands(kernel, std::move(stmt), context); });
+  const std::vector<GemmAxis> axes = search.gemm_axes();
+  auto axis = axes.begin();
+  Twins twins;
+  replace_all<Gemm>(kernel.body, [&](Stmt stmt) {
+    return align_operands(kernel, std::move(stmt), *axis++, twins, context);
+  });
+  fill_twins(kernel, twins);
 }
 
 }  // namespace tlt::cpu

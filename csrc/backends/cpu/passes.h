@@ -10,8 +10,8 @@ namespace tlt::cpu {
 ///     parallel i < 64 { c[i] = bias[n + i] }  =>  copy bias[n +: 64] -> bias_tile
 ///                                                 parallel i < 64 { c[i] = bias_tile[i] }
 ///
-/// Ensures: where a parallel loop reads or overwrites a box of a global tensor, it does so in a
-/// tile. Gathers, scatters, conditional stores and atomic adds stay as they are.
+/// Ensures: where a parallel loop reads, overwrites or adds to a box of a global tensor, it does so
+/// in a tile. Gathers, scatters and conditional stores stay as they are.
 void stage_accesses(Kernel& kernel, Context& context);
 
 /// Copy propagation. On a GPU a copy between tiles changes a layout, which the CPU does not need:
@@ -32,12 +32,22 @@ void merge_tiles(Kernel& kernel, Context& context);
 /// c is a float32 or an int32, and a and b have that type once they are widened.
 void stage_operands(Kernel& kernel, Context& context);
 
+/// Where the target has a dot product of bfloat16, a lane holds two consecutive values of k. Each
+/// operand then gets a tile of such pairs, packed from its own source if one copy fills it:
+///
+///     copy x[..] -> a     =>  copy x[..] -> a_pairs
+///     gemm a, b -> c          copy b -> b_pairs
+///                             gemm a_pairs, b_pairs -> c
+///
+/// Requires: staged operands. Ensures: one copy fills each tile of pairs, and one gemm reads it.
+void pair_operands(Kernel& kernel, Context& context);
+
 /// A CPU computes on 32-bit lanes, so a narrow value is widened once, as it is packed into a tile:
 ///
 ///     shared p: bfloat16[64]       =>  shared p: float32[64]
 ///     p[i] = cast(s[i], bfloat16)      p[i] = cast(cast(s[i], bfloat16), float32)
 ///
-/// Ensures: no tile has a type of under 32 bits, and no result changes.
+/// Ensures: only tiles of pairs have a type of under 32 bits, and no result changes.
 void widen_tiles(Kernel& kernel, Context& context);
 
 /// Chooses the dimension along which each tile is contiguous, which is where its vectors lie.
@@ -58,20 +68,33 @@ void orient_tiles(Kernel& kernel, Context& context);
 /// Turns each gemm into loops around a micro-kernel, here of 6 rows by 2 vectors:
 ///
 ///     gemm a, b -> c  =>  for strip in 0 .. 8 {
-///                           for group in 0 .. 16 { call $multiply_block<6, 2, 128, 0>(..) }
+///                           for group in 0 .. 16 { call $multiply_block<6, 2, 0>(..) }
 ///                         }
 ///
 /// Requires: oriented tiles.
 /// Ensures: an operand that is too little reused to repay its packing is read straight from its
-/// tensor, where all of it is in range. Long sums are taken in blocks: see sum_in_blocks.h.
+/// tensor, where all of it but the end of its depth is in range. Long sums are taken in blocks: see
+/// sum_in_blocks.h.
 void lower_gemms(Kernel& kernel, Context& context);
+
+/// Numbers the blocks as tasks:
+///
+///     grid [x < 8, y < n]  =>  grid [task < 8 * n]
+///                                let x = task % 8
+///                                let y = task // 8
+///
+/// Blocks that add tiles to the same places are neighbours, and one task runs them all where
+/// `fills_threads` says so. Their sums then have a fixed order, and stay in one core's cache.
+/// Ensures: the grid has one index, an int64.
+void flatten_grid(Kernel& kernel, Context& context);
 
 /// Clips each copy to its tensors, and calls the fastest routine that its strides allow:
 ///
 ///     copy k[row +: 64, 0 +: 64] -> t  =>  if rows - row < 64 { fill t, 0.0 }
 ///                                          if row < rows { call $copy_rows(&t[0], ..) }
 ///
-/// Requires: oriented tiles. Ensures: no copy remains. An atomic one is a parallel loop.
+/// Requires: oriented tiles. Ensures: no copy remains. An atomic one of float32 adds whole
+/// vectors under a lock, and any other is a parallel loop.
 void lower_copies(Kernel& kernel, Context& context);
 
 /// A reduction along the contiguous dimension calls a routine for each row:
@@ -89,15 +112,6 @@ void lower_reductions(Kernel& kernel, Context& context);
 ///
 /// Requires: oriented tiles. Ensures: the innermost loop runs along their contiguous dimension.
 void vectorize_loops(Kernel& kernel, Context& context);
-
-/// Numbers the blocks as tasks:
-///
-///     grid [x < 8, y < n]  =>  grid [task < 8 * n]
-///                                let x = task % 8
-///                                let y = task // 8
-///
-/// Ensures: the grid has one index, an int64.
-void flatten_grid(Kernel& kernel, Context& context);
 
 /// Flattens indices, and checks those of tensors:
 ///

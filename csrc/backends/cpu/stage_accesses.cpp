@@ -90,7 +90,7 @@ class Stager {
   /// Earlier loads then see the old values, since iterations are independent.
   void stage_store(size_t position) {
     auto* store = body()[position].as<Store>();
-    if (store == nullptr || store->atomic) return;
+    if (store == nullptr || !store->previous.empty()) return;
     const std::optional<Box> box = box_of(store->buffer, store->indices);
     if (!box || box->within.size() != loop().indices.size()) return;
     const Effects own = with_aliases({{}, {store->buffer}}, kernel_);
@@ -100,7 +100,7 @@ class Stager {
       if (other > position && effects.conflicts_with(own)) return;
     }
     const Region tile = add_tile(box->region);
-    after_.push_back({Copy{tile, box->region}});
+    after_.push_back({Copy{tile, box->region, store->atomic}});
     *store = {tile.buffer, box->within, store->value};
   }
 

@@ -54,16 +54,20 @@ struct SweepBuilder {
   }
 
   void operator()(const Gemm& gemm) {
-    add_axes(gemm.c.shape(), kMultiplyAdd * static_cast<double>(gemm.k()));
-    if (gemm.k() % lanes == 0) {
-      const auto steps = static_cast<double>(floor_div(gemm.k(), lanes));
+    const bool is_paired = holds_pairs(kernel.buffer(gemm.a.buffer));
+    const int64_t depth = is_paired ? gemm.k() / 2 : gemm.k();
+    add_axes(gemm.c.shape(), kMultiplyAdd * static_cast<double>(depth));
+    if (depth % lanes == 0) {
+      const auto steps = static_cast<double>(floor_div(depth, lanes));
       sweep.cycles.push_back((kDotProduct * steps + kCrossLanes) * elements_of(gemm.c.shape()));
     }
     add_region(gemm.c, kForbidden);
     const auto add_operand = [&](const Region& operand, int depth_dimension, GemmAxis axis) {
       std::vector<int> axes(2, static_cast<int>(axis));
       axes[depth_dimension] = static_cast<int>(GemmAxis::K);
-      add_access(operand.buffer, std::move(axes), kTranspose * elements_of(operand.shape()));
+      // Each tile of pairs has only one reader, so its copy can always lay it out as that wants.
+      add_access(operand.buffer, std::move(axes),
+                 is_paired ? kForbidden : kTranspose * elements_of(operand.shape()));
     };
     add_operand(gemm.a, gemm.k_of_a(), GemmAxis::M);
     add_operand(gemm.b, gemm.k_of_b(), GemmAxis::N);
@@ -71,8 +75,9 @@ struct SweepBuilder {
 
   void operator()(const Copy& copy) {
     add_axes(copy.target.shape(), 1);
+    const double in_lane = holds_pairs(kernel.buffer(copy.target.buffer)) ? 2 : 1;
     for (const Region* side : {&copy.source, &copy.target}) {
-      add_region(*side, kTranspose * elements_of(side->shape()));
+      add_region(*side, kTranspose * elements_of(side->shape()) / in_lane);
     }
   }
 
@@ -134,7 +139,11 @@ Sweep sweep_of(const Stmt& stmt, const Kernel& kernel, int lanes) {
 }
 
 int cheapest_axis(const Stmt& stmt, const Kernel& kernel, int lanes) {
-  return sweep_of(stmt, kernel, lanes).cheapest(inner_dimensions(kernel)).axis;
+  Sweep sweep = sweep_of(stmt, kernel, lanes);
+  if (stmt.as<Gemm>() != nullptr) {
+    for (Sweep::Access& access : sweep.accesses) access.penalty = kForbidden;
+  }
+  return sweep.cheapest(inner_dimensions(kernel)).axis;
 }
 
 }  // namespace tlt::cpu

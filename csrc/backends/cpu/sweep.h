@@ -42,7 +42,8 @@ enum class GemmAxis : uint8_t { M, N, K };
 /// Has no axes for any other kind of statement.
 Sweep sweep_of(const Stmt& stmt, const Kernel& kernel, int lanes);
 
-/// The best axis for a statement, with the layouts that its buffers have.
+/// The best axis for a statement, with the layouts that its buffers have. For a gemm, it is one
+/// that needs no operand transposed.
 int cheapest_axis(const Stmt& stmt, const Kernel& kernel, int lanes);
 
 }  // namespace tlt::cpu

@@ -20,11 +20,22 @@ DType widened(DType type);
 /// even number of cache lines is padded by one, so that a column uses every cache set.
 void lay_out(Buffer& tile, int inner, int64_t multiple = 1);
 
-/// In elements. A tile without a layout is dense and row-major.
+/// Whether a tile is one that `pair_operands` made. Only those have a layout before `orient_tiles`,
+/// and a narrow type after `widen_tiles`.
+bool holds_pairs(const Buffer& tile);
+
+/// Lays a tile of pairs out across them: each two indices of `depth_dimension` share one row, in
+/// which their elements alternate.
+void interleave(Buffer& tile, int depth_dimension, int64_t multiple);
+/// That dimension, or -1 for any other buffer.
+int interleaved_dimension(const Buffer& tile);
+
+/// In elements. A tile without a layout is dense and row-major. In an interleaved dimension, they
+/// hold for even indices.
 Expr stride_of(const Buffer& buffer, int dimension);
 Expr offset_of(const Buffer& buffer, const Exprs& indices);
 
-/// The dimension of the region's tile along which elements are contiguous, or -1.
+/// The dimension of the region's tile along which elements, or their pairs, are contiguous, or -1.
 int inner_dimension(const Kernel& kernel, const Region& region);
 
 Stmt store_to(const Kernel& kernel, const Region& region, const Exprs& within, const Expr& value);

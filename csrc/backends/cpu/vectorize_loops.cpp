@@ -1,3 +1,4 @@
+#include <cmath>
 #include <utility>
 
 #include "analysis/bounds.h"
@@ -30,6 +31,14 @@ Stmt without_branch(const Kernel& kernel, Stmt stmt) {
   return {Store{buffer.name, store->indices, select(branch->condition, store->value, otherwise)}};
 }
 
+/// A call does that as fast as a loop, and compiles sooner.
+bool clears_tile(const Buffer& tile, const Fill& fill) {
+  const Expr& value = fill.value->op == Op::Cast ? fill.value.operand(0) : fill.value;
+  const bool is_zero =
+      value.is(0) || (value->op == Op::Real && value->real == 0 && !std::signbit(value->real));
+  return is_zero && tile.layout && fill.target == tile.whole();
+}
+
 Block nest_of(const Kernel& kernel, Stmt stmt, int lanes) {
   const int axis = cheapest_axis(stmt, kernel, lanes);
   auto& [indices, body, layout] = *stmt.as<Parallel>();
@@ -51,6 +60,9 @@ void vectorize_loops(Kernel& kernel, Context& context) {
   rewrite(body, [&](Stmt stmt) -> Block {
     Block block;
     if (auto* fill = stmt.as<Fill>()) {
+      const Buffer& tile = kernel.buffer(fill->target.buffer);
+      if (clears_tile(tile, *fill))
+        return {evaluate("store_zeros", {address(tile.name, 0), tile.slot_elements()})};
       if (!own_effects(stmt).reads.empty()) {  // The value may come from the tile itself.
         const Let value{kernel.fresh_name("value"), fill->value};
         block.push_back({value});

@@ -13,7 +13,7 @@ class Widener {
 
   void run() {
     for (Buffer& tile : kernel_.buffers) {
-      if (widened(tile.dtype()) == tile.dtype()) continue;
+      if (widened(tile.dtype()) == tile.dtype() || holds_pairs(tile)) continue;
       narrow_types_[tile.name] = tile.dtype();
       tile.element = type_name(widened(tile.dtype()));
     }

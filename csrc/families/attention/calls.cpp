@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "backends/cpu/tasks.h"
 #include "families/attention/captured.h"
 #include "families/attention/routes.h"
 #include "families/attention/splits.h"
@@ -259,6 +260,19 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
   add_captured_gradients(call, operands, gradients, planner, executor);
 }
 
+/// On the CPU gradients always repeat, so dQ is summed only where one thread takes a whole KV head.
+bool suits_sum_of_dq(const AttentionOperands& operands, const Device& device) {
+  if (device.target->platform != Platform::Cpu || device.processors == 1) return true;
+  // A small call does not count its batch, since each change of that could compile a kernel.
+  constexpr double kManyScores = 1 << 22;
+  auto scores = static_cast<double>(operands.k.sizes[kLength]);
+  for (const int side : {kBatch, kHeads, kLength})
+    scores *= static_cast<double>(operands.q.sizes[side]);
+  const int64_t items = scores < kManyScores ? 1 : operands.k.sizes[kBatch];
+  const Expr groups = integer(items * operands.k.sizes[kHeads], DType::Int64);
+  return !operands.packed && cpu::fills_threads(groups, device.processors).is(1);
+}
+
 void launch(auto& call, const AttentionOperands& operands, const Problem& problem,
             Executor& executor, const auto&... gradients) {
   for (const auto splitting : {Splitting::AsNeeded, Splitting::Never, Splitting::IfEverNeeded}) {
@@ -300,16 +314,14 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
                         Executor& executor) {
   using namespace kernels::attention_backward;
   const Device& device = executor.device();
-  FlashAttnBackward call{
-      .out = classified(operands.out),
-      .d_out = classified_input(gradients.d_out),
-      .dq = classified_row_major(gradients.dq),
-      .dk = classified_row_major(gradients.dk),
-      .dv = classified_row_major(gradients.dv),
-      .d_mask = gradients.d_mask,
-      .d_sums = gradients.d_sums,
-      // On the CPU, atomic adds cost more than the two gemms that they save.
-      .sums_dq = !gradients.deterministic && device.target->platform != Platform::Cpu};
+  FlashAttnBackward call{.out = classified(operands.out),
+                         .d_out = classified_input(gradients.d_out),
+                         .dq = classified_row_major(gradients.dq),
+                         .dk = classified_row_major(gradients.dk),
+                         .dv = classified_row_major(gradients.dv),
+                         .d_mask = gradients.d_mask,
+                         .d_sums = gradients.d_sums,
+                         .sums_dq = !gradients.deterministic && suits_sum_of_dq(operands, device)};
   call.one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1;
   call.one_mask_column = gradients.d_mask && gradients.d_mask->sizes[kColumns] == 1;
   // Only AMD's loop gains enough to be worth a kernel of its own.

@@ -1,6 +1,7 @@
 #include "families/gemm/tuning.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/gemm.h"
 #include "support/arithmetic.h"
@@ -25,10 +26,11 @@ bool is_pair(const Problem& problem) { return problem.elaborate && !is_float8(pr
 /// With few rows, b is streamed from memory, so its tile is long whichever way b is contiguous.
 /// The largest tiles about fill 512 KB of second-level cache.
 Shapes cpu_gemms() {
-  return {gemm(256, 256, 128, 1), gemm(128, 256, 128, 1), gemm(64, 64, 64, 1),
-          gemm(32, 256, 128, 1),  gemm(16, 256, 16, 1),   gemm(16, 48, 256, 1),
-          gemm(4, 768, 16, 1),    gemm(4, 256, 16, 1),    gemm(4, 48, 256, 1),
-          gemm(1, 768, 16, 1),    gemm(1, 256, 16, 1),    gemm(1, 48, 256, 1)};
+  return {
+      gemm(256, 256, 128, 1), gemm(128, 256, 128, 1), gemm(256, 64, 128, 1), gemm(64, 256, 128, 1),
+      gemm(64, 64, 64, 1),    gemm(32, 256, 128, 1),  gemm(16, 256, 16, 1),  gemm(16, 48, 256, 1),
+      gemm(8, 256, 16, 1),    gemm(8, 48, 256, 1),    gemm(4, 768, 16, 1),   gemm(4, 256, 16, 1),
+      gemm(4, 48, 256, 1),    gemm(1, 768, 16, 1),    gemm(1, 256, 16, 1),   gemm(1, 48, 256, 1)};
 }
 
 Shapes warpgroup_gemms(const Problem& problem) {
@@ -133,7 +135,17 @@ class TunableGemm final : public Tunable {
   [[nodiscard]] Habits habits(const Problem& problem, const Configuration& tile,
                               const Target& target) const override {
     const int rows = tile.block_m + (problem.variant ? tile.block_n : tile.block_k);
-    return {.busy_slots = target.warpgroup_gemm ? 2 : 1, .missed_rows = static_cast<double>(rows)};
+    Habits habits{.busy_slots = target.warpgroup_gemm ? 2 : 1,
+                  .missed_rows = static_cast<double>(rows)};
+    const auto count = [&](int64_t size, int side, bool is_summed) {
+      const double tiles = static_cast<double>(std::max<int64_t>(size, 1)) / side;
+      habits.mean_filling *= tiles / std::ceil(tiles);
+      habits.most_filling *= is_summed ? tiles / std::ceil(tiles) : std::min(tiles, 1.0);
+    };
+    count(problem.m, tile.block_m, false);
+    count(problem.n, tile.block_n, false);
+    count(problem.k, tile.block_k, true);
+    return habits;
   }
 };
 

@@ -1,86 +1,42 @@
 
 // What the CPU does to a piece of a tile, on the host compiler's vector extensions.
-// The back end defines kVectorBytes ahead of this. Strides count elements.
+// The back end defines kVectorBytes and kLocks ahead of this. Strides count elements.
 #define ROUTINE static __attribute__((noinline, unused))
 
 template <class T, int Bytes = kVectorBytes>
 struct Simd {
   static constexpr int kLanes = Bytes / sizeof(T);
   typedef T Register __attribute__((vector_size(Bytes)));
-  typedef T Unaligned __attribute__((vector_size(Bytes), aligned(sizeof(T)), may_alias));
+  typedef T Unaligned __attribute__((vector_size(Bytes), aligned(1), may_alias));
 
-  DEVICE Register load(const T* from) { return *reinterpret_cast<const Unaligned*>(from); }
-  DEVICE void store(T* to, Register value) { *reinterpret_cast<Unaligned*>(to) = value; }
+  DEVICE Register load(const void* from) { return *static_cast<const Unaligned*>(from); }
+  DEVICE void store(void* to, Register value) { *static_cast<Unaligned*>(to) = value; }
 };
 
-// Combines the lanes of a vector, by halves.
-template <class T, int Bytes = kVectorBytes, class Merge>
-DEVICE T fold_lanes(typename Simd<T, Bytes>::Register x, Merge merge) {
-  if constexpr (Bytes == 16) {
-    return merge(merge(x[0], x[2]), merge(x[1], x[3]));
+using Words = Simd<u32>;
+
+// Lanes of x, and of y, whose numbers follow those of x.
+template <u32... Lanes>
+DEVICE Words::Register pick_words(Words::Register x, Words::Register y) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, y, Lanes...);
+#else
+  return __builtin_shuffle(x, y, Words::Register{Lanes...});
+#endif
+}
+
+// Combines the lanes of a vector, by halves. If its halves were taken apart, GCC would keep the
+// vector on the stack from the start.
+template <class T, u32 Half = Words::kLanes / 2, u32... Lanes, class Merge>
+DEVICE T fold_lanes(typename Simd<T>::Register x, Merge merge) {
+  if constexpr (Half == 0) {
+    return x[0];
+  } else if constexpr (sizeof...(Lanes) < Words::kLanes) {
+    return fold_lanes<T, Half, Lanes..., sizeof...(Lanes)>(x, merge);
   } else {
-    struct Halves {
-      typename Simd<T, Bytes / 2>::Register low, high;
-    };
-    const auto halves = __builtin_bit_cast(Halves, x);
-    return fold_lanes<T, Bytes / 2>(merge(halves.low, halves.high), merge);
-  }
-}
-
-// ---- Micro-kernels: c += a b, on Rows x Width registers. Each matrix comes with two strides. ----
-// The products are summed apart from c, so that a long sum rounds against its total once a call.
-
-// Vectors lie along the rows of c and b, and an element of a is broadcast.
-template <int Rows, int Width, int Depth, int Clear, class T>
-ROUTINE void multiply_block(T* c, i64 c_row, i64 /*one*/, const T* a, i64 a_row, i64 a_column,
-                            const T* b, i64 b_row, i64 /*one*/) {
-  using V = Simd<T>;
-  typename V::Register sums[Rows][Width];
-  UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    UNROLL
-    for (int w = 0; w < Width; ++w) sums[r][w] = typename V::Register{};
-  }
-  NO_UNROLL for (int k = 0; k < Depth; ++k, a += a_column, b += b_row) {
-    UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      UNROLL
-      for (int w = 0; w < Width; ++w) sums[r][w] += a[r * a_row] * V::load(b + w * V::kLanes);
-    }
-  }
-  UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    UNROLL
-    for (int w = 0; w < Width; ++w) {
-      T* const total = c + r * c_row + w * V::kLanes;
-      V::store(total, Clear ? sums[r][w] : V::load(total) + sums[r][w]);
-    }
-  }
-}
-
-// Vectors lie along the rows of a and the columns of b, and each register ends as one element of c.
-template <int Rows, int Width, int Depth, int Clear, class T>
-ROUTINE void multiply_dots(T* c, i64 c_row, i64 c_column, const T* a, i64 a_row, i64 /*one*/,
-                           const T* b, i64 /*one*/, i64 b_column) {
-  using V = Simd<T>;
-  typename V::Register sums[Rows][Width] = {};
-  NO_UNROLL for (int k = 0; k < Depth; k += V::kLanes) {
-    UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      UNROLL
-      for (int w = 0; w < Width; ++w) {
-        sums[r][w] += V::load(a + r * a_row + k) * V::load(b + w * b_column + k);
-      }
-    }
-  }
-  UNROLL
-  for (int r = 0; r < Rows; ++r) {
-    UNROLL
-    for (int w = 0; w < Width; ++w) {
-      const T sum = fold_lanes<T>(sums[r][w], [](auto x, auto y) { return x + y; });
-      T& element = c[r * c_row + w * c_column];
-      element = Clear ? sum : element + sum;
-    }
+    const auto words = bit_cast<Words::Register>(x);
+    const auto others = bit_cast<decltype(x)>(pick_words<Lanes ^ Half...>(words, words));
+    return fold_lanes<T, Half / 2, Lanes...>(merge(x, others), merge);
   }
 }
 
@@ -130,54 +86,164 @@ DEVICE void prefetch_row(const T* row, i32 columns) {
   for (i32 c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row + c);
 }
 
+// One vector of values, each as a bfloat16 in the upper half of a word. The lower half is any.
+DEVICE Words::Register upper_halves(const bf16* from) {
+  return __builtin_convertvector((Simd<u16, kVectorBytes / 2>::load(from)), Words::Register) << 16;
+}
+DEVICE Words::Register upper_halves(const f32* from) {
+  const Words::Register bits = Words::load(from);
+  const Simd<f32>::Register x = Simd<f32>::load(from);
+  return x != x ? 0x7fc00000U : bits + 0x7fff + (bits >> 16 & 1);
+}
+
+// The pairs of neighbours among two vectors of values.
+DEVICE Words::Register neighbours_at(const bf16* from) { return Words::load(from); }
+template <u32... Lanes>
+DEVICE Words::Register neighbours_at(const f32* from) {
+  if constexpr (sizeof...(Lanes) < Words::kLanes) {
+    return neighbours_at<Lanes..., sizeof...(Lanes)>(from);
+  } else {
+    const Words::Register x = upper_halves(from);
+    const Words::Register y = upper_halves(from + Words::kLanes);
+    return pick_words<2 * Lanes...>(x, y) >> 16 |
+           (pick_words<2 * Lanes + 1 ...>(x, y) & 0xffff0000U);
+  }
+}
+
+// Covers a row with vectors of Count elements, the last of which overlaps the one before it.
+// Returns how many elements that took care of: all, or none.
+template <int Count, class Move>
+DEVICE i32 by_vectors(i32 columns, Move move) {
+  if (columns < Count) return 0;
+  NO_UNROLL for (i32 c = 0; c < columns - Count; c += Count) move(c);
+  move(columns - Count);
+  return columns;
+}
+
 // Rows are contiguous on both sides.
 template <class To, class From>
 ROUTINE void copy_rows(To* to, i64 to_row, const From* from, i64 from_row, i32 rows, i32 columns) {
   for (i32 r = 0; r < rows; ++r, to += to_row, from += from_row) {
-    if (r + kRowsAhead < rows) prefetch_row(from + kRowsAhead * from_row, columns);
+    if (r + kRowsAhead < rows) {
+      prefetch_row(from + kRowsAhead * from_row, columns);
+      prefetch_row(to + kRowsAhead * to_row, columns);
+    }
+    constexpr int kCount = kVectorBytes / sizeof(To);
     i32 c = 0;
-    if constexpr (__is_same(To, From) && sizeof(To) == 4) {
-      using V = Simd<To>;
-      for (; c + V::kLanes <= columns; c += V::kLanes) V::store(to + c, V::load(from + c));
+    if constexpr (__is_same(To, From)) {
+      c = by_vectors<kCount>(columns,
+                             [&](i32 at) { Words::store(to + at, Words::load(from + at)); });
+    } else if constexpr (__is_same(To, bf16) && __is_same(From, f32)) {
+      c = by_vectors<kCount>(columns,
+                             [&](i32 at) { Words::store(to + at, neighbours_at(from + at)); });
     }
     for (; c < columns; ++c) store_converted(to + c, from + c);
   }
 }
 
-// The source's contiguous rows become the target's columns. T has 32 bits.
-template <class T>
-ROUTINE void copy_transposed(T* to, i64 to_row, const T* from, i64 from_row, i32 rows,
-                             i32 columns) {
-  using V = Simd<T, 16>;
-  using Quad = typename V::Register;
-  const i32 whole_rows = rows & -4;
-  const i32 whole_columns = columns & -4;
-  for (i32 r = 0; r < whole_rows; r += 4) {
-    for (i32 ahead = r + kRowsAhead; ahead < r + kRowsAhead + 4 && ahead < rows; ++ahead) {
-      prefetch_row(from + ahead * from_row, columns);
+// Transposes a square of words. Each round exchanges one bit of the row with that of the lane.
+template <int Bit, u32... Lanes>
+DEVICE void transpose_words(Words::Register* rows) {
+  constexpr u32 kCount = Words::kLanes;
+  if constexpr (sizeof...(Lanes) < kCount) {
+    transpose_words<Bit, Lanes..., sizeof...(Lanes)>(rows);
+  } else if constexpr (Bit < kCount) {
+    UNROLL
+    for (u32 i = 0; i < kCount; ++i) {
+      if ((i & Bit) != 0) continue;
+      const Words::Register x = rows[i];
+      const Words::Register y = rows[i + Bit];
+      rows[i] = pick_words<(Lanes & Bit ? kCount + Lanes - Bit : Lanes)...>(x, y);
+      rows[i + Bit] = pick_words<(Lanes & Bit ? kCount + Lanes : Lanes + Bit)...>(x, y);
     }
-    for (i32 c = 0; c < whole_columns; c += 4) {
-      Quad x[4];
+    transpose_words<2 * Bit, Lanes...>(rows);
+  }
+}
+
+// The source's contiguous rows become the target's columns, a word of 32 bits at a time. So pairs
+// of 16-bit elements stay together, and `to_row` is then half the distance between their rows.
+// Every value passes through `see`, in a vector or alone. If `HasRoom`, the target's rows may be
+// filled up to a whole vector with zeros.
+template <bool HasRoom, class T, class See>
+DEVICE void transpose_rows(T* to, i64 to_row, const T* from, i64 from_row, i32 rows, i32 columns,
+                           See see) {
+  constexpr int kInWord = 4 / sizeof(T);
+  constexpr int kHeight = Words::kLanes;
+  constexpr int kWidth = kHeight * kInWord;
+  // The last square of each side overlaps the one before it.
+  const i32 done = columns >= kWidth && (HasRoom || rows >= kHeight) ? columns & -kInWord : 0;
+  for (i32 top = 0; top < rows; top += kHeight) {
+    const i32 r = HasRoom ? top : minimum(top, rows - kHeight);
+    const i64 ahead = r + kHeight < rows ? kHeight * from_row : 0;
+    for (i32 left = 0; left < done; left += kWidth) {
+      const i32 c = minimum(left, done - kWidth);
+      Words::Register square[kHeight];
+      const T* source = from + r * from_row + c;
       UNROLL
-      for (int i = 0; i < 4; ++i) x[i] = V::load(from + (r + i) * from_row + c);
-      // Interleaving the first half of the rows with the second, twice, transposes them.
-      UNROLL
-      for (int round = 0; round < 2; ++round) {
-        const Quad y[4] = {x[0], x[1], x[2], x[3]};
-        UNROLL
-        for (int i = 0; i < 2; ++i) {
-          x[2 * i] = Quad{y[i][0], y[i + 2][0], y[i][1], y[i + 2][1]};
-          x[2 * i + 1] = Quad{y[i][2], y[i + 2][2], y[i][3], y[i + 2][3]};
-        }
+      for (int i = 0; i < kHeight; ++i, source += from_row) {
+        square[i] = Words::Register{};
+        if (HasRoom && r + i >= rows) continue;
+        square[i] = see(Words::load(source));
+        __builtin_prefetch(source + ahead);
       }
+      transpose_words<1>(square);
+      T* target = to + c * to_row + r * kInWord;
       UNROLL
-      for (int i = 0; i < 4; ++i) V::store(to + (c + i) * to_row + r, x[i]);
+      for (int i = 0; i < kHeight; ++i, target += kInWord * to_row) Words::store(target, square[i]);
     }
   }
-  copy_strided(to + whole_columns * to_row, 1, to_row, from + whole_columns, from_row, 1,
-               whole_columns < columns ? whole_rows : 0, columns - whole_columns);
-  copy_strided(to + whole_rows, 1, to_row, from + whole_rows * from_row, from_row, 1,
-               rows - whole_rows, columns);
+  for (i32 c = done; c < columns; ++c) {
+    T* const target = to + (c & -kInWord) * to_row + c % kInWord;
+    NO_UNROLL for (i32 r = 0; r < rows; ++r) target[r * kInWord] = see(from[r * from_row + c]);
+  }
+}
+
+template <bool HasRoom, class T>
+ROUTINE void copy_transposed(T* to, i64 to_row, const T* from, i64 from_row, i32 rows,
+                             i32 columns) {
+  transpose_rows<HasRoom>(to, to_row, from, from_row, rows, columns, [](auto x) { return x; });
+}
+
+template <class T>
+DEVICE void store_zeros(T* to, i64 count) {
+  __builtin_memset(to, 0, count * sizeof(T));
+}
+
+// Asks the second-level cache for some rows.
+template <class T>
+ROUTINE void load_ahead(const T* from, i64 from_row, i32 first, i32 end, i32 columns) {
+  NO_UNROLL for (i32 r = first; r < end; ++r) {
+    const T* const row = from + r * from_row;
+    NO_UNROLL for (i32 c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row + c, 0, 2);
+    __builtin_prefetch(row + columns - 1, 0, 2);  // A row that is not aligned has one more line.
+  }
+}
+
+// ---- Atomic adds of `rows` x `columns` elements, contiguous in their rows ----
+
+// A launch has kLocks locks, a cache line apart, and each guards some pages of memory.
+extern "C" int sched_yield();
+#define atomic_add_rows(...) add_under_locks(_locks, __VA_ARGS__)
+ROUTINE void add_under_locks(char* locks, f32* to, i64 to_row, const f32* from, i64 from_row,
+                             i32 rows, i32 columns) {
+  using V = Simd<f32>;
+  constexpr u64 kPage = 4096;
+  char* held = nullptr;
+  for (i32 r = 0; r < rows; ++r, to += to_row, from += from_row) {
+    for (i32 c = 0; c < columns;) {
+      const u64 address = reinterpret_cast<u64>(to + c);
+      if (char* const lock = locks + address / kPage % kLocks * 64; lock != held) {
+        if (held != nullptr) __atomic_clear(held, __ATOMIC_RELEASE);
+        while (__atomic_test_and_set(lock, __ATOMIC_ACQUIRE)) sched_yield();
+        held = lock;
+      }
+      const i32 end = minimum(columns, c + static_cast<i32>(kPage - address % kPage + 3) / 4);
+      for (; c + V::kLanes <= end; c += V::kLanes)
+        V::store(to + c, V::load(to + c) + V::load(from + c));
+      for (; c < end; ++c) to[c] += from[c];
+    }
+  }
+  if (held != nullptr) __atomic_clear(held, __ATOMIC_RELEASE);
 }
 
 // ---- Reductions of one contiguous row ----
