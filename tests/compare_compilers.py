@@ -20,6 +20,7 @@ from typing import NamedTuple
 from support.rocm_releases import RELEASES, TARGETS
 from support.sample_calls import main_calls, wide_calls
 from tilelang_torch import _compiler
+from tilelang_torch._base import ranking
 from tilelang_torch._base.disassembly import disassemble
 from tilelang_torch._base.search import compilers
 from tilelang_torch._commands import hot_loop, inspect
@@ -37,7 +38,7 @@ class Row(NamedTuple):
 
 
 def distinct_programs(calls, target):
-    """Each with the name of the first call that needs it."""
+    """Each with the name of the first call that needs it, and how to find that call's programs."""
     programs = {}
     for name, find in calls:
         for program in find():
@@ -45,7 +46,7 @@ def distinct_programs(calls, target):
                 sources = tuple(_compiler.sources(*program, target))
             except RuntimeError:
                 sources = name  # Its row will give the reason.
-            programs.setdefault(sources, (name, program))
+            programs.setdefault(sources, (name, program, find))
     return list(programs.values())
 
 
@@ -58,7 +59,7 @@ def rows_of(build, target):
 
 def measure(target, folder, named_program):
     """Its rows, or the compiler's complaint."""
-    name, program = named_program
+    name, program, _ = named_program
     try:
         build = _compiler.build(*program, target)
     except RuntimeError as error:
@@ -66,6 +67,17 @@ def measure(target, folder, named_program):
     if folder:
         inspect.write_files(build, folder / target / "_".join(name.split()))
     return list(rows_of(build, target))
+
+
+def substitute_for(find, target):
+    """What a call runs when its first choice spills."""
+    task = ranking.task_of(find)
+    for tile in task.substitutes():
+        with ranking.trial(_compiler.Trial(task, tile)):
+            build = _compiler.build(*find()[-1], target)
+        if not any(kernel.resources.scratch_bytes for kernel in build.kernels):
+            return f"  The call takes {tile['block_m']}x{tile['block_n']}, which has no scratch."
+    return "  Every substitute has scratch too."
 
 
 def line(cells, rest):
@@ -79,7 +91,7 @@ def compare(release, target, programs, options):
     kernels = faults = 0
     work = partial(measure, target, options.out and options.out / release.name)
     with ThreadPoolExecutor(options.jobs) as pool:
-        for (name, _), rows in zip(programs, pool.map(work, programs), strict=True):
+        for (name, _, find), rows in zip(programs, pool.map(work, programs), strict=True):
             if isinstance(rows, str):
                 faults += 1
                 print(f"{release.name:>4}  {target}  FAILED  {name}: {rows}", flush=True)
@@ -91,6 +103,8 @@ def compare(release, target, programs, options):
                 if scratch or (has_loop and not options.spills):
                     cells = release.name, target, scratch, *figures
                     print(line(cells, f"{name}: {kernel}"), flush=True)
+            if any(row.scratch_bytes for row in rows):
+                print(line([None] * len(HEADINGS), substitute_for(find, target)), flush=True)
     return kernels, faults
 
 

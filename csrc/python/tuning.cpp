@@ -87,6 +87,14 @@ void bind_tuning(py::module_& module) {
              const jit::Device device{.target = self.target, .processors = self.processors};
              return as_dict(SearchSpace(self), jit::choose_configuration(self.problem, device));
            })
+      .def("substitutes",
+           [](const Task& self) {
+             const auto [configurations, count] = recommend(self);
+             py::list others;
+             for (int i = 1; i < count; ++i)
+               others.append(as_dict(SearchSpace(self), configurations.at(i)));
+             return others;
+           })
       .def("check", [](const Task& self,
                        const Given& given) { std::ignore = SearchSpace(self).parse(given); })
       .def("adopt", [](const Task& self, const Given& given) {

@@ -49,4 +49,7 @@ def test_the_table_and_the_status(use_rocm, monkeypatch, capsys):
 
     monkeypatch.setattr(compare_compilers, "measure", spill)
     assert compare_compilers.main([*arguments, "--spills"]) == 1
-    assert re.search(r"gfx942 +24 +512 .*: spiller\n.* 1 had scratch", capsys.readouterr().out)
+    assert re.search(
+        r"gfx942 +24 +512 .*: spiller\n.*(takes|substitute).*\n.* 1 had scratch",
+        capsys.readouterr().out,
+    )
