@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <new>
@@ -29,6 +31,14 @@ void* workspace(int64_t bytes) {
   return lines.data();
 }
 
+/// For atomic adds of tiles. Calls that run at once may add to one tensor, so all share them.
+char* locks() {
+  alignas(64) static std::array<char, size_t{64} * cpu::kLocks> all{};
+  // A child has none of the threads that held one.
+  [[maybe_unused]] static const int hooked = pthread_atfork(nullptr, nullptr, [] { all.fill(0); });
+  return all.data();
+}
+
 /// One launch. Blocks differ in cost (under a causal mask, widely), so a thread takes the next few
 /// whenever it is free.
 struct SharedWork {
@@ -41,7 +51,6 @@ struct SharedWork {
   std::atomic<bool> out_of_memory = false;
   std::atomic<bool> aborted = false;
   Failure first_failure{};
-  alignas(64) std::array<char, size_t{64} * cpu::kLocks> locks{};  ///< For atomic adds of tiles.
 
   /// Throws nothing, since it runs in somebody else's thread pool.
   void take_turns() {
@@ -50,7 +59,7 @@ struct SharedWork {
       Failure failure{};
       for (int64_t first = 0; !aborted && (first = next_block.fetch_add(blocks_a_turn)) < blocks;) {
         entry_point(parameters, first, std::min(first + blocks_a_turn, blocks), memory,
-                    failure.data(), locks.data());
+                    failure.data(), locks());
         if (failure[0] != 0 && !aborted.exchange(true)) first_failure = failure;
       }
     } catch (const std::bad_alloc&) {

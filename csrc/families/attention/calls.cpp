@@ -263,9 +263,10 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
 /// On the CPU gradients always repeat, so dQ is summed only where one thread takes a whole KV head.
 bool suits_sum_of_dq(const AttentionOperands& operands, const Device& device) {
   if (device.target->platform != Platform::Cpu || device.processors == 1) return true;
-  // A small call does not count its batch, since each change of that could compile a kernel.
+  // A small call does not count its batch, since each change of that could compile a kernel. Nor
+  // may the number of keys matter, so the queries stand for them.
   constexpr double kManyScores = 1 << 22;
-  auto scores = static_cast<double>(operands.k.sizes[kLength]);
+  auto scores = static_cast<double>(operands.q.sizes[kLength]);
   for (const int side : {kBatch, kHeads, kLength})
     scores *= static_cast<double>(operands.q.sizes[side]);
   const int64_t items = scores < kManyScores ? 1 : operands.k.sizes[kBatch];

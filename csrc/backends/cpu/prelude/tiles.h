@@ -221,7 +221,7 @@ ROUTINE void load_ahead(const T* from, i64 from_row, i32 first, i32 end, i32 col
 
 // ---- Atomic adds of `rows` x `columns` elements, contiguous in their rows ----
 
-// A launch has kLocks locks, a cache line apart, and each guards some pages of memory.
+// The process has kLocks locks, a cache line apart, and each guards some pages of memory.
 extern "C" int sched_yield();
 #define atomic_add_rows(...) add_under_locks(_locks, __VA_ARGS__)
 ROUTINE void add_under_locks(char* locks, f32* to, i64 to_row, const f32* from, i64 from_row,
