@@ -50,15 +50,14 @@ std::vector<Retreat> retreats_from(const KernelPlan& kernel, const runtime::Bina
   constexpr int64_t kNearMiss = 64;  // Bytes of scratch. No schedule saves more on NVIDIA.
   constexpr std::string_view kFewer = "take one that needs fewer";
   const Retreat frugal{Options::kFrugal, 0, kFewer};
+  const Retreat written{Options::kAsWritten, 0, "keep their written order"};
   const auto resources = resources_of(kernel, binary, device);
   if (!resources) return {};
-  // On AMD each step costs speed, and a smaller tile (spills.h) is faster than the written order.
   if (device.target->platform == Platform::Hip) {
     if (resources->scratch_bytes == 0) return {};
-    return {{Options::kFastest, 6, kFewer}, {Options::kFastest, 14, kFewer}, frugal};
+    return {{Options::kFastest, 6, kFewer}, {Options::kFastest, 14, kFewer}, frugal, written};
   }
-  if (makes_gemms_wait(*resources))
-    return {frugal, {Options::kAsWritten, 0, "keep their written order"}};
+  if (makes_gemms_wait(*resources)) return {frugal, written};
   if (resources->scratch_bytes > 0 && resources->scratch_bytes <= kNearMiss) return {frugal};
   return {};
 }

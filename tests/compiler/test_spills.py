@@ -18,18 +18,23 @@ from tilelang_torch._base.family import Family
 from tilelang_torch._commands import doctor
 from tilelang_torch._families import SUBJECTS
 
-# Each compilation of a kernel that multiplies takes the next outcome from a file: the bytes of
-# scratch to claim in its metadata, or "fail". With none left, compiling is a mistake.
+# Each kernel that multiplies takes the next outcome from a file: the bytes of scratch to claim in
+# its metadata, or "fail". With none left, compiling is a mistake. A kernel that is compiled again
+# under a more modest schedule has the same tiles, and the same outcome.
 COMPILER = """#!{python}
 import pathlib, re, subprocess, sys
 
 subprocess.run([{clang!r}, *sys.argv[1:]], check=True)
 output = pathlib.Path(sys.argv[-1])
 code = output.read_bytes()
-if re.search(rb"(gemm|flash_attn|backward_keys)[.]kd", code):
+if name := re.search(rb"(gemm|flash_attn|backward_keys)[.]kd", code):
+    [source] = (pathlib.Path(word).read_text() for word in sys.argv if word.endswith(".hip"))
+    sizes = re.findall(r"(?:kSharedBytes = |KERNEL[(]|f32 \\w*(?:total|scores)\\[)(\\d+)", source)
+    kernel = "-".join([name[1].decode(), *sizes])
     outcomes = pathlib.Path(__file__).with_name("outcomes")
-    scratch, *rest = outcomes.read_text().split()
-    outcomes.write_text(" ".join(rest))
+    left, _, last = outcomes.read_text().partition(";")
+    scratch, *rest = [last.split()[1], *left.split()] if kernel in last.split() else left.split()
+    outcomes.write_text(" ".join([*rest, ";", kernel, scratch]))
     for key in (b".private_segment_fixed_size", b".vgpr_spill_count"):
         code = code.replace(key + bytes([0]), key + bytes([int(scratch)]))
     output.write_bytes(code)
@@ -58,7 +63,7 @@ def spilling(tmp_path, monkeypatch, lacking):
         }
 
     yield settings
-    assert outcomes.read_text() == ""
+    assert not outcomes.read_text().partition(";")[0].strip()
 
 
 def product():

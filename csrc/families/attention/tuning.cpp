@@ -78,7 +78,8 @@ Shapes mfma_forward(const Problem& problem, int columns, int lanes) {
   const bool is_light = row_bytes <= 256 && problem.aligned;
   const int keys = is_light && !problem.elaborate ? 64 : row_bytes <= 512 ? 32 : 16;
   const Configuration small = attention(64, keys, 4 * lanes);
-  if (problem.elaborate && row_bytes > 512) return {small};
+  if ((problem.elaborate && row_bytes > 512) || (!problem.aligned && row_bytes > 256))
+    return {small};
   // A narrow head leaves registers for more keys, which share a step's barriers and addresses.
   const int wider = keys == 64 && row_bytes <= 128 && is_half(problem.dtype) ? 2 : 1;
   return {attention(is_light ? 256 : 128, wider * keys, 8 * lanes), small};
