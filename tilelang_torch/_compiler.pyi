@@ -183,6 +183,7 @@ class Until(Enum):
 class Trial:
     task: Task | None  # That of the last call.
     options: Options  # For users' programs.
+    splits_sums: bool  # Whether a call may do that beyond its configuration.
     @overload
     def __init__(self, until: Until = ...) -> None: ...
     @overload

@@ -42,6 +42,7 @@ struct Trial {
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
   Options options{};            ///< For users' programs. The operators take only its `schedule`.
+  bool splits_sums = true;      ///< Whether a call may do that beyond its configuration.
   std::optional<Task> task{};   ///< The last call's.
   std::vector<Spill> spills{};  ///< Of every call that was not given its configuration.
 };

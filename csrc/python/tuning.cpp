@@ -114,6 +114,7 @@ void bind_tuning(py::module_& module) {
            }),
            "task"_a, "configuration"_a, "until"_a = Until::Launched)
       .def_readwrite("options", &jit::Trial::options)
+      .def_readwrite("splits_sums", &jit::Trial::splits_sums)
       .def("spills", spills_of)
       .def_property_readonly("task", [](const jit::Trial& self) { return self.task; });
   module.def("exchange_trial", jit::exchange_trial, py::return_value_policy::reference);

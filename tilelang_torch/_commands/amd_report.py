@@ -19,7 +19,9 @@ def simulate_one_block(sample: Sample, task: _compiler.Task) -> dict[str, int]:
     subject, tile, ones = sample.subject, task.chosen(), partial(torch.ones, dtype=sample.dtype)
     assert subject.one_block is not None
     call = subject.one_block(tile, ones, *sample.shape, **sample.options)
-    with simulate(task.fields()["target"]), trial(_compiler.Trial(task, tile)):
+    setting = _compiler.Trial(task, tile)
+    setting.splits_sums = False
+    with simulate(task.fields()["target"]), trial(setting):
         _compiler.take_simulator_statistics()
         subject.operator(*subject.arguments(**call))
         return _compiler.take_simulator_statistics()

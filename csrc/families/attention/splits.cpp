@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "families/attention/tuning.h"
+#include "jit/configurations.h"
 #include "support/arithmetic.h"
 #include "tuning/splits.h"
 
@@ -38,8 +39,9 @@ Sums walk_of(const TiledCall& call, int64_t keys, int64_t length, int owned, int
 
 /// `splits_at` answers for a number of keys.
 int decide(const TiledCall& call, Splitting splitting, const auto& splits_at) {
+  const Trial* trial = current_trial();
+  if (splitting == Splitting::Never || (trial != nullptr && !trial->splits_sums)) return 1;
   if (splitting == Splitting::AsNeeded) return splits_at(usual_keys(call.operands));
-  if (splitting == Splitting::Never) return 1;
   // Many keys make the forward's sums long, and few leave the backward short of blocks.
   int most = splits_at(kLongestSequence);
   for (int64_t tiles = 1; tiles <= 4 * int64_t{call.device.processors}; ++tiles)

@@ -86,7 +86,8 @@ void skip_identities(Kernel& kernel, Context& context);
 /// Ensures: every let and buffer is used, no branch or loop is empty, and no branch is constant.
 void remove_unused(Kernel& kernel, Context& context);
 
-/// A GPU takes some 25 instructions to divide integers. Where each element of a tile is divided by
+/// A GPU takes some 25 instructions to divide integers, and a CPU has no vector instruction for it.
+/// Where each element of a tile is divided by
 /// one of the launch's numbers, the host supplies a reciprocal, and five do:
 ///
 ///     x[i, j] // max(n, 1)  =>  $signed_quotient(x[i, j], ..., $on_host(4294967295 // max(n, 1)))

@@ -1,10 +1,8 @@
 """How FlexAttention's results are judged: by its functions' text, evaluated on whole tensors."""
 
-import ast
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,73 +12,14 @@ from ..._base.library import Call
 from ..._base.references import Precision, Reference, Results
 from ..attention.references import SCORES_AT_ONCE
 from ..gemm.formulas import widened
+from .evaluation import evaluate
 from .operators import flex_backward, flex_forward, unit_of_maxima, wanted_of
 from .tape import INDICES
 
 SIGN_DRAWS = 8  # For the accuracy rule's term.
 
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.USub: operator.neg,
-    ast.Invert: operator.invert,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
-_FUNCTIONS = {"min": "minimum", "max": "maximum", "select": "where"}
-_LITERALS = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 
-
-def _evaluate(node: ast.expr, names: dict[str, Tensor]) -> Tensor:
-    def value(part: ast.expr) -> Tensor:
-        return _evaluate(part, names)
-
-    def number(literal: Any) -> Tensor:
-        dtype = names["score"].dtype if isinstance(literal, float) else None
-        return torch.tensor(literal, dtype=dtype, device=names["score"].device)
-
-    match node:
-        case ast.Constant(literal):
-            return number(literal)
-        case ast.Name(name):
-            return names[name] if name in names else number(_LITERALS[name])
-        case ast.UnaryOp(sign, operand):
-            result: Tensor = _OPERATORS[type(sign)](value(operand))
-        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-            result = _OPERATORS[type(sign)](value(left), value(right))
-        case ast.Subscript(tensor, index):
-            parts = index.elts if isinstance(index, ast.Tuple) else [index]
-            source = value(tensor)  # Only a hidden score can be out of range.
-            pairs = zip(map(value, parts), source.shape, strict=True)
-            result = source[tuple(at.long().clamp(-size, size - 1) for at, size in pairs)]
-        case ast.Call(ast.Name("cast"), [operand, ast.Name(name)]):
-            dtype = (
-                names["score"].dtype
-                if name == "float32"
-                else getattr(torch, name.replace("uint32", "int32").replace("uint64", "int64"))
-            )
-            result = value(operand).to(dtype)
-        case ast.Call(ast.Name(name), operands):
-            result = getattr(torch, _FUNCTIONS.get(name, name))(*map(value, operands))
-        case _:
-            raise ValueError(f"flex_attention: `{ast.unparse(node)}` has no reference.")
-    return result
-
-
-def _listed(call: Call, prefix: str, query: Tensor, key: Tensor) -> Tensor:
+def _listed(call: Call, query: Tensor, key: Tensor, prefix: str) -> Tensor:
     """Whether a list has each score's block."""
     counts, indices = call[f"{prefix}counts"], call[f"{prefix}indices"]
     if counts is None:
@@ -94,37 +33,33 @@ def _listed(call: Call, prefix: str, query: Tensor, key: Tensor) -> Tensor:
     return listed
 
 
+def _names(call: Call, score: Tensor, rows: slice, captured: Sequence[Tensor]) -> dict[str, Tensor]:
+    """All that the two expressions can mention."""
+    sizes = *call["q"].shape[:3], call["k"].shape[2]
+    indices = [torch.arange(size, dtype=torch.int32, device=score.device) for size in sizes]
+    indices[2] = indices[2][rows]
+    names = {"score": score}
+    for axis, name in enumerate(INDICES):
+        names[name] = indices[axis].view(-1, 1, 1, 1).movedim(0, axis)
+    for i, tensor in enumerate(captured):
+        names[f"captured_{i}"] = tensor.to(score.dtype) if tensor.is_floating_point() else tensor
+    for i, integer in enumerate(call["integers"][2:]):
+        names[f"integer_{i}"] = indices[0].new_tensor(integer)
+    return names | {f"real_{i}": score.new_tensor(real) for i, real in enumerate(call["reals"][1:])}
+
+
 def _attend(call: Call, inputs: Sequence[Tensor], rows: slice) -> tuple[Tensor, Tensor]:
     """For some of the queries: the result, and the log-sum-exp."""
     q, k, v, *captured = inputs
     k, v = (x.repeat_interleave(q.shape[1] // max(x.shape[1], 1), 1) for x in (k, v))
     score = widened(q[:, :, rows] @ k.mT) * call["reals"][0]
-    names = {"score": score}
-    for place, (name, size) in enumerate(zip(INDICES, (*q.shape[:3], k.shape[2]), strict=True)):
-        index = torch.arange(size, dtype=torch.int32, device=q.device)
-        names[name] = (index[rows] if name == "query" else index).view(
-            *[1] * place, -1, *[1] * (3 - place)
-        )
-    names |= {
-        f"captured_{i}": x.to(score.dtype) if x.is_floating_point() else x
-        for i, x in enumerate(captured)
-    }
-    for kind, numbers, dtype in (
-        ("integer", call["integers"][2:], torch.int32),
-        ("real", call["reals"][1:], score.dtype),
-    ):
-        names |= {f"{kind}_{i}": score.new_tensor(x, dtype=dtype) for i, x in enumerate(numbers)}
-
+    names = _names(call, score, rows, captured)
+    is_visible = torch.ones_like(score, dtype=torch.bool)
     if call["counts"] is not None:
-        kept = _evaluate(ast.parse(call["mask"], mode="eval").body, names)
-        partial, full = (
-            _listed(call, each, names["query"], names["key"]) for each in ("", "full_")
-        )
-        is_visible = full | (partial & kept)
-        names["score"] = score.where(is_visible, score.detach())  # A hidden slope may be NaN.
-    changed = _evaluate(ast.parse(call["score"], mode="eval").body, names).expand(score.shape)
-    if call["counts"] is not None:
-        changed = changed.where(is_visible, -math.inf)
+        listed = partial(_listed, call, names["query"], names["key"])
+        is_visible = listed("full_") | (listed("") & evaluate(call["mask"], names))
+    names["score"] = score.where(is_visible, score.detach())  # A hidden slope may be NaN.
+    changed = evaluate(call["score"], names).expand(score.shape).where(is_visible, -math.inf)
     sees = (changed != -math.inf).any(-1)
     lse = changed.where(sees[..., None], 0).logsumexp(-1).where(sees, -math.inf)
     return torch._safe_softmax(changed, -1).to(q.dtype) @ v, lse
@@ -191,12 +126,11 @@ def _observed_backward(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor
 def _backward_terms(call: Call) -> Results:
     """See `rounding_terms` in attention's formulas. Here the signs are really drawn."""
     sizes = (call["out"].double() * call["grad_out"]).norm(dim=-1)
-    generator, squares = torch.Generator().manual_seed(0), {}  # type: ignore[var-annotated]
+    generator, no_gradient = torch.Generator().manual_seed(0), torch.zeros_like(call["out"])
+    squares: dict[str, Tensor] = {}
     for _ in range(SIGN_DRAWS):
         signs = torch.randint(2, sizes.shape, generator=generator).to(sizes) * 2 - 1
-        for name, x in _gradients(
-            call, in_float64, torch.zeros_like(call["out"]), sizes * signs
-        ).items():
+        for name, x in _gradients(call, in_float64, no_gradient, sizes * signs).items():
             squares[name] = squares.get(name, 0) + x.square().sum(-1)
     return {name: (total / SIGN_DRAWS).sqrt() for name, total in squares.items()}
 

@@ -1,6 +1,6 @@
 """ATen's operators on single elements, as expressions of the IR.
 
-Every float is a float32. The text is also Python's syntax, which `references` relies on.
+Every float is a float32. The text is also Python's syntax, which `evaluation` relies on.
 """
 
 import math

@@ -11,6 +11,8 @@ from ..._families.flex.calls import NO_BLOCKS, Blocks, attend, bind
 from ..._families.flex.tape import Untranslatable
 from .operator import OWNER, claim, refuse
 
+_Call = tuple[Tensor, Tensor, Tensor, Any, Any, float | None, bool, bool]
+
 
 def flex_attention(
     query: Tensor,
@@ -36,7 +38,7 @@ def flex_attention(
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
     with_maxima = return_aux is not None and return_aux.max_scores
     run = _in_graph if torch.compiler.is_dynamo_compiling() else _at_once
-    out, lse, maxima = run(query, key, value, score_mod, block_mask, scale, with_lse, with_maxima)
+    out, lse, maxima = run((query, key, value, score_mod, block_mask, scale, with_lse, with_maxima))
     if return_aux is None:
         return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput
@@ -65,40 +67,24 @@ def _check(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, enable_gqa: bool) -
         )
 
 
-def _at_once(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    score_mod: Any,
-    mask: Any,
-    scale: float | None,
-    with_lse: bool,
-    with_maxima: bool,
-) -> Any:
+def _at_once(call: _Call) -> Any:
+    q, k, v, score_mod, mask, scale, with_lse, with_maxima = call
     blocks = None
     if mask is not None:
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         blocks = Blocks(lists, mask.BLOCK_SIZE, mask.mask_mod)
     try:
-        call = bind(q, k, v, score_mod, blocks, scale, with_maxima)
+        bound = bind(q, k, v, score_mod, blocks, scale, with_maxima)
     except Untranslatable as cause:
         raise refuse(cause) from cause
-    return attend(call, with_lse)
+    return attend(bound, with_lse)
 
 
-def _in_graph(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    score_mod: Any,
-    mask: Any,
-    scale: float | None,
-    with_lse: bool,
-    with_maxima: bool,
-) -> Any:
+def _in_graph(call: _Call) -> Any:
     """Dynamo knows how to capture the functions of PyTorch's operator, so the call goes by that."""
     from torch.nn.attention import flex_attention as pytorch
 
+    q, k, v, score_mod, mask, scale, with_lse, with_maxima = call
     options = {OWNER: claim(), "OUTPUT_LOGSUMEXP": with_lse, "OUTPUT_MAX": with_maxima}
     for tensor in (q, k, v):
         torch._dynamo.mark_static(tensor, -1)
