@@ -15,6 +15,7 @@ from tilelang_torch import _compiler
 from tilelang_torch._base import ranking
 from tilelang_torch._base.cases import Sample
 from tilelang_torch._families.attention.cases import Attention, Packed
+from tilelang_torch._families.flex import samples as flex
 from tilelang_torch._families.gemm import GEMM
 
 pytestmark = pytest.mark.skipif("EMULATED_TARGET" not in os.environ, reason="needs emulate.py")
@@ -45,6 +46,9 @@ UNBORROWED = [
     Packed((150, 0, 33, 70)),
     Packed((100, 1, 40), page_size=16),
     Sample(GEMM, (8, 200, 4104)),
+    Attention((1, 2, 700, 64), keys=100, group=2, backward="atomic"),
+    Sample(flex.FORWARD, (1, 1, 330, 64)),
+    Sample(flex.BACKWARD, (1, 1, 330, 64)),
 ]
 
 
@@ -55,6 +59,7 @@ def check(case, large_inputs=None):
         if large_inputs:
             large = ranking.task_of(partial(case.run, large_inputs))
             trial = _compiler.Trial(ranking.task_of(partial(case.run, inputs)), large.chosen())
+            trial.splits_sums = False
         with ranking.trial(trial), our_kernels_into_nan():
             results = case.run(inputs)
         judge = case.judge(inputs)
