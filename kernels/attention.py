@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from cache_checks import check_cache
-from routes import in_order, order_type, route_type, visit
+from routes import bits_type, in_order, order_type, route_type, visit
 from scores import (
     SMALL_SHIFT,
     Keys,
@@ -89,14 +89,15 @@ def is_fused(shift: Any, rules: Rules) -> Any:
 
 @T.macro
 def exponentiate(
-    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, slack: Any, rules: Rules
+    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, margins: Any, rules: Rules
 ) -> None:
     """Turns scores into weights. What was summed under the earlier shift needs `factor`.
 
-    A row's shift follows its largest score only when that passes it by `slack`, so most steps
-    change nothing. Under `fuses_shift`, a row whose shift is too large to fuse has no such limit,
-    and subtracts it on that same rare path.
+    A row's shift follows its largest score only when that passes it by `slack`, and then goes
+    `headroom` beyond it. So most steps change nothing. Under `fuses_shift`, a row whose shift is
+    too large to fuse has no such limit, and subtracts it on that same rare path.
     """
+    slack, headroom = margins
     tile_max = T.alloc_fragment((block_m,), T.float32)
     unfused = T.alloc_fragment((block_m,), T.float32)
     T.fill(factor, 1.0)
@@ -104,7 +105,7 @@ def exponentiate(
     T.reduce_max(scores, tile_max, dim=1)
     for i in T.Parallel(block_m):
         if tile_max[i] > limit[i]:
-            shift = T.max(tile_max[i], row_max[i])
+            shift = T.max(tile_max[i] + headroom, row_max[i])
             factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
             row_max[i] = shift
             fused[i] = in_base_two(shift, rules) if is_fused(shift, rules) else 0.0
@@ -146,6 +147,7 @@ def flash_attn(
     route: route_type("route"),
     order: order_type("order"),
     kinds: Kinds,
+    key_bits: bits_type("key_bits", q_length),
     split_totals: T.Workspace[SplitTotals, is_split],
     split_maxima: T.Workspace[SplitRows, is_split],
     split_sums: T.Workspace[SplitRows, is_split],
@@ -160,6 +162,7 @@ def flash_attn(
     drop_below: T.int32,
     kept_gain: T.float32,
     slack: T.float32,
+    headroom: T.float32,
     appended: T.int32,
     captures: T.Function,
     window_start: T.Function,
@@ -169,7 +172,7 @@ def flash_attn(
 ) -> None:
     """A block owns a tile of queries, and up to `block_v` columns of their output."""
     functions = window_start, window_end, change_score, keeps
-    rules = Rules(mask, seed, scale, drop_below, kept_gain, *functions, kinds)
+    rules = Rules(mask, seed, scale, drop_below, kept_gain, *functions, kinds, (key_bits, None))
     has_sinks = T.is_given(sinks)
     cache = Cache(lengths, items, pages)
     parts = T.max(T.ceildiv(value_size, block_v), 1)
@@ -214,7 +217,7 @@ def flash_attn(
             change_scores(scores, tile, rules)
             apply_masks(scores, tile, is_masked, rules)
 
-            exponentiate(scores, row_max, limit, fused, factor, slack, rules)
+            exponentiate(scores, row_max, limit, fused, factor, (slack, headroom), rules)
             for i in T.Parallel(block_m):
                 row_sum[i] *= factor[i]
             T.reduce_sum(scores, row_sum, dim=1, clear=False)

@@ -8,16 +8,27 @@ With weights P and the output's gradient dO:
 The gradient of a row's log-sum-exp, if it has one, comes off its rowsum(dO * O).
 
 A block that owns `block_n` keys walks the queries, `block_m` at a time, for dK and dV. It either
-adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to a second kernel, which
-costs two more gemms and repeats bit for bit. Where such blocks are too few, several take a tile's
-steps in turn.
+adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to another kernel, which
+costs two more gemms and repeats bit for bit. Wide heads also give dV a kernel, for one more gemm.
 """
 
-from dataclasses import replace
 from typing import Any
 
+from key_blocks import (
+    KeyParts,
+    ValueParts,
+    adds_parts,
+    clear_parts,
+    find_key_block,
+    join_parts,
+    key_grid,
+    sharers,
+    steps_of,
+    store_sum,
+    tile_at,
+)
 from mask_gradient import MaskGradient, MaskParts, mask_gradient
-from routes import in_order, order_type, route_type, visit
+from routes import bits_type, order_type, route_type, visit
 from score_gradients import (
     ANY_SHIFT,
     DELTA,
@@ -28,6 +39,7 @@ from score_gradients import (
     Statistics,
     differentiate,
     has_d_sums,
+    weigh,
     workspace_length,
 )
 from scores import (
@@ -51,10 +63,8 @@ from scores import (
     head_size,
     in_base_two,
     key_steps,
-    query_steps,
     stages,
     threads,
-    value_size,
 )
 from sequences import (
     Sequence,
@@ -71,22 +81,20 @@ from sequences import (
     store,
     value_of,
 )
-from splits import is_split, merge, merged_tiles, pieces, splits
+from splits import is_split
 
 import tilelang_torch.language as T
 
 sums_dq = T.const("sums_dq", "bool")
-# Where it is known that no heads share their keys, the loop over a group goes.
-is_ungrouped = T.const("is_ungrouped", "bool")
+# Whether dV has a kernel to itself, because the registers cannot hold it beside dK.
+has_value_kernel = T.const("has_value_kernel", "bool")
+value_rows = T.const("value_rows")  # The queries of its steps.
 
 # In a row of few elements, no other element outweighs the error of one sum that cancels. So dQ and
 # dK then also take what rounding dS to 16 bits has left over.
 has_short_rows = (head_size < 8) & (dtype != T.float32)
 
 SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
-kv_planes = batch * kv_heads
-KeyParts = T.StridedTensor((kv_planes, splits, kv_length, head_size), dtype=T.float32)
-ValueParts = T.StridedTensor((kv_planes, splits, kv_length, value_size), dtype=T.float32)
 
 
 @T.macro
@@ -137,6 +145,8 @@ def flash_attn_backward(
     key_route: route_type("key_route"),
     order: order_type("order"),
     kinds: Kinds,
+    key_bits: bits_type("key_bits", q_length),
+    query_bits: bits_type("query_bits", kv_length),
     d_sums: T.Optional[RowValues],
     row_plan: plan_type("row_plan"),
     key_plan: plan_type("key_plan"),
@@ -146,6 +156,8 @@ def flash_attn_backward(
     drop_below: T.int32,
     kept_gain: T.float32,
     overhang: T.int32,
+    head_splits: T.int32,
+    step_splits: T.int32,
     captures: T.Function,
     window_start: T.Function,
     window_end: T.Function,
@@ -153,7 +165,10 @@ def flash_attn_backward(
     keeps: T.Function,
 ) -> None:
     functions = window_start, window_end, change_score, keeps
-    rules = Rules(mask, seed, scale, drop_below, kept_gain, *functions, kinds)
+    rules = Rules(
+        mask, seed, scale, drop_below, kept_gain, *functions, kinds, (key_bits, query_bits)
+    )
+    shares = sharers(head_splits, step_splits)
     rows_grid = grid_of(q_length, ROWS, heads, row_plan)
 
     # Each query's statistics.
@@ -194,9 +209,11 @@ def flash_attn_backward(
             T.clear(zeros)
             T.copy(zeros, dq_sum[item, head, kept_row, 0])
 
+    if is_split and adds_parts:
+        clear_parts(dk_parts, dv_parts)
+
     # dK and dV. Scores are transposed, so that P and dS are left operands as they stand.
-    *tiles, _ = grid_of(kv_length, block_n, kv_heads, key_plan)
-    with T.Kernel(*tiles, batch * pieces, threads=threads, name="keys") as (x, y, item_split):
+    with T.Kernel(*key_grid(shares, key_plan), threads=threads, name="keys") as (x, y, z):
         k_tile = T.alloc_shared((block_n, block_k), dtype)
         v_tile = T.alloc_shared((block_n, block_v), dtype)
         q_tile = T.alloc_shared((block_m, block_k), dtype)
@@ -211,25 +228,19 @@ def flash_attn_backward(
         dk_total = T.alloc_fragment((block_n, block_k), T.float32)
         dv_total = T.alloc_fragment((block_n, block_v), T.float32)
 
-        item, split = item_split // pieces, item_split % pieces
-        sequence, kv_head, block = find_tile((x, y, item), kv_heads, key_plan, diagonal)
-        block = in_order(order, item, kv_head * (heads // kv_heads), block)
-        first_key, kept_start = block * block_n, workspace_start(sequence, overhang)
-        group = 1 if is_ungrouped else heads // kv_heads
-        load(k, sequence.keys, kv_head, first_key, k_tile)
-        load(v, sequence.keys, kv_head, first_key, v_tile)
+        owner = find_key_block((x, y, z), shares, key_plan, order, diagonal)
+        sequence, item = owner.sequence, owner.item
+        kept_start = workspace_start(sequence, overhang)
+        load(k, sequence.keys, owner.kv_head, owner.first_key, k_tile)
+        load(v, sequence.keys, owner.kv_head, owner.first_key, v_tile)
         T.clear(dk_total)
-        T.clear(dv_total)
-        for head in T.serial(kv_head * group, (kv_head + 1) * group):
-            stops = query_steps(query_route, sequence, head, block, (block_n, block_m), rules)
-            stops = 0 if T.is_given(order) else stops[0], stops[1]
-            first, end = ((stop + T.max(pieces - 1 - split, 0)) // pieces for stop in stops)
-            for step in T.Pipelined(first, end, num_stages=stages):
-                number, is_masked = visit(query_route, item, head, block, step * pieces + split)
-                first_row = number * block_m
-                tile = Tile(
-                    sequence, head, first_row, first_key, (block_n, block_m), transposed=True
-                )
+        if not has_value_kernel:
+            T.clear(dv_total)
+        for head in T.serial(*owner.heads):
+            steps = steps_of(owner, head, block_m, query_route, order, rules)
+            for step in T.Pipelined(*steps, num_stages=stages):
+                tile, is_masked = tile_at(owner, head, step, block_m, query_route)
+                first_row = tile.first_query
                 load(q, sequence.queries, head, first_row, q_tile)
                 load(d_out, sequence.queries, head, first_row, d_out_tile)
                 T.copy(statistics[item, head, 0, kept_start + first_row], row_tile)
@@ -237,11 +248,13 @@ def flash_attn_backward(
                 T.gemm(v_tile, d_out_tile, slopes, transpose_B=True, clear_accum=True)
                 differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
 
-                T.copy(scores, weights)
+                if not has_value_kernel:
+                    T.copy(scores, weights)
                 T.copy(slopes, d_scores)
                 if sums_dq:
                     T.copy(d_scores, d_scores_tile)
-                T.gemm(weights, d_out_tile, dv_total)
+                if not has_value_kernel:
+                    T.gemm(weights, d_out_tile, dv_total)
                 if sums_dq:
                     T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True, clear_accum=True)
                 T.gemm(d_scores, q_tile, dk_total)
@@ -254,19 +267,41 @@ def flash_attn_backward(
                 if sums_dq:
                     T.atomic_add(dq_sum[item, head, kept_start + first_row, 0], dq_share)
         multiply(dk_total, scale)
-        if is_split:
-            part = replace(sequence.keys, item=item * kv_heads + kv_head)
-            store(dk_total, dk_parts, part, split, first_key, 0)
-            store(dv_total, dv_parts, part, split, first_key, 0)
-        else:
-            store(dk_total, dk, sequence.keys, kv_head, first_key, 0)
-            store(dv_total, dv, sequence.keys, kv_head, first_key, 0)
+        store_sum(dk_total, dk, dk_parts, owner)
+        if not has_value_kernel:
+            store_sum(dv_total, dv, dv_parts, owner)
+
+    # Or dV by itself.
+    if has_value_kernel:
+        with T.Kernel(*key_grid(shares, key_plan), threads=threads, name="values") as (x, y, z):
+            k_tile = T.alloc_shared((block_n, block_k), dtype)
+            q_tile = T.alloc_shared((value_rows, block_k), dtype)
+            d_out_tile = T.alloc_shared((value_rows, block_v), dtype)
+            row_tile = T.alloc_shared((STATISTICS, value_rows), T.float32)
+            scores = T.alloc_fragment((block_n, value_rows), T.float32)
+            weights = T.alloc_fragment((block_n, value_rows), dtype)
+            total = T.alloc_fragment((block_n, block_v), T.float32)
+
+            owner = find_key_block((x, y, z), shares, key_plan, order, diagonal)
+            sequence, item = owner.sequence, owner.item
+            kept_start = workspace_start(sequence, overhang)
+            load(k, sequence.keys, owner.kv_head, owner.first_key, k_tile)
+            T.clear(total)
+            for head in T.serial(*owner.heads):
+                steps = steps_of(owner, head, value_rows, query_route, order, rules)
+                for step in T.Pipelined(*steps, num_stages=stages):
+                    tile, is_masked = tile_at(owner, head, step, value_rows, query_route)
+                    load(q, sequence.queries, head, tile.first_query, q_tile)
+                    T.copy(statistics[item, head, 0, kept_start + tile.first_query], row_tile)
+                    T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
+                    weigh(scores, tile, is_masked, lambda *at: row_tile[at], rules)
+                    T.copy(scores, weights)
+                    load(d_out, sequence.queries, head, tile.first_query, d_out_tile)
+                    T.gemm(weights, d_out_tile, total)
+            store_sum(total, dv, dv_parts, owner)
 
     if is_split:
-        across, down = merged_tiles(kv_length, T.max(head_size, value_size))
-        with T.Kernel(across, down, kv_planes, threads=256, name="merge") as (x, y, plane):
-            merge(dk_parts, dk, plane, x, y)
-            merge(dv_parts, dv, plane, x, y)
+        join_parts(dk_parts, dk, dv_parts, dv)
 
     # dQ, from its sum.
     if sums_dq:

@@ -6,7 +6,7 @@ Its blocks need not be our tiles, so the lists first become a table of each bloc
 
 from typing import Any
 
-from routes import HIDDEN, MASKED, UNTOUCHED
+from routes import HIDDEN, MASKED, MOST_WORDS, UNTOUCHED, WORD
 
 import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
@@ -124,3 +124,40 @@ def plan_blocks(
             for i in T.Parallel(CHUNK):
                 if chunk * CHUNK + i < blocks:
                     order[item, head, rank[i]] = chunk * CHUNK + i
+
+
+owned, is_transposed = T.const("owned"), T.const("is_transposed", "bool")
+words, length = T.dynamic("words, length")
+
+
+@T.prim_func
+def find_bits(
+    kinds: Kinds,
+    bits: T.StridedTensor((batch, words, length), dtype=T.int32),
+    kind_rows: T.int32,
+    kind_columns: T.int32,
+    captures: T.Function,
+    keeps: T.Function,
+) -> None:
+    """Fills routes.py's bits wherever any head has a block that `keeps` decides."""
+    grid = T.ceildiv(words, MOST_WORDS), T.ceildiv(length, owned), batch
+    with T.Kernel(*grid, threads=256) as (run, block, item):
+        is_needed = T.alloc_fragment((CHUNK,), T.int32)
+        uses = T.alloc_fragment((1,), T.int32)
+        shares = T.alloc_fragment((owned, WORD), T.int32)
+        sums = T.alloc_fragment((owned,), T.int32)
+        first_row = block * owned
+        T.clear(is_needed)
+        for chunk in T.serial(T.ceildiv(heads * MOST_WORDS, CHUNK)):
+            for i in T.Parallel(CHUNK):
+                head, word = (chunk * CHUNK + i) // MOST_WORDS, run * MOST_WORDS + i % MOST_WORDS
+                kind = kinds[item, head, first_row // kind_rows, word * WORD // kind_columns]
+                is_needed[i] += head < heads and kind == MASKED
+        T.reduce_sum(is_needed, uses, dim=0)
+        for word in T.serial(run * MOST_WORDS, (run + T.min(uses[0], 1)) * MOST_WORDS):
+            for i, j in T.Parallel(owned, WORD):
+                row, column = first_row + i, word * WORD + j
+                query, key = column if is_transposed else row, row if is_transposed else column
+                shares[i, j] = 1 << j if keeps(True, item, 0, query, key) else 0
+            T.reduce_sum(shares, sums, dim=1)
+            T.copy(sums, bits[item, word, first_row])

@@ -1,12 +1,14 @@
 """Batched matrix product: a @ b, and for a gated pair a @ up too, then the epilogue."""
 
+from typing import Any
+
 from epilogue import Epilogue, finish
 from splits import MERGED, add_up, is_split, merged_tiles, pieces, splits
 
 import tilelang_torch.language as T
 
 dtype, bias_dtype, out_dtype = T.const("dtype, bias_dtype, out_dtype", "type")
-promotes = T.const("promotes", "bool")
+promotes, stays_inside = T.const("promotes, stays_inside", "bool")
 block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
 batch, m, n, k = T.dynamic("batch, m, n, k")
@@ -16,6 +18,16 @@ Result = T.StridedTensor((batch, m, n), dtype=out_dtype)
 Bias = T.Optional[T.StridedTensor((batch, m, n), dtype=bias_dtype)]
 Scale = T.Optional[T.StridedTensor((batch, m, n), dtype=T.float32)]
 Partials = T.StridedTensor((batch, splits, m, n), dtype=T.float32)
+
+
+def start_of(tile: Any, side: Any, size: Any) -> Any:
+    """TMA is slow where a tile overhangs its tensor, so the last one may overlap its neighbour.
+
+    Both then store the same values. Every tile still starts on a multiple of 16 bytes.
+    """
+    step = T.if_then_else((dtype == T.float16) | (dtype == T.bfloat16), 8, 16)
+    last = T.max(T.ceildiv(size - side, step), 0) * step
+    return T.if_then_else(stays_inside, T.min(tile * side, last), tile * side)
 
 
 @T.prim_func
@@ -49,7 +61,7 @@ def gemm(
         total = T.alloc_fragment((block_m, block_n), T.float32)
         up_total = T.alloc_fragment((block_m, block_n), T.float32)
         step_total = T.alloc_fragment((block_m, block_n), T.float32)
-        row, column = tile_m * block_m, tile_n * block_n
+        row, column = start_of(tile_m, block_m, m), start_of(tile_n, block_n, n)
         item, split = item_split // pieces, item_split % pieces
         steps = T.ceildiv(k, block_k)
         share = T.ceildiv(steps, pieces)

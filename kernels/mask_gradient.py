@@ -126,4 +126,4 @@ def mask_gradient(d_mask: Any, parts: Any, inputs: Any, diagonal: Any, rules: Ru
 
     grid = merged_tiles(mask_rows, mask_columns)
     with T.Kernel(*grid, split_planes, threads=256, name="merge_mask") as (x, y, plane):
-        merge(parts, d_mask, plane, x, y)
+        merge(parts, d_mask, plane, x, y, at_once=16)  # A small mask has over a hundred parts.

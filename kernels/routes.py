@@ -11,6 +11,13 @@ from sequences import batch, heads
 import tilelang_torch.language as T
 
 HIDDEN, MASKED, UNTOUCHED = -1, 0, 1  # The kinds of a tile.
+WORD, MOST_WORDS = 32, 4  # The bits of a word, and the words in a tile's row.
+
+
+def bits_type(name: str, rows: Any) -> Any:
+    """What a costly `mask_mod` keeps of the tiles that it changes, computed once for all heads."""
+    shape = batch, T.dynamic(f"{name}_words"), rows
+    return T.Optional[T.StridedTensor(shape, dtype=T.int32)]
 
 
 def route_type(name: str) -> Any:

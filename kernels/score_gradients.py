@@ -48,6 +48,48 @@ Statistic = Callable[[int, Any], Any]
 
 
 @T.macro
+def any_shift(tile: Tile, statistic: Statistic) -> Any:
+    """Whether any of a tile's queries may have a SHIFT."""
+    queries, _ = tile.query_and_key(*tile.shape)
+    flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
+    is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
+    return not (fuses_shift and is_covered) or sum(flags) != 0
+
+
+@T.macro
+def mask_and_shift(
+    scores: Any, tile: Tile, is_masked: Any, has_shifts: Any, statistic: Statistic, rules: Rules
+) -> None:
+    apply_masks(scores, tile, is_masked, rules)
+    if has_shifts:
+        for i, j in T.Parallel(*tile.shape):
+            query, _ = tile.query_and_key(i, j)
+            scores[i, j] -= statistic(SHIFT, query)
+
+
+def weight_of(score: Any, query: Any, statistic: Statistic, rules: Rules) -> Any:
+    return T.exp2(in_base_two(score, rules) - statistic(LOG_SUM, query))
+
+
+def dropout_gain(tile: Tile, i: Any, j: Any, key: Any, rules: Rules) -> Any:
+    return T.if_then_else(is_kept(tile, i, j, key, rules), rules.kept_gain, 0.0)
+
+
+@T.macro
+def weigh(scores: Any, tile: Tile, is_masked: Any, statistic: Statistic, rules: Rules) -> None:
+    """Turns products into the weights that met V."""
+    has_shifts = any_shift(tile, statistic)
+    key = rules.seed[0]
+    change_scores(scores, tile, rules)
+    mask_and_shift(scores, tile, is_masked, has_shifts, statistic, rules)
+    for i, j in T.Parallel(*tile.shape):
+        query, _ = tile.query_and_key(i, j)
+        scores[i, j] = weight_of(scores[i, j], query, statistic, rules)
+        if has_dropout:
+            scores[i, j] *= dropout_gain(tile, i, j, key, rules)
+
+
+@T.macro
 def differentiate(
     scores: Any,
     slopes: Any,
@@ -58,20 +100,14 @@ def differentiate(
     is_for_mask: bool = False,
     is_summed: Any = False,
 ) -> None:
-    """Turns products into the weights that met V, and `slopes` from dP into dS.
+    """Does what `weigh` does, and turns `slopes` from dP into dS.
 
     A mask is added after the score options, so its gradient does not go through them. Where a row
     `is_summed`, its weights are left as they were before dropout.
     """
-    queries, _ = tile.query_and_key(*tile.shape)
-    flags = (statistic(ANY_SHIFT, T.min(row, queries - 1)) for row in range(0, MOST_QUERIES, ROWS))
-    is_covered = queries <= MOST_QUERIES and (queries % ROWS == 0 or ROWS % queries == 0)
     # This comes first, so that its loads overlap the gemms that are still running.
-    has_shifts = not (fuses_shift and is_covered) or sum(flags) != 0
+    has_shifts = any_shift(tile, statistic)
     key = rules.seed[0]
-
-    def dropout_gain(i: Any, j: Any) -> Any:
-        return T.if_then_else(is_kept(tile, i, j, key, rules), rules.kept_gain, 0.0)
 
     # The options' slope depends on the products, which the next step overwrites. So it goes onto
     # dP - DELTA here, and the weight later.
@@ -84,7 +120,7 @@ def differentiate(
         for i, j in T.Parallel(*tile.shape):
             query, _ = tile.query_and_key(i, j)
             if has_dropout:
-                slopes[i, j] *= dropout_gain(i, j)
+                slopes[i, j] *= dropout_gain(tile, i, j, key, rules)
             slope = T.derivative(rules.change_score)(
                 *score_arguments(scores, tile, corner, i, j, rules)
             )
@@ -92,16 +128,12 @@ def differentiate(
             scores[i, j] = changed[i, j]
     else:
         change_scores(scores, tile, rules)
-    apply_masks(scores, tile, is_masked, rules)
-    if has_shifts:
-        for i, j in T.Parallel(*tile.shape):
-            query, _ = tile.query_and_key(i, j)
-            scores[i, j] -= statistic(SHIFT, query)
+    mask_and_shift(scores, tile, is_masked, has_shifts, statistic, rules)
     for i, j in T.Parallel(*tile.shape):
         query, _ = tile.query_and_key(i, j)
-        scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - statistic(LOG_SUM, query))
+        scores[i, j] = weight_of(scores[i, j], query, statistic, rules)
         if has_dropout:
-            gain = dropout_gain(i, j)
+            gain = dropout_gain(tile, i, j, key, rules)
             excess = slopes[i, j] if is_chained else slopes[i, j] * gain - statistic(DELTA, query)
             is_sole = dtype != T.float32 and not has_d_sums and scores[i, j] > SOLE_WEIGHT
             slopes[i, j] = 0.0 if is_sole and gain != 0 and not is_summed else scores[i, j] * excess

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from philox import philox
-from routes import MASKED, UNTOUCHED, steps_over
+from routes import MASKED, MOST_WORDS, UNTOUCHED, WORD, steps_over
 from sequences import Sequence, batch, heads, kv_batch, kv_heads, kv_length, q_length
 
 import tilelang_torch.language as T
@@ -61,6 +61,7 @@ class Rules:
     change_score: Any
     keeps: Any  # FlexAttention's `mask_mod`, for the tiles that a route marks.
     kinds: Any
+    bits: Any = None, None  # In place of `keeps`, for plain tiles and for transposed ones.
 
     @property
     def has_window(self) -> Any:
@@ -183,6 +184,26 @@ def is_visible(tile: Tile, i: Any, j: Any, rules: Rules) -> Any:
 
 
 @T.macro
+def apply_bits(scores: Any, tile: Tile, bits: Any) -> None:
+    first_row, first_column = tile.query_and_key(tile.first_query, tile.first_key)
+    words = [T.alloc_fragment(tile.shape[:1], T.int32) for _ in range(MOST_WORDS)]
+    for number, word in enumerate(words):
+        if number * WORD < tile.shape[1]:
+            T.copy(bits[tile.sequence.number, first_column // WORD + number, first_row], word)
+    for i, j in T.Parallel(*tile.shape):
+        is_kept = (word_at(words, i, j, tile.shape[1]) & (1 << j % WORD)) != 0
+        scores[i, j] = scores[i, j] if is_kept else -T.infinity(T.float32)
+
+
+def word_at(words: Any, row: Any, column: Any, columns: Any) -> Any:
+    found = words[0][row]
+    for number, word in list(enumerate(words))[1:]:
+        is_its = (number * WORD < columns) & (column // WORD == number)
+        found = T.if_then_else(is_its, word[row], found)
+    return found
+
+
+@T.macro
 def apply_masks(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
     """Adds to a tile of scores, after `change_scores`. Those that are hidden become -inf."""
     sequence = tile.sequence
@@ -195,7 +216,11 @@ def apply_masks(scores: Any, tile: Tile, is_masked: Any, rules: Rules) -> None:
                 scores[i, j] = scores[i, j] if entry else -T.infinity(T.float32)
             else:
                 scores[i, j] += entry
-    if T.is_given(rules.keeps) and is_masked:
+    bits = rules.bits[tile.transposed]
+    has_bits = bits is not None and T.is_given(bits)
+    if has_bits and is_masked:
+        apply_bits(scores, tile, bits)
+    if T.is_given(rules.keeps) and not has_bits and is_masked:
         for i, j in T.Parallel(*tile.shape):
             scores[i, j] = scores[i, j] if is_visible(tile, i, j, rules) else -T.infinity(T.float32)
     if rules.has_window:

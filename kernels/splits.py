@@ -22,13 +22,13 @@ def share_of(first: Any, end: Any, split: Any, count: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def add_up(parts: Any, total: Any, plane: Any, row: Any, column: Any) -> None:
+def add_up(parts: Any, total: Any, plane: Any, row: Any, column: Any, at_once: int = PARTS) -> None:
     """`parts` is (planes, splits, rows, columns)."""
-    loaded = [T.alloc_fragment(MERGED, T.float32) for _ in range(PARTS)]
+    loaded = [T.alloc_fragment(MERGED, T.float32) for _ in range(at_once)]
     T.clear(total)
-    for group in T.serial(T.ceildiv(parts.shape[1], PARTS)):
+    for group in T.serial(T.ceildiv(parts.shape[1], at_once)):
         for number, part in enumerate(loaded):
-            T.copy(parts[plane, group * PARTS + number, row, column], part)
+            T.copy(parts[plane, group * at_once + number, row, column], part)
         for i, j in T.Parallel(*MERGED):
             total[i, j] += sum(part[i, j] for part in loaded)
 
@@ -38,9 +38,9 @@ def merged_tiles(rows: Any, columns: Any) -> tuple[Any, Any]:
 
 
 @T.macro
-def merge(parts: Any, result: Any, plane: Any, x: Any, y: Any) -> None:
+def merge(parts: Any, result: Any, plane: Any, x: Any, y: Any, at_once: int = PARTS) -> None:
     """One of the `merged_tiles` of a result whose first two dimensions number the planes."""
     total = T.alloc_fragment(MERGED, T.float32)
     row, column, heads = y * MERGED[0], x * MERGED[1], result.shape[1]
-    add_up(parts, total, plane, row, column)
+    add_up(parts, total, plane, row, column, at_once)
     T.copy(total, result[plane // heads, plane % heads, row, column])

@@ -42,6 +42,7 @@ void distribute_fragments(Pipeline& pipeline) {
   pipeline.optimize("guard_masks", guard_masks);
   pipeline.optimize("guard_maxima", guard_maxima);
   pipeline.optimize("skip_identities", skip_identities);
+  pipeline.optimize("hoist_sides", hoist_sides);
   pipeline.optimize("divide_by_arguments", divide_by_arguments);
 }
 

@@ -43,6 +43,11 @@ Answers& answers() {
   return all;
 }
 
+Task as_tuned(Task task) {
+  task.problem.is_brief = false;
+  return task;
+}
+
 thread_local Trial* trial = nullptr;
 
 }  // namespace
@@ -57,6 +62,10 @@ Choice look_up_choice(const Problem& problem, const Device& device) {
   {
     const std::shared_lock reading(table_mutex());
     const auto& known = answers().known;
+    if (question.problem.is_brief) {
+      const auto found = known.find(as_tuned(question));
+      if (found != known.end() && found->second.origin == Origin::Tuned) return found->second;
+    }
     if (const auto found = known.find(question); found != known.end()) return found->second;
   }
   const Shortlist shortlist = recommend(task);
@@ -70,7 +79,7 @@ Configuration choose_configuration(const Problem& problem, const Device& device)
 
 void set_tuned_configuration(const Task& task, const Configuration& configuration) {
   const std::scoped_lock writing(table_mutex());
-  answers().known[task.rounded()] = {{{configuration}, 1}, Origin::Tuned};
+  answers().known[as_tuned(task.rounded())] = {{{configuration}, 1}, Origin::Tuned};
 }
 
 void forget_tuned_configurations() {

@@ -1,22 +1,41 @@
 #include <algorithm>
+#include <numeric>
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "layout/standard.h"
 #include "passes/placement/passes.h"
 #include "schedule/passes.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
+/// The columns of which a tile's panels must be a divisor. Warpgroups that outnumber a gemm's runs
+/// of 64 rows divide its columns, and each must then start on a panel.
+int64_t panel_span(const Buffer& tile, int contiguous, const Kernel& kernel) {
+  int64_t span = tile.shape()[contiguous];
+  const int64_t groups = kernel.thread_count() / 128;
+  for (const Gemm* gemm : find_all<Gemm>(kernel.body)) {
+    if (gemm->b.buffer != tile.name || gemm->k_of_b() == contiguous || gemm->m() % 64 != 0)
+      continue;
+    const int64_t across = groups / std::gcd(groups, gemm->m() / 64);
+    const int64_t share = gemm->n() / across;
+    if (gemm->n() % (16 * across) == 0 && 64 % share != 0) span = std::gcd(span, share);
+  }
+  return span;
+}
+
 /// A layout that TMA can write: swizzled panels, or plain rows for a tile of fewer than 8.
-std::optional<Layout> ring_layout(const Buffer& tile, int contiguous) {
+std::optional<Layout> ring_layout(const Buffer& tile, int contiguous, const Kernel& kernel) {
   const std::vector<int64_t> shape = tile.shape();
   const int element = size_in_bytes(tile.dtype());
   const int64_t rows = shape[1 - contiguous];
   const int64_t row_bytes = shape[contiguous] * element;
   if (rows % 8 == 0 && rows <= 256 && widest_panel(row_bytes) > 0) {
-    return panel_layout(shape, contiguous, widest_panel(row_bytes), element);
+    const int64_t span = is_half(tile.dtype()) ? panel_span(tile, contiguous, kernel) : 0;
+    return panel_layout(shape, contiguous, widest_panel(std::gcd(row_bytes, span * element)),
+                        element);
   }
   if (rows < 8 && shape[contiguous] <= 256 && row_bytes % 128 == 0)
     return Layout::dense(shape, {contiguous, 1 - contiguous});
@@ -68,7 +87,43 @@ class RingAssigner {
     }
   }
 
+  /// Gives each large load into registers a ring to pass through. `depth` is 0 outside a loop.
+  void reroute(Block& block, int depth) {
+    for (size_t position = block.size(); position-- > 0;) {
+      Stmt& stmt = block[position];
+      if (!has_stable_operands(stmt, kernel_, unstable_)) continue;
+      const auto* loop = stmt.as<For>();
+      const bool starts = loop != nullptr && loop->kind == For::Kind::Pipelined;
+      for (Block* inner : blocks_of(stmt)) reroute(*inner, starts ? 2 : depth);
+      if (depth > 0 && kernel_.copy_between(stmt, Space::Global, Space::Fragment) != nullptr)
+        reroute(block, position, depth);
+    }
+  }
+
  private:
+  void reroute(Block& block, size_t position, int depth) {
+    constexpr int64_t kFewestBytes = 16;  // Of each thread. Less can wait in registers.
+    const Stmt load = block[position];
+    const Copy& copy = *load.as<Copy>();
+    const Buffer& tensor = kernel_.buffer(copy.source.buffer);
+    const int64_t bytes = product(copy.source.shape()) * size_in_bytes(tensor.dtype());
+    if (bytes < kFewestBytes * kernel_.thread_count() || copy.source.shape().size() != 2) return;
+    const int64_t slots =
+        std::min<int64_t>(depth, spare_shared_bytes(kernel_, context_) / round_up(bytes, 1024));
+    const Region tile = kernel_.add_buffer_like(copy.source, "_ring", Space::Shared).whole();
+    const auto place = block.begin() + static_cast<ptrdiff_t>(position);
+    *place = {Copy{tile, copy.target}, load.location};
+    block.insert(place, {Copy{copy.source, tile}, load.location});
+    const std::string why_not =
+        slots < 1 ? "no shared memory is left" : objection(block, {position}, 0);
+    if (why_not.empty()) return make_ring(block, {position}, static_cast<int>(slots));
+
+    context_.note(load.location, "declined TMA for `", copy.target.buffer, "`: ", why_not);
+    block.erase(block.begin() + static_cast<ptrdiff_t>(position));
+    block[position] = load;
+    kernel_.buffers.pop_back();
+  }
+
   [[nodiscard]] std::vector<size_t> fills_of(const Block& block, const std::string& tile) const {
     std::vector<size_t> positions;
     for (size_t position = 0; position < block.size(); ++position) {
@@ -101,7 +156,7 @@ class RingAssigner {
          ends != (copy.source.ranges[dimensions[0]].end ? 1 : 0))) {
       return "only whole contiguous rows can come in pieces, or end early";
     }
-    if (!ring_layout(tile, contiguous_dimension(tensor, copy.source))) {
+    if (!ring_layout(tile, contiguous_dimension(tensor, copy.source), kernel_)) {
       return "the tile must have 8 to 256 rows in steps of 8, each a multiple of 32 bytes";
     }
     if (written_.contains(tensor.name)) return "the kernel also writes its source";
@@ -122,7 +177,7 @@ class RingAssigner {
     Buffer& tile = kernel_.own_buffer(copy.target.buffer);
     const int contiguous = contiguous_dimension(kernel_.buffer(copy.source.buffer), copy.source);
     tile.ring = depth;
-    tile.layout = ring_layout(tile, contiguous);
+    tile.layout = ring_layout(tile, contiguous, kernel_);
     context_.note(block[position].location, "the producer fills `", tile.name, "` by TMA");
 
     const auto is_reader = [&](const Stmt& stmt) {
@@ -156,6 +211,33 @@ std::string tensor_map_objection(const Buffer& tensor, const Region& region) {
 
 void assign_rings(Kernel& kernel, Context& context) {
   RingAssigner(kernel, context).assign(kernel.body, 1, true);
+}
+
+void stream_fragments(Kernel& kernel, Context& context) {
+  if (std::ranges::any_of(kernel.buffers, [](const Buffer& tile) { return tile.ring > 0; }))
+    RingAssigner(kernel, context).reroute(kernel.body, 0);
+}
+
+void spare_slots(Kernel& kernel, Context& context) {
+  std::vector<std::pair<int, Buffer*>> single;  // With the gemms through which each is held.
+  for (const For* loop : find_all<For>(kernel.body)) {
+    if (loop->kind != For::Kind::Pipelined) continue;
+    std::map<std::string, int> held;
+    for (const Stmt& stmt : loop->body) {
+      if (kernel.fills_ring(stmt)) held.try_emplace(stmt.as<Copy>()->target.buffer);
+      for (auto& [tile, gemms] : held) gemms += static_cast<int>(contains<Gemm>(stmt));
+      const auto* release = stmt.as<Handoff>();
+      if (release == nullptr || !held.contains(release->buffer)) continue;
+      Buffer& tile = kernel.own_buffer(release->buffer);
+      if (tile.ring == 1) single.emplace_back(held.at(tile.name), &tile);
+    }
+  }
+  std::ranges::stable_sort(single, std::greater(), &std::pair<int, Buffer*>::first);
+  for (const auto& [gemms, tile] : single) {
+    if (tile->bytes() > spare_shared_bytes(kernel, context)) continue;
+    tile->ring = 2;
+    context.note(tile->location, "`", tile->name, "` has a second slot, in spare memory");
+  }
 }
 
 void deepen_rings(Kernel& kernel, Context& context) {

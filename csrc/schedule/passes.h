@@ -21,6 +21,21 @@ namespace tlt {
 /// reader, and a release just after its last. The report says why other copies were declined.
 void assign_rings(Kernel& kernel, Context& context);
 
+/// A load straight into an accumulator's layout takes many narrow accesses, and its registers for
+/// as long as they are under way. So a loop's large one, such as a bias, passes through a ring:
+///
+///     copy bias[..] -> added  =>  copy bias[..] -> bias_ring
+///                                 copy bias_ring -> added
+///                                 release bias_ring
+///
+/// Requires: `assign_rings`, and `lay_out_shared`. Acts while shared memory lasts.
+void stream_fragments(Kernel& kernel, Context& context);
+
+/// Where two stages of a loop's tiles would not fit, one and a half may. So a loop of one stage
+/// gets second slots while shared memory lasts, first for the tiles that a step holds longest.
+/// Requires: `assign_rings`.
+void spare_slots(Kernel& kernel, Context& context);
+
 /// Turns `ring 1` into `ring 2` while shared memory lasts, so that a persistent block loads its
 /// next tile's operand early. Run it once everything else has its memory.
 void deepen_rings(Kernel& kernel, Context& context);

@@ -69,4 +69,12 @@ int64_t Formula::evaluate(const Arguments& arguments) const {
   return stack[0];
 }
 
+TensorArgument TensorArgument::transposed_if(bool transposes) const {
+  TensorArgument result = *this;
+  if (!transposes) return result;
+  std::swap(result.sizes.at(rank - 2), result.sizes.at(rank - 1));
+  std::swap(result.strides.at(rank - 2), result.strides.at(rank - 1));
+  return result;
+}
+
 }  // namespace tlt

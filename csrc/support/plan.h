@@ -28,6 +28,8 @@ struct TensorArgument {
     return std::span(strides).first(rank);
   }
   [[nodiscard]] bool is_empty() const { return std::ranges::count(used_sizes(), 0) > 0; }
+  /// With its last two dimensions exchanged.
+  [[nodiscard]] TensorArgument transposed_if(bool transposes) const;
 };
 
 /// One scalar of a call; the parameter's type says which field counts.

@@ -59,12 +59,16 @@ class Estimator {
     const double held =
         target_.tensor_copies && chosen_.held_operands != 0 ? work_.resident_bytes : 0;
     const double ends = rates_.latency / 2 + held / rates_.shared_bytes +
-                        work_.once.stored_bytes / rates_.store_bytes;
+                        habits_.store_slowdown * work_.once.stored_bytes / rates_.store_bytes;
     // The last tile's ends overlap nothing, not even the memory's time.
     const double busy =
         steps_in_turn(places) * step.cycles + (std::ceil(blocks() / places) - 1) * ends;
-    const double memory = work_.tensor_bytes / memory_rate(work_.tensor_bytes);
-    const double launches = (1 + work_.other_kernels + (is_clustered() ? 1 : 0)) * rates_.launch;
+    const double starved =
+        std::max(1.0, rates_.memory_share * processors / std::max(blocks(), 1.0));
+    const double memory = starved * work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    // A further kernel also waits for the last block of the one before.
+    const double launches =
+        (1 + 2 * work_.other_kernels + (is_clustered() ? 0.6 : 0)) * rates_.launch;
     Estimate result = footprint();
     result.microseconds =
         (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + ends + launches +
@@ -90,7 +94,8 @@ class Estimator {
         Load{"the matrix cores", sharing * matrix},
         Load{"the vector units", sharing * vector},
         Load{"shared memory", sharing * shared_traffic() / rates_.shared_bytes},
-        Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes},
+        Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes +
+                                 habits_.slow_load_cycles},
         Load{"latency", rates_.latency / steps_ahead()},
         Load{"one warp's pace", rates_.handoff + (matrix + vector) / warps}};
     double step = 0;

@@ -25,6 +25,9 @@ struct Problem {
   bool aligned = true;     ///< Every operand has an aligned TensorClass with a unit dimension.
   bool variant = false;    ///< It has the second of the program's two ways to walk its tensors.
   bool elaborate = false;  ///< It needs more registers.
+  /// Its loop has so few steps that a tile's start and end matter most. Only the recommendation
+  /// sees this: one tuned configuration serves both kinds.
+  bool is_brief = false;
 
   bool operator==(const Problem&) const = default;
 

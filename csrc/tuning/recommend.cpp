@@ -9,7 +9,7 @@ namespace tlt {
 namespace {
 
 Workload workload_of(const Problem& problem, const Configuration& tile, const Target& target) {
-  std::map<std::string, int64_t> values = problem.program->values(problem, target);
+  std::map<std::string, int64_t> values = problem.program->values(problem, tile, target);
   values.insert({{"dtype", static_cast<int64_t>(problem.dtype)},
                  {"block_m", tile.block_m},
                  {"block_n", tile.block_n},

@@ -21,7 +21,7 @@ Knob knob_named(std::string_view name, const Problem& problem, const Target& tar
       Knob{"splits", &Configuration::splits, 1, kMostSplits},
       Knob{"stages", &Configuration::stages, 1, INT32_MAX},
       Knob{"held_operands", &Configuration::held_operands, 0, 1},
-      Knob{"occupancy", &Configuration::occupancy, 1, 2},
+      Knob{"occupancy", &Configuration::occupancy, 1, 3},
       Knob{"cluster_x", &Configuration::cluster_x, 1, 2},
       Knob{"cluster_y", &Configuration::cluster_y, 1, 2},
       Knob{"waves_per_simd", &Configuration::waves_per_simd, 1, 8},

@@ -9,6 +9,8 @@ namespace tlt {
 namespace {
 
 constexpr int kMostWaves = 4;
+constexpr int kMostAddedWaves = 16;
+constexpr double kTail = 0.7;        ///< Of what the longest block takes beyond the mean.
 constexpr double kBusyShare = 0.75;  ///< Of a step, for its busiest unit.
 constexpr double kLeastGain = 0.08;  ///< For one more part to be worth its memory.
 
@@ -22,25 +24,34 @@ double cycles_of(const Sums& sums, const Rates& rates, int processors, int split
   const double step = std::max(sharing * busiest / kBusyShare, rates.latency / 2);
   const double stored = sums.results * (splits > 1 ? 4 : bytes);
   const double ends = rates.latency + stored / rates.store_bytes;
-  const double loop = static_cast<double>(ceil_div(sums.steps, splits)) * step;
+  const int64_t turns = std::max<int64_t>(splits / sums.laps, 1);
+  const double lap = static_cast<double>(ceil_div(sums.steps, turns)) * step;
+  const double loop = static_cast<double>(ceil_div(sums.laps * turns, splits)) * lap;
+  const double mean = sums.mean_share * static_cast<double>(sums.laps * turns) / splits * lap;
   const double waves = blocks / processors / sums.occupancy;
-  // Uneven tiles go longest first, so the short ones fill the last wave's gaps.
-  const double busy = std::max(std::ceil(waves) * ((2 * sums.mean_share - 1) * loop + ends),
-                               std::max(loop + ends, waves * (sums.mean_share * loop + ends)));
-  return busy + (splits > 1 ? rates.launch + blocks * stored / rates.memory_bytes : 0);
+  // Uneven tiles go longest first, so the short ones fill most of the last wave's gaps.
+  const double tail = sums.adds_parts ? kTail * (loop - mean) : 0;
+  const double busy = std::max(
+      {std::ceil(waves) * (2 * mean - loop + ends), loop + ends, waves * (mean + ends) + tail});
+  if (splits == 1) return busy;
+  // One sum is cleared, fetched for the additions, and rounded.
+  const double moved = sums.adds_parts ? 3 * static_cast<double>(sums.blocks) : blocks;
+  return busy + rates.launch + moved * stored / rates.memory_bytes;
 }
 
 }  // namespace
 
 int best_splits(const Sums& sums, const Target& target, int processors, int most) {
   if (target.platform == Platform::Cpu || sums.blocks <= 0) return 1;
-  const int64_t room = int64_t{kMostWaves} * processors * sums.occupancy / sums.blocks;
-  const int64_t limit = std::min({room, sums.steps, int64_t{most}});
+  const int64_t waves = sums.adds_parts ? kMostAddedWaves : kMostWaves;
+  const int64_t room = waves * processors * sums.occupancy / sums.blocks;
+  const int64_t limit = std::min({room, sums.steps * sums.laps, int64_t{most}});
   int best = 1;
   double least = cycles_of(sums, target.rates, processors, 1);
   for (int splits = 2; splits <= limit; ++splits) {
+    if (splits > sums.laps && splits % sums.laps != 0) continue;
     const double cycles = cycles_of(sums, target.rates, processors, splits);
-    if (cycles > least * (1 - kLeastGain)) continue;
+    if (cycles > least * (1 - (sums.adds_parts && best > 1 ? 0 : kLeastGain))) continue;
     best = splits;
     least = cycles;
   }

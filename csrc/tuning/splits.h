@@ -19,9 +19,14 @@ struct Sums {
   double loaded = 0;    ///< the elements that it loads,
   double results = 0;   ///< and the elements of a block's result.
   int occupancy = 1;    ///< The blocks that share a processor.
+  /// A block takes its `steps` so many times. Splits divide the laps first, and then their steps.
+  int64_t laps = 1;
+  /// Whether parts are added to one sum atomically. Such blocks start as processors come free.
+  bool adds_parts = false;
 };
 
-/// From 1 to `most`. The parts never take more than a few tiles for each processor.
+/// From 1 to `most`, and a multiple of the laps if it is more. Parts that are stored never take
+/// more than a few tiles for each processor.
 int best_splits(const Sums& sums, const Target& target, int processors, int most = kMostSplits);
 
 }  // namespace tlt

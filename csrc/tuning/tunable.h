@@ -14,9 +14,11 @@ namespace tlt {
 
 /// What the estimate cannot read off a program.
 struct Habits {
-  double register_growth = 1;  ///< Of a step's fragments, once the scheduler has overlapped steps.
-  int busy_slots = 1;          ///< Of each ring, those that a step's gemms are still reading.
-  double missed_rows = 0;      ///< That a CPU's step starts with a miss in the cache and the TLB.
+  double register_growth = 1;   ///< Of a step's fragments, once the scheduler has overlapped steps.
+  int busy_slots = 1;           ///< Of each ring, those that a step's gemms are still reading.
+  double missed_rows = 0;       ///< That a CPU's step starts with a miss in the cache and the TLB.
+  double slow_load_cycles = 0;  ///< That TMA loses in a step, to narrow panels and to overhangs.
+  double store_slowdown = 1;    ///< From a result's narrow panels.
   /// The share of a step's products that lies inside the tensors, on average and in the fullest
   /// block. A CPU leaves out the rest.
   double mean_filling = 1;
@@ -48,6 +50,7 @@ class Tunable {
                         const Target& /*target*/) const {}
   /// The program's sizes and flags in a typical call, for `measure_workload`.
   [[nodiscard]] virtual std::map<std::string, int64_t> values(const Problem& problem,
+                                                              const Configuration& configuration,
                                                               const Target& target) const = 0;
   [[nodiscard]] virtual Habits habits(const Problem& problem, const Configuration& configuration,
                                       const Target& target) const = 0;

@@ -63,7 +63,7 @@ def test_a_target_has_only_the_knobs_that_it_honours():
     assert knobs("gfx942", dtype="float32") == {"waves_per_simd", "xcd_order"}
     assert knobs("avx2") == set()
     backward = task("sm_90a", 64, 4096, 64, 64, operator="flash_attn_backward")
-    assert set(backward.chosen()) == {"block_m", "block_n", "threads", "stages"}
+    assert set(backward.chosen()) == {"block_m", "block_n", "threads", "stages", "occupancy"}
 
 
 @pytest.mark.parametrize(

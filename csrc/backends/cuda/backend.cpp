@@ -24,9 +24,11 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.optimize("share_divisors", share_divisors);
   pipeline.run("slice_gemms", slice_gemms);
   pipeline.run("lay_out_shared", lay_out_shared);   // Now that every access is a copy.
-  pipeline.optimize("stream_tiles", stream_tiles);  // These four spend the spare shared memory.
+  pipeline.optimize("stream_tiles", stream_tiles);  // These six spend the spare shared memory.
   pipeline.optimize("alternate_tiles", alternate_tiles);
+  pipeline.optimize("spare_slots", spare_slots);
   if (has_tma) pipeline.optimize("stage_stores", stage_stores);
+  pipeline.optimize("stream_fragments", stream_fragments);
   pipeline.optimize("deepen_rings", deepen_rings);
   pipeline.optimize("schedule_loops", schedule_loops);
   pipeline.run("plan_shared", plan_shared);

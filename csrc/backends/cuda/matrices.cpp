@@ -8,9 +8,10 @@
 namespace tlt {
 namespace {
 
-bool feeds_mma(const std::string& fragment, const Kernel& kernel) {
+bool is_operand(const std::string& fragment, bool of_wgmma, const Kernel& kernel) {
   return std::ranges::any_of(find_all<Gemm>(kernel.body), [&](const Gemm* gemm) {
-    return !gemm->plan->asynchronous && (gemm->a.buffer == fragment || gemm->b.buffer == fragment);
+    return gemm->plan->asynchronous == of_wgmma &&
+           (gemm->a.buffer == fragment || gemm->b.buffer == fragment);
   });
 }
 
@@ -79,8 +80,10 @@ std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
 std::optional<Block> lower_matrix_load(const Copy& copy, Threads& threads) {
   const Buffer& tile = threads.kernel.buffer(copy.source.buffer);
   const Buffer& fragment = threads.kernel.buffer(copy.target.buffer);
+  const bool is_streamed = tile.ring > 0 && is_half(tile.dtype()) && fragment.rank() == 2 &&
+                           !is_operand(fragment.name, true, threads.kernel);
   if (tile.space != Space::Shared || tile.dtype() != fragment.dtype() ||
-      !feeds_mma(fragment.name, threads.kernel))
+      !(is_streamed || is_operand(fragment.name, false, threads.kernel)))
     return std::nullopt;
   const Layout& layout = *fragment.layout;
   const int64_t in_word = 4 / size_in_bytes(tile.dtype());

@@ -15,6 +15,11 @@
 namespace tlt {
 namespace {
 
+/// TMA takes five times as long over the rows of a box that straddles its tensor's end as over
+/// others, and far less over a box that lies wholly outside. Boxes any smaller than this would
+/// overwork the thread that issues them.
+constexpr int64_t kBoxRows = 32;
+
 // A counter's low bits are the slot, and the next is the parity. A depth that is no power of two
 // makes it jump the unused values, which costs less than a division.
 
@@ -73,6 +78,11 @@ Rings::Rings(Threads& threads) : threads_(threads) {
   walk(kernel.body, [&](const Stmt& stmt) {
     if (stmt.as<Gemm>() == nullptr) plainly_read.merge(own_effects(stmt).reads);
   });
+  for (const For* loop : find_all<For>(kernel.body)) {
+    const std::vector<const Gemm*> gemms = find_all<Gemm>(loop->body);
+    const auto shares_a = [&](const Gemm* gemm) { return gemm->a == gemms[0]->a; };
+    if (!gemms.empty() && std::ranges::all_of(gemms, shares_a)) cut_.insert(gemms[0]->a.buffer);
+  }
   Usage usage;
   usage.add(kernel.body);
 
@@ -149,10 +159,11 @@ Block Rings::fill(const Copy& copy) {
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
   const int blocks = tile.multicast ? ring.sharers : 1;
-  const int64_t box_rows = copy.target.shape()[1 - panel.dimension] / blocks;
+  const int64_t own_rows = copy.target.shape()[1 - panel.dimension] / blocks;
+  const bool is_cut = cut_.contains(tile.name) && panel.dimension == 1 && own_rows % kBoxRows == 0;
+  const int64_t box_rows = is_cut ? kBoxRows : own_rows;
   const Expr& piece = copy.target.ranges[1 - panel.dimension].start;
   const TensorView view(threads_.kernel, copy.source, tile, box_rows);
-  const Expr first_row = rank_in_cluster(blocks) * box_rows;
 
   Block block;
   if (tile.name == ring.leader && piece.is(0)) {
@@ -160,7 +171,10 @@ Block Rings::fill(const Copy& copy) {
     block.push_back(evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes}));
   }
   const int64_t panels = tile.shape()[panel.dimension] / panel.width;
-  append(block, threads_.unrolled("panel", panels, [&](const Expr& index) -> Block {
+  const int64_t boxes = panels * (own_rows / box_rows);
+  append(block, threads_.unrolled("box", boxes, [&](const Expr& box) -> Block {
+    const Expr index = box % panels;
+    const Expr first_row = rank_in_cluster(blocks) * own_rows + box / panels * box_rows;
     Exprs corner{first_row, first_row};
     corner[panel.dimension] = index * panel.width;
     Exprs arguments = view.coordinates(corner);

@@ -6,6 +6,7 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "analysis/steps.h"
+#include "analysis/vectors.h"
 #include "backends/cuda/barriers.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/tensor_maps.h"
@@ -78,18 +79,21 @@ class StoreStager {
     const std::string objection = tma_objection(copy, kernel_);
     if (!objection.empty()) decline(objection);
     if (!objection.empty() && (copy.atomic || !is_half(tensor.dtype()))) return;
-    copy.staging = staging_for(tensor.dtype(), panel_bytes);
+    copy.staging = staging_for(
+        tensor.dtype(), panel_bytes,
+        copy.atomic && !loops_.empty() ? columns * size_in_bytes(tensor.dtype()) / panel_bytes : 0);
     if (copy.staging.empty()) return decline("no shared memory is left");
     context_.note(location, objection.empty() ? "TMA stores" : "lanes store whole rows", " to `",
                   tensor.name, "`");
   }
 
-  /// With two slots a warp fills one panel while TMA reads the other.
-  std::string staging_for(DType dtype, int64_t panel_bytes) {
+  /// With two slots a warp fills one panel while TMA reads the other. A sum that a loop adds to in
+  /// every step gets a third if it has three `panels`, so that it never waits for itself.
+  std::string staging_for(DType dtype, int64_t panel_bytes, int64_t panels) {
     std::string& name = staging_[{dtype, panel_bytes}];
     const int64_t rows = kRows * context_.warps(kernel_);
-    const int64_t slots =
-        std::min<int64_t>(2, spare_shared_bytes(kernel_, context_) / (rows * panel_bytes));
+    const int64_t room = spare_shared_bytes(kernel_, context_) / (rows * panel_bytes);
+    const int64_t slots = panels == 3 && panels <= room ? panels : std::min<int64_t>(2, room);
     if (!name.empty() || slots < 1) return name;
     const std::vector<int64_t> shape{slots * rows, panel_bytes / size_in_bytes(dtype)};
     name = kernel_
@@ -162,30 +166,36 @@ class StagedStore {
                    {evaluate("sync_warp")}});
   }
 
-  /// Coalesced stores without TMA. `is_rare` keeps the loop rolled, which saves registers.
-  Block by_lanes(bool is_rare = false) {
+  /// Coalesced stores without TMA. A tile that TMA could store but for its early end `is_aligned`:
+  /// it goes in vectors, and its loop stays rolled, which saves registers.
+  Block by_lanes(bool is_aligned = false) {
     const Buffer tensor = cut_at_ends(threads_.kernel.buffer(copy_.target.buffer), copy_.target);
+    const bool is_cut = static_cast<bool>(copy_.target.ranges[copy_.target.dimensions()[1]].end);
+    const int64_t width = is_aligned && !is_cut && row_alignment(tensor, copy_.target) >= 16
+                              ? 16 / size_in_bytes(tensor.dtype())
+                              : 1;
+    const int64_t in_row = columns_ / width;
+    const Expr vector = address(threads_.add_registers("vector", tensor.dtype(), width).name, 0);
     Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
     append(block, threads_.unrolled("panel", panels_, [&](const Expr& panel) {
       Block steps{evaluate("sync_warp")};
       append(steps, write(panel));
       steps.push_back(evaluate("sync_warp"));
       const auto store = [&](const Expr& v) -> Block {
-        const Expr element = v * 32 + lane_;
-        const Exprs within = columns_ >= 32
-                                 ? Exprs{v / (columns_ / 32), v % (columns_ / 32) * 32 + lane_}
-                                 : Exprs{element / columns_, element % columns_};
+        const Expr run = v * 32 + lane_;
+        const Exprs within = in_row >= 32 ? Exprs{v / (in_row / 32), v % (in_row / 32) * 32 + lane_}
+                                          : Exprs{run / in_row, run % in_row * width};
         const Exprs index = copy_.target.indices(SplitIndex{corner(panel), within}.sum());
-        const Expr value = call("read_shared", {place(panel, within)}, {}, tensor.dtype());
-        return {evaluate("write_global", {address(tensor.name, tensor_offset(tensor, index)), value,
-                                          in_range(tensor, index)})};
+        const Expr target = address(tensor.name, tensor_offset(tensor, index));
+        return {evaluate("load_shared", {vector, place(panel, within)}, {width}),
+                evaluate("store_global", {target, vector, in_range(tensor, index)}, {width})};
       };
-      if (is_rare) {
-        For loop{threads_.kernel.fresh_name("v"), 0, kRows * columns_ / 32};
+      if (is_aligned) {
+        For loop{threads_.kernel.fresh_name("v"), 0, kRows * in_row / 32};
         loop.body = store(loop.variable());
         steps.push_back({std::move(loop)});
       } else {
-        append(steps, threads_.unrolled("v", kRows * columns_ / 32, store));
+        append(steps, threads_.unrolled("v", kRows * in_row / 32, store));
       }
       return steps;
     }));
@@ -207,7 +217,9 @@ class StagedStore {
   /// The offset of a panel's slot. Each copy's last panel takes the last slot, so the next copy
   /// knows which one may still be in use.
   [[nodiscard]] Expr slot(const Expr& panel) const {
-    return (threads_.warp.variable() * slots_ + (panel + panels_) % slots_) * (kRows * columns_);
+    return (threads_.warp.variable() * slots_ +
+            (panel + (slots_ - panels_ % slots_) % slots_) % slots_) *
+           (kRows * columns_);
   }
   [[nodiscard]] Expr place(const Expr& panel, const Exprs& within) const {
     return address(staging_.name,

@@ -27,8 +27,15 @@ namespace {
 
 constexpr int kDropoutLevels = 65536;
 constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
+/// In bfloat16, that score then gets this weight, so that scores of a wide spread move the shift as
+/// seldom as others. Its products with the smallest normal value still keep 7 bits.
+constexpr double kFirstWeight = 0x1p-16;
+constexpr double kLargestMargin = 1e20;
 
 constexpr int64_t kManyQueries = 1024;
+/// Up to so many for the average query, a problem is brief.
+constexpr int64_t kFewKeys = 192;
+constexpr int64_t kFewKeysBackward = 64;
 
 /// Dropout, an upper-left diagonal and each head's own list of blocks depend on which row is which.
 bool suits_heads_as_rows(const AttentionOperands& operands) {
@@ -82,6 +89,10 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
       call.mask.known.short_strides = mask.known.short_strides;
       if (operands.q.sizes[kLength] >= kManyQueries && mask.known.whole_vectors) call.mask = mask;
     }
+    // So is a mask that TMA can bring, unless a tile has only one row of it.
+    if (device.target->tensor_copies && operands.q.sizes[kLength] > kFewQueries &&
+        mask.known.unit_dimension == kColumns && mask.strides[kLength] != 0)
+      call.mask.known.aligned = mask.known.aligned;
   }
   if (const auto& window = operands.window) {
     call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
@@ -113,9 +124,19 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.page_size = operands.pages ? operands.k.sizes[kLength] : 1;
 }
 
+/// Small tiles pay only if each processor gets several. And decoding must not change its kernel as
+/// its cache grows.
+bool may_be_brief(const Problem& problem, const AttentionOperands& operands, const Device& device) {
+  constexpr int64_t kFewestRows = 256;  // For each processor.
+  return device.target->warpgroup_gemm && problem.is_plain() && problem.m > kFewQueries &&
+         !operands.cache &&
+         problem.batch * round_up(problem.m, 64) >= kFewestRows * device.processors;
+}
+
 /// Of a call that has been filled. Only the backward has a `d_out`.
-Problem problem_of(const auto& call, const AttentionOperands& operands, const Target& target,
+Problem problem_of(const auto& call, const AttentionOperands& operands, const Device& device,
                    bool has_diagonal, const Operand* d_out = nullptr) {
+  const Target& target = *device.target;
   const TensorArgument& q = operands.q;
   Problem problem{.program = &tunable_attention(d_out != nullptr),
                   .dtype = q.dtype,
@@ -129,7 +150,8 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const Ta
   if (operands.lists() != nullptr) {
     problem.variant |= problem.m > kFewQueries;  // Its blocks differ in work, as causal ones do.
     // AMD's widest tile has not two registers to spare for a route.
-    problem.elaborate |= operands.flex->functions->mask_loads || target.platform == Platform::Hip;
+    problem.elaborate |= operands.flex->functions->mask_loads || suits_bits(operands, target) ||
+                         target.platform == Platform::Hip;
   }
   for (const Operand* input : {&call.q, &call.k, &call.v})
     problem.aligned &= is_vectorizable(input->known);
@@ -138,6 +160,9 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const Ta
     problem.batch *= sequences;
     problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
   }
+  const int64_t few_keys = d_out != nullptr ? kFewKeysBackward : kFewKeys;
+  problem.is_brief = may_be_brief(problem, operands, device) &&
+                     usual_keys(operands) <= few_keys * (operands.causal ? 2 : 1);
   return problem;
 }
 
@@ -210,10 +235,14 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
   const Route route = planner.route(walk);
   call.route = route.stops;
   call.order = route.order;
+  call.key_bits = planner.bits(walk);
   planner.add_kinds(call, {walk});
-  call.slack =
-      std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
-  if (operands.flex != nullptr && operands.flex->has_exact_maxima) call.slack = 0;
+  const double unit = call.late_scale ? call.scale : 1;
+  const bool is_exact = operands.flex != nullptr && operands.flex->has_exact_maxima;
+  call.slack = is_exact ? 0 : std::min<double>(std::log(kLargestWeight) / unit, FLT_MAX);
+  // Under a scale so small that the margin is huge, a shift with it could overflow.
+  const bool has_range = operands.q.dtype == DType::BFloat16 && call.slack < kLargestMargin;
+  call.headroom = has_range && !is_exact ? -std::log(kFirstWeight) / unit : 0;
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
@@ -222,42 +251,6 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
     call.plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_m, 0, executor);
   }
   call.launch(executor);
-}
-
-void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const TiledCall& tiled,
-                     Splitting splitting, Executor& executor, const AttentionGradients& gradients) {
-  using kernels::attention_backward::kRows, kernels::attention_backward::kStatistics;
-  const AttentionOperands& operands = tiled.operands;
-  const Configuration tiling = configure(call, tiled, query_splits(tiled, splitting));
-  if (call.d_mask.is_given()) call.mask_splits = mask_splits(tiled, call.d_mask);
-  const Planner planner(operands, false, executor);
-  const bool is_ordered = tiled.device.target->platform != Platform::Cpu;
-  const Walk over_queries{tiling.block_n, tiling.block_m, true, is_ordered};
-  const Walk over_keys{tiling.block_n, tiling.block_m};
-  const Route route = planner.route(over_queries);
-  call.query_route = route.stops;
-  call.order = route.order;
-  if (!call.sums_dq) call.key_route = planner.route(over_keys).stops;
-  planner.add_kinds(call, {over_queries, call.sums_dq ? over_queries : over_keys});
-
-  int64_t rows = operands.q.sizes[kLength];
-  if (const auto& packed = operands.packed) {
-    // See `workspace_start` in the program.
-    call.overhang = call.sums_dq ? tiling.block_m : std::max(tiling.block_m, tiling.block_n);
-    rows += packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
-    require(rows <= kMaxSize, "flash_attn_backward: the batch has ", packed->sequences(),
-            " sequences, which is too many. Split the call.");
-    const Operand bounds = bound_sequences(operands, executor);
-    call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
-    call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
-    if (!call.sums_dq)
-      call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
-  }
-  call.statistics = executor.workspace(
-      DType::Float32, {operands.q.sizes[kBatch], operands.q.sizes[kHeads], kStatistics, rows},
-      Rows::Aligned);
-  call.launch(executor);
-  add_captured_gradients(call, operands, gradients, planner, executor);
 }
 
 /// On the CPU gradients always repeat, so dQ is summed only where one thread takes a whole KV head.
@@ -274,15 +267,75 @@ bool suits_sum_of_dq(const AttentionOperands& operands, const Device& device) {
   return !operands.packed && cpu::fills_threads(groups, device.processors).is(1);
 }
 
-void launch(auto& call, const AttentionOperands& operands, const Problem& problem,
-            Executor& executor, const auto&... gradients) {
-  for (const auto splitting : {Splitting::AsNeeded, Splitting::Never, Splitting::IfEverNeeded}) {
+void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const TiledCall& tiled,
+                     Splitting splitting, Executor& executor, const AttentionGradients& gradients) {
+  using kernels::attention_backward::kRows, kernels::attention_backward::kStatistics;
+  const AttentionOperands& operands = tiled.operands;
+  const Target& target = *tiled.device.target;
+  const Passes passes = passes_of(tiled.tiling, tiled.problem.dtype, target);
+  const bool may_add = !gradients.deterministic && suits_sum_of_dq(operands, tiled.device);
+  call.sums_dq = may_add && passes.fits_dq;
+  call.has_value_kernel = passes.has_value_kernel;
+  // A packed tile's additions could not stop at its sequence's end.
+  const bool may_add_parts = may_add && !operands.packed;
+  QuerySplits splits = query_splits(tiled, may_add_parts, splitting);
+  if (getenv("X_HS")) splits = {atoi(getenv("X_HS")), 1};
+  const Configuration tiling = configure(call, tiled, splits.heads * splits.steps);
+  call.head_splits = splits.heads;
+  call.step_splits = splits.steps;
+  call.adds_parts = may_add_parts && call.is_split;
+  if (call.adds_parts) call.splits = 1;
+  if (call.d_mask.is_given()) call.mask_splits = mask_splits(tiled, call.d_mask);
+  const Planner planner(operands, false, executor);
+  const bool is_ordered = target.platform != Platform::Cpu;
+  const Walk over_queries{tiling.block_n, tiling.block_m, true, is_ordered};
+  const Walk over_keys{tiling.block_n, tiling.block_m};
+  const Route route = planner.route(over_queries);
+  call.query_route = route.stops;
+  call.order = route.order;
+  call.value_rows = route.stops.is_given() ? tiling.block_m : passes.value_rows;
+  if (!call.sums_dq) call.key_route = planner.route(over_keys).stops;
+  call.query_bits = planner.bits(over_queries);
+  call.key_bits = call.sums_dq ? Operand{} : planner.bits(over_keys);
+  planner.add_kinds(call, {over_queries, call.sums_dq ? over_queries : over_keys});
+
+  int64_t rows = operands.q.sizes[kLength];
+  if (const auto& packed = operands.packed) {
+    // See `workspace_start` in the program.
+    call.overhang =
+        std::max<int64_t>({tiling.block_m, call.value_rows, call.sums_dq ? 0 : tiling.block_n});
+    rows += packed->planned_sequences() * (call.overhang + 2 * int64_t{kRows});
+    require(rows <= kMaxSize, "flash_attn_backward: the batch has ", packed->sequences(),
+            " sequences, which is too many. Split the call.");
+    const Operand bounds = bound_sequences(operands, executor);
+    call.row_plan = plan_tiles(operands, bounds, Side::Queries, kRows, call.overhang, executor);
+    call.key_plan = plan_tiles(operands, bounds, Side::Keys, tiling.block_n, 0, executor);
+    if (!call.sums_dq)
+      call.query_plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_n, 0, executor);
+  }
+  call.statistics = executor.workspace(
+      DType::Float32, {operands.q.sizes[kBatch], operands.q.sizes[kHeads], kStatistics, rows},
+      Rows::Aligned);
+  call.launch(executor);
+  add_captured_gradients(call, operands, gradients, planner, executor);
+}
+
+void launch(auto& call, const AttentionOperands& operands, Problem problem, Executor& executor,
+            const auto&... gradients) {
+  const auto launch_with = [&](Splitting splitting) {
     const auto configured = [&](const Configuration& chosen, Executor& destination) {
       plan_and_launch(call, {operands, problem, chosen, executor.device()}, splitting, destination,
                       gradients...);
     };
     launch_configured(problem, executor, std::cref(configured));
-    if (!fills_bundle(executor.device())) break;
+  };
+  launch_with(Splitting::AsNeeded);
+  if (!fills_bundle(executor.device())) return;
+  // A bundle must serve any number of keys.
+  for (const bool is_brief : {may_be_brief(problem, operands, executor.device()), false}) {
+    problem.is_brief = is_brief;
+    launch_with(Splitting::Never);
+    launch_with(Splitting::IfEverNeeded);
   }
 }
 
@@ -298,11 +351,15 @@ void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Execu
                                      .checks_cache = operands.cache && !cache.is_checked};
   fill(call, operands, executor.device(), heads_as_rows);
   const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
-  launch(call, operands, problem_of(call, operands, *executor.device().target, has_diagonal),
-         executor);
+  launch(call, operands, problem_of(call, operands, executor.device(), has_diagonal), executor);
 }
 
 }  // namespace
+
+int64_t usual_keys(const AttentionOperands& operands) {
+  if (!operands.packed || operands.pages) return operands.capacity();
+  return ceil_div(operands.k.sizes[kLength], std::max<int64_t>(operands.packed->sequences(), 1));
+}
 
 void attention_forward(const AttentionOperands& operands, Executor& executor) {
   check_captured(operands, executor);
@@ -321,8 +378,7 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
                          .dk = classified_row_major(gradients.dk),
                          .dv = classified_row_major(gradients.dv),
                          .d_mask = gradients.d_mask,
-                         .d_sums = gradients.d_sums,
-                         .sums_dq = !gradients.deterministic && suits_sum_of_dq(operands, device)};
+                         .d_sums = gradients.d_sums};
   call.one_mask_row = gradients.d_mask && gradients.d_mask->sizes[kLength] == 1;
   call.one_mask_column = gradients.d_mask && gradients.d_mask->sizes[kColumns] == 1;
   // Only AMD's loop gains enough to be worth a kernel of its own.
@@ -332,8 +388,8 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
   const bool has_diagonal = operands.causal || operands.window;
-  launch(call, operands, problem_of(call, operands, *device.target, has_diagonal, &call.d_out),
-         executor, gradients);
+  launch(call, operands, problem_of(call, operands, device, has_diagonal, &call.d_out), executor,
+         gradients);
 }
 
 }  // namespace tlt::jit

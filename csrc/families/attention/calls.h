@@ -94,6 +94,10 @@ struct AttentionOperands {
   [[nodiscard]] std::array<int64_t, 4> scores_shape() const {
     return {q.sizes[kBatch], q.sizes[kHeads], q.sizes[kLength], k.sizes[kLength]};
   }
+  /// The most keys that one sequence can have.
+  [[nodiscard]] int64_t capacity() const {
+    return k.sizes[kLength] * (pages ? pages->sizes[1] : 1);
+  }
   [[nodiscard]] const BlockLists* lists() const {
     return flex != nullptr && flex->lists ? &*flex->lists : nullptr;
   }
@@ -112,7 +116,10 @@ struct AttentionGradients {
   std::vector<std::optional<TensorArgument>> d_captured{};
 };
 
-/// No key depends on the number of keys, so decoding compiles once.
+/// A sequence's, as far as the host knows: a cache counts as full, and a packed batch as even.
+int64_t usual_keys(const AttentionOperands& operands);
+
+/// With few queries no key depends on the number of keys, so decoding compiles once.
 void attention_forward(const AttentionOperands& operands, Executor& executor);
 void attention_backward(const AttentionOperands& operands, const AttentionGradients& gradients,
                         Executor& executor);

@@ -9,14 +9,23 @@
 namespace tlt::jit {
 namespace {
 
-TensorArgument transposed_if(bool transposes, TensorArgument tensor) {
-  if (!transposes) return tensor;
-  std::swap(tensor.sizes[kLength], tensor.sizes[kColumns]);
-  std::swap(tensor.strides[kLength], tensor.strides[kColumns]);
-  return tensor;
+int64_t bit_planes(const AttentionOperands& operands) {
+  const bool differs =
+      operands.flex->functions->mask_follows_item || operands.lists()->counts.sizes[kBatch] > 1;
+  return differs ? operands.q.sizes[kBatch] : 1;
 }
 
 }  // namespace
+
+bool suits_bits(const AttentionOperands& operands, const Target& target) {
+  constexpr double kMostBytes = 1 << 28;
+  if (operands.lists() == nullptr || target.platform == Platform::Cpu ||
+      !operands.flex->functions->mask_suits_bits || getenv("X_NOBITS"))
+    return false;
+  const auto scores = static_cast<double>(operands.q.sizes[kLength]) *
+                      static_cast<double>(operands.k.sizes[kLength]);
+  return static_cast<double>(bit_planes(operands)) * scores / 8 <= kMostBytes;
+}
 
 TensorArgument broadcast(TensorArgument tensor, std::span<const int64_t> sizes) {
   for (size_t dimension = 0; dimension < sizes.size(); ++dimension) {
@@ -61,6 +70,29 @@ bool Planner::nests(const Walk& walk) const {
   return (heads_as_rows_ || lists->rows % rows == 0) && lists->columns % columns == 0;
 }
 
+Operand Planner::bits(const Walk& walk) const {
+  using namespace kernels::block_lists;
+  const BlockLists* lists = operands_.lists();
+  if (lists == nullptr || heads_as_rows_ || !nests(walk) || walk.walked % kWord != 0 ||
+      walk.walked > kMostWords * kWord || !suits_bits(operands_, *executor_.device().target))
+    return {};
+  std::array<int64_t, 4> shape = operands_.scores_shape();
+  if (walk.transposed) std::swap(shape[kLength], shape[kColumns]);
+  const std::array items{bit_planes(operands_)};
+  const Operand bits = executor_.workspace(
+      DType::Int32, {items[0], ceil_div(shape[kColumns], kWord), shape[kLength]});
+  FindBits{.kinds = broadcast(kinds_, items).transposed_if(walk.transposed),
+           .bits = {bits, {.unit_dimension = 2}},
+           .captures = operands_.flex->declared(),
+           .keeps = {{&operands_.flex->functions->keeps}},
+           .kind_rows = walk.transposed ? lists->columns : lists->rows,
+           .kind_columns = walk.transposed ? lists->rows : lists->columns,
+           .owned = walk.owned,
+           .is_transposed = walk.transposed}
+      .launch(executor_);
+  return {broadcast(bits, std::span(shape).first(1)), {.unit_dimension = 2}};
+}
+
 Operand Planner::dense_route(TensorArgument mask, const Walk& walk, int64_t stops) const {
   // Blocks and tiles that see the same entries share one look at them.
   for (int dimension = 0; dimension < 4; ++dimension) {
@@ -88,14 +120,14 @@ Route Planner::route(const Walk& walk) const {
   Route route;
   if (operands_.mask) {
     route.stops =
-        dense_route(transposed_if(walk.transposed, *operands_.mask), walk, shape[kColumns]);
+        dense_route(operands_.mask->transposed_if(walk.transposed), walk, shape[kColumns]);
   } else if (const BlockLists* lists = operands_.lists()) {
     const int64_t items = kinds_.sizes[kBatch];
     const int64_t heads = kinds_.sizes[kHeads];
     const int64_t blocks = heads_as_rows_ ? 1 : shape[kLength];
     route.stops = executor_.workspace(DType::Int32, {items, heads, blocks, shape[kColumns]});
     if (walk.is_ordered) route.order = executor_.workspace(DType::Int32, {items, heads, blocks});
-    kernels::block_lists::PlanBlocks{.kinds = transposed_if(walk.transposed, kinds_),
+    kernels::block_lists::PlanBlocks{.kinds = kinds_.transposed_if(walk.transposed),
                                      .route = route.stops,
                                      .order = route.order,
                                      .kind_rows = walk.transposed ? lists->columns : lists->rows,

@@ -11,6 +11,9 @@ TensorArgument broadcast(TensorArgument tensor, std::span<const int64_t> sizes);
 /// A mask's strides follow the lengths, so its class says only which way it is contiguous.
 Operand classified_mask(const TensorArgument& tensor);
 
+/// Whether a `mask_mod` is worth computing once for all heads, and its bits take little memory.
+bool suits_bits(const AttentionOperands& operands, const Target& target);
+
 /// Blocks that own `owned` rows of the scores (columns, if `transposed`) and take `walked` of the
 /// others a step.
 struct Walk {
@@ -32,6 +35,8 @@ class Planner {
   Planner(const AttentionOperands& operands, bool heads_as_rows, Executor& executor);
 
   [[nodiscard]] Route route(const Walk& walk) const;
+  /// What a costly `mask_mod` keeps, if it pays to compute that once for all heads.
+  [[nodiscard]] Operand bits(const Walk& walk) const;
   /// Of a BlockMask's blocks, for each item and head.
   [[nodiscard]] Operand kinds() const;
 

@@ -10,14 +10,6 @@
 namespace tlt::jit {
 namespace {
 
-/// A sequence's, as far as the host knows: a cache counts as full, and a packed batch as even.
-int64_t usual_keys(const AttentionOperands& operands) {
-  const int64_t rows = operands.k.sizes[kLength];
-  if (operands.pages) return rows * operands.pages->sizes[1];
-  return operands.packed ? ceil_div(rows, std::max<int64_t>(operands.packed->sequences(), 1))
-                         : rows;
-}
-
 /// Blocks that own `owned` of a sequence's rows on one side, and walk `length` on the other.
 Sums walk_of(const TiledCall& call, int64_t keys, int64_t length, int owned, int walked) {
   const AttentionOperands& operands = call.operands;
@@ -68,19 +60,22 @@ KeySplits key_splits(const TiledCall& call, Splitting splitting) {
   return {decide(call, splitting, splits_at), most};
 }
 
-int query_splits(const TiledCall& call, Splitting splitting) {
+QuerySplits query_splits(const TiledCall& call, bool adds_parts, Splitting splitting) {
   constexpr double kGemms = 2.5;  // For each of the forward's.
   const Configuration& tiling = call.tiling;
   const int64_t kv_heads = std::max<int64_t>(call.operands.k.sizes[kHeads], 1);
   const int64_t group = std::max<int64_t>(call.operands.q.sizes[kHeads] / kv_heads, 1);
-  return decide(call, splitting, [&](int64_t keys) {
+  const int count = decide(call, splitting, [&](int64_t keys) {
     Sums sums = walk_of(call, keys, call.problem.m, tiling.block_n, tiling.block_m);
     sums.blocks = call.problem.batch / group * ceil_div(keys, tiling.block_n);
-    sums.products *= kGemms * static_cast<double>(group);
-    sums.loaded *= static_cast<double>(group);
+    sums.products *= kGemms;
     sums.results = static_cast<double>(tiling.block_n) * (tiling.block_k + tiling.block_v);
+    sums.laps = group;
+    sums.adds_parts = adds_parts;
     return best_splits(sums, *call.device.target, call.device.processors);
   });
+  const auto heads = static_cast<int>(std::min<int64_t>(count, group));
+  return {heads, count / heads};
 }
 
 int mask_splits(const TiledCall& call, const TensorArgument& d_mask) {

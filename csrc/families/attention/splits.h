@@ -26,8 +26,13 @@ struct KeySplits {
 /// Of the forward's keys. With few queries the configuration decides, and nothing else.
 KeySplits key_splits(const TiledCall& call, Splitting splitting);
 
-/// Of the queries that the backward's blocks walk for dK and dV.
-int query_splits(const TiledCall& call, Splitting splitting);
+struct QuerySplits {
+  int heads = 1;  ///< Of those that share their keys,
+  int steps = 1;  ///< and of each one's queries.
+};
+
+/// Of the backward's walk for dK and dV. See kernels/key_blocks.py.
+QuerySplits query_splits(const TiledCall& call, bool adds_parts, Splitting splitting);
 
 /// Of the items, heads and rows that a tile of `d_mask` is summed over.
 int mask_splits(const TiledCall& call, const TensorArgument& d_mask);

@@ -28,25 +28,37 @@ Shapes cpu_forward(int columns) {
   return shapes;
 }
 
-Shapes warpgroup_forward(const Problem& problem, int columns) {
+/// Two or three small blocks share a processor, and hide each other's starts and ends.
+bool has_small_tiles(const Problem& problem, int columns, bool backward) {
+  return problem.is_brief && problem.is_plain() && columns <= (backward ? 64 : 128);
+}
+
+Shapes warpgroup_forward(const Problem& problem, const Configuration& sizes) {
+  const int columns = std::max(sizes.block_k, sizes.block_v);
   if (!is_half(problem.dtype)) return {attention(64, columns <= kMostColumns ? 32 : 16, 128)};
   if (!problem.aligned || columns > kMostColumns)
     return {attention(64, columns <= 128 ? 64 : 32, 128)};
+  if (has_small_tiles(problem, columns, false)) return {attention(64, 64, 128)};
+  const bool is_wide = sizes.block_v > 128 || sizes.block_k > 192;
   Shapes shapes;
   for (const int queries : {192, 128, 64}) {
+    if (queries == 192 && columns > 128) continue;  // Its warpgroups would spill.
     for (const int keys : {128, 96, 80, 64}) {
-      if (keys == 64 || (keys == 128 ? columns <= 128 : columns > 128 && !problem.elaborate))
+      if (keys == 64 || (keys == 128 ? !is_wide : is_wide && !problem.elaborate))
         shapes.push_back(attention(queries, keys, 2 * queries));
     }
   }
   return shapes;
 }
 
-/// Two accumulators of `block_n` keys fill half of the registers.
-Shapes warpgroup_backward(const Problem& problem, int columns) {
-  if (!is_half(problem.dtype))
-    return {attention(columns <= 64 ? 32 : 16, columns <= 128 ? 64 : 32, 128)};
-  if (columns > 128) return {attention(64, 64, 256)};
+/// Two accumulators of `block_n` keys fill half of the registers. See also `passes_of`.
+Shapes warpgroup_backward(const Problem& problem, const Configuration& sizes) {
+  const int columns = std::max(sizes.block_k, sizes.block_v);
+  if (!is_half(problem.dtype) && columns <= 64) return {attention(32, 128, 256)};
+  if (!is_half(problem.dtype)) return {attention(16, columns <= 128 ? 64 : 32, 128)};
+  if (columns > kMostColumns || (columns > 128 && !problem.aligned))
+    return {attention(64, 64, 256)};
+  if (has_small_tiles(problem, columns, true)) return {attention(64, 64, 128)};
   if (columns > 64 || problem.elaborate || !problem.aligned) return {attention(64, 128, 256)};
   return {attention(128, 128, 256), attention(64, 128, 256)};
 }
@@ -105,21 +117,34 @@ void offer_for_hopper(SearchSpace& space, bool backward) {
   const bool plain = problem.is_plain();
   space.offer("stages", [=](const Configuration& tile) {
     const bool crowded = !plain || std::max(tile.block_k, tile.block_v) > 128;
-    if (backward) return Values{crowded && is_half(problem.dtype) ? 1 : 2};
+    const bool fits_two = plain && tile.block_k + tile.block_v <= 320;
+    if (backward) return Values{fits_two || !is_half(problem.dtype) ? 2 : 1};
     return problem.m <= kFewQueries && !crowded ? Values{2, 3} : Values{2};
+  });
+  space.offer("occupancy", [=](const Configuration& tile) {
+    if (tile.threads > 128) return Values{1};
+    const int columns = std::max(tile.block_k, tile.block_v);
+    if (has_small_tiles(problem, columns, backward))
+      return columns <= 64 && !backward ? Values{3, 2} : Values{2};
+    // `mma.sync` leaves gaps that only a second block fills.
+    const bool is_float32 = !is_half(problem.dtype) && problem.aligned;
+    return is_float32 && !backward && columns <= 64 ? Values{2, 1} : one_or_two(plain && !backward);
   });
   if (backward) return;
   space.offer("held_operands", [=](const Configuration& tile) {
     if (!plain) return Values{0};
     // A narrow tile's reads are too few to be worth the wait before the loop.
-    return tile.block_k > 64 && problem.m > kFewQueries ? Values{1, 0} : Values{0, 1};
+    return tile.block_k > 64 && problem.m > kFewQueries && !problem.is_brief ? Values{1, 0}
+                                                                             : Values{0, 1};
   });
-  space.offer("occupancy",
-              [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
   // A cluster's blocks run in step, so all must walk the same keys.
-  const bool in_step = plain && !problem.variant && !problem.elaborate;
-  space.offer("cluster_x",
-              [=](const auto& tile) { return one_or_two(in_step && problem.m > tile.block_m); });
+  const bool in_step = plain && !problem.variant && !problem.elaborate && !problem.is_brief;
+  // TMA is slow on rows that end within a sector of 32 bytes. In a cluster it takes half of them.
+  const bool splits_sectors = problem.k % 16 != 0 || problem.n % 16 != 0;
+  space.offer("cluster_x", [=](const Configuration& tile) {
+    if (!in_step || problem.m <= tile.block_m) return Values{1};
+    return splits_sectors ? Values{2, 1} : Values{1, 2};
+  });
 }
 
 class TunableAttention final : public Tunable {
@@ -136,7 +161,7 @@ class TunableAttention final : public Tunable {
     if (target.platform == Platform::Cpu)
       return backward_ ? Shapes{attention(64, 64, 1)} : cpu_forward(columns);
     if (target.warpgroup_gemm)
-      return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, columns);
+      return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, sizes);
     if (target.platform == Platform::Cuda)
       return (backward_ ? mma_backward : mma_forward)(problem, columns);
     return (backward_ ? mfma_backward : mfma_forward)(problem, columns, target.lanes);
@@ -160,7 +185,10 @@ class TunableAttention final : public Tunable {
     const bool on_cpu = target.platform == Platform::Cpu;
     // A warpgroup's half of dQ must be whole panels of shared memory.
     const bool whole_panels = target.warpgroup_gemm && is_half(problem.dtype) && backward_;
-    const int64_t multiple = on_cpu ? 1 : whole_panels ? 64 : 32;
+    const int64_t multiple = on_cpu            ? 1
+                             : getenv("X_PAD") ? atoi(getenv("X_PAD"))
+                             : whole_panels    ? 64
+                                               : 32;
     const auto padded = [&](int64_t size) {
       return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
     };
@@ -169,8 +197,10 @@ class TunableAttention final : public Tunable {
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
+                                                      const Configuration& tile,
                                                       const Target& target) const override {
     const bool on_gpu = target.platform != Platform::Cpu;
+    const Passes passes = passes_of(tile, problem.dtype, target);
     return {{"batch", 1},
             {"heads", problem.batch},
             {"kv_heads", problem.batch},
@@ -182,7 +212,9 @@ class TunableAttention final : public Tunable {
             {"causal", problem.variant && problem.m >= kFewestKeys},
             {"late_scale", 1},
             {"fuses_shift", on_gpu},
-            {"sums_dq", on_gpu}};
+            {"sums_dq", on_gpu && passes.fits_dq},
+            {"has_value_kernel", passes.has_value_kernel},
+            {"value_rows", passes.value_rows}};
   }
 
   /// A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
@@ -203,6 +235,20 @@ const Tunable& gradients =
     *new TunableAttention(kernels::attention_backward::FlashAttnBackward{}, true);
 
 }  // namespace
+
+Passes passes_of(const Configuration& tile, DType dtype, const Target& target) {
+  constexpr int kMostSums = 128;  // Registers of each thread.
+  const int columns = tile.block_k + tile.block_v;
+  if (!target.warpgroup_gemm || !is_half(dtype) || tile.block_n < 128 ||
+      tile.block_n * columns <= kMostSums * tile.threads)
+    return {.value_rows = tile.block_m};
+  // That much leaves shared memory for dS, and in the other kernel for twice the queries.
+  const bool is_roomy = columns <= 320 && tile.block_k <= 192 && tile.block_m <= 64;
+  return {.has_value_kernel = true,
+          .fits_dq = is_roomy,
+          .value_rows =
+              is_roomy && tile.block_v <= 128 && !getenv("X_VR") ? 2 * tile.block_m : tile.block_m};
+}
 
 const Tunable& tunable_attention(bool backward) { return backward ? gradients : forward; }
 

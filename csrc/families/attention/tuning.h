@@ -13,6 +13,17 @@ namespace tlt::jit {
 /// Up to this many, as in decoding, `splits` is a knob, so that the number of keys changes no key.
 inline constexpr int kFewQueries = 16;
 
+/// The kernels among which the backward divides its three gradients. Wide heads would leave one
+/// kernel room for only 64 keys, and it would then wait for the L2 cache and for shared memory. It
+/// is faster to keep 128 keys, and to compute the scores again.
+struct Passes {
+  bool has_value_kernel = false;  ///< Whether dV has its own,
+  bool fits_dq = true;            ///< and whether that of dK can also add to dQ.
+  int value_rows = 0;             ///< The queries that the kernel of dV can take in a step.
+};
+
+Passes passes_of(const Configuration& tile, DType dtype, const Target& target);
+
 const Tunable& tunable_attention(bool backward);
 
 }  // namespace tlt::jit

@@ -159,6 +159,11 @@ UserFunctions::UserFunctions(const std::string& declared, const std::string& sco
   require_fit(slope);
   has_slope = slope->op != Op::Real;
   mask_loads = !loads_in(kept).empty();
+  bool divides = false;
+  walk(kept,
+       [&](const Expr& node) { divides |= node->op == Op::FloorDivide || node->op == Op::Modulo; });
+  mask_follows_item = mentions(kept, {"item"});
+  mask_suits_bits = (mask_loads || divides) && !mentions(kept, {"head"});
   add_loads(changed, captures);
 }
 

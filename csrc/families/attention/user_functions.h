@@ -52,6 +52,8 @@ class UserFunctions {
   bool changes_scores = false;
   bool has_slope = false;  ///< One that is not a constant.
   bool mask_loads = false;
+  bool mask_follows_item = false;
+  bool mask_suits_bits = false;  ///< It is the same for all heads, and loads or divides.
 
  private:
   UserFunctions(const std::string& declared, const std::string& score_text,

@@ -106,6 +106,7 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
                            .up = operands[kUp],
                            .up_product = operands[kUpProduct],
                            .promotes = promotes};
+  call.stays_inside = device.target->tensor_copies && describe().is_plain();
   const auto add = [&](GemmOperands::Name name, Operand& operand, int64_t& form) {
     operand = operands[name];
     form = form_of(matrices[name], transposed);

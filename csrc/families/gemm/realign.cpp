@@ -29,25 +29,18 @@ int64_t bytes_of_row(const TensorArgument& matrices) {
   return items_of(matrices) * matrices.sizes[2] * size_in_bytes(matrices.dtype);
 }
 
-TensorArgument transposed_if(bool transposes, TensorArgument matrices) {
-  if (!transposes) return matrices;
-  std::swap(matrices.sizes[1], matrices.sizes[2]);
-  std::swap(matrices.strides[1], matrices.strides[2]);
-  return matrices;
-}
-
 /// A workspace that lies the same way as its operand.
 class Copy {
  public:
   Copy(const TensorArgument& largest, Executor& executor)
       : executor_(executor), by_columns_(classified(largest).known.unit_dimension == 1) {
-    const auto sizes = transposed_if(by_columns_, largest).sizes;
+    const auto sizes = largest.transposed_if(by_columns_).sizes;
     room_ =
         executor.workspace(largest.dtype, {items_of(largest), sizes[1], sizes[2]}, Rows::Aligned);
   }
 
   TensorArgument of(const TensorArgument& matrices) {
-    Operand source = transposed_if(by_columns_, matrices);
+    Operand source = matrices.transposed_if(by_columns_);
     source.sizes[0] = room_.sizes[0];
     if (source.strides[2] == 1) source.known.unit_dimension = 2;
     // Told of the alignment, a thread would take a whole vector, and its loads would not coalesce.
@@ -56,7 +49,7 @@ class Copy {
     kernels::realign::Realign{.source = source, .target = target}.launch(executor_);
     if (target.sizes[0] != matrices.sizes[0]) target.strides[0] = 0;
     target.sizes[0] = matrices.sizes[0];
-    return transposed_if(by_columns_, target);
+    return target.transposed_if(by_columns_);
   }
 
  private:

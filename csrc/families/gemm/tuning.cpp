@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "kernels/gemm.h"
 #include "support/arithmetic.h"
@@ -41,8 +42,11 @@ Shapes warpgroup_gemms(const Problem& problem) {
   Shapes shapes;
   for (const auto& [m, threads] :
        {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
-    for (const int n : {256, 192, 128, 96, 64}) {
-      if (m * n > 128 * threads) continue;  // A larger accumulator leaves no room for a bias.
+    // So many widths let some tile fill the last wave of almost any shape.
+    for (const int n : {256, 224, 192, 160, 144, 128, 112, 96, 80, 64}) {
+      const int most = problem.elaborate || is_float8(problem.dtype) || m < 256 ? 128 : 144;
+      if (m * n > most * threads) continue;  // A larger accumulator leaves no room for a bias.
+      if (n % 32 != 0 && (problem.elaborate || (m == 128 && threads == 128))) continue;
       if (problem.elaborate && threads > 256) continue;  // With two, three warpgroups spill.
       shapes.push_back(gemm(m, n, 64, threads));
       if (m + n <= 256) shapes.push_back(gemm(m, n, 128, threads));  // Or its steps are too short.
@@ -75,6 +79,23 @@ Values split_counts(const Configuration& tile, const Problem& problem, int proce
   const auto fill =
       static_cast<int>(std::min({for_each_tile, problem.k / kShortestShare, int64_t{kMostSplits}}));
   return fill > 1 ? Values{1, fill} : Values{1};
+}
+
+/// TMA moves a row of 128 bytes as fast as a shorter one, and is slower still over rows that the
+/// tensor lacks. The factors are fitted to an H200's timings.
+void add_slow_copies(Habits& habits, const Problem& problem, const Configuration& tile) {
+  constexpr int64_t kRowBytes = 128;
+  const int64_t element = size_in_bytes(problem.dtype);
+  const auto further_rows = [&](int64_t bytes) {  // For each that a whole panel would take.
+    return static_cast<double>(kRowBytes) / static_cast<double>(std::gcd(bytes, kRowBytes)) - 1;
+  };
+  const auto depth = static_cast<double>(tile.block_k * element) / kRowBytes;
+  const auto lacking = static_cast<double>(std::max<int64_t>(tile.block_m - problem.m, 0));
+  habits.slow_load_cycles = 3 * lacking * depth;
+  if (!problem.variant)
+    habits.slow_load_cycles +=
+        2 * further_rows(tile.block_n * element) * tile.block_n * depth / tile.cluster_y;
+  habits.store_slowdown = 1 + 0.08 * further_rows(tile.block_n * (tile.splits > 1 ? 4L : 2L));
 }
 
 class TunableGemm final : public Tunable {
@@ -110,7 +131,8 @@ class TunableGemm final : public Tunable {
       return space.offer_for_amd([](const Configuration& tile) { return tile.block_m >= 64; });
     if (!space.target.tensor_copies)
       return space.offer_for_mma(plain ? Values{4, 3, 2} : Values{2, 1});
-    space.offer("stages", [=](const auto&) { return plain ? Values{8, 6, 5, 4, 3} : Values{2}; });
+    space.offer("stages",
+                [=](const auto&) { return plain ? Values{8, 7, 6, 5, 4, 3} : Values{2}; });
     space.offer("occupancy",
                 [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
     space.offer("cluster_x",
@@ -121,6 +143,7 @@ class TunableGemm final : public Tunable {
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
+                                                      const Configuration& /*tile*/,
                                                       const Target& /*target*/) const override {
     const bool is_narrow = is_float8(problem.dtype);
     return {{"batch", problem.batch},
@@ -137,6 +160,7 @@ class TunableGemm final : public Tunable {
     const int rows = tile.block_m + (problem.variant ? tile.block_n : tile.block_k);
     Habits habits{.busy_slots = target.warpgroup_gemm ? 2 : 1,
                   .missed_rows = static_cast<double>(rows)};
+    if (target.tensor_copies && problem.is_plain()) add_slow_copies(habits, problem, tile);
     const auto count = [&](int64_t size, int side, bool is_summed) {
       const double tiles = static_cast<double>(std::max<int64_t>(size, 1)) / side;
       habits.mean_filling *= tiles / std::ceil(tiles);

@@ -193,7 +193,7 @@ class Orderer {
   }
 
   /// The heads of about one wave go longest first together, so that few are in the cache at once.
-  /// The last band has two waves or more: its short tiles then fill the gaps of its long ones.
+  /// The last band has a wave or more, so that its short tiles fill the gaps of its long ones.
   /// Dies that get whole heads each order their own.
   std::pair<Expr, Expr> longest_first(const Expr& position) {
     const Expr teams = dies_ - minimum(others_ % dies_, 1) * (dies_ - 1);
@@ -201,7 +201,7 @@ class Orderer {
     const Expr tiles = maximum(extents_[0], 1);
     const Expr wave = call("processors", {}, {}, DType::Int32, kCount) / teams;
     const Expr width = maximum(wave / tiles, 1);
-    const Expr early = maximum(heads - (2 * wave + tiles - 1) / tiles, 0) / width * width;
+    const Expr early = maximum(heads - (wave + tiles - 1) / tiles, 0) / width * width;
     const auto [team, within] =
         dies_ == 1 ? std::pair{Expr(0), position} : divide(position, Divisor::of(heads * tiles));
     const Expr is_early = define("is_early", less(within, on_host(early * tiles)));
@@ -220,8 +220,12 @@ class Orderer {
     const auto [outer, inner] =
         divide(position, Divisor::of(pairs * extents_[0] + (1 - pairs) * others_));
     const Expr paired = equal(on_host(pairs), 1);
-    const Expr in_pairs =
-        select(equal(inner % 2, 0), inner / 2, on_host(extents_[0] - 1) - inner / 2);
+    // An odd number of tiles leaves the middle one over. Every other head starts with that, so
+    // that two of them make a pair.
+    const Expr last = on_host(extents_[0] - 1);
+    const Expr turn = define("turn_in_head", select(equal(outer % 2 * on_host(extents_[0] % 2), 0),
+                                                    inner, maximum(last - inner, 0)));
+    const Expr in_pairs = select(equal(turn % 2, 0), turn / 2, last - turn / 2);
     return {select(paired, outer, inner), select(paired, in_pairs, outer)};
   }
 

@@ -78,6 +78,16 @@ void guard_maxima(Kernel& kernel, Context& context);
 /// equal `a` and `b` would not give 0. No other value changes.
 void skip_identities(Kernel& kernel, Context& context);
 
+/// A load or a division that follows only a tile's rows, or only its columns, happens once for
+/// each. A vendor's compiler misses those that stand behind a bounds check or an `and`.
+///
+///     parallel i, j {                        parallel i { of_row[i] = doc[m + i] }
+///       s[i, j] = doc[m + i] == doc[n + j]   parallel j { of_column[j] = doc[n + j] }
+///     }                                  =>  parallel i, j { s[i, j] = of_row[i] == of_column[j] }
+///
+/// Requires: `guard_masks`, which reasons about the indices.
+void hoist_sides(Kernel& kernel, Context& context);
+
 /// Dead-code elimination, at either level:
 ///
 ///     let unused = n + 1    =>  x[0] = 1

@@ -31,7 +31,7 @@ jit::CacheUse checked_use(const AttentionInputs& inputs, const OptionalTensor& l
             ". Give it at least q's, or pass cache_batch_idx.");
   }
   return {one_each("cache_seqlens", lengths), one_each("cache_batch_idx", items),
-          one_each("cache_leftpad", pads), lengths ? 0 : capacity_of(inputs.operands)};
+          one_each("cache_leftpad", pads), lengths ? 0 : inputs.operands.capacity()};
 }
 
 /// `tokens` may be -1, for any number.
@@ -139,9 +139,8 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
     append.k = checked_tokens("k", *k, -1, inputs.q, inputs.k);
     use.appended = append.appended = append.k.sizes[kLength];
     append.v = checked_tokens("v", *v, use.appended, inputs.q, inputs.v);
-    require(use.appended <= capacity_of(step) || append.k.is_empty(), kName, ": k has ",
-            use.appended, " new tokens, and the cache's capacity is ", capacity_of(step),
-            ". Give it more room.");
+    require(use.appended <= step.capacity() || append.k.is_empty(), kName, ": k has ", use.appended,
+            " new tokens, and the cache's capacity is ", step.capacity(), ". Give it more room.");
   }
   use.is_checked = k || inputs.q.sizes[kLength] > kMostDecodedQueries;
   step.cache = use;

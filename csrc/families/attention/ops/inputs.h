@@ -88,7 +88,4 @@ inline bool needs_seed(double dropout_p) { return dropout_p > 0 && dropout_p < 1
 void add_options(const AttentionArguments& options, const Input& q,
                  jit::AttentionOperands& operands);
 
-/// The slots that a sequence can have in k and v.
-int64_t capacity_of(const jit::AttentionOperands& operands);
-
 }  // namespace tlt::ops

@@ -91,14 +91,10 @@ void add_options(const AttentionArguments& options, const Input& q,
             page_size, " slots. Give it a multiple of ", kSmallestPage, ".");
   }
   if (operands.window || operands.packed || options.is_cached) {
-    const int64_t longest = std::max(q.sizes[kLength], capacity_of(operands));
+    const int64_t longest = std::max(q.sizes[kLength], operands.capacity());
     require(longest <= jit::kLongestSequence, q.operator_name, ": a length is ", longest,
             "; with these options the limit is ", jit::kLongestSequence, ". Split the call.");
   }
-}
-
-int64_t capacity_of(const jit::AttentionOperands& operands) {
-  return operands.k.sizes[kLength] * (operands.pages ? operands.pages->sizes[1] : 1);
 }
 
 }  // namespace tlt::ops
