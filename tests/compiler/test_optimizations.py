@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
@@ -180,3 +181,59 @@ def test_the_check_of_machine_code_sees_what_ptxas_does_unaided(nvrtc):
     lines = chained_gemms(0, "held").explain("sm_90a").source.splitlines()
     unaided = [line for line in lines if not line.strip().startswith("keep_operand<")]
     assert "a loop overwrites the operand" in wgmma_operands.faults_in("\n".join(unaided))[0]
+
+
+@on("gfx942", "sm_90a", "gpu")
+def test_what_follows_one_side_of_a_tile_moves_only_if_it_is_harmless(place):
+    @tlt.jit
+    def compare(labels, divisor: T.int32):
+        labels: T.Tensor((100,), T.int32)
+        out = T.empty((64, 128), T.int32)
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((64, 128), T.int32)
+            for i, j in T.Parallel(64, 128):
+                tile[i, j] = labels[i] == labels[j] and j // T.max(divisor, 1) > i
+                if divisor != 0:
+                    tile[i, j] += j // divisor
+            T.copy(tile, out)
+        return out
+
+    labels = torch.randint(3, (100,), dtype=torch.int32, device=place.device)
+    padded, j = torch.cat([labels, labels.new_zeros(28)]), torch.arange(128, device=place.device)
+    for divisor in (0, 3):
+        kept = (padded[:64, None] == padded) & (j // max(divisor, 1) > j[:64, None])
+        assert torch.equal(compare(labels, divisor), (kept + (j // 3 if divisor else 0)).int())
+    assert "of_column" in compare.compile(labels, 3).explain("sm_90a").source
+
+
+@each("stages", [1, 2])
+@on("sm_90a", "gpu")
+def test_a_loop_loads_an_addend_through_a_ring(place, stages):
+    @tlt.jit
+    def biased(x, w, bias):
+        x: T.Tensor((64, 64), T.float16)
+        w: T.Tensor((300, 64), T.float16)
+        bias: T.Tensor((300, 64), T.float16)
+        out = T.empty((64, 64), T.float32)
+        with T.Kernel(1, threads=128):
+            x_tile, w_tile = [T.alloc_shared((64, 64), T.float16) for _ in range(2)]
+            product, total = [T.alloc_fragment((64, 64), T.float32) for _ in range(2)]
+            added = T.alloc_fragment((64, 64), T.float16)
+            T.copy(x, x_tile)
+            T.clear(total)
+            for step in T.Pipelined(5, num_stages=stages):
+                T.copy(w[step * 64, 0], w_tile)
+                T.gemm(x_tile, w_tile, product, transpose_B=True, clear_accum=True)
+                T.copy(bias[step * 64, 0], added)
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += T.max(product[i, j] + added[j, i], 0)
+            T.copy(total, out)
+        return out
+
+    x, w, bias = (torch.randint(-2, 3, (n, 64)).to(place.device).half() for n in (64, 300, 300))
+    w_steps, bias_steps = (F.pad(each, (0, 0, 0, 20)).float().view(5, 64, 64) for each in (w, bias))
+    expected = (w_steps @ x.float().T + bias_steps).relu().sum(0).T
+    assert torch.equal(biased(x, w, bias), expected)
+    report = biased.compile(x, w, bias).explain("sm_90a").report
+    assert "fills `bias_ring` by TMA" in report
+    assert ("`w_tile` has a second slot" in report) == (stages == 1)

@@ -74,6 +74,20 @@ Operand classified_input(const TensorArgument& tensor) {
   return input;
 }
 
+/// A mask's strides follow the lengths, so its class says little. An aligned one has a second only
+/// where that is worth a kernel: AMD's loop then starts wide loads early, and TMA brings its tiles.
+std::array<TensorClass, 2> mask_classes(const Operand& mask, const Target& target) {
+  const TensorClass any{.unit_dimension = mask.known.unit_dimension,
+                        .short_strides = target.buffer_loads && mask.known.short_strides};
+  const int64_t queries = mask.sizes[kLength];
+  TensorClass aligned = any;
+  aligned.whole_vectors = target.buffer_loads && queries >= kManyQueries && any.unit_dimension >= 0;
+  aligned.aligned =
+      aligned.whole_vectors || (target.tensor_copies && queries > kFewQueries &&
+                                any.unit_dimension == kColumns && mask.strides[kLength] != 0);
+  return {any, aligned};
+}
+
 /// Sets what the forward and the backward both take.
 void fill(auto& call, const AttentionOperands& operands, const Device& device, bool heads_as_rows) {
   call.q = classified_input(operands.q);
@@ -82,17 +96,10 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.maxima = {operands.maxima, {.unit_dimension = kLength}};
   call.sums = {operands.sums, {.unit_dimension = kLength}};
   if (operands.mask) {
-    const Operand mask = classified(broadcast(*operands.mask, operands.scores_shape()));
-    call.mask = classified_mask(mask);
-    // AMD's loop can then start a few wide loads early, which is worth a second kernel.
-    if (device.target->buffer_loads) {
-      call.mask.known.short_strides = mask.known.short_strides;
-      if (operands.q.sizes[kLength] >= kManyQueries && mask.known.whole_vectors) call.mask = mask;
-    }
-    // So is a mask that TMA can bring, unless a tile has only one row of it.
-    if (device.target->tensor_copies && operands.q.sizes[kLength] > kFewQueries &&
-        mask.known.unit_dimension == kColumns && mask.strides[kLength] != 0)
-      call.mask.known.aligned = mask.known.aligned;
+    call.mask = classified(broadcast(*operands.mask, operands.scores_shape()));
+    const auto [any, aligned] = mask_classes(call.mask, *device.target);
+    const TensorClass& own = call.mask.known;
+    call.mask.known = own.aligned && (own.whole_vectors || !aligned.whole_vectors) ? aligned : any;
   }
   if (const auto& window = operands.window) {
     call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
@@ -332,10 +339,13 @@ void launch(auto& call, const AttentionOperands& operands, Problem problem, Exec
   launch_with(Splitting::AsNeeded);
   if (!fills_bundle(executor.device())) return;
   // A bundle must serve any number of keys.
-  for (const bool is_brief : {may_be_brief(problem, operands, executor.device()), false}) {
-    problem.is_brief = is_brief;
-    launch_with(Splitting::Never);
-    launch_with(Splitting::IfEverNeeded);
+  for (const TensorClass& mask_class : mask_classes(call.mask, *executor.device().target)) {
+    if (operands.mask) call.mask.known = mask_class;
+    for (const bool is_brief : {may_be_brief(problem, operands, executor.device()), false}) {
+      problem.is_brief = is_brief;
+      launch_with(Splitting::Never);
+      launch_with(Splitting::IfEverNeeded);
+    }
   }
 }
 

@@ -35,12 +35,6 @@ TensorArgument broadcast(TensorArgument tensor, std::span<const int64_t> sizes) 
   return tensor;
 }
 
-Operand classified_mask(const TensorArgument& tensor) {
-  Operand mask = classified(tensor);
-  mask.known = {.unit_dimension = mask.known.unit_dimension};
-  return mask;
-}
-
 Planner::Planner(const AttentionOperands& operands, bool heads_as_rows, Executor& executor)
     : operands_(operands), heads_as_rows_(heads_as_rows), executor_(executor) {
   const BlockLists* lists = operands.lists();
@@ -102,7 +96,10 @@ Operand Planner::dense_route(TensorArgument mask, const Walk& walk, int64_t stop
   const Operand route = executor_.workspace(
       DType::Int32,
       {mask.sizes[kBatch], mask.sizes[kHeads], ceil_div(mask.sizes[kLength], walk.owned), stops});
-  kernels::plan_mask::PlanMask{.mask = classified_mask(mask),
+  Operand entries =
+      classified(mask);  // Its strides follow the lengths, so they stay out of the key.
+  entries.known = {.unit_dimension = entries.known.unit_dimension};
+  kernels::plan_mask::PlanMask{.mask = entries,
                                .route = route,
                                .block_m = walk.owned,
                                .block_n = walk.walked,

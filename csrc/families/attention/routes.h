@@ -8,9 +8,6 @@ namespace tlt::jit {
 /// Stretches the dimensions of size 1, with a stride of zero.
 TensorArgument broadcast(TensorArgument tensor, std::span<const int64_t> sizes);
 
-/// A mask's strides follow the lengths, so its class says only which way it is contiguous.
-Operand classified_mask(const TensorArgument& tensor);
-
 /// Whether a `mask_mod` is worth computing once for all heads, and its bits take little memory.
 bool suits_bits(const AttentionOperands& operands, const Target& target);
 

@@ -12,6 +12,8 @@ from support import flex
 from support.flex import block_mask, causal, check_flex, plain_scores
 from support.helpers import deterministic_algorithms, each, on, our_kernels
 from support.oracle import with_gradients
+from tilelang_torch import _compiler
+from tilelang_torch._base.state import exchanged
 from tilelang_torch._families.flex.calls import bind
 from tilelang_torch._families.flex.operators import flex_forward
 from tilelang_torch._families.flex.references import REFERENCES
@@ -62,6 +64,32 @@ def test_lists_decide_where_they_disagree_with_the_function(place, size, has_ful
     )
     mask.kv_indices = indices.where(torch.arange(columns) < counts[0, ..., None], -7)
     check_flex(q, k, v, None, mask.to(place.device))
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("deterministic", [False, True])
+@each("by_item", [False, True])
+@on("gfx942", "sm_90a", "gpu")
+def test_a_costly_mask_is_computed_once_for_all_heads(place, by_item, deterministic):
+    """Each head has lists of its own, and only the second lists its blocks as partial."""
+    q, k, v = inputs(place, batch=2, queries=LENGTH - 30)
+    labels, width = torch.randint(3, (2, LENGTH)).to(place.device), 7
+
+    def mask_mod(b, h, i, j):
+        return (labels[b if by_item else 0, i] == labels[1, j]) | (i // width == j // width)
+
+    counts = torch.tensor([0, 3], dtype=torch.int32)[None, :, None].repeat(1, 1, 3)
+    indices = torch.arange(3, dtype=torch.int32).repeat(1, 2, 3, 1)
+    lists = counts, indices, 3 - counts, indices
+    mask = BlockMask.from_kv_blocks(*lists, mask_mod=mask_mod, seq_lengths=(LENGTH - 30, LENGTH))
+    mask = mask.to(place.device)
+    with deterministic_algorithms(deterministic):
+        check_flex(q, k, v, None, mask)
+    if place.simulated:
+        warming = _compiler.Warming(place.name, 0, None)
+        with exchanged(_compiler.exchange_warming, warming):
+            tlt.flex_attention(q, k, v, None, mask, enable_gqa=True)
+        assert any(ir.startswith("program find_bits") for ir, _ in warming.programs())
 
 
 @pytest.mark.sweep(keep=1, per=["place"])

@@ -1,12 +1,17 @@
 """Several blocks share a sum where there are too few tiles to fill the device."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import tilelang_torch as tlt
-from support.helpers import check_attention, each, on
+from support.helpers import check_attention, each, flash_attn, on
 from support.oracle import check_training
 from support.programs import attention_program, meta
+from tilelang_torch import _compiler
+from tilelang_torch._base import ranking
+from tilelang_torch._base.state import exchanged
 
 TARGETS = ["sm_90a", "gfx942", "sm_80"]
 
@@ -58,9 +63,45 @@ def test_gradients_of_keys_whose_queries_are_split(place, rule, deterministic):
 
 
 @pytest.mark.sweep(keep=1, per=["place"])
+@each("deterministic", [False, True])
+@on("gfx942", "sm_90a", "gpu")
+def test_a_group_of_heads_that_its_blocks_share_unevenly(place, deterministic):
+    q, (k, v) = place.randn(1, 7, 200, 32), place.randn(2, 1, 1, 200, 32)
+    assert not place.simulated or is_split(place.name, q.to("meta"), k.to("meta"), backward=True)
+    check_training(q, k, v, is_causal=True, enable_gqa=True, deterministic=deterministic)
+
+
+def test_only_a_deterministic_backward_stores_a_part_for_each_block():
+    def adds_parts(**options):
+        q, k = meta(2, 24, 4096, 128), meta(2, 2, 4096, 128)
+        _, key = attention_program("sm_90a", q, k, k, causal=True, backward=True, **options)
+        assert dict(key.constants)["is_split"]
+        return dict(key.constants)["adds_parts"]
+
+    assert adds_parts()
+    assert not adds_parts(deterministic=True)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
 @each("shape", [(2, 49, 49), (1, 1, 49), (2, 49, 1)])
 def test_the_gradient_of_a_bias_that_many_items_share(place, shape):
     check_training(*place.randn(3, 37, 2, 49, 32), place.randn(*shape))
+
+
+def test_a_bundle_serves_few_keys_and_many_under_a_mask_of_any_alignment(tmp_path, nvrtc):
+    def keys_of(length):
+        q, k = torch.empty(300, 2, 64, 32).half(), torch.empty(1, 2, length, 32).half()
+        warming = _compiler.Warming("sm_90a", 132, bytes(tmp_path))
+        with exchanged(_compiler.exchange_warming, warming):
+            flash_attn(q, *[k.expand(300, -1, -1, -1)] * 2, torch.empty(64, length).half())
+        return {
+            (str(key.constants), key.tensors[3].aligned)
+            for ir, key in warming.programs()
+            if "flash_attn" in ir[:20]
+        }
+
+    assert keys_of(64) == keys_of(1001)
+    assert {aligned for _, aligned in keys_of(64)} == {False, True}
 
 
 def test_a_bundle_serves_keys_that_are_split_and_keys_that_are_not(tmp_path, nvrtc):
@@ -81,3 +122,15 @@ def test_a_bundle_serves_keys_that_are_split_and_keys_that_are_not(tmp_path, nvr
 def test_uneven_tiles_are_each_taken_once(place, heads):
     """The heads go in bands, of which the last is wider, and on AMD each die has its own."""
     check_training(*place.randn(3, 1, heads, 300, 16), is_causal=True)
+
+
+@on("sm_90a")
+def test_an_odd_number_of_uneven_tiles_in_pairs(place):
+    """Every other head goes backwards, so that two middle tiles make a pair."""
+    q = place.randn(1, 221, 192, 16)
+    call = partial(flash_attn, q, q, q, is_causal=True)
+    tile = {"block_m": 64, "block_n": 64, "threads": 128}
+    task = ranking.task_of(call)
+    assert 5 * task.fields()["processors"] < 221 * 3
+    with ranking.trial(_compiler.Trial(task, tile)):
+        check_attention(q, q, q, is_causal=True)
