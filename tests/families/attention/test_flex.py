@@ -221,6 +221,31 @@ def test_a_translation_means_what_the_function_does(name):
     torch.testing.assert_close(out, flex.plain_flex(q, q, q, SPELLINGS[name]))
 
 
+NUMBERS = {
+    "floor_divide": lambda x: x // 0.1,
+    "remainder": lambda x: x % -0.1,
+    "fmod": lambda x: torch.fmod(x, 0.1),
+    "log1p": lambda x: torch.log1p(x.abs() * 1e-9) * 1e9 + torch.log1p(x * 0.01),
+    "expm1": lambda x: torch.expm1(x * 1e-9) * 1e9 + torch.expm1(x * 0.01),
+}
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("name", NUMBERS)
+@on("cpu", "gpu")
+def test_quotients_near_an_integer_and_tiny_arguments(place, name):
+    """With one key, a row's largest score is the function's value."""
+    x = torch.arange(-16, 17, device=place.device) / 2
+    q = torch.zeros(1, 1, len(x), 16, device=place.device)
+
+    def score_mod(score, b, h, i, j):
+        return score + NUMBERS[name](x[i])
+
+    request = AuxRequest(max_scores=True)
+    _, found = tlt.flex_attention(q, q[:, :, :1], q[:, :, :1], score_mod, return_aux=request)
+    torch.testing.assert_close(found.max_scores[0, 0], NUMBERS[name](x))
+
+
 def test_gradients_at_a_power_of_zero_and_at_a_tie():
     def score_of(powers, floors):
         return lambda s, b, h, i, j: (

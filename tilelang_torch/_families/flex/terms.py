@@ -67,6 +67,32 @@ def _sharing_ties(choose: Term, a: str, b: str) -> str:
     return f"select({a} == {b}, {a} * 0.5 + {b} * 0.5, {choose(a, b)})"
 
 
+def _left_over(a: str, b: str, rounding: str) -> str:
+    """`a` less `b` times their rounded quotient, exactly for quotients up to 4096.
+
+    A quotient just below an integer may round up to it, as 1 / 0.1 does. This then has the wrong
+    sign. `b` goes in two halves of 12 bits, so that neither product rounds.
+    """
+    times, unit = f"{rounding}({a} / {b})", f"exp2(floor(log2(abs({b}))) - 11.0)"
+    high = f"(trunc({b} / {unit}) * {unit})"
+    return f"(({a} - {times} * {high}) - {times} * ({b} - {high}))"
+
+
+def _overshoots(a: str, b: str) -> str:
+    return f"cast({_left_over(a, b, 'floor')} * {b} < 0.0, float32)"
+
+
+def _fmod(a: str, b: str) -> str:
+    rest = _left_over(a, b, "trunc")
+    return f"({rest} + select({rest} * {a} < 0.0, select({a} * {b} < 0.0, -{b}, {b}), 0.0))"
+
+
+def _near_zero(a: str, terms: tuple[float, float, float], elsewhere: str) -> str:
+    """A series keeps the digits of a tiny number, which a sum with 1 would lose."""
+    series = "{a} * (1.0 + {a} * ({} + {a} * ({} + {a} * {})))".format(*terms, a=a)
+    return f"select(abs({a}) < 0.03125, {series}, {elsewhere})"
+
+
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 _NAMES = "abs exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos floor ceil round trunc pow"
 
@@ -76,18 +102,18 @@ OF_FLOATS: dict[str, Term] = {
     "div": _divide,
     "neg": lambda a: f"(-{a})",
     "reciprocal": lambda a: f"(1.0 / {a})",
-    "floor_divide": lambda a, b: f"floor({a} / {b})",
+    "floor_divide": lambda a, b: f"(floor({a} / {b}) - {_overshoots(a, b)})",
     "trunc_divide": lambda a, b: f"trunc({a} / {b})",
-    "remainder": lambda a, b: f"({a} - floor({a} / {b}) * {b})",
-    "fmod": lambda a, b: f"({a} - trunc({a} / {b}) * {b})",
+    "remainder": lambda a, b: f"({_left_over(a, b, 'floor')} + {_overshoots(a, b)} * {b})",
+    "fmod": _fmod,
     "clamp_min": _larger,
     "clamp_max": _smaller,
     "maximum": partial(_sharing_ties, _larger),
     "minimum": partial(_sharing_ties, _smaller),
     "relu": lambda a: f"select(({a} <= 0.0), 0.0, {a})",
     "sign": lambda a: f"(cast(0.0 < {a}, float32) - cast({a} < 0.0, float32))",
-    "log1p": lambda a: f"log(1.0 + {a})",
-    "expm1": lambda a: f"(exp({a}) - 1.0)",
+    "log1p": lambda a: _near_zero(a, (-1 / 2, 1 / 3, -1 / 4), f"log(1.0 + {a})"),
+    "expm1": lambda a: _near_zero(a, (1 / 2, 1 / 6, 1 / 24), f"exp({a}) - 1.0"),
     "log10": lambda a: f"(log2({a}) * {math.log10(2)})",
     "tan": lambda a: f"(sin({a}) / cos({a}))",
 }
