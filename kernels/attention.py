@@ -89,15 +89,14 @@ def is_fused(shift: Any, rules: Rules) -> Any:
 
 @T.macro
 def exponentiate(
-    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, margins: Any, rules: Rules
+    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, slack: Any, rules: Rules
 ) -> None:
     """Turns scores into weights. What was summed under the earlier shift needs `factor`.
 
-    A row's shift follows its largest score only when that passes it by `slack`, and then goes
-    `headroom` beyond it. So most steps change nothing. Under `fuses_shift`, a row whose shift is
-    too large to fuse has no such limit, and subtracts it on that same rare path.
+    A row's shift follows its largest score only when that passes it by `slack`, so most steps
+    change nothing. Under `fuses_shift`, a row whose shift is too large to fuse has no such limit,
+    and subtracts it on that same rare path.
     """
-    slack, headroom = margins
     tile_max = T.alloc_fragment((block_m,), T.float32)
     unfused = T.alloc_fragment((block_m,), T.float32)
     T.fill(factor, 1.0)
@@ -105,7 +104,7 @@ def exponentiate(
     T.reduce_max(scores, tile_max, dim=1)
     for i in T.Parallel(block_m):
         if tile_max[i] > limit[i]:
-            shift = T.max(tile_max[i] + headroom, row_max[i])
+            shift = T.max(tile_max[i], row_max[i])
             factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
             row_max[i] = shift
             fused[i] = in_base_two(shift, rules) if is_fused(shift, rules) else 0.0
@@ -162,7 +161,6 @@ def flash_attn(
     drop_below: T.int32,
     kept_gain: T.float32,
     slack: T.float32,
-    headroom: T.float32,
     appended: T.int32,
     captures: T.Function,
     window_start: T.Function,
@@ -217,7 +215,7 @@ def flash_attn(
             change_scores(scores, tile, rules)
             apply_masks(scores, tile, is_masked, rules)
 
-            exponentiate(scores, row_max, limit, fused, factor, (slack, headroom), rules)
+            exponentiate(scores, row_max, limit, fused, factor, slack, rules)
             for i in T.Parallel(block_m):
                 row_sum[i] *= factor[i]
             T.reduce_sum(scores, row_sum, dim=1, clear=False)

@@ -237,8 +237,8 @@ def flash_attn_backward(
         if not has_value_kernel:
             T.clear(dv_total)
         for head in T.serial(*owner.heads):
-            steps = steps_of(owner, head, block_m, query_route, order, rules)
-            for step in T.Pipelined(*steps, num_stages=stages):
+            first, end = steps_of(owner, head, block_m, query_route, order, rules)
+            for step in T.Pipelined(first, end, num_stages=stages):
                 tile, is_masked = tile_at(owner, head, step, block_m, query_route)
                 first_row = tile.first_query
                 load(q, sequence.queries, head, first_row, q_tile)
@@ -288,8 +288,8 @@ def flash_attn_backward(
             load(k, sequence.keys, owner.kv_head, owner.first_key, k_tile)
             T.clear(total)
             for head in T.serial(*owner.heads):
-                steps = steps_of(owner, head, value_rows, query_route, order, rules)
-                for step in T.Pipelined(*steps, num_stages=stages):
+                first, end = steps_of(owner, head, value_rows, query_route, order, rules)
+                for step in T.Pipelined(first, end, num_stages=stages):
                     tile, is_masked = tile_at(owner, head, step, value_rows, query_route)
                     load(q, sequence.queries, head, tile.first_query, q_tile)
                     T.copy(statistics[item, head, 0, kept_start + tile.first_query], row_tile)

@@ -180,7 +180,6 @@ def test_attention(run, request, queries, causal, dtype):
         diagonal=0,
         kept_gain=1,
         slack=20,
-        headroom=0,
         **sizes,
         **operands,
     )

@@ -49,7 +49,7 @@ def attention(target):
     )
     (kernel,) = _compiler.build(*program, target, binaries=False).kernels
     # There is no mask, seed or route, so any tensor can stand in their places.
-    tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1, 40, 0]
+    tensors, reals = [q, k, v, q, q, *tensors[3:], q], [scale, 0, 0, 1, 40]
     kernel.simulate(kernel.body, tensors, reals, PROCESSORS)
     accuracy.check(out, plain_attention, q, k, v)
     return kernel, tensors, reals

@@ -26,11 +26,9 @@ namespace tlt::jit {
 namespace {
 
 constexpr int kDropoutLevels = 65536;
-constexpr double kLargestWeight = 256;  // Before a row's shift must follow its largest score.
-/// In bfloat16, that score then gets this weight, so that scores of a wide spread move the shift as
-/// seldom as others. Its products with the smallest normal value still keep 7 bits.
-constexpr double kFirstWeight = 0x1p-16;
-constexpr double kLargestMargin = 1e20;
+/// Before a row's shift must follow its largest score. Rounding a weight that is no power of two
+/// shows in the gradients of a row that is almost one-hot, so this cannot be much larger.
+constexpr double kLargestWeight = 256;
 
 constexpr int64_t kManyQueries = 1024;
 /// Up to so many for the average query, a problem is brief.
@@ -244,12 +242,9 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
   call.order = route.order;
   call.key_bits = planner.bits(walk);
   planner.add_kinds(call, {walk});
-  const double unit = call.late_scale ? call.scale : 1;
-  const bool is_exact = operands.flex != nullptr && operands.flex->has_exact_maxima;
-  call.slack = is_exact ? 0 : std::min<double>(std::log(kLargestWeight) / unit, FLT_MAX);
-  // Under a scale so small that the margin is huge, a shift with it could overflow.
-  const bool has_range = operands.q.dtype == DType::BFloat16 && call.slack < kLargestMargin;
-  call.headroom = has_range && !is_exact ? -std::log(kFirstWeight) / unit : 0;
+  call.slack =
+      std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
+  if (operands.flex != nullptr && operands.flex->has_exact_maxima) call.slack = 0;
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
@@ -279,7 +274,7 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
   using kernels::attention_backward::kRows, kernels::attention_backward::kStatistics;
   const AttentionOperands& operands = tiled.operands;
   const Target& target = *tiled.device.target;
-  const Passes passes = passes_of(tiled.tiling, tiled.problem.dtype, target);
+  const Passes passes = passes_of(tiled.tiling, tiled.problem, target);
   const bool may_add = !gradients.deterministic && suits_sum_of_dq(operands, tiled.device);
   call.sums_dq = may_add && passes.fits_dq;
   call.has_value_kernel = passes.has_value_kernel;

@@ -200,7 +200,7 @@ class TunableAttention final : public Tunable {
                                                       const Configuration& tile,
                                                       const Target& target) const override {
     const bool on_gpu = target.platform != Platform::Cpu;
-    const Passes passes = passes_of(tile, problem.dtype, target);
+    const Passes passes = passes_of(tile, problem, target);
     return {{"batch", 1},
             {"heads", problem.batch},
             {"kv_heads", problem.batch},
@@ -236,18 +236,17 @@ const Tunable& gradients =
 
 }  // namespace
 
-Passes passes_of(const Configuration& tile, DType dtype, const Target& target) {
+Passes passes_of(const Configuration& tile, const Problem& problem, const Target& target) {
   constexpr int kMostSums = 128;  // Registers of each thread.
   const int columns = tile.block_k + tile.block_v;
-  if (!target.warpgroup_gemm || !is_half(dtype) || tile.block_n < 128 ||
+  if (!target.warpgroup_gemm || !is_half(problem.dtype) || tile.block_n < 128 ||
       tile.block_n * columns <= kMostSums * tile.threads)
     return {.value_rows = tile.block_m};
-  // That much leaves shared memory for dS, and in the other kernel for twice the queries.
-  const bool is_roomy = columns <= 320 && tile.block_k <= 192 && tile.block_m <= 64;
+  const bool is_roomy = columns <= 320 && tile.block_k <= 192 && tile.block_m <= 64;  // For dS.
+  const bool doubles = is_roomy && tile.block_v <= 128 && tile.stages <= 2 && !problem.elaborate;
   return {.has_value_kernel = true,
           .fits_dq = is_roomy,
-          .value_rows =
-              is_roomy && tile.block_v <= 128 && !getenv("X_VR") ? 2 * tile.block_m : tile.block_m};
+          .value_rows = (doubles && !getenv("X_VR") ? 2 : 1) * tile.block_m};
 }
 
 const Tunable& tunable_attention(bool backward) { return backward ? gradients : forward; }

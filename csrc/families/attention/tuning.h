@@ -22,7 +22,7 @@ struct Passes {
   int value_rows = 0;             ///< The queries that the kernel of dV can take in a step.
 };
 
-Passes passes_of(const Configuration& tile, DType dtype, const Target& target);
+Passes passes_of(const Configuration& tile, const Problem& problem, const Target& target);
 
 const Tunable& tunable_attention(bool backward);
 

@@ -40,13 +40,12 @@ def test_scores_far_below_zero_that_keep_rising(place):
     check_attention(q[:, :, :70], k, v)
 
 
-@each("power", [-120, 110])
-def test_values_at_either_end_of_bfloat16_under_scores_of_a_wide_spread(place, power):
-    """A row's shift starts above its largest score, and may end below it."""
-    q, k, v = place.randn(3, 1, 1, 600, 64, dtype=torch.bfloat16)
-    q, v = q[:, :, :70] * 8, v.sign() * (1 + v.abs())
-    out = flash_attn(q, k, v * 2.0**power).double() * 2.0**-power
-    accuracy.check(out.to(q.dtype), plain_attention, q, k, v)
+@on("cpu", "gpu")
+def test_gradients_of_rows_that_are_almost_one_hot(place):
+    """A shift that lagged 24 bits behind its row's largest score would fail one call in three."""
+    for _ in range(8):
+        q, k, v = place.randn(3, 1, 2, 400, 64, dtype=torch.bfloat16)
+        check_training(q * 32, k, v)
 
 
 def test_an_infinite_key_spoils_no_gradient_of_the_values(place):
