@@ -280,8 +280,7 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
   call.has_value_kernel = passes.has_value_kernel;
   // A packed tile's additions could not stop at its sequence's end.
   const bool may_add_parts = may_add && !operands.packed;
-  QuerySplits splits = query_splits(tiled, may_add_parts, splitting);
-  if (getenv("X_HS")) splits = {atoi(getenv("X_HS")), 1};
+  const QuerySplits splits = query_splits(tiled, may_add_parts, splitting);
   const Configuration tiling = configure(call, tiled, splits.heads * splits.steps);
   call.head_splits = splits.heads;
   call.step_splits = splits.steps;

@@ -20,7 +20,7 @@ int64_t bit_planes(const AttentionOperands& operands) {
 bool suits_bits(const AttentionOperands& operands, const Target& target) {
   constexpr double kMostBytes = 1 << 28;
   if (operands.lists() == nullptr || target.platform == Platform::Cpu ||
-      !operands.flex->functions->mask_suits_bits || getenv("X_NOBITS"))
+      !operands.flex->functions->mask_suits_bits)
     return false;
   const auto scores = static_cast<double>(operands.q.sizes[kLength]) *
                       static_cast<double>(operands.k.sizes[kLength]);

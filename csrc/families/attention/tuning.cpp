@@ -185,10 +185,7 @@ class TunableAttention final : public Tunable {
     const bool on_cpu = target.platform == Platform::Cpu;
     // A warpgroup's half of dQ must be whole panels of shared memory.
     const bool whole_panels = target.warpgroup_gemm && is_half(problem.dtype) && backward_;
-    const int64_t multiple = on_cpu            ? 1
-                             : getenv("X_PAD") ? atoi(getenv("X_PAD"))
-                             : whole_panels    ? 64
-                                               : 32;
+    const int64_t multiple = on_cpu ? 1 : whole_panels ? 64 : 32;
     const auto padded = [&](int64_t size) {
       return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
     };
@@ -246,7 +243,7 @@ Passes passes_of(const Configuration& tile, const Problem& problem, const Target
   const bool doubles = is_roomy && tile.block_v <= 128 && tile.stages <= 2 && !problem.elaborate;
   return {.has_value_kernel = true,
           .fits_dq = is_roomy,
-          .value_rows = (doubles && !getenv("X_VR") ? 2 : 1) * tile.block_m};
+          .value_rows = (doubles ? 2 : 1) * tile.block_m};
 }
 
 const Tunable& tunable_attention(bool backward) { return backward ? gradients : forward; }
