@@ -55,7 +55,7 @@ struct Rates {
   double store_bytes = 0;
   double cached_bytes = 0;    ///< What the last cache holds.
   double memory_bytes = 0;    ///< For the whole card.
-  double memory_share = 0;    ///< Of the processors, the fewest that can draw all of that.
+  double drawn_bytes = 1e9;   ///< The most of that which one processor can draw.
   double latency = 0;         ///< The cycles of one load from memory.
   double handoff = 0;         ///< The cycles that a step's barriers cost a warp.
   double instructions = 0;    ///< The lanes that issue a vector instruction.

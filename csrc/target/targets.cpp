@@ -243,7 +243,7 @@ Target sm_90a() {
                   .store_bytes = 12,
                   .cached_bytes = 40e6,
                   .memory_bytes = 1650,
-                  .memory_share = 0.7,
+                  .drawn_bytes = 26,
                   .latency = 1200,
                   .handoff = 120,
                   .instructions = 128,

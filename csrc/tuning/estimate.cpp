@@ -63,8 +63,8 @@ class Estimator {
     // The last tile's ends overlap nothing, not even the memory's time.
     const double busy =
         steps_in_turn(places) * step.cycles + (std::ceil(blocks() / places) - 1) * ends;
-    const double starved =
-        std::max(1.0, rates_.memory_share * processors / std::max(blocks(), 1.0));
+    const double drawn = rates_.drawn_bytes * std::clamp<double>(blocks(), 1, processors);
+    const double starved = std::max(1.0, rates_.memory_bytes / drawn);
     const double memory = starved * work_.tensor_bytes / memory_rate(work_.tensor_bytes);
     // A further kernel also waits for the last block of the one before.
     const double launches =

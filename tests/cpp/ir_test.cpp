@@ -79,6 +79,7 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"has_product", 0},
                              {"has_up_product", 0},
                              {"promotes", 0},
+                             {"stays_inside", 0},
                              {"is_split", 0},
                              {"block_m", 128},
                              {"block_n", 128},
