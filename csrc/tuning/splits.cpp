@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kMostWaves = 4;
 constexpr int kMostAddedWaves = 16;
+constexpr double kDrift = 0.02;  ///< Of a step, for each further lap.
+constexpr double kMostDrift = 0.5;
 constexpr double kTail = 0.7;        ///< Of what the longest block takes beyond the mean.
 constexpr double kBusyShare = 0.75;  ///< Of a step, for its busiest unit.
 constexpr double kLeastGain = 0.08;  ///< For one more part to be worth its memory.
@@ -25,8 +27,12 @@ double cycles_of(const Sums& sums, const Rates& rates, int processors, int split
   const double stored = sums.results * (splits > 1 ? 4 : bytes);
   const double ends = rates.latency + stored / rates.store_bytes;
   const int64_t turns = std::max<int64_t>(splits / sums.laps, 1);
-  const double lap = static_cast<double>(ceil_div(sums.steps, turns)) * step;
-  const double loop = static_cast<double>(ceil_div(sums.laps * turns, splits)) * lap;
+  const auto laps = static_cast<double>(ceil_div(sums.laps * turns, splits));
+  // Uneven blocks drift further apart in each lap, and so share less of what the cache holds.
+  const bool drifts = sums.adds_parts && sums.mean_share < 1;
+  const double drift = drifts ? std::min(kDrift * (laps - 1), kMostDrift) : 0;
+  const double lap = static_cast<double>(ceil_div(sums.steps, turns)) * step * (1 + drift);
+  const double loop = laps * lap;
   const double mean = sums.mean_share * static_cast<double>(sums.laps * turns) / splits * lap;
   const double waves = blocks / processors / sums.occupancy;
   // Uneven tiles go longest first, so the short ones fill most of the last wave's gaps.

@@ -71,6 +71,24 @@ def test_a_group_of_heads_that_its_blocks_share_unevenly(place, deterministic):
     check_training(q, k, v, is_causal=True, enable_gqa=True, deterministic=deterministic)
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "kv_heads", "length", "size", "is_faster"),
+    [
+        (2, 32, 8, 8192, 128, False),
+        (16, 32, 8, 1024, 128, False),
+        (4, 32, 8, 4096, 64, False),
+        (4, 28, 4, 3000, 128, True),
+        (2, 24, 2, 4096, 128, True),
+        (4, 71, 1, 2048, 64, True),
+    ],
+)
+def test_groups_are_split_where_an_h200_gains_by_it(
+    batch, heads, kv_heads, length, size, is_faster
+):
+    q, k = meta(batch, heads, length, size), meta(batch, kv_heads, length, size)
+    assert is_split("sm_90a", q, k, causal=True, backward=True) == is_faster
+
+
 def test_only_a_deterministic_backward_stores_a_part_for_each_block():
     def adds_parts(**options):
         q, k = meta(2, 24, 4096, 128), meta(2, 2, 4096, 128)
