@@ -1,7 +1,7 @@
 """The backward's blocks that own a tile of keys, and walk the queries of the heads that share it.
 
 Several blocks may divide one tile's walk: first by runs of heads, and then by taking a head's steps
-in turn. Where the order of additions is free, they add their sums to one float32 tensor. Otherwise
+in turn. Under `adds_parts` they add their sums to one float32 tensor, in no fixed order. Otherwise
 each has a part of its own.
 """
 

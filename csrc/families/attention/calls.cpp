@@ -275,11 +275,11 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
   const AttentionOperands& operands = tiled.operands;
   const Target& target = *tiled.device.target;
   const Passes passes = passes_of(tiled.tiling, tiled.problem, target);
-  const bool may_add = !gradients.deterministic && suits_sum_of_dq(operands, tiled.device);
-  call.sums_dq = may_add && passes.fits_dq;
+  call.sums_dq =
+      passes.fits_dq && !gradients.deterministic && suits_sum_of_dq(operands, tiled.device);
   call.has_value_kernel = passes.has_value_kernel;
   // A packed tile's additions could not stop at its sequence's end.
-  const bool may_add_parts = may_add && !operands.packed;
+  const bool may_add_parts = call.sums_dq && !operands.packed;
   const QuerySplits splits = query_splits(tiled, may_add_parts, splitting);
   const Configuration tiling = configure(call, tiled, splits.heads * splits.steps);
   call.head_splits = splits.heads;
