@@ -49,6 +49,10 @@ class KeyBlock:
     def turn(self) -> Any:
         return self.split // self.runs
 
+    def stop_at(self, step: Any) -> Any:
+        """The place on the tile's whole route."""
+        return step * self.turns + self.turn
+
 
 def sharers(head_splits: Any, step_splits: Any) -> tuple[Any, Any]:
     """A `KeyBlock`'s runs and turns."""
@@ -81,8 +85,7 @@ def steps_of(block: KeyBlock, head: Any, rows: Any, route: Any, order: Any, rule
 @T.macro
 def tile_at(block: KeyBlock, head: Any, step: Any, rows: Any, route: Any) -> Any:
     """A step's tile of scores, and whether the mask changes any of them."""
-    stop = step * block.turns + block.turn
-    number, is_masked = visit(route, block.item, head, block.number, stop)
+    number, is_masked = visit(route, block.item, head, block.number, block.stop_at(step))
     corner = number * rows, block.first_key
     return Tile(block.sequence, head, *corner, (block_n, rows), transposed=True), is_masked
 
