@@ -14,6 +14,7 @@
 #include "lowering/lower.h"
 #include "passes/placement/passes.h"
 #include "schedule/passes.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
@@ -109,6 +110,30 @@ class StoreStager {
   std::map<std::pair<DType, int64_t>, std::string> staging_;
 };
 
+/// The fragments that leave through `copy`'s staging buffer one after another, if no other does.
+/// Otherwise only its own.
+std::vector<std::string> leaving_in_turn(const Copy& copy, const Kernel& kernel) {
+  const auto is_staged = [&](const Copy* each) {
+    return each != nullptr && each->staging == copy.staging;
+  };
+  const auto count = std::ranges::count_if(find_all<Copy>(kernel.body), is_staged);
+  std::vector<std::string> found{copy.source.buffer};
+  const auto look_at = [&](const Block& block) {
+    std::vector<std::string> sources;
+    for (const Stmt& stmt : block) {
+      const auto* each = stmt.as<Copy>();
+      if (is_staged(each) && std::ranges::count(sources, each->source.buffer) == 0)
+        sources.push_back(each->source.buffer);
+    }
+    if (std::ssize(sources) == count) found = std::move(sources);
+  };
+  look_at(kernel.body);
+  walk(kernel.body, [&](const Stmt& stmt) {
+    for (const Block* inner : blocks_of(stmt)) look_at(*inner);
+  });
+  return found;
+}
+
 class StagedStore {
  public:
   StagedStore(const Copy& copy, Threads& threads)
@@ -118,8 +143,13 @@ class StagedStore {
         staging_(threads.kernel.buffer(copy.staging)),
         columns_(staging_.shape()[1]),
         slots_(staging_.shape()[0] / kRows / threads.warps),
-        panels_(fragment_.layout->size(Axis::Register) / (columns_ / 2)),
-        lane_(threads.lane.variable()) {}
+        panels_(panels_of(fragment_)),
+        lane_(threads.lane.variable()) {
+    for (const std::string& name : leaving_in_turn(copy, threads.kernel)) {
+      if (name == fragment_.name) panels_before_ = panels_in_all_;
+      panels_in_all_ += panels_of(threads.kernel.buffer(name));
+    }
+  }
 
   Block by_tma() {
     const Expr leads = equal(lane_, 0);
@@ -132,8 +162,9 @@ class StagedStore {
       };
       // Before a slot is reused, TMA must have read it. The newest store may stay pending, unless
       // this batch writes that store's slot.
-      const Expr needs_all = either(boolean(together == slots_),
-                                    both(boolean(panels_ % slots_ != 0), equal(batch, 0)));
+      const bool wraps = panels_before_ == 0 && panels_in_all_ % slots_ != 0;
+      const Expr needs_all =
+          either(boolean(together == slots_), both(boolean(wraps), equal(batch, 0)));
       Block block = when(both(leads, needs_all), {evaluate("tma_wait_read", {}, {0})});
       append(block, when(both(leads, negation(needs_all)), {evaluate("tma_wait_read", {}, {1})}));
       block.push_back(evaluate("sync_warp"));
@@ -214,11 +245,14 @@ class StagedStore {
     return evaluate(copy_.atomic ? "tma_add" : "tma_store", arguments);
   }
 
-  /// The offset of a panel's slot. Each copy's last panel takes the last slot, so the next copy
-  /// knows which one may still be in use.
+  [[nodiscard]] int64_t panels_of(const Buffer& fragment) const {
+    return fragment.layout->size(Axis::Register) / (columns_ / 2);
+  }
+  /// The offset of a panel's slot. The last panel of `leaving_in_turn` takes the last slot, so the
+  /// next copy knows which one may still be in use.
   [[nodiscard]] Expr slot(const Expr& panel) const {
     return (threads_.warp.variable() * slots_ +
-            (panel + (slots_ - panels_ % slots_) % slots_) % slots_) *
+            (panel + floor_mod(panels_before_ - panels_in_all_, slots_)) % slots_) *
            (kRows * columns_);
   }
   [[nodiscard]] Expr place(const Expr& panel, const Exprs& within) const {
@@ -275,6 +309,8 @@ class StagedStore {
   int64_t slots_;
   int64_t panels_;
   Expr lane_;
+  int64_t panels_before_ = 0;  ///< Among those that leave in turn.
+  int64_t panels_in_all_ = 0;
 };
 
 /// Sorts staging buffers by whether a server should start their stores, and whether it can.
