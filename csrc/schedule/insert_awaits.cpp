@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <deque>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -20,6 +21,13 @@ using Queue = std::deque<InFlight>;
 
 bool reads(const InFlight& flight, const std::string& buffer) {
   return flight.gemm.a.buffer == buffer || flight.gemm.b.buffer == buffer;
+}
+
+/// The groups that the gemms after the first `finished` are sure to make. Those that share their
+/// instructions are committed as one.
+int groups_after(const Queue& queue, size_t finished) {
+  return static_cast<int>(
+      std::ranges::count(queue | std::views::drop(finished), false, &InFlight::joins_last));
 }
 
 class AwaitPlacer {
@@ -58,7 +66,7 @@ class AwaitPlacer {
   void retire(Queue& queue, size_t count, Block& block) const {
     if (count == 0) return;
     while (count < queue.size() && queue[count].joins_last) ++count;
-    Await await{static_cast<int>(queue.size() - count)};
+    Await await{groups_after(queue, count)};
     Block releases;
     for (; count > 0; --count, queue.pop_front()) {
       for (const Region* operand : {&queue.front().gemm.a, &queue.front().gemm.c}) {
@@ -141,7 +149,7 @@ class AwaitPlacer {
         continue;
       }
       // Each iteration waits for the one before, and releases that one's slots.
-      inner->push_back({Await{static_cast<int>(queue.size())}});
+      inner->push_back({Await{groups_after(queue, 0)}});
       for (InFlight& flight : queue) {
         append(*inner, when(less(loop->start, loop->variable()), flight.releases));
         flight.releases = when(less(loop->start, loop->end), std::move(flight.releases));

@@ -140,13 +140,10 @@ Block lower_wgmma(const std::vector<const Gemm*>& gemms, Threads& threads) {
       const Expr left = shared_a ? shared_a->descriptor(m * (kRows * groups_m), k * depth)
                                  : address(a.name, (m * k_tiles + k) * 8);
       const Expr accumulate = gemm.clear ? less(0, k) : boolean(true);
-      Block step{evaluate(
+      return {evaluate(
           name,
           {address(gemm.c.buffer, m * (columns / 2)), left, b.descriptor(0, k * depth), accumulate},
           statics)};
-      // Awaits count gemms, so a pair is committed in two parts.
-      if (gemms.size() > 1) append(step, when(equal(k, 0), {evaluate("wgmma_commit")}));
-      return step;
     });
   }));
   block.push_back(evaluate("wgmma_commit"));
