@@ -8,7 +8,7 @@ from splits import MERGED, add_up, is_split, merged_tiles, pieces, splits
 import tilelang_torch.language as T
 
 dtype, bias_dtype, out_dtype = T.const("dtype, bias_dtype, out_dtype", "type")
-promotes, stays_inside = T.const("promotes, stays_inside", "bool")
+promotes, stays_inside, has_few_rows = T.const("promotes, stays_inside, has_few_rows", "bool")
 block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
 batch, m, n, k = T.dynamic("batch, m, n, k")
@@ -61,7 +61,8 @@ def gemm(
         total = T.alloc_fragment((block_m, block_n), T.float32)
         up_total = T.alloc_fragment((block_m, block_n), T.float32)
         step_total = T.alloc_fragment((block_m, block_n), T.float32)
-        row, column = start_of(tile_m, block_m, m), start_of(tile_n, block_n, n)
+        row = 0 if has_few_rows else start_of(tile_m, block_m, m)
+        column = start_of(tile_n, block_n, n)
         item, split = item_split // pieces, item_split % pieces
         steps = T.ceildiv(k, block_k)
         share = T.ceildiv(steps, pieces)

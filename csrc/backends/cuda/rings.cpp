@@ -15,10 +15,20 @@
 namespace tlt {
 namespace {
 
-/// TMA takes five times as long over the rows of a box that straddles its tensor's end as over
-/// others, and far less over a box that lies wholly outside. Boxes any smaller than this would
-/// overwork the thread that issues them.
+/// TMA takes five times as long over the missing rows of a box that straddles its tensor's end. A
+/// box that lies wholly outside costs less. Each one keeps the issuing thread busy, though.
 constexpr int64_t kBoxRows = 32;
+
+/// Whether a tile always starts at its tensor's first row, and may reach past the last.
+bool has_few_rows(const Buffer& tile, const Kernel& kernel) {
+  return std::ranges::all_of(find_all<Copy>(kernel.producer), [&](const Copy* copy) {
+    if (copy->target.buffer != tile.name) return true;
+    const int rows = copy->source.dimensions()[0];
+    const Range& range = copy->source.ranges[rows];
+    const Expr& size = kernel.buffer(copy->source.buffer).sizes[rows];
+    return range.start.is(0) && !at_most(range.extent, size).is(1);
+  });
+}
 
 // A counter's low bits are the slot, and the next is the parity. A depth that is no power of two
 // makes it jump the unused values, which costs less than a division.
@@ -78,11 +88,6 @@ Rings::Rings(Threads& threads) : threads_(threads) {
   walk(kernel.body, [&](const Stmt& stmt) {
     if (stmt.as<Gemm>() == nullptr) plainly_read.merge(own_effects(stmt).reads);
   });
-  for (const For* loop : find_all<For>(kernel.body)) {
-    const std::vector<const Gemm*> gemms = find_all<Gemm>(loop->body);
-    const auto shares_a = [&](const Gemm* gemm) { return gemm->a == gemms[0]->a; };
-    if (!gemms.empty() && std::ranges::all_of(gemms, shares_a)) cut_.insert(gemms[0]->a.buffer);
-  }
   Usage usage;
   usage.add(kernel.body);
 
@@ -160,7 +165,8 @@ Block Rings::fill(const Copy& copy) {
   const int64_t rows = tile.shape()[1 - panel.dimension];
   const int blocks = tile.multicast ? ring.sharers : 1;
   const int64_t own_rows = copy.target.shape()[1 - panel.dimension] / blocks;
-  const bool is_cut = cut_.contains(tile.name) && panel.dimension == 1 && own_rows % kBoxRows == 0;
+  const bool is_cut =
+      has_few_rows(tile, threads_.kernel) && panel.dimension == 1 && own_rows % kBoxRows == 0;
   const int64_t box_rows = is_cut ? kBoxRows : own_rows;
   const Expr& piece = copy.target.ranges[1 - panel.dimension].start;
   const TensorView view(threads_.kernel, copy.source, tile, box_rows);

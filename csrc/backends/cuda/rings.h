@@ -66,8 +66,6 @@ class Rings {
   std::deque<Ring> rings_;
   std::map<std::string, const Ring*> ring_of_;  ///< By tile.
   int64_t barrier_count_ = 0;
-  /// The left operands of plain products. Their rows are often few, so they come in small boxes.
-  Names cut_;
   std::string barriers_;
 };
 

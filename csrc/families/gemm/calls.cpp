@@ -106,7 +106,8 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
                            .up = operands[kUp],
                            .up_product = operands[kUpProduct],
                            .promotes = promotes};
-  call.stays_inside = device.target->tensor_copies && describe().is_plain();
+  const Problem problem = describe();
+  call.stays_inside = device.target->tensor_copies && problem.is_plain();
   const auto add = [&](GemmOperands::Name name, Operand& operand, int64_t& form) {
     operand = operands[name];
     form = form_of(matrices[name], transposed);
@@ -125,9 +126,10 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
     call.configure(configuration);
     call.splits = configuration.splits;
     call.is_split = configuration.splits > 1;
+    call.has_few_rows = call.stays_inside && problem.rounded().m < configuration.block_m;
     call.launch(destination);
   };
-  launch_configured(describe(), executor, std::cref(launch));
+  launch_configured(problem, executor, std::cref(launch));
 }
 
 }  // namespace
