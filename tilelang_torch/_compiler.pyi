@@ -82,9 +82,12 @@ class LoopPrice:
     idle: dict[str, float]  # The matrix pipe's other cycles, by cause.
 
 class ComputeUnit:
+    lanes: int
+    turn: int  # The cycles in which a wave issues one instruction.
+    matrix_overlaps: bool
     shared_bytes_per_cycle: float
     def __init__(self, target: str) -> None: ...
-    def mfma_cycles(self, rows: int, has_float32_operands: bool) -> int: ...
+    def matrix_cycles(self, rows: int, operand_bits: int) -> int: ...
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int: ...
     def price(
         self,

@@ -1,6 +1,7 @@
 #include "analysis/compute_unit.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <vector>
 
@@ -16,7 +17,6 @@ using Cycle = int64_t;
 
 constexpr int kSimds = 4;
 constexpr int kMostWaves = 8 * kSimds;
-constexpr Cycle kTurn = 4;
 constexpr Cycle kNever = std::numeric_limits<Cycle>::max();
 constexpr int kMostSharedInFlight = 15;  // Of one wave: lgkmcnt has four bits.
 constexpr int kStepsToSettle = 2;
@@ -49,7 +49,11 @@ Cycle reserve(Cycle& free_at, Cycle arrival, Cycle cycles) {
 class ComputeUnit {
  public:
   ComputeUnit(std::span<const Instruction> loop, int waves, int blocks, const UnitTimings& timings)
-      : loop_(loop), timings_(timings), block_waves_(waves), waves_(size_t{1} * waves * blocks) {
+      : loop_(loop),
+        timings_(timings),
+        turn_(timings.turn),
+        block_waves_(waves),
+        waves_(size_t{1} * waves * blocks) {
     for (int i = 0; i < std::ssize(waves_); ++i) {
       waves_[i].number = i;
       by_rank_.push_back(&waves_[i]);
@@ -125,7 +129,7 @@ class ComputeUnit {
       }
       earliest = std::min(earliest, wave->wakes);
     }
-    next_ = std::max(now_ + kTurn, (earliest + kTurn - 1) / kTurn * kTurn);
+    next_ = std::max(now_ + turn_, (earliest + turn_ - 1) / turn_ * turn_);
     if (ranks_changed_) {
       std::ranges::sort(by_rank_, {},
                         [](const Wave* wave) { return std::pair(-wave->priority, wave->number); });
@@ -136,14 +140,14 @@ class ComputeUnit {
   /// Puts the wave to sleep if `cycle` is yet to come.
   bool must_wait(Wave& wave, Stall cause, Cycle cycle) const {
     wave.busy_with = cause;
-    wave.wakes = std::max(cycle, now_ + kTurn);
+    wave.wakes = std::max(cycle, now_ + turn_);
     return cycle > now_;
   }
 
   /// Takes a port for this turn, unless it is in use or `also` is yet to come.
   bool take_port(Wave& wave, Stall cause, Cycle& port, Cycle also = 0) const {
     if (must_wait(wave, cause, std::max(port, also))) return false;
-    port = now_ + kTurn;
+    port = now_ + turn_;
     return true;
   }
 
@@ -154,6 +158,7 @@ class ComputeUnit {
       case Kind::Matrix:
         if (!take_port(wave, Stall::Vector, simd.vector_port, simd.matrix_pipe)) return false;
         simd.matrix_pipe = now_ + instruction.size;
+        if (!timings_.matrix_overlaps) simd.vector_port = simd.matrix_pipe;
         return true;
       case Kind::Vector:
         return take_port(wave, Stall::Vector, simd.vector_port);
@@ -204,11 +209,11 @@ class ComputeUnit {
                                     wave.shared.down_to(kMostSharedInFlight - 1));
     if (!take_port(wave, Stall::SharedIssue, simd.shared_port, has_room)) return false;
 
-    const Cycle in_banks = Cycle{timings_.bank_cycles} * access.size;
+    const auto in_banks = static_cast<Cycle>(std::ceil(timings_.bank_cycles * access.size));
     const Cycle on_bus = 2 * in_banks;
     const Cycle sent =
-        reserve(bus.outward, now_, kTurn + (access.kind == Kind::SharedRead ? 0 : on_bus));
-    Cycle done = reserve(banks_, sent - kTurn, in_banks);
+        reserve(bus.outward, now_, turn_ + (access.kind == Kind::SharedRead ? 0 : on_bus));
+    Cycle done = reserve(banks_, sent - turn_, in_banks);
     if (access.kind == Kind::SharedWrite) {
       wave.wakes = sent;  // Its registers are being read until then.
     } else {
@@ -219,13 +224,14 @@ class ComputeUnit {
     return true;
   }
 
-  /// The unit's one address path takes 16 lanes a cycle of a narrow load, and otherwise four.
+  /// The unit's one address path takes a turn for a narrow load, and otherwise four.
   bool try_memory_access(Wave& wave, Simd& simd, const Instruction& access) {
     const Cycle has_room = address_path_ - timings_.address_backlog;
     if (!take_port(wave, Stall::MemoryIssue, simd.memory_port, has_room)) return false;
     const bool is_load = access.kind == Kind::Load;
-    const Cycle sent = reserve(address_path_, now_, is_load && access.size == 1 ? 4 : 16);
-    wave.memory.add(sent + (is_load ? timings_.load_latency : timings_.store_latency));
+    const Cycle sent = reserve(address_path_, now_, (is_load && access.size == 1 ? 1 : 4) * turn_);
+    if (is_load || timings_.counts_stores)
+      wave.memory.add(sent + (is_load ? timings_.load_latency : timings_.store_latency));
     return true;
   }
 
@@ -235,7 +241,7 @@ class ComputeUnit {
     if (++arrived_[block] < block_waves_) return;
     arrived_[block] = 0;
     for (int i = 0; i < block_waves_; ++i)
-      waves_[block * block_waves_ + i].wakes = now_ + std::max<Cycle>(timings_.barrier, kTurn);
+      waves_[block * block_waves_ + i].wakes = now_ + std::max<Cycle>(timings_.barrier, turn_);
   }
 
   /// For the cycles until the next turn. Vector work is blamed first, since it has the MFMAs' port,
@@ -255,6 +261,7 @@ class ComputeUnit {
 
   std::span<const Instruction> loop_;
   UnitTimings timings_;
+  Cycle turn_;
   int block_waves_;
   std::vector<Wave> waves_;
   std::vector<Wave*> by_rank_;  ///< Who gets a port first: by priority, and then by age.
@@ -273,15 +280,14 @@ class ComputeUnit {
 }  // namespace
 
 UnitTimings unit_timings(const Target& target) {
-  return {.bank_cycles = static_cast<int>(4 * target.lanes / target.rates.shared_bytes)};
-}
-
-int mfma_cycles(const Target& target, int rows, bool has_float32_operands) {
-  // Only the target's preferred depth reaches the peak rate. A shallower MFMA takes as long.
-  const MatrixInstruction& preferred = target.matrix_instructions.front();
-  const auto depth = has_float32_operands ? target.lanes : preferred.m() * preferred.k();
-  const double rate = has_float32_operands ? target.rates.float32_products : target.rates.products;
-  return static_cast<int>(static_cast<double>(rows * depth * kSimds) / rate);
+  const auto for_a_wave = [&](double lanes_a_cycle) {
+    return static_cast<int>(kSimds * target.lanes / lanes_a_cycle);
+  };
+  return {.turn = for_a_wave(target.rates.instructions),
+          .matrix_overlaps = target.matrix_overlaps,
+          .counts_stores = target.counts_stores,
+          .transcendental = for_a_wave(target.rates.exponentials),
+          .bank_cycles = 4 * target.lanes / target.rates.shared_bytes};
 }
 
 int resident_blocks(const Target& target, int threads, int registers, int64_t shared_bytes) {
@@ -289,8 +295,9 @@ int resident_blocks(const Target& target, int threads, int registers, int64_t sh
   const int64_t for_a_wave = round_up(std::max(registers, 1), kGranule) * target.lanes;
   const int64_t waves =
       std::min<int64_t>(target.registers / kSimds / for_a_wave * kSimds, kMostWaves);
-  return static_cast<int>(std::min(waves / ceil_div(std::max(threads, 1), target.lanes),
-                                   target.shared_bytes / std::max<int64_t>(shared_bytes, 1)));
+  return static_cast<int>(
+      std::min(waves / ceil_div(std::max(threads, 1), target.lanes),
+               target.processor_shared_bytes / std::max<int64_t>(shared_bytes, 1)));
 }
 
 LoopPrice price_loop(std::span<const Instruction> loop, int waves, const UnitTimings& timings,

@@ -1,4 +1,5 @@
-// A cycle model of one CDNA compute unit whose waves all run the same loop.
+// A cycle model of one CDNA compute unit, or RDNA workgroup processor, whose waves all run the same
+// loop.
 //
 // Each of its four SIMDs has a turn every fourth cycle. In a turn a wave issues one instruction at
 // most, and so does each port: vector, scalar, LDS and memory. A 16-cycle MFMA thus leaves a lone
@@ -7,6 +8,8 @@
 //     cycle   0     4     8     12    16    20    24    28    32    36
 //     wave    mfma  read  add   add   mfma  add   add   add   wait  mfma
 //     pipe    ======================  ======================  idle  ====
+//
+// On RDNA every cycle is a turn, and a WMMA holds the vector port for as long as it runs.
 //
 // An instruction waits for its port and for a Wait, never for a register. The model knows no
 // addresses, and so no bank conflict or cache miss; nor instruction fetch, nor the power limit.
@@ -47,10 +50,14 @@ struct Instruction {
   int shared_left = 15;  ///< Those to LDS (lgkmcnt).
 };
 
-/// In cycles, for gfx942. The first three rest on published figures, and the others are guesses.
+/// In cycles, for gfx942. Up to `shared_latency` they rest on published figures. The others are
+/// guesses.
 struct UnitTimings {
+  int turn = 4;
+  bool matrix_overlaps = true;  ///< These two are the target's.
+  bool counts_stores = true;
   int transcendental = 16;
-  int bank_cycles = 2;  ///< For a dword of each lane. The bus of two SIMDs takes twice as long.
+  double bank_cycles = 2;  ///< For a dword of each lane. The bus of two SIMDs takes twice as long.
   int shared_latency = 40;
   int shared_queue = 8;  ///< The LDS instructions that two SIMDs can have under way.
   int load_latency = 600;
@@ -61,9 +68,6 @@ struct UnitTimings {
 };
 
 UnitTimings unit_timings(const Target& target);
-
-/// How long an MFMA with a result of `rows` x `rows` holds the matrix pipe.
-int mfma_cycles(const Target& target, int rows, bool has_float32_operands = false);
 
 /// The blocks that a unit has room for, if each thread takes `registers`.
 int resident_blocks(const Target& target, int threads, int registers, int64_t shared_bytes);

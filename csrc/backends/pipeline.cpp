@@ -31,6 +31,7 @@ void Pipeline::lower(const std::string& name, Pass pass) {
 
 void settle_forms(Pipeline& pipeline) {
   pipeline.optimize("split_rescales", split_rescales);
+  pipeline.run("widen_operands", widen_operands);
   pipeline.run("regularize", regularize);
   pipeline.optimize("relax_maxima", relax_maxima);
 }

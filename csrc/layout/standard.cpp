@@ -74,6 +74,30 @@ Layout panel_layout(const std::vector<int64_t>& shape, int contiguous, int64_t p
       {.unit = 16 / element_bytes, .period = 128 / element_bytes, .phases = panel_bytes / 16});
 }
 
+std::vector<Layout> planar_layouts(const std::vector<int64_t>& shape, int along,
+                                   int element_bytes) {
+  const int64_t run = 16 / element_bytes;
+  const int64_t rows = shape[1 - along];
+  if (shape[along] % run != 0 || rows % 16 != 0) return {};
+  std::vector<Layout> layouts;
+  for (const int64_t eight_rows : {8, 9, 10}) {  // In runs, as is the gap after each plane.
+    for (const int64_t gap : {0, 1, 2, 4}) {
+      std::array<int64_t, 4> strides{1, 2, 4, eight_rows};
+      do {
+        std::vector<Digits> dimensions(2);
+        dimensions[along] = {
+            {Axis::Offset, run, 1},
+            {Axis::Offset, shape[along] / run, (rows / 8 * eight_rows + gap) * run}};
+        for (const int64_t stride : strides)
+          dimensions[1 - along].push_back({Axis::Offset, 2, stride * run});
+        dimensions[1 - along].push_back({Axis::Offset, rows / 16, 2 * eight_rows * run});
+        layouts.emplace_back(std::move(dimensions));
+      } while (std::ranges::next_permutation(strides).found);
+    }
+  }
+  return layouts;
+}
+
 int64_t widest_panel(int64_t bytes) { return bytes % 32 == 0 ? std::gcd<int64_t>(bytes, 128) : 0; }
 
 bool lies_in_panels(const Layout& layout, const std::vector<int64_t>& shape, int element_bytes) {

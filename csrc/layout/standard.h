@@ -22,6 +22,11 @@ Layout coalesced_layout(const std::vector<int64_t>& shape, int64_t lanes, int64_
 Layout panel_layout(const std::vector<int64_t>& shape, int contiguous, int64_t panel_bytes,
                     int element_bytes);
 
+/// Two-dimensional shared tiles in which every row's first 16 bytes `along` a dimension come first,
+/// then their second 16 bytes, and so on. They differ in their padding, and in the order of each 16
+/// rows. Some of them usually have no bank conflict, without a swizzle.
+std::vector<Layout> planar_layouts(const std::vector<int64_t>& shape, int along, int element_bytes);
+
 /// The widest panel that divides a row of `bytes`, or 0.
 int64_t widest_panel(int64_t bytes);
 

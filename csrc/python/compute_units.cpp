@@ -61,14 +61,23 @@ void bind_compute_units(py::module_& module) {
       .def_property_readonly("idle", idle_of);
   py::class_<Unit>(module, "ComputeUnit")
       .def(py::init(&unit_of), "target"_a)
+      .def_property_readonly("lanes", [](const Unit& self) { return self.target.lanes; })
+      .def_property_readonly("turn",
+                             [](const Unit& self) { return unit_timings(self.target).turn; })
+      .def_property_readonly("matrix_overlaps",
+                             [](const Unit& self) { return self.target.matrix_overlaps; })
       .def_property_readonly("shared_bytes_per_cycle",
                              [](const Unit& self) { return self.target.rates.shared_bytes; })
       .def(
-          "mfma_cycles",
-          [](const Unit& self, int rows, bool has_float32_operands) {
-            return mfma_cycles(self.target, rows, has_float32_operands);
+          "matrix_cycles",
+          [](const Unit& self, int rows, int operand_bits) {
+            const DType operands = operand_bits == 32 ? DType::Float32
+                                   : operand_bits == 16
+                                       ? DType::Float16
+                                       : self.target.float8().value_or(DType::Int8);
+            return self.target.instruction_for(operands, rows)->cycles;
           },
-          "rows"_a, "has_float32_operands"_a)
+          "rows"_a, "operand_bits"_a)
       .def(
           "resident_blocks",
           [](const Unit& self, int threads, int registers, int64_t shared_bytes) {

@@ -20,10 +20,11 @@ struct Position {
 using Fragment = Position (*)(int lane, int slot);
 
 /// For each lane and then each slot, the element's index in a matrix stored column by column.
-std::vector<uint16_t> tabulate(Fragment fragment, int lanes, int rows, int columns) {
+std::vector<uint16_t> tabulate(Fragment fragment, int lanes, int rows, int columns,
+                               int copies = 1) {
   std::vector<uint16_t> indices;
   for (int lane = 0; lane < lanes; ++lane) {
-    for (int slot = 0; slot < rows * columns / lanes; ++slot) {
+    for (int slot = 0; slot < copies * rows * columns / lanes; ++slot) {
       const Position position = fragment(lane, slot);
       indices.push_back(position.row + position.column * rows);
     }
@@ -33,16 +34,19 @@ std::vector<uint16_t> tabulate(Fragment fragment, int lanes, int rows, int colum
 
 /// a is m x k, b is k x n and c is m x n.
 struct Instruction {
-  Instruction(int lane_count, std::array<int, 3> shape, Fragment of_a, Fragment of_b, Fragment of_c)
+  Instruction(int lane_count, std::array<int, 3> shape, Fragment of_a, Fragment of_b, Fragment of_c,
+              int operand_copies = 1)
       : lanes(lane_count),
         m(shape[0]),
         n(shape[1]),
         k(shape[2]),
-        a(tabulate(of_a, lanes, m, k)),
-        b(tabulate(of_b, lanes, k, n)),
+        copies(operand_copies),
+        a(tabulate(of_a, lanes, m, k, copies)),
+        b(tabulate(of_b, lanes, k, n, copies)),
         c(tabulate(of_c, lanes, m, n)) {}
 
   int lanes, m, n, k;
+  int copies;  ///< Of a and of b. With two, each half of the warp brings one.
   std::vector<uint16_t> a, b, c;
 };
 
@@ -57,6 +61,30 @@ Instruction mfma() {
           [](int lane, int slot) {
             return Position{slot / 4 * 8 + lane / Size * 4 + slot % 4, lane % Size};
           }};
+}
+
+/// As the same calculator lists them for RDNA 3.
+Instruction wmma_of_rdna3() {
+  return {32,
+          {16, 16, 16},
+          [](int lane, int slot) { return Position{lane % 16, slot}; },
+          [](int lane, int slot) { return Position{slot, lane % 16}; },
+          [](int lane, int slot) { return Position{slot * 2 + lane / 16, lane % 16}; },
+          2};
+}
+
+/// And for RDNA 4, where the halves of a wave take turns at `Run` values of k.
+template <int Run>
+Instruction wmma_of_rdna4() {
+  return {32,
+          {16, 16, 16},
+          [](int lane, int slot) {
+            return Position{lane % 16, (slot / Run * 2 + lane / 16) * Run + slot % Run};
+          },
+          [](int lane, int slot) {
+            return Position{(slot / Run * 2 + lane / 16) * Run + slot % Run, lane % 16};
+          },
+          [](int lane, int slot) { return Position{lane / 16 * 8 + slot, lane % 16}; }};
 }
 
 /// As the PTX manual draws them. One register holds `Run` consecutive values of k.
@@ -77,9 +105,10 @@ Instruction mma() {
 }
 
 const Instruction& instruction_of(MatrixShape shape) {
-  static const std::array in_order_of_shape = {mfma<16, 16>(), mfma<32, 8>(),  mfma<16, 4>(),
-                                               mfma<16, 32>(), mfma<32, 16>(), mma<2>(),
-                                               mma<1>(),       mma<4>()};
+  static const std::array in_order_of_shape = {
+      mfma<16, 16>(),  mfma<32, 8>(),      mfma<16, 4>(),     mfma<16, 32>(),
+      mfma<32, 16>(),  mma<2>(),           mma<1>(),          mma<4>(),
+      wmma_of_rdna3(), wmma_of_rdna4<4>(), wmma_of_rdna4<8>()};
   return in_order_of_shape.at(static_cast<size_t>(shape));
 }
 
@@ -99,19 +128,26 @@ void copy_registers(void* to, const void* from, size_t bytes) {
 }
 
 void gather_input(std::span<const Thread> lanes, const void* MatrixOperands::* operand,
-                  const std::vector<uint16_t>& indices, Input& matrix) {
+                  const std::vector<uint16_t>& indices, int copies, Input& matrix) {
   const auto& first = lanes.front().brought<MatrixOperands>();
   const size_t bytes = indices.size() / lanes.size() * bytes_of(first.element);
-  alignas(4) std::array<std::byte, 512> registers;
+  alignas(4) std::array<std::byte, 1024> registers;
   for (const Thread& lane : lanes) {
     copy_registers(&registers[lane.lane * bytes], lane.brought<MatrixOperands>().*operand, bytes);
   }
-  Input values;
-  widen(first.element, registers.data(), values.data(), static_cast<int>(indices.size()));
-  if (first.shape == MatrixShape::MmaM16N8K8) {
-    for (size_t i = 0; i < indices.size(); ++i) values[i] = to_tf32(values[i]);
+  const size_t count = indices.size() / copies;
+  const size_t half = lanes.size() / 2;
+  for (size_t lane = 0; copies > 1 && lane < half; ++lane) {
+    require(std::memcmp(&registers[lane * bytes], &registers[(lane + half) * bytes], bytes) == 0,
+            "lanes ", lane, " and ", lane + half, " bring different values of operand ",
+            operand == &MatrixOperands::a ? "a" : "b", ". WMMA needs the same in both.");
   }
-  for (size_t i = 0; i < indices.size(); ++i) matrix[indices[i]] = values[i];
+  Input values;
+  widen(first.element, registers.data(), values.data(), static_cast<int>(count));
+  if (first.shape == MatrixShape::MmaM16N8K8) {
+    for (size_t i = 0; i < count; ++i) values[i] = to_tf32(values[i]);
+  }
+  for (size_t i = 0; i < count; ++i) matrix[indices[i]] = values[i];
 }
 
 }  // namespace
@@ -122,8 +158,8 @@ void multiply_fragments(std::span<const Thread> lanes) {
           " lanes, and this warp has ", lanes.size());
   Input a;
   Input b;
-  gather_input(lanes, &MatrixOperands::a, instruction.a, a);
-  gather_input(lanes, &MatrixOperands::b, instruction.b, b);
+  gather_input(lanes, &MatrixOperands::a, instruction.a, instruction.copies, a);
+  gather_input(lanes, &MatrixOperands::b, instruction.b, instruction.copies, b);
   std::array<float, 1024> product;
   std::fill_n(product.begin(), instruction.c.size(), 0.F);
   multiply_add(product.data(), a.data(), {b.data(), 1, instruction.k}, instruction.m, instruction.n,

@@ -1,5 +1,6 @@
-// The matrix instructions that work on one warp's registers: MFMA and mma.sync. Their fragments
-// come from the vendors' manuals and share nothing with the compiler's layouts, which they test.
+// The matrix instructions that work on one warp's registers: MFMA, WMMA and mma.sync. Their
+// fragments come from the vendors' manuals and share nothing with the compiler's layouts, which
+// they test.
 #pragma once
 
 #include <span>

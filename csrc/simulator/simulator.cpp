@@ -75,7 +75,9 @@ std::string host_source(const KernelPlan& kernel, const Target& target) {
   const int64_t body_line = 1 + std::ranges::count(source.types + source.instructions, '\n');
   std::vector<size_t> indices(kernel.parameters.size());
   std::iota(indices.begin(), indices.end(), 0);
-  return cat(source.types, embedded_prelude("simulator/prelude/services.h"),
+  // From the name, as the vendor's compiler decides it, and not from what our own believes.
+  const char* const generation = target.name.starts_with("gfx11") ? "#define RDNA3\n" : "";
+  return cat(generation, source.types, embedded_prelude("simulator/prelude/services.h"),
              embedded_prelude("simulator/prelude/common.h"),
              embedded_prelude(is_cuda ? "simulator/prelude/cuda.h" : "simulator/prelude/hip.h"),
              "#undef SIMULATOR\n#line ", body_line, " \"", file_name(kernel, target), "\"\n",

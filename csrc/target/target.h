@@ -32,6 +32,10 @@ struct MatrixInstruction {
   /// Any order of k is legal if both operands share it. This many instructions interleave their
   /// k, so that one wide load from shared memory feeds them all.
   int packing = 1;
+  /// The hardware wants all of k in both halves of the warp. Fragments still lie as `a` and `b`
+  /// say, in half the registers, and the halves trade values just before the instruction.
+  bool doubles_operands = false;
+  int cycles = 0;  ///< For which it holds a SIMD's matrix pipe, on AMD.
 
   [[nodiscard]] DType result() const { return accumulator_for(inputs.front()); }
   [[nodiscard]] int64_t m() const { return c.extent(0); }
@@ -76,18 +80,25 @@ struct Target {
   std::string name;  ///< Such as "gfx942", "sm_90a" or "avx2".
   Platform platform = Platform::Cpu;
   std::string card;    ///< The flagship card, which stands in when no device is present.
-  int processors = 1;  ///< That card's SMs or compute units.
+  int processors = 1;  ///< That card's SMs, compute units or workgroup processors.
   Rates rates;
 
   // GPUs
   int lanes = 1;  ///< Of a warp or wave.
   int dies = 1;   ///< Each has an L2 cache of its own, and they take a launch's blocks in turn.
   int max_threads = 1024;
-  int64_t shared_bytes = 0;     ///< The most that one block can have.
-  int registers = 0;            ///< Of one processor, 4 bytes each.
-  int banks = 32;               ///< Of shared memory, 4 bytes each.
-  LaneGroups wide_read_groups;  ///< For 16-byte reads, where they are not consecutive lanes.
+  int64_t shared_bytes = 0;            ///< The most that one block can have.
+  int64_t processor_shared_bytes = 0;  ///< What the blocks of one processor divide.
+  int registers = 0;                   ///< Of one processor, 4 bytes each.
+  int thread_registers = 0;            ///< The most that one thread can have.
+  int agprs = 0;                       ///< Those of them that only matrix instructions can work on.
+  int banks = 32;                      ///< Of shared memory, 4 bytes each.
+  LaneGroups wide_read_groups;         ///< For 16-byte reads, where they are not consecutive lanes.
   std::vector<MatrixInstruction> matrix_instructions;  ///< The preferred one first.
+  std::string
+      instruction_set;  ///< On AMD, the name of the prelude that wraps its own instructions.
+  bool matrix_overlaps = true;  ///< Vector instructions can run while a matrix instruction does.
+  bool counts_stores = true;    ///< A wait for a load is also one for the stores before it.
   bool warpgroup_gemm = false;  ///< Four warps multiply straight from shared memory (wgmma).
   bool tensor_copies = false;   ///< An engine copies whole tiles (TMA).
   bool async_copies = false;    ///< A thread copies to shared memory without waiting (cp.async).
@@ -106,6 +117,10 @@ struct Target {
   [[nodiscard]] int64_t shared_bytes_for(int blocks) const;
   [[nodiscard]] int registers_for(int threads, int blocks) const;
 
+  /// The first instruction for operands of a type, with so many rows if there is one.
+  [[nodiscard]] const MatrixInstruction* instruction_for(DType operands, int64_t rows = 0) const;
+  /// The type that a gemm's operands are given. Without instructions for it, float8 is widened.
+  [[nodiscard]] DType multiplied_as(DType operands) const;
   /// The 8-bit float that its matrix instructions take, if any.
   [[nodiscard]] std::optional<DType> float8() const;
 

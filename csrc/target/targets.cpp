@@ -4,89 +4,13 @@
 #include <numeric>
 
 #include "support/error.h"
+#include "target/matrix_instructions.h"
 #include "target/target.h"
 
 namespace tlt {
 namespace {
 
-Digit reg(int64_t extent, int64_t stride) { return {Axis::Register, extent, stride}; }
-Digit lane(int64_t extent, int64_t stride) { return {Axis::Lane, extent, stride}; }
-std::vector<DType> halves() { return {DType::Float16, DType::BFloat16}; }
-
-/// AMD's CDNA ISA manuals, "Matrix Arithmetic Instructions". We always compute the transpose, so
-/// that each lane holds consecutive columns of c. A result is then an `a` operand as it stands.
-MatrixInstruction mfma(int size, int k, std::vector<DType> inputs) {
-  const int groups = 64 / size;
-  const std::string suffix = is_float8(inputs[0]) ? "_f8" : inputs[0] == DType::Int8 ? "_i8" : "";
-  const Digits along_k{reg(k / groups, 1), lane(groups, size)};
-  const Layout operand({{lane(size, 1)}, along_k});
-  MatrixInstruction row{.name = cat("mfma_", size, "x", size, "x", k, suffix),
-                        .inputs = std::move(inputs),
-                        .a = operand,
-                        .b = operand,
-                        .c = Layout({{lane(16, 1)}, {reg(4, 1), lane(4, 16)}}),
-                        .swapped = true};
-  row.packing = 16 / size_in_bytes(row.inputs[0]) / (k / groups);
-  if (size == 32) {
-    // The manual's n is (reg 4) (lane 2) (reg 4) in c. With two of b's lane bits exchanged, a lane
-    // holds eight consecutive columns instead.
-    row.b = Layout({{lane(4, 1), lane(2, 8), lane(2, 4), lane(2, 16)}, along_k});
-    row.c = Layout({{lane(32, 1)}, {reg(8, 1), lane(2, 32), reg(2, 8)}});
-  }
-  return row;
-}
-
-/// Untransposed, consecutive lanes hold consecutive columns of c, as atomic adds want them.
-MatrixInstruction direct_mfma(int size, int k) {
-  MatrixInstruction row = mfma(size, k, halves());
-  row.name += "_direct";
-  row.b = row.a;
-  row.c = size == 32 ? Layout({{reg(4, 1), lane(2, 32), reg(4, 4)}, {lane(32, 1)}})
-                     : row.c.select({1, 0});
-  row.swapped = false;
-  return row;
-}
-
-/// The PTX manual, "Matrix Fragments for mma". Each warp of a wgmma holds the same a and c.
-std::vector<MatrixInstruction> mma_instructions() {
-  const Digits pair{reg(2, 1), lane(4, 1)};
-  const Layout c({{lane(8, 4), reg(2, 2)}, pair});
-  const Digits two_pairs_of_a{reg(2, 1), lane(4, 1), reg(2, 4)};
-  const Digits two_pairs_of_b{reg(2, 1), lane(4, 1), reg(2, 2)};
-  return {{.name = "mma_m16n8k16",
-           .inputs = halves(),
-           .a = Layout({{lane(8, 4), reg(2, 2)}, two_pairs_of_a}),
-           .b = Layout({{lane(8, 4)}, two_pairs_of_b}),
-           .c = c},
-          // The manual's k is (lane 4) (reg 2). We take it in the order of c's columns instead.
-          {.name = "mma_m16n8k8",
-           .inputs = {DType::Float32},
-           .a = Layout({{lane(8, 4), reg(2, 1)}, {reg(2, 2), lane(4, 1)}}),
-           .b = Layout({{lane(8, 4)}, pair}),
-           .c = c}};
-}
-
-/// The same for 8-bit operands, of which a register holds four.
-MatrixInstruction byte_mma(DType input) {
-  MatrixInstruction row = mma_instructions().front();
-  row.name = cat("mma_m16n8k32_", source_name(input));
-  row.inputs = {input};
-  row.a = Layout({{lane(8, 4), reg(2, 4)}, {reg(4, 1), lane(4, 1), reg(2, 8)}});
-  row.b = Layout({{lane(8, 4)}, {reg(4, 1), lane(4, 1), reg(2, 4)}});
-  return row;
-}
-
-/// The instructions of every CDNA generation, and then a generation's own.
-std::vector<MatrixInstruction> mfma_instructions(const std::vector<MatrixInstruction>& own) {
-  std::vector rows{mfma(16, 16, halves()), mfma(32, 8, halves()), direct_mfma(16, 16),
-                   direct_mfma(32, 8), mfma(16, 4, {DType::Float32})};
-  rows.insert(rows.end(), own.begin(), own.end());
-  return rows;
-}
-
-std::vector<MatrixInstruction> byte_mfmas(DType float8) {
-  return {mfma(16, 32, {float8}), mfma(32, 16, {float8}), mfma(16, 32, {DType::Int8})};
-}
+constexpr int64_t kReservedByCuda = 1024;  // Bytes of shared memory, for each block.
 
 /// For ds_read_b128, from AMD's "Avoiding LDS Bank Conflicts on AMD GPUs Using CK-Tile".
 LaneGroups cdna3_wide_reads() {
@@ -137,16 +61,11 @@ Target avx512() {
               "-mprefer-vector-width=512"});
 }
 
-/// Each lane of vdpbf16ps adds the products of two pairs of bfloat16 to a float32.
 Target avx512_bf16() {
   Target target = avx512();
   target.name = "avx512_bf16";
   target.compiler_flags.emplace_back("-mavx512bf16");
-  target.matrix_instructions = {{.name = "vdpbf16ps",
-                                 .inputs = {DType::BFloat16},
-                                 .a = Layout({{}, {reg(2, 1)}}),
-                                 .b = Layout({{lane(16, 1)}, {reg(2, 1)}}),
-                                 .c = Layout({{}, {lane(16, 1)}})}};
+  target.matrix_instructions = {bfloat16_dot_product()};
   return target;
 }
 
@@ -158,8 +77,11 @@ Target gfx942() {
   target.processors = 304;
   target.lanes = 64;
   target.dies = 8;
-  target.shared_bytes = 65536;
+  target.shared_bytes = target.processor_shared_bytes = 65536;
   target.registers = 131072;
+  target.thread_registers = 512;
+  target.agprs = 256;
+  target.instruction_set = "cdna";
   // From the data sheet. The figures for caches and delays are guesses, which nothing has
   // confirmed.
   target.rates = {.megahertz = 2100,
@@ -200,6 +122,9 @@ Target gfx90a() {
   target.rates.memory_bytes = 960;
   target.rates.cached_bytes = 8e6;
   target.matrix_instructions = mfma_instructions({mfma(16, 16, {DType::Int8})});
+  for (MatrixInstruction& row : target.matrix_instructions) {
+    if (row.inputs[0] != DType::Float32) row.cycles *= 2;
+  }
   return target;
 }
 
@@ -208,7 +133,7 @@ Target gfx950() {
   target.name = "gfx950";
   target.card = "MI355X";
   target.processors = 256;
-  target.shared_bytes = 163840;
+  target.shared_bytes = target.processor_shared_bytes = 163840;
   target.banks = 64;
   target.rates.megahertz = 2400;
   target.rates.products = 2048;
@@ -222,6 +147,50 @@ Target gfx950() {
   return target;
 }
 
+/// What tells the cards of one RDNA generation apart. Clocks and bandwidths are the data sheets'.
+struct Radeon {
+  std::string name;
+  std::string card;
+  int workgroup_processors;  ///< Each is two compute units. HIP counts these.
+  double megahertz;
+  double gigabytes_a_second;
+  double cached_megabytes;
+  int simd_registers = 1536;  ///< For each lane.
+};
+
+Target rdna3(const Radeon& card) {
+  Target target;
+  target.name = card.name;
+  target.platform = Platform::Hip;
+  target.card = card.card;
+  target.processors = card.workgroup_processors;
+  target.lanes = 32;
+  target.shared_bytes = 65536;
+  target.processor_shared_bytes = 131072;
+  target.registers = 4 * target.lanes * card.simd_registers;
+  target.thread_registers = 256;
+  target.instruction_set = "rdna";
+  target.rates = gfx942().rates;  // For the guesses.
+  target.rates.megahertz = card.megahertz;
+  target.rates.products = 512;
+  target.rates.operations = target.rates.instructions = 128;
+  target.rates.exponentials = 32;
+  target.rates.shared_bytes = 256;
+  target.rates.cached_bytes = card.cached_megabytes * 1e6;
+  target.rates.memory_bytes = 1000 * card.gigabytes_a_second / card.megahertz;
+  target.matrix_instructions = wmma_instructions(false);
+  target.buffer_loads = true;
+  target.matrix_overlaps = target.counts_stores = target.rounds_bfloat16 = false;
+  return target;
+}
+
+Target rdna4(const Radeon& card) {
+  Target target = rdna3(card);
+  target.rates.products = 1024;
+  target.matrix_instructions = wmma_instructions(true);
+  return target;
+}
+
 Target sm_90a() {
   Target target;
   target.name = "sm_90a";
@@ -230,7 +199,9 @@ Target sm_90a() {
   target.processors = 132;
   target.lanes = 32;
   target.shared_bytes = 232448;
+  target.processor_shared_bytes = target.shared_bytes + kReservedByCuda;
   target.registers = 65536;
+  target.thread_registers = 255;
   // The rates of the matrix cores, the exponentials and the two memories on the chip are the
   // hardware's. The others were fitted to an H100's timings of 518 kernels on 41 shapes.
   target.rates = {.megahertz = 1750,
@@ -276,6 +247,7 @@ Target general_nvidia(std::string name, std::string card, int processors, int64_
   target.card = std::move(card);
   target.processors = processors;
   target.shared_bytes = kilobytes * 1024;
+  target.processor_shared_bytes = target.shared_bytes + kReservedByCuda;
   target.rates.products = 1024;
   target.matrix_instructions.pop_back();  // Not all of them have float8.
   target.warpgroup_gemm = target.tensor_copies = target.integer_max3 = false;
@@ -285,16 +257,31 @@ Target general_nvidia(std::string name, std::string card, int processors, int64_
 }  // namespace
 
 int64_t Target::shared_bytes_for(int blocks) const {
-  const int64_t reserved = platform == Platform::Cuda ? 1024 : 0;  // By the system, for each block.
-  return (shared_bytes + reserved) / blocks - reserved;
+  const int64_t reserved = platform == Platform::Cuda ? kReservedByCuda : 0;
+  return std::min(shared_bytes, processor_shared_bytes / blocks - reserved);
 }
 
 int Target::registers_for(int threads, int blocks) const {
-  if (!warpgroup_gemm)
-    return std::min(platform == Platform::Cuda ? 255 : 512, registers / blocks / threads);
+  if (!warpgroup_gemm) return std::min(thread_registers, registers / blocks / threads);
   constexpr int kProducer = 128 * 24;
   const int at_launch = registers / blocks / (threads + 128) / 8 * 8;
-  return std::min(255, (at_launch * (threads + 128) - kProducer) / threads / 8 * 8);
+  return std::min(thread_registers, (at_launch * (threads + 128) - kProducer) / threads / 8 * 8);
+}
+
+const MatrixInstruction* Target::instruction_for(DType operands, int64_t rows) const {
+  const MatrixInstruction* first = nullptr;
+  for (const MatrixInstruction& row : matrix_instructions) {
+    if (std::ranges::count(row.inputs, operands) == 0) continue;
+    if (row.m() == rows) return &row;
+    if (first == nullptr) first = &row;
+  }
+  return first;
+}
+
+DType Target::multiplied_as(DType operands) const {
+  const bool is_widened =
+      is_float8(operands) && platform != Platform::Cpu && instruction_for(operands) == nullptr;
+  return is_widened ? DType::Float16 : operands;
 }
 
 std::optional<DType> Target::float8() const {
@@ -319,6 +306,13 @@ const std::vector<Target>& all_targets() {
       gfx942(),
       gfx90a(),
       gfx950(),
+      rdna3({"gfx1100", "RX 7900 XTX", 48, 2500, 960, 96}),
+      rdna3({"gfx1101", "RX 7800 XT", 30, 2430, 624, 64}),
+      rdna3({"gfx1102", "RX 7600", 16, 2655, 288, 32, 1024}),
+      rdna3({"gfx1150", "Radeon 890M", 8, 2900, 120, 2, 1024}),
+      rdna3({"gfx1151", "Radeon 8060S", 20, 2900, 256, 32}),
+      rdna4({"gfx1200", "RX 9060 XT", 16, 3130, 320, 32}),
+      rdna4({"gfx1201", "RX 9070 XT", 32, 2970, 640, 64}),
       sm_90a(),
       general_nvidia("sm_80", "A100", 108, 163),
       general_nvidia("sm_86", "RTX 3090", 82, 99),

@@ -65,7 +65,8 @@ class Estimator {
         steps_in_turn(places) * step.cycles + (std::ceil(blocks() / places) - 1) * ends;
     const double drawn = rates_.drawn_bytes * std::clamp<double>(blocks(), 1, processors);
     const double starved = std::max(1.0, rates_.memory_bytes / drawn);
-    const double memory = starved * work_.tensor_bytes / memory_rate(work_.tensor_bytes);
+    const double memory = starved * std::max(work_.tensor_bytes, reloaded_bytes(places)) /
+                          memory_rate(work_.tensor_bytes);
     // A further kernel also waits for the last block of the one before.
     const double launches =
         (1 + 2 * work_.other_kernels + (is_clustered() ? 0.6 : 0)) * rates_.launch;
@@ -141,6 +142,21 @@ class Estimator {
   }
 
   [[nodiscard]] int steps_ahead() const { return std::max(chosen_.stages - habits_.busy_slots, 1); }
+
+  /// What tensors that exceed the last cache cost, if only the blocks that run together share their
+  /// loads. It matters where memory is slow, as on Ryzen AI. NVIDIA's rates were fitted without it.
+  [[nodiscard]] double reloaded_bytes(int places) const {
+    if (target_.platform != Platform::Hip || work_.tensor_bytes < rates_.cached_bytes) return 0;
+    const auto [along_x, along_y] = work_.step.common_bytes;
+    const auto [columns, rows, items] = work_.grid;
+    const auto limited = [](double blocks, int64_t most) {
+      return std::clamp<double>(blocks, 1, std::max<int64_t>(most, 1));
+    };
+    const double high = along_y > 0 ? limited(std::sqrt(places), rows) : 1;
+    const double wide = limited(places / high, columns);
+    const double tall = limited(places / wide, rows);
+    return blocks() * work_.mean_steps * (along_x / wide + along_y / tall);
+  }
 
   /// Tensors that fit the last cache are most likely still there.
   [[nodiscard]] double memory_rate(double bytes) const {

@@ -64,10 +64,11 @@ double elements_read(const Work::Product& product, int waves, int rows) {
 
 Counts count(const Workload& workload, const Problem& problem, int threads, const Target& target) {
   const Work& step = workload.step;
-  const int element = size_in_bytes(problem.dtype);
+  const DType operands = target.multiplied_as(problem.dtype);
+  const int element = size_in_bytes(operands);
   const int waves = threads / target.lanes;
-  const int rows = mfma_rows(step, problem.dtype, threads, waves);
-  const bool is_float32 = !is_narrow_float(problem.dtype);
+  const MatrixInstruction& row =
+      *target.instruction_for(operands, mfma_rows(step, operands, threads, waves));
   const auto for_a_thread = [&](double total) {
     return static_cast<int>(std::ceil(total / threads));
   };
@@ -76,16 +77,15 @@ Counts count(const Workload& workload, const Problem& problem, int threads, cons
   double read = 0;
   for (const Work::Product& product : step.products) {
     products += product.m * product.n * product.k;
-    read += waves * elements_read(product, waves, rows);
+    read += waves * elements_read(product, waves, static_cast<int>(row.m())) *
+            (row.doubles_operands ? 2 : 1);
   }
-  const double simd_rate =
-      (is_float32 ? target.rates.float32_products : target.rates.products * 2 / element) / 4;
-  const int cycles = mfma_cycles(target, rows, is_float32);
   const int load_bytes = problem.aligned ? 4 * kWidest : element;
   Counts counts{
       .waves = waves,
-      .mfmas = for_a_thread(products * target.lanes / simd_rate / cycles),
-      .mfma_cycles = cycles,
+      .mfmas =
+          for_a_thread(products * target.lanes / static_cast<double>(row.m() * row.n() * row.k())),
+      .mfma_cycles = row.cycles,
       .vectors = for_a_thread(step.operations),
       .exponentials = for_a_thread(step.exponentials),
       .reads = for_a_thread(read * element / (4 * kWidest)),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/layouts/gemm_plans.h"
 #include "support/error.h"
 #include "tuning/tunable.h"
 
@@ -12,7 +13,10 @@ using Knob = SearchSpace::Knob;
 
 /// A program's own `T.knob` narrows these limits.
 Knob knob_named(std::string_view name, const Problem& problem, const Target& target) {
-  const int unit = target.platform == Platform::Cpu ? 1 : 16;  // Of the matrix instructions.
+  // That of the matrix instructions. Lanes that multiply by themselves can do with less.
+  const int unit = target.platform == Platform::Cpu          ? 1
+                   : repeats_operands(problem.dtype, target) ? 8
+                                                             : 16;
   const std::array all{
       Knob{"block_m", &Configuration::block_m, unit, INT32_MAX, unit},
       Knob{"block_n", &Configuration::block_n, unit, INT32_MAX, unit},
@@ -77,9 +81,10 @@ void SearchSpace::offer_for_mma(const Values& stages) {
 
 void SearchSpace::offer_for_amd(const std::function<bool(const Configuration&)>& fits_either) {
   const bool plain = problem.is_plain();
-  offer("waves_per_simd",
-        [=](const Configuration& so_far) { return one_or_two(plain && so_far.threads == 256); });
-  if (is_narrow_float(problem.dtype)) {
+  offer("waves_per_simd", [=, has_agprs = target.agprs > 0](const Configuration& so_far) {
+    return one_or_two(has_agprs && plain && so_far.threads == 256);
+  });
+  if (is_narrow_float(problem.dtype) && target.instruction_for(DType::Float16, 32)->m() == 32) {
     offer("mfma_size", [=](const Configuration& so_far) {
       return plain && fits_either(so_far) ? Values{0, 16, 32} : Values{0};
     });

@@ -99,13 +99,24 @@ TEST(the_wave_with_priority_gets_the_port) {
 TEST(an_mfma_lasts_as_long_as_the_manuals_say) {
   const auto durations = [](const char* name) {
     const Target& target = target_named(name);
-    return std::vector{mfma_cycles(target, 16), mfma_cycles(target, 32),
-                       mfma_cycles(target, 16, true)};
+    return std::vector{target.instruction_for(DType::Float16, 16)->cycles,
+                       target.instruction_for(DType::Float16, 32)->cycles,
+                       target.instruction_for(DType::Float32, 16)->cycles};
   };
   CHECK_EQUAL(durations("gfx90a"), std::vector{32, 64, 32});
   CHECK_EQUAL(durations("gfx942"), std::vector{16, 32, 32});
   CHECK_EQUAL(durations("gfx950"), std::vector{16, 32, 32});
   CHECK_EQUAL(unit_timings(target_named("gfx942")).bank_cycles, UnitTimings{}.bank_cycles);
+}
+
+TEST(a_wmma_hides_no_vector_work) {
+  const auto cycles = [](const char* target, int vectors) {
+    Loop loop{{Instruction::Kind::Matrix, 32}};
+    loop.insert(loop.end(), vectors, {Instruction::Kind::Vector});
+    return price_loop(loop, 8, unit_timings(target_named(target))).cycles;
+  };
+  CHECK(std::abs(cycles("gfx942", 6) - cycles("gfx942", 0)) < 1);
+  CHECK(std::abs(cycles("gfx1100", 6) - 2 * (32 + 6)) < 4);
 }
 
 TEST(any_loop_has_a_price) {

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FOLDER = (Path(__file__).parents[2] / "build/rocm_releases").resolve()
-TARGETS = ("gfx942", "gfx950", "gfx90a")
+RADEONS = "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201"
+TARGETS = "gfx942", "gfx950", "gfx90a", *RADEONS
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Release:
 RELEASES = {
     release.name: release
     for release in [
-        Release("6.4", "rocm-llvm-python==6.4.4.555.43", 19, 19, ("gfx942", "gfx90a")),
+        Release("6.4", "rocm-llvm-python==6.4.4.555.43", 19, 19, ("gfx942", "gfx90a", *RADEONS)),
         Release("7.0", "rocm-llvm-python==7.0.2.555.43", 20, 20),
         Release("7.1", "rocm-llvm-python==7.1.1.562.45", 20, 20),
         Release("7.2", "rocm-llvm-python==7.2.2.562.46", 22, 21),

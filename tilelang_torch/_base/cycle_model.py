@@ -9,9 +9,7 @@ from .. import _compiler
 from .disassembly import ACCESSES, Instruction, disassemble, parse
 from .flow_graph import FlowGraph
 
-LANES = 64
 SIMDS = 4
-ISSUE_CYCLES = 4
 LARGEST_COUNTS = {"vmcnt": 63, "lgkmcnt": 15}
 
 
@@ -46,7 +44,7 @@ def timed(instruction: Instruction, unit: _compiler.ComputeUnit) -> Timed:
             counts = ((instruction.leaves(name), most) for name, most in LARGEST_COUNTS.items())
             return Timed(kind, 0, *(most if left is None else left for left, most in counts))
         case "nop":
-            return Timed(kind, ISSUE_CYCLES * (1 + int(instruction.operands, 0)))
+            return Timed(kind, unit.turn * (1 + int(instruction.operands, 0)))
         case "priority":
             return Timed(kind, int(instruction.operands, 0))
     return Timed(kind, instruction.dwords if kind in ACCESSES else 0)
@@ -56,7 +54,7 @@ def timed_lap(graph: FlowGraph, lap: list[int], unit: _compiler.ComputeUnit) -> 
     next_in_memory = dict(zip(graph.blocks, list(graph.blocks)[1:], strict=False))
     loop = []
     for block, following in zip(lap, lap[1:] + lap[:1], strict=True):
-        loop += [timed(each, unit) for each in graph.blocks[block]]
+        loop += [timed(each, unit) for each in graph.blocks[block] if each.kind != "hint"]
         if following != next_in_memory.get(block):
             loop[-1] = Timed("jump")
     return loop
@@ -76,7 +74,7 @@ def model(kernel: _compiler.Kernel, target: str) -> Modelled | None:
         return None
     loop = timed_lap(graph, lap, unit)
     steady = timed_lap(graph, graph.steady_lap(*graph.loop_around(lap)), unit)
-    waves, blocks = -(-kernel.threads // LANES), max(resident_blocks(kernel, target), 1)
+    waves, blocks = -(-kernel.threads // unit.lanes), max(resident_blocks(kernel, target), 1)
     return Modelled(
         alone=unit.price(loop, waves),
         slow_memory=unit.price(loop, waves, latency_factor=2),

@@ -12,20 +12,23 @@ from .. import _compiler
 
 # Those of csrc/analysis/compute_unit.h. The first that matches holds.
 KINDS = {
-    "matrix": r"v_mfma",
-    "transcendental": r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_",
+    "matrix": r"v_(mf|wm)ma",
+    "transcendental": r"v_(s_)?(exp|log|rcp|rsq|sqrt|sin|cos)_",
     "packed": r"v_pk_\w+_f32",
     "vector": r"v_",
-    "shared_read": r"ds_read",
-    "shared_write": r"ds_write",
+    "shared_read": r"ds_(read|load)",
+    "shared_write": r"ds_(write|store)",
     "permute": r"ds_",
     **{kind: rf"(buffer|global|flat|scratch)_{kind}" for kind in ("load", "store", "atomic")},
-    "wait": r"s_waitcnt",
+    "wait": r"s_wait",
     "nop": r"s_nop",
-    "barrier": r"s_barrier",
+    "hint": r"s_delay_alu",  # It only describes its neighbours, and takes no turn. The model has none.
+    "barrier": r"s_barrier(_wait)?$",
     "priority": r"s_setprio",
     "scalar": r"",
 }
+# RDNA 4 has an instruction for each counter, and one for both, with a byte for each.
+RDNA4_WAITS = {"vmcnt": "s_wait_loadcnt", "lgkmcnt": "s_wait_dscnt"}
 ACCESSES = ("shared_read", "shared_write", "permute", "load", "store", "atomic")
 
 
@@ -49,19 +52,26 @@ class Instruction:
     @property
     def dwords(self) -> int:
         """What an access to LDS or to memory moves for each lane. A part of one counts as one."""
-        if shared := re.match(r"ds_(?:(?:read|write)(2))?.*?_[biuf](\d+)", self.name):
+        if shared := re.match(r"ds_(?:(?:read|write|load_|store_)(2))?.*?_[biuf](\d+)", self.name):
             return int(shared[1] or 1) * max(1, int(shared[2]) // 32)
+        if bits := re.search(r"_b(\d+)$", self.name):
+            return max(1, int(bits[1]) // 32)
         several = re.search(r"(?:dword|_)x(\d)", self.name)
         return int(several[1]) if several else 1
 
     def leaves(self, counter: str) -> int | None:
         """How many accesses a wait leaves in flight, if it waits for "vmcnt" or "lgkmcnt"."""
+        if self.name == RDNA4_WAITS[counter]:
+            return int(self.operands, 0)
+        if re.fullmatch(r"s_wait_(load|store)cnt_dscnt", self.name):
+            first, shared = divmod(int(self.operands, 0), 256)
+            return shared if counter == "lgkmcnt" else first if "load" in self.name else None
         count = re.search(rf"{counter}\((\d+)\)", self.operands)
         return int(count[1]) if count else None
 
     def mfma_cycles(self, unit: _compiler.ComputeUnit) -> int:
-        shape = re.match(r"v_mfma_[fi]32_(\d+)x", self.name)
-        return unit.mfma_cycles(int(shape[1]), self.name.endswith("f32")) if shape else 0
+        shape = re.match(r"v_(?:mf|wm)ma_[fi]32_(\d+)x\d+x\d+_?\D+(\d+)", self.name)
+        return unit.matrix_cycles(int(shape[1]), int(shape[2])) if shape else 0
 
 
 def find_objdump() -> str | None:

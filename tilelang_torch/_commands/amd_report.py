@@ -7,7 +7,7 @@ import torch
 from .. import _compiler
 from .._base import cycle_model
 from .._base.cases import Sample
-from .._base.cycle_model import LANES, SIMDS
+from .._base.cycle_model import SIMDS
 from .._base.disassembly import disassemble
 from .._base.ranking import trial
 from .._base.state import simulate
@@ -38,7 +38,8 @@ def describe(
             lines.append(f"{kernel.name}, counted from its machine code for one wave (not timed):")
             lines += [f"  {line}" for line in hot_loop.describe(counted)]
             if used := kernel.resources:
-                waves = cycle_model.resident_blocks(kernel, target) * kernel.threads / LANES / SIMDS
+                threads = cycle_model.resident_blocks(kernel, target) * kernel.threads
+                waves = threads / _compiler.ComputeUnit(target).lanes / SIMDS
                 lines.append(f"  {used.registers} registers, occupancy {waves:g} waves a SIMD")
             lines += cycle_model.describe(kernel, target)
     except RuntimeError as error:

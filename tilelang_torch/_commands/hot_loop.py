@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .. import _compiler
-from .._base.cycle_model import ISSUE_CYCLES, LANES, SIMDS
+from .._base.cycle_model import SIMDS
 from .._base.disassembly import ACCESSES, Instruction, parse
 from .._base.flow_graph import FlowGraph
 
-TRANSCENDENTAL_CYCLES = 16
+TRANSCENDENTAL_TURNS = 4
 
 GROUPS = {
     "mfma": ("matrix",),
@@ -54,13 +54,21 @@ class Path:
 
     @property
     def issue_load(self) -> float:
-        slow = TRANSCENDENTAL_CYCLES * self.count("transcendental")
-        return (ISSUE_CYCLES * self.count("mfma", "valu") + slow) / self.mfma_cycles
+        turns = self.count("mfma", "valu") + TRANSCENDENTAL_TURNS * self.count("transcendental")
+        return self.unit.turn * turns / self.mfma_cycles
+
+    @property
+    def issue_share(self) -> float:
+        """The matrix instructions' part of the cycles, if no instruction overlaps another."""
+        others = self.count(*GROUPS.keys() - {"mfma", "transcendental"})
+        turns = others + TRANSCENDENTAL_TURNS * self.count("transcendental")
+        return self.mfma_cycles / (self.mfma_cycles + self.unit.turn * turns)
 
     @property
     def lds_load(self) -> float:
         dwords = sum(each.dwords for each in self.instructions if each.name.startswith("ds_"))
-        return SIMDS * LANES * 4 * dwords / self.unit.shared_bytes_per_cycle / self.mfma_cycles
+        moved = SIMDS * self.unit.lanes * 4 * dwords
+        return moved / self.unit.shared_bytes_per_cycle / self.mfma_cycles
 
     @property
     def register_copies(self) -> int:
@@ -126,7 +134,7 @@ def profile(listing: str, target: str) -> Profile:
 
 
 COLUMNS = {
-    "MFMA": "mfma",
+    "matrix": "mfma",
     "VALU": "valu",
     "exp": "transcendental",
     "LDS reads": "lds_read",
@@ -143,11 +151,16 @@ def describe(counted: Profile) -> list[str]:
     rows = [("steady loop", steady)] if steady else []
     rows += [(f"skipped branch {i}", each) for i, each in enumerate(counted.branches, 1)]
     rows.append(("outside the loop" if steady else "whole kernel", counted.outside))
-    lines = [f"{'':18}MFMA cycles" + "".join(f"  {title:>4}" for title in COLUMNS)]
+    lines = [f"{'':16}matrix cycles" + "".join(f"  {title:>4}" for title in COLUMNS)]
     for name, path in rows:
         cells = (f"  {path.count(kind):{max(4, len(title))}}" for title, kind in COLUMNS.items())
         lines.append(f"{name:18}{path.mfma_cycles:11}" + "".join(cells))
-    if steady:
+    if steady and not steady.unit.matrix_overlaps:
+        lines += [
+            f"WMMA takes {steady.issue_share:.1%} of the issue cycles, LDS load {steady.lds_load:.3f}",
+            f"{steady.exposed_loads} waits directly after a global load",
+        ]
+    elif steady:
         lines += [
             f"VALU per MFMA cycle {steady.valu_per_cycle:.3f}, issue load {steady.issue_load:.3f}, "
             f"LDS load {steady.lds_load:.3f}",

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._families.attention.operators import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT
+from .._families.gemm.operators import RADEONS
 
-ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "sm_8x", "sm_9x", "sm_10x", "sm_12x")
+ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", *RADEONS, "sm_8x", "sm_9x", "sm_10x", "sm_12x")
 """An NVIDIA card runs the code of any earlier one with its major number."""
 
 FORWARD_MODE = "a forward-mode derivative is taken"

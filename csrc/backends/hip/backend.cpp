@@ -1,7 +1,8 @@
-// The back end for AMD's CDNA cards: MFMA, swizzled LDS, and prefetch through registers.
+// The back end for AMD's cards: MFMA or WMMA, swizzled LDS, and prefetch through registers.
 #include <algorithm>
 #include <utility>
 
+#include "analysis/dataflow.h"
 #include "backends/hip/passes.h"
 #include "backends/hip/slice_epilogue.h"
 #include "backends/pipeline.h"
@@ -26,6 +27,14 @@ void offset_blocks(Kernel& kernel, Context& /*context*/) {
   kernel.body.insert(kernel.body.begin(), {let});
 }
 
+/// Whether a barrier may have to order accesses to a tensor. Requires: only the program's own
+/// barriers are in place.
+bool barriers_order_tensors(const Kernel& kernel) {
+  return !find_all<Barrier>(kernel.body).empty() ||
+         std::ranges::any_of(kernel.signature->tensors,
+                             [&](const Buffer& tensor) { return is_revisited(tensor, kernel); });
+}
+
 void lower(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
   const Let sign{kernel.fresh_name("sign"), call("sign_bit", {}, {}, DType::UInt32)};
@@ -41,6 +50,24 @@ void lower(Kernel& kernel, Context& context) {
       const bool takes_sign = part.operand(1).is(int64_t{1} << 31);
       return takes_sign ? apply(Op::And, {part.operand(0), sign.variable()}) : part;
     });
+  });
+}
+
+/// LLVM turns the addition of a constant into an OR where it sees that no bits overlap. It then
+/// keeps each such address of LDS in a register of its own. Added to the pointer, a constant ends
+/// up in the instruction:
+///
+///     $load_shared<8>(&a, &tile[own + 2048])  =>  $load_shared_beyond<8>(&a, &tile[own], 2048)
+void split_offsets(Kernel& kernel, Context& /*context*/) {
+  rewrite_exprs(kernel.body, [&](const Expr& expr) {
+    if (expr->op != Op::Call || expr->name != "load_shared") return expr;
+    const Expr& place = expr.operand(1);
+    const Expr& index = place.operand(0);
+    if (index->op != Op::Add || !index.operand(1).constant() || index.operand(0)->facts.min < 0)
+      return expr;
+    return call("load_shared_beyond",
+                {expr.operand(0), address(place->name, index.operand(0)), index.operand(1)},
+                expr->template_arguments);
   });
 }
 
@@ -60,17 +87,23 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("plan_shared", plan_shared);
   pipeline.run("order_blocks", order_blocks);
   pipeline.run("offset_blocks", offset_blocks);
+  const bool orders_tensors = barriers_order_tensors(pipeline.kernel);
   pipeline.run("insert_barriers", insert_barriers);
   pipeline.lower("lower", lower);
   pipeline.run("remove_unused", remove_unused);
   pipeline.optimize("interleave", interleave);
+  pipeline.optimize("split_offsets", split_offsets);
 
+  const Target& target = pipeline.context.target;
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);
   return emit_gpu_kernel(
       pipeline.kernel, pipeline.written, shared_bytes,
       cat("constexpr int kSharedBytes = ", std::max<int64_t>(shared_bytes, 16),
-          ";\nconstexpr int kWavesPerSimd = ", pipeline.context.options.waves_per_simd, ";\n",
-          embedded_prelude("backends/hip/prelude/instructions.h")),
+          ";\nconstexpr int kWavesPerSimd = ", pipeline.context.options.waves_per_simd,
+          ";\nconstexpr int kLanes = ", target.lanes,
+          ";\nconstexpr bool kBarriersOrderTensors = ", orders_tensors ? "true" : "false", ";\n",
+          embedded_prelude("backends/hip/prelude/instructions.h"),
+          embedded_prelude(cat("backends/hip/prelude/", target.instruction_set, ".h"))),
       embedded_prelude("backends/hip/prelude/helpers.h"), "separate_argument");
 }
 

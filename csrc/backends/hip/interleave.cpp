@@ -9,17 +9,18 @@
 #include "backends/hip/order/touches.h"
 #include "backends/hip/order/write_out.h"
 #include "backends/hip/passes.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
-constexpr int kVgprs = 256;
 // Registers for what lives inside an operation, a rare branch or the code around the loop. A wave
 // that has its SIMD to itself can put some of that in AGPRs.
 constexpr int kSpareAlone = 20;
 constexpr int kSpareInCompany = 40;
 constexpr int kFrugalSpare = 28;
 constexpr int kSpareAgprs = 16;
+constexpr int kRipeCycles = 32;  // Of one wave. With its neighbours', a read from LDS has arrived.
 constexpr size_t kMostStatements = 4096;
 
 bool multiplies(const Stmt& stmt) {
@@ -99,13 +100,19 @@ class Interleaver {
         std::max<int>({context_.warps(kernel_) / kSimds, context_.options.waves_per_simd, 1});
     const bool overlaps = loop.overlaps_steps();
     const bool is_frugal = context_.options.schedule == Options::kFrugal;
-    const int spare = (waves == 1 ? kSpareAlone : kSpareInCompany) +
+    const Target& target = context_.target;
+    const int all = target.registers_for(kSimds * target.lanes, waves);
+    const int agprs = all == target.thread_registers ? target.agprs : 0;
+    const int spare = (agprs > 0 ? kSpareAlone : kSpareInCompany) +
                       (is_frugal ? kFrugalSpare : context_.options.margin);
-    return {.waves = waves,
-            .registers = std::min(kVgprs, 2 * kVgprs / waves) - spare,
-            .agprs = waves == 1 ? kVgprs : 0,
+    return {.timings = unit_timings(target),
+            .waves = waves,
+            .registers = all - agprs - spare,
+            .agprs = agprs,
             .least_lag = overlaps ? -1 : 0,
-            .most_lag = overlaps ? 1 : 0};
+            .most_lag = overlaps && target.matrix_overlaps ? 1 : 0,
+            .ripe_after =
+                static_cast<int>(ceil_div(kRipeCycles, target.matrix_instructions[0].cycles))};
   }
 
   /// The MFMAs' results live in AGPRs. Constant operands join them there, as far as there is room.
@@ -149,15 +156,14 @@ class Interleaver {
     const int wish = context_.options.schedule;
     const bool is_test = wish > Options::kFrugal;
     const std::optional<Placement> placement =
-        is_test ? random_placement(graph, limits, wish)
-                : best_placement(graph, limits, unit_timings(target));
+        is_test ? random_placement(graph, limits, wish) : best_placement(graph, limits);
     if (!placement) return decline("no order keeps its barriers");
     if (wish == Options::kFrugal && placement->registers > limits.registers + kFrugalSpare / 2)
       return decline("every order needs too many registers");
 
     for (const std::string& line : describe(graph, *placement, limits, target))
       context_.note(stmt.location, line);
-    return write_out(loop, code.invariants, graph, *placement, kernel_);
+    return write_out(loop, code.invariants, graph, *placement, limits, kernel_);
   }
 
   Kernel& kernel_;

@@ -103,6 +103,29 @@ Shapes mfma_backward(const Problem& problem, int columns, int lanes) {
   return {attention(16, row_bytes <= 512 ? 64 : 16, 4 * lanes)};
 }
 
+/// Without AGPRs a wave has registers for 16 queries. Where there are more waves than that needs,
+/// they split the columns too, and trade their weights through shared memory.
+Shapes wmma_forward(const Problem& problem, int columns) {
+  if (columns > kMostColumns) return {attention(is_half(problem.dtype) ? 32 : 16, 16, 256)};
+  if (!is_half(problem.dtype)) {
+    return {columns <= 64 ? attention(64, 32, 128) : attention(columns <= 128 ? 64 : 16, 16, 256)};
+  }
+  const bool is_light = problem.aligned && !problem.elaborate;
+  if (!problem.aligned) return {attention(64, 32, columns <= 128 ? 256 : 512)};
+  if (columns > (is_light ? 192 : 128)) return {attention(128, 32, 512), attention(32, 32, 256)};
+  const int keys = is_light && columns <= 128 ? 64 : 32;
+  return {attention(256, keys, 512), attention(128, keys, 256), attention(16, 64, 128)};
+}
+
+/// A wave holds 16 keys, with as many of dK's and dV's columns as its registers allow.
+Shapes wmma_backward(const Problem& problem, int columns) {
+  if (!is_half(problem.dtype))
+    return {columns <= 128 ? attention(16, columns <= 64 ? 32 : 16, 256) : attention(8, 16, 256)};
+  if (columns > 128 || !problem.aligned) return {attention(16, 32, 256)};
+  if (problem.elaborate) return {attention(16, 64, columns <= 64 ? 128 : 256)};
+  return {attention(32, 128, columns <= 64 ? 256 : 512)};
+}
+
 // ---- Knobs ----
 
 /// Splitting pays only while processors would stand idle.
@@ -164,6 +187,7 @@ class TunableAttention final : public Tunable {
       return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, sizes);
     if (target.platform == Platform::Cuda)
       return (backward_ ? mma_backward : mma_forward)(problem, columns);
+    if (target.agprs == 0) return (backward_ ? wmma_backward : wmma_forward)(problem, columns);
     return (backward_ ? mfma_backward : mfma_forward)(problem, columns, target.lanes);
   }
 

@@ -48,9 +48,7 @@ int form_of(const TensorArgument& matrices, bool transposed) {
 }
 
 void check_float8(DType dtype, const Target& target) {
-  if (!is_float8(dtype) || target.platform == Platform::Cpu || target.float8() == dtype) return;
-  require(target.float8().has_value(), "scaled_gemm: a has dtype ", dtype, ", but ", target.name,
-          " multiplies no 8-bit floats. Convert a and b to bfloat16, and call gemm.");
+  if (!is_float8(dtype) || target.float8().value_or(dtype) == dtype) return;
   fail("scaled_gemm: a has dtype ", dtype, ", but ", target.name, " multiplies ", *target.float8(),
        ". Quantise a and b to that format.");
 }
@@ -79,8 +77,7 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
   }
   const DType dtype = operands[kA].dtype;
   const bool is_gated = operands[kUp].is_given();
-  const bool promotes =
-      is_float8(dtype) && !given.fast_sums && device.target->platform == Platform::Cuda;
+  const bool promotes = is_float8(dtype) && !given.fast_sums && device.target->warpgroup_gemm;
   const auto describe = [&] {
     const auto is_aligned = [&](auto name) { return is_vectorizable(operands[name].known); };
     return Problem{.program = &tunable_gemm(),

@@ -71,6 +71,15 @@ Shapes mfma_gemms() {
           gemm(64, 64, 128, 256),  gemm(16, 64, 256, 256),  gemm(16, 16, 256, 64)};
 }
 
+/// Without AGPRs a wave has room for 64 x 64 results. More waves share the loads of a larger tile.
+/// Faster instructions take more of k in its step, which then lasts as long.
+Shapes wmma_gemms(const Target& target) {
+  const int depth = 1024 / target.matrix_instructions.front().cycles;
+  return {gemm(256, 256, depth, 512), gemm(256, 128, 64, 256), gemm(128, 256, 64, 256),
+          gemm(128, 128, 64, 128),    gemm(128, 128, 64, 256), gemm(128, 64, 64, 256),
+          gemm(64, 64, 64, 128),      gemm(16, 64, 128, 128),  gemm(16, 16, 256, 32)};
+}
+
 /// Splitting pays only while processors would stand idle.
 Values split_counts(const Configuration& tile, const Problem& problem, int processors) {
   constexpr int64_t kShortestShare = 512;  // Of k.
@@ -108,9 +117,11 @@ class TunableGemm final : public Tunable {
                         ? Shapes{gemm(128, 128, 32, 256), gemm(64, 64, 32, 4 * target.lanes)}
                     : target.warpgroup_gemm             ? warpgroup_gemms(problem)
                     : target.platform == Platform::Cuda ? mma_gemms()
-                                                        : mfma_gemms();
+                    : target.agprs > 0                  ? mfma_gemms()
+                                                        : wmma_gemms(target);
     for (Configuration& shape : shapes) {
-      if (is_float8(problem.dtype)) shape.block_k *= 2;  // A step takes the same bytes.
+      // A step takes the same bytes.
+      if (is_float8(target.multiplied_as(problem.dtype))) shape.block_k *= 2;
       if (is_pair(problem)) shape.block_n /= 2;
     }
     // Two accumulators of AMD's small MFMA would spill.
@@ -144,9 +155,10 @@ class TunableGemm final : public Tunable {
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
                                                       const Configuration& /*tile*/,
-                                                      const Target& /*target*/) const override {
+                                                      const Target& target) const override {
     const bool is_narrow = is_float8(problem.dtype);
-    return {{"batch", problem.batch},
+    return {{"dtype", static_cast<int64_t>(target.multiplied_as(problem.dtype))},
+            {"batch", problem.batch},
             {"m", problem.m},
             {"n", problem.n},
             {"k", problem.k},

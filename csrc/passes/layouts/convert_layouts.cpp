@@ -33,14 +33,17 @@ Block exchange_in_pieces(Kernel& kernel, const Buffer& from, const Buffer& to, i
   return {{std::move(pieces)}};
 }
 
+int64_t pieces_for(const Buffer& fragment, const Target& target) {
+  return ceil_div(fragment.dense_bytes(), target.shared_bytes / 4);
+}
+
 Block conversion(Kernel& kernel, const Buffer& from, const Buffer& to, const Target& target) {
   if (from.layout->same_threads(*to.layout)) {
     Stmt renumber = loop_of(kernel, Copy{from.whole(), to.whole()}, Spread::Parallel);
     renumber.as<Parallel>()->layout = to.layout;
     return {std::move(renumber)};
   }
-  const int64_t most_bytes = target.shared_bytes / 4;
-  const int64_t pieces = ceil_div(from.dense_bytes(), most_bytes);
+  const int64_t pieces = pieces_for(from, target);
   if (pieces > 1) return exchange_in_pieces(kernel, from, to, ceil_div(from.shape()[0], pieces));
   const Region shared = kernel.add_buffer_like(from.whole(), "_exchange", Space::Shared).whole();
   return {{Copy{from.whole(), shared}}, {Copy{shared, to.whole()}}};
@@ -112,6 +115,15 @@ Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
     const auto settle = [&](Region& operand, const Layout& needed, bool read, bool written) {
       const Buffer& buffer = kernel.buffer(operand.buffer);
       if (buffer.space != Space::Fragment || buffer.layout == needed) return;
+      // Where several lanes need an element, each loads it when its slice is due.
+      const bool is_repeated = instruction_of(*gemm->plan, context.target).doubles_operands ||
+                               repeats_operands(buffer.dtype(), context.target);
+      if (!written && !buffer.layout->same_threads(needed) &&
+          pieces_for(buffer, context.target) == 1 && is_repeated) {
+        context.note(stmt.location, "converted `", buffer.name, "` by way of shared memory");
+        operand = kernel.add_buffer_like(operand, "_exchange", Space::Shared).whole();
+        return before.push_back({Copy{buffer.whole(), operand}});
+      }
       operand.buffer = converted(buffer.name, needed, read, written);
     };
     settle(gemm->a, layouts.a, true, false);

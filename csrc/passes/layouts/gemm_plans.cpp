@@ -78,6 +78,11 @@ const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& ta
   return *row;
 }
 
+bool repeats_operands(DType operands, const Target& target) {
+  const MatrixInstruction* row = target.instruction_for(operands);
+  return row != nullptr && !replica_digits(row->a, Axis::Lane, target.lanes).empty();
+}
+
 std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target) {
   const DType dtype = kernel.dtype(gemm.a);
   std::vector<int64_t> smallest;
@@ -107,6 +112,20 @@ std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Kernel& kernel, const
     }
   }
   return plans;
+}
+
+Layout as_issued(const Layout& operand, const MatrixInstruction& row) {
+  if (!row.doubles_operands) return operand;
+  const Digit half = row.a.digits(1).back();
+  const int64_t own = row.a.size(Axis::Register);
+  std::vector<Digits> dimensions;
+  for (int i = 0; i < operand.rank(); ++i) {
+    for (Digit& digit : dimensions.emplace_back(operand.digits(i))) {
+      if (digit.axis == Axis::Register && digit.stride >= own) digit.stride *= half.extent;
+      if (digit == half) digit = {Axis::Register, half.extent, own};
+    }
+  }
+  return Layout(std::move(dimensions));
 }
 
 GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target) {

@@ -25,10 +25,17 @@ struct GemmLayouts {
 
 const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& target);
 
+/// Whether several lanes need each element of such operands, which then do not suit registers.
+bool repeats_operands(DType operands, const Target& target);
+
 /// Why none of the target's instructions fits the gemm, or nothing if one does.
 std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target);
 
 std::vector<Gemm::Plan> gemm_plans(const Gemm& gemm, const Kernel& kernel, const Target& target);
+
+/// An operand's layout as the hardware takes it. Where it `doubles_operands`, the digit that tells
+/// the warp's halves apart becomes one of registers.
+Layout as_issued(const Layout& operand, const MatrixInstruction& row);
 
 GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target& target);
 

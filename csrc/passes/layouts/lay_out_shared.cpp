@@ -78,6 +78,21 @@ std::vector<Layout> unswizzled_candidates(const Buffer& tile, const std::vector<
   return candidates;
 }
 
+/// Those that suit the first reader, and need no more than `room` further bytes.
+std::vector<Layout> padded_candidates(const Buffer& tile, const std::vector<Traffic>& traffic,
+                                      int64_t room) {
+  const auto reader = std::ranges::find(traffic, true, &Traffic::is_read);
+  if (tile.rank() != 2 || reader == traffic.end() || reader->fragment->rank() != 2) return {};
+  const Layout& read = *reader->fragment->layout;
+  const int along = read.run(0, Axis::Register) > read.run(1, Axis::Register) ? 0 : 1;
+  const int element = size_in_bytes(tile.dtype());
+  std::vector<Layout> candidates = planar_layouts(tile.shape(), along, element);
+  std::erase_if(candidates, [&](const Layout& layout) {
+    return (layout.size(Axis::Offset) - tile.elements()) * element > room;
+  });
+  return candidates;
+}
+
 std::vector<Swizzle> swizzle_candidates(const Buffer& tile, const Target& target) {
   const int element = size_in_bytes(tile.dtype());
   const int64_t row_of_banks = 4 * target.banks / element;
@@ -135,12 +150,28 @@ Score score_of(const Layout& swizzled, const Buffer& tile, const std::vector<Tra
   return total;
 }
 
-void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, Context& context) {
-  Score best;
-  for (const Layout& plain : unswizzled_candidates(tile, traffic)) {
+void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, int64_t room,
+                     Context& context) {
+  const auto offsets_in = [&](const Layout& plain) {
     std::vector<std::vector<int64_t>> offsets;
     for (const Traffic& each : traffic)
       offsets.push_back(lane_offsets(plain, each, context.target.lanes));
+    return offsets;
+  };
+  Score best;
+  // A swizzle takes an address for each phase. Where no matrix instruction hides the work for
+  // those, they stay in registers, so padding comes first.
+  if (!context.target.matrix_overlaps && !traffic.empty()) {
+    for (const Layout& padded : padded_candidates(tile, traffic, room)) {
+      const Score score = score_of(padded, tile, traffic, offsets_in(padded), context.target);
+      if (score.conflicts > 0) continue;
+      tile.layout = padded;
+      best = score;
+      break;
+    }
+  }
+  for (const Layout& plain : unswizzled_candidates(tile, traffic)) {
+    const std::vector<std::vector<int64_t>> offsets = offsets_in(plain);
     for (const Swizzle& swizzle : swizzle_candidates(tile, context.target)) {
       const Layout layout = plain.with_swizzle(swizzle);
       const Score score = score_of(layout, tile, traffic, offsets, context.target);
@@ -152,6 +183,14 @@ void lay_out_by_cost(Buffer& tile, const std::vector<Traffic>& traffic, Context&
   }
   context.note(tile.location, "`", tile.name, "` is ", *tile.layout, ": ", best.conflicts,
                " bank conflicts");
+}
+
+int64_t spare_bytes(const Kernel& kernel, const Context& context) {
+  int64_t spare = context.shared_bytes();
+  for (const Buffer& tile : kernel.buffers) {
+    if (tile.space == Space::Shared) spare -= round_up(tile.bytes(), 128);
+  }
+  return std::max<int64_t>(spare, 0);
 }
 
 /// The panels for a tile that asynchronous gemms or matrix loads read, along the dimension that its
@@ -221,7 +260,7 @@ void lay_out_shared(Kernel& kernel, Context& context) {
       context.note(tile.location, "`", tile.name, "` is ", *tile.layout,
                    ": matrix instructions read it");
     } else {
-      lay_out_by_cost(tile, traffic, context);
+      lay_out_by_cost(tile, traffic, spare_bytes(kernel, context), context);
     }
   }
 }

@@ -5,6 +5,14 @@
 
 namespace tlt {
 
+/// Every float8 is a float16 too, so a target without instructions for a format multiplies those.
+///
+///     shared a_tile: float8_e4m3fn[64, 64]  =>  shared a_tile: float16[64, 64]
+///
+/// Ensures: such a gemm has operands of float16. A tile that only carries them is converted once,
+/// as it is filled, while shared memory lasts. Any other operand is converted by each warp.
+void widen_operands(Kernel& kernel, Context& context);
+
 /// Canonicalisation. An author may slice a fragment, reduce a shared tile or index registers at
 /// random. Later passes see a few plain forms, and all else goes through shared memory.
 ///

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "passes/layouts/gemm_plans.h"
 #include "passes/layouts/passes.h"
 
 namespace tlt {
@@ -37,17 +38,17 @@ bool loads_whole(const Stmt& stmt, const Buffer& tile, const Kernel& kernel) {
          kernel.space(copy->source) == Space::Global;
 }
 
-bool can_be_held(const Buffer& tile, const Kernel& kernel) {
-  return fits_registers(tile.bytes(), kernel) &&
+bool can_be_held(const Buffer& tile, const Kernel& kernel, const Target& target) {
+  return fits_registers(tile.bytes(), kernel) && !repeats_operands(tile.dtype(), target) &&
          std::ranges::any_of(kernel.body,
                              [&](const Stmt& stmt) { return loads_whole(stmt, tile, kernel); });
 }
 
 /// The shared memory in use, without the tiles that will probably move to registers.
-int64_t bytes_filled_in_loops(const Kernel& kernel) {
+int64_t bytes_filled_in_loops(const Kernel& kernel, const Target& target) {
   int64_t bytes = 0;
   for (const Buffer& tile : kernel.buffers) {
-    if (tile.space == Space::Shared && !can_be_held(tile, kernel)) bytes += tile.bytes();
+    if (tile.space == Space::Shared && !can_be_held(tile, kernel, target)) bytes += tile.bytes();
   }
   return bytes;
 }
@@ -64,8 +65,9 @@ void separate(Kernel& kernel, const Buffer& tile, Context& context) {
     return use.operand == &use.gemm->b && use.gemm->split == Gemm::Split::Any &&
            use.gemm->m() * context.warps(kernel) <= use.gemm->n() * 4;
   };
-  const bool held = can_be_held(tile, kernel) && std::ranges::all_of(uses, is_flat);
-  if (!held && bytes_filled_in_loops(kernel) + tile.bytes() > context.target.shared_bytes) {
+  const bool held = can_be_held(tile, kernel, context.target) && std::ranges::all_of(uses, is_flat);
+  if (!held &&
+      bytes_filled_in_loops(kernel, context.target) + tile.bytes() > context.target.shared_bytes) {
     context.note(tile.location, "declined to keep a transposed copy of `", tile.name,
                  "`: shared memory is full");
     return;

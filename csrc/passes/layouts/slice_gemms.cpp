@@ -37,11 +37,12 @@ Block slices_of(const Gemm& gemm, Kernel& kernel, const Target& target) {
   GemmLayouts layouts = gemm_layouts(gemm, *gemm.plan, target);
   // In a plain GEMM loop, the scheduler overlaps the last slice with the refill of shared memory.
   // To last that long, a slice takes at least as much of k as the instruction has columns.
-  const int64_t deep = instruction_of(*gemm.plan, target).n();
+  const MatrixInstruction& row = instruction_of(*gemm.plan, target);
+  const int64_t deep = row.n();
   if (kernel.space(gemm.a) == Space::Shared && !gemm.clear && gemm.k() % deep == 0)
     layouts.k_step = std::max(layouts.k_step, deep);
-  const Slicer a(kernel, gemm.a, layouts.a, gemm.k_of_a(), layouts.k_step);
-  const Slicer b(kernel, gemm.b, layouts.b, gemm.k_of_b(), layouts.k_step);
+  const Slicer a(kernel, gemm.a, as_issued(layouts.a, row), gemm.k_of_a(), layouts.k_step);
+  const Slicer b(kernel, gemm.b, as_issued(layouts.b, row), gemm.k_of_b(), layouts.k_step);
   Block block;
   for (int64_t k = 0; k < gemm.k(); k += layouts.k_step) {
     Gemm slice = gemm;

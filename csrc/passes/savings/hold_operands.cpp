@@ -1,11 +1,55 @@
+#include <algorithm>
+
 #include "analysis/dataflow.h"
+#include "passes/layouts/gemm_plans.h"
 #include "passes/savings/passes.h"
+#include "support/arithmetic.h"
 
 namespace tlt {
 namespace {
 
-/// A quarter of a thread's registers. Beyond four warps, they share SIMDs and have half as many.
-int64_t most_registers(int warps) { return warps <= 4 ? 128 : 64; }
+/// What a kernel may spend on held tiles.
+class Budget {
+ public:
+  Budget(const Kernel& kernel, const Context& context) : kernel_(kernel), context_(context) {}
+
+  [[nodiscard]] int64_t registers_for(const Buffer& tile) const {
+    const Target& target = context_.target;
+    if (!is_scarce()) return tile.bytes() / 4 / kernel_.thread_count();
+    // Warps beyond those that the rows need split the columns, and hold the same rows.
+    const int64_t warps = std::min<int64_t>(context_.warps(kernel_), ceil_div(tile.shape()[0], 16));
+    return tile.bytes() / 4 / target.lanes / warps;
+  }
+
+  /// Each tile may take a quarter of a thread's registers. Beyond four warps, they share SIMDs and
+  /// have half as many. Where registers are scarce, that is for all tiles, while shared memory
+  /// lasts.
+  bool spend(const Buffer& tile) {
+    if (repeats_operands(tile.dtype(), context_.target)) return false;
+    const int64_t registers = registers_for(tile);
+    const bool fits = is_scarce() && shared_bytes() <= context_.shared_bytes()
+                          ? spent_ + registers <= 64
+                          : registers <= (context_.warps(kernel_) <= 4 ? 128 : 64);
+    if (fits) spent_ += registers;
+    return fits;
+  }
+
+ private:
+  /// Without TMA or AGPRs, a wave's one set of registers also carries the next step's tiles.
+  [[nodiscard]] bool is_scarce() const {
+    return context_.target.agprs == 0 && !context_.target.async_copies;
+  }
+  [[nodiscard]] int64_t shared_bytes() const {
+    int64_t bytes = 0;
+    for (const Buffer& tile : kernel_.buffers)
+      bytes += tile.space == Space::Shared ? tile.bytes() : 0;
+    return bytes;
+  }
+
+  const Kernel& kernel_;
+  const Context& context_;
+  int64_t spent_ = 0;
+};
 
 int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) {
   const auto* gemm = stmt.as<Gemm>();
@@ -33,6 +77,7 @@ void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
 
 void hold_operands(Kernel& kernel, Context& context) {
   const bool lands = context.target.tensor_copies;
+  Budget budget(kernel, context);
   for (size_t position = 0; position < kernel.body.size(); ++position) {
     const Stmt& stmt = kernel.body[position];
     const Copy* copy = kernel.copy_between(stmt, Space::Global, Space::Shared);
@@ -47,8 +92,7 @@ void hold_operands(Kernel& kernel, Context& context) {
                    "` in registers: it has other uses, or is filled in parts");
       continue;
     }
-    const int64_t registers = tile.bytes() / 4 / kernel.thread_count();
-    if (registers <= most_registers(context.warps(kernel))) {
+    if (budget.spend(tile)) {
       context.note(stmt.location, "`", tile.name, "` stays in registers");
       if (lands) {
         hold_after_landing(kernel, position, tile);
@@ -57,7 +101,7 @@ void hold_operands(Kernel& kernel, Context& context) {
       }
     } else {
       context.note(stmt.location, "declined to hold `", tile.name, "` in registers: it needs ",
-                   registers, " a thread");
+                   budget.registers_for(tile), " a thread");
     }
   }
 }

@@ -6,13 +6,19 @@ DEVICE i32 first_lane(i32 value) { return value; }
 DEVICE u32 sign_bit() { return 0x80000000U; }
 DEVICE void schedule_agprs() {}
 #define schedule_result(value)
+#define schedule_use(registers)
 #define schedule_scalar_copy(value) (value)
 #define schedule_vector_copy(value) (value)
+template <int Value>
+DEVICE i32 schedule_fresh() {
+  return Value;
+}
 template <int Level>
 DEVICE void schedule_priority() {}
 #define schedule_memory_wait()
 #define schedule_rarely(condition) (condition)
-#define schedule_whole_result(registers)
+template <int N>
+DEVICE void schedule_whole_result(void*) {}
 DEVICE void schedule_agpr_result(void*) {}
 template <int N>
 DEVICE void schedule_agpr_operand(void*) {}
@@ -30,6 +36,11 @@ DEVICE void store_buffer(const T* from, T* base, u32 bytes, u32 offset, u32 comm
   const u64 place = u64{offset} + common;
   store_global<N>(place + N * sizeof(T) <= bytes ? base + place / sizeof(T) : nullptr, from,
                   offset < bytes, site);
+}
+
+template <int N, class T>
+DEVICE void load_shared_beyond(T* to, Shared<T> from, i32 elements, SITE) {
+  load_shared<N>(to, from + elements, site);
 }
 
 DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 common, SITE) {
@@ -59,3 +70,14 @@ template <class T>
 DEVICE void mfma_32x32x16(f32* c, const T* a, const T* b, SITE) {
   for (int half = 0; half < 8; half += 4) mfma_32x32x8(c, a + half, b + half, site);
 }
+
+#ifdef RDNA3
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16, f16, WmmaOfRdna3)
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16, bf16, WmmaOfRdna3)
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16_i8, i8, WmmaOfRdna3)
+#else
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16, f16, WmmaOfRdna4)
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16, bf16, WmmaOfRdna4)
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16_i8, i8, WmmaOfRdna4Bytes)
+DEFINE_MATRIX_INSTRUCTION(wmma_16x16x16_f8, f8, WmmaOfRdna4Bytes)
+#endif

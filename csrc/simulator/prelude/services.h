@@ -23,6 +23,9 @@ enum class MatrixShape : unsigned char {
   MmaM16N8K16,
   MmaM16N8K8,
   MmaM16N8K32,
+  WmmaOfRdna3,
+  WmmaOfRdna4,
+  WmmaOfRdna4Bytes,
 };
 
 /// One lane's registers for c += a b.

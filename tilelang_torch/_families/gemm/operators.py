@@ -10,10 +10,11 @@ gemm = torch.ops.tilelang.gemm.default
 gemm_forward = torch.ops.tilelang.gemm_forward.default
 scaled_gemm = torch.ops.tilelang.scaled_gemm.default
 
+RADEONS = "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201"
 FLOAT8_FORMATS = {
     "sm_90a": torch.float8_e4m3fn,
     "gfx942": torch.float8_e4m3fnuz,
-    "gfx950": torch.float8_e4m3fn,
+    **dict.fromkeys(["gfx950", *RADEONS], torch.float8_e4m3fn),
 }
 """What `scaled_gemm` multiplies on a GPU, by its target. A CPU takes both formats."""
 

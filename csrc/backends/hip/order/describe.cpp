@@ -81,7 +81,7 @@ std::vector<std::string> describe(const StepGraph& graph, const Placement& place
     if (placement.lag_of(gemm[0]) > 0)
       lines.push_back(cat("the ", name_of(graph.operations[gemm[0]]), " runs a step late"));
   }
-  const LoopPrice step = price(graph, placement, limits, unit_timings(target));
+  const LoopPrice step = price(graph, placement, limits, limits.timings);
   const auto* const loss = std::ranges::max_element(step.idle);
   lines.push_back(cat("a step should take ", std::lround(step.cycles), " cycles, or ",
                       std::lround(1000 * step.cycles / target.rates.megahertz),

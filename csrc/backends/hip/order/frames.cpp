@@ -69,8 +69,8 @@ std::vector<Frame> with_barrier_moved(const Frame& frame, int distance, int prod
 
 class Search {
  public:
-  Search(const StepGraph& graph, const Limits& limits, const UnitTimings& timings)
-      : graph_(graph), limits_(limits), timings_(timings), products_(products_of(graph)) {
+  Search(const StepGraph& graph, const Limits& limits)
+      : graph_(graph), limits_(limits), timings_(limits.timings), products_(products_of(graph)) {
     // These are guesses, and hold only at rest. An order must stay good under load.
     timings_.load_latency *= 2;
     timings_.store_latency *= 2;
@@ -101,7 +101,8 @@ class Search {
       limits_.most_lag = 0;
       weigh(place(graph_, best, limits_, kFinalSweeps));
     }
-    if (limits_.waves > 1 && !best.barriers->empty() && !best_.anchors.empty()) {
+    if (limits_.waves > 1 && timings_.matrix_overlaps && !best.barriers->empty() &&
+        !best_.anchors.empty()) {
       for (const int priorities : {2, 3, 4}) {
         Placement fair = best_;
         fair.priorities = priorities;
@@ -218,9 +219,8 @@ class Search {
 
 }  // namespace
 
-std::optional<Placement> best_placement(const StepGraph& graph, const Limits& limits,
-                                        const UnitTimings& timings) {
-  Placement best = Search(graph, limits, timings).run();
+std::optional<Placement> best_placement(const StepGraph& graph, const Limits& limits) {
+  Placement best = Search(graph, limits).run();
   return best.anchors.empty() ? std::nullopt : std::optional(std::move(best));
 }
 

@@ -6,8 +6,7 @@
 namespace tlt {
 
 /// The cheapest placement that a bounded search finds. Nothing if it finds none at all.
-std::optional<Placement> best_placement(const StepGraph& graph, const Limits& limits,
-                                        const UnitTimings& timings);
+std::optional<Placement> best_placement(const StepGraph& graph, const Limits& limits);
 
 /// For tests.
 std::optional<Placement> random_placement(const StepGraph& graph, const Limits& limits, int seed);

@@ -13,7 +13,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr double kTurn = 4;  // The cycles of one instruction.
 constexpr double kBarrierCycles = 40;
 constexpr double kLoopCycles = 32;  // The counters and the jump.
 constexpr double kDrain = 96;       // A barrier waits this long for the last access to LDS.
@@ -29,23 +28,27 @@ enum Resource : uint8_t { kIssue, kShared, kMemory, kResources };
 constexpr std::array<double, kResources> kSpans{1, 64, 128};
 
 /// The waves of all four SIMDs share LDS and memory. Those of one SIMD share its vector port, and
-/// issue anything else side by side.
-std::array<double, kResources> demand_of(const Work& work, int waves) {
+/// issue anything else side by side. Vector work that no MFMA hides costs the same in every gap.
+std::array<double, kResources> demand_of(const Work& work, const Limits& limits) {
+  const UnitTimings& timings = limits.timings;
   std::array<double, kResources> demand{};
-  const double aside = kTurn / waves;
+  const double turn = timings.turn;
+  const double aside = turn / limits.waves;
+  const double in_banks = 4 * timings.bank_cycles;
+  const double hidden = timings.matrix_overlaps ? 1 : 0;
   for (const auto& [kind, size, memory_left, shared_left] : work) {
     if (kind == Kind::Matrix || kind == Kind::Vector)
-      demand[kIssue] += kTurn;
+      demand[kIssue] += hidden * turn;
     else if (kind == Kind::Transcendental)
-      demand[kIssue] += 4 * kTurn;
+      demand[kIssue] += hidden * timings.transcendental;
     else if (kind == Kind::SharedWrite)
       demand[kIssue] += aside * (1 + size);
     else
       demand[kIssue] += aside;
-    if (kind == Kind::SharedRead || kind == Kind::Permute) demand[kShared] += 8 * size;
-    if (kind == Kind::SharedWrite) demand[kShared] += 8 * (1 + size);
+    if (kind == Kind::SharedRead || kind == Kind::Permute) demand[kShared] += in_banks * size;
+    if (kind == Kind::SharedWrite) demand[kShared] += in_banks * (1 + size);
     if (kind >= Kind::Load && kind <= Kind::Atomic)
-      demand[kMemory] += kind == Kind::Load && size == 1 ? 16 : 64;
+      demand[kMemory] += (kind == Kind::Load && size == 1 ? 4 : 16) * turn;
   }
   return demand;
 }
@@ -260,7 +263,7 @@ class Placer {
         growth_[user.other] -= value.registers / static_cast<double>(value.users.size());
     }
     for (const Operation& operation : graph_.operations)
-      demands_.push_back(demand_of(operation.work, limits_.waves));
+      demands_.push_back(demand_of(operation.work, limits_));
     bins_[kIssue][0].load = kLoopCycles / limits_.waves;
   }
 

@@ -36,14 +36,20 @@ struct Frame {
 };
 
 struct Limits {
+  UnitTimings timings;
   int waves = 1;  ///< On a SIMD.
   int registers = 0;
   int agprs = 0;  ///< Beside those. If there are any, they hold the MFMAs' results.
   int least_lag = 0;
   int most_lag = 0;
+  int ripe_after = 1;
   double thrift = 1;       ///< How much a register counts against a cycle.
   double evenness = 0.15;  ///< The cost of the square of a gap's load, over its room.
   double haste = 0.3;      ///< The cost of each cycle by which a result is used too soon.
+
+  /// Where nothing hides a wait's turn, one for LDS also covers every read that came
+  /// before the last `ripe_after` MFMAs.
+  [[nodiscard]] bool joins_waits() const { return !timings.matrix_overlaps; }
 };
 
 inline constexpr double kSpilledRegister = 60;  ///< What it costs in each step, in cycles.

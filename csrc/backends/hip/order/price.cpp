@@ -22,13 +22,14 @@ struct Counter {
   }
 };
 
-Work instructions_of(const StepGraph& graph, const Placement& placement) {
+Work instructions_of(const StepGraph& graph, const Placement& placement, const Limits& limits) {
   const Instruction no_wait{Kind::Wait};
   Counter memory;
   Counter shared;
   // Where each operation's last load, and its last read, stand in their counters.
   std::vector<int> loads(graph.operations.size());
   std::vector<int> reads(graph.operations.size());
+  std::vector<int> issued_before(limits.ripe_after);  // The accesses to LDS, at each MFMA.
   Work step;
   const auto wait = [&](int load, int read) {
     const int memory_left = memory.wait_for(load, no_wait.memory_left);
@@ -44,12 +45,17 @@ Work instructions_of(const StepGraph& graph, const Placement& placement) {
       load = std::max(load, loads[edge.other]);
       read = std::max(read, reads[edge.other]);
     }
+    if (limits.joins_waits() && read > shared.finished)
+      read = std::max(read, *(issued_before.end() - limits.ripe_after));
     wait(load, read);
+    if (graph.operations[number].multiplies()) issued_before.push_back(shared.issued);
     for (const Instruction& each : graph.operations[number].work) {
       step.push_back(each);
       if (each.kind >= Kind::SharedRead && each.kind <= Kind::Permute)
         reads[number] = ++shared.issued;
-      if (each.kind >= Kind::Load && each.kind <= Kind::Atomic) loads[number] = ++memory.issued;
+      const bool stores = each.kind == Kind::Store || each.kind == Kind::Atomic;
+      if (each.kind == Kind::Load || (stores && limits.timings.counts_stores))
+        loads[number] = ++memory.issued;
     }
   };
   const std::vector<int> order = placement.order();
@@ -75,7 +81,7 @@ Work instructions_of(const StepGraph& graph, const Placement& placement) {
 
 LoopPrice price(const StepGraph& graph, const Placement& placement, const Limits& limits,
                 const UnitTimings& timings) {
-  return price_loop(instructions_of(graph, placement), limits.waves * kSimds, timings);
+  return price_loop(instructions_of(graph, placement, limits), limits.waves * kSimds, timings);
 }
 
 }  // namespace tlt

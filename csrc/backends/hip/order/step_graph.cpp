@@ -13,7 +13,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr size_t kFurthestJoin = 24;  // In statements.
+constexpr size_t kFurthestJoin = 24;    // In statements.
+constexpr int64_t kUpdatedInPlace = 8;  // LLVM does so to results of at least so many registers.
 
 /// A statement, or those that become one instruction together.
 struct Piece {
@@ -164,19 +165,23 @@ class GraphBuilder {
 
   /// Pins the results of large MFMAs that a piece changes or copies.
   [[nodiscard]] Block whole_results(const Piece& changer) const {
-    const auto is_large = [&](const Piece& piece) {
-      return is_mfma(piece.body[0]) &&
-             instruction_of(call_of(piece.body[0]), target_).c.size(Axis::Register) == kLargeResult;
-    };
+    int64_t width = 0;
+    for (const Piece& piece : pieces_) {
+      if (!is_mfma(piece.body[0])) continue;
+      width =
+          std::max(width, instruction_of(call_of(piece.body[0]), target_).c.size(Axis::Register));
+    }
+    if (width < kUpdatedInPlace) return {};
     std::map<Cell, int> runs;
     for (const auto& [cell, reads, writes, is_memory] : changer.touches) {
       if (writes && !is_memory && kernel_.buffer(cell.buffer).dtype() == DType::Float32)
-        ++runs[{cell.buffer, cell.element / kLargeResult * kLargeResult}];
+        ++runs[{cell.buffer, cell.element / width * width}];
     }
     Block pins;
     for (const auto& [first, count] : runs) {
-      if (count == kLargeResult && std::ranges::any_of(pieces_, is_large))
-        pins.push_back(evaluate("schedule_whole_result", {address(first.buffer, first.element)}));
+      if (count != width) continue;
+      pins.push_back(
+          evaluate("schedule_whole_result", {address(first.buffer, first.element)}, {width}));
     }
     return pins;
   }
@@ -320,7 +325,8 @@ class GraphBuilder {
       if (each.kind == Kind::Matrix && !to.multiplies()) cycles = each.size + 2 * kHazard;
       if (each.kind == Kind::Transcendental) cycles = std::max(cycles, kHazard);
       if (each.kind == Kind::SharedRead || each.kind == Kind::Permute)
-        cycles = 2 * timings_.shared_latency + 8 * timings_.bank_cycles * each.size;
+        cycles =
+            2 * timings_.shared_latency + static_cast<int>(8 * timings_.bank_cycles * each.size);
       if (each.kind == Kind::Load) cycles = 2 * timings_.load_latency + timings_.address_backlog;
     }
     return cycles;

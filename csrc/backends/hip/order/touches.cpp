@@ -44,8 +44,9 @@ class TouchFinder {
     if (node->op == Op::Load) touch(node->name, node.operand(0), 1, true, false);
     if (node->op != Op::Call) return;
     const std::string& wrapper = node->name;
-    const bool multiplies = wrapper.starts_with("mfma_");
-    const bool fills = wrapper.starts_with("load_") || wrapper == "convert_pair";
+    const bool multiplies = is_matrix_call(node);
+    const bool fills =
+        wrapper.starts_with("load_") || wrapper == "convert_pair" || wrapper == "join_halves";
     for (size_t i = 0; i < node->operands.size(); ++i) {
       const Expr& operand = node.operand(i);
       if (operand->op != Op::Address) continue;
@@ -59,10 +60,12 @@ class TouchFinder {
 
   [[nodiscard]] int64_t width_of(const Expr& call, size_t operand) const {
     if (call->name == "convert_pair") return 2;
-    if (!call->name.starts_with("mfma_"))
+    if (call->name == "join_halves") return call->template_arguments[0] * (operand == 0 ? 2 : 1);
+    if (!is_matrix_call(call))
       return call->template_arguments.empty() ? 1 : call->template_arguments[0];
     const MatrixInstruction& row = instruction_of(call, target_);
-    return (operand == 0 ? row.c : row.a).size(Axis::Register);
+    const Layout& input = (operand == 1) != row.swapped ? row.a : row.b;
+    return (operand == 0 ? row.c : as_issued(input, row)).size(Axis::Register);
   }
 
   void touch(const std::string& name, const Expr& first, int64_t count, bool reads, bool writes) {
@@ -130,7 +133,11 @@ Expr call_of(const Stmt& stmt) {
   return evaluation != nullptr ? evaluation->call : Expr();
 }
 
-bool is_mfma(const Stmt& stmt) { return call_of(stmt) && call_of(stmt)->name.starts_with("mfma_"); }
+bool is_matrix_call(const Expr& call) {
+  return call->name.starts_with("mfma_") || call->name.starts_with("wmma_");
+}
+
+bool is_mfma(const Stmt& stmt) { return call_of(stmt) && is_matrix_call(call_of(stmt)); }
 
 bool is_barrier(const Stmt& stmt) { return call_of(stmt) && call_of(stmt)->name == "sync_block"; }
 

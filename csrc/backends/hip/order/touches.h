@@ -38,6 +38,8 @@ bool is_harmless(const Expr& value, const Kernel& kernel);
 
 /// The call that a statement evaluates, or nothing.
 Expr call_of(const Stmt& stmt);
+bool is_matrix_call(const Expr& call);
+/// In this folder "MFMA" stands for RDNA's WMMA too.
 bool is_mfma(const Stmt& stmt);
 bool is_barrier(const Stmt& stmt);
 

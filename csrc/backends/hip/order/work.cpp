@@ -136,10 +136,11 @@ void WorkCounter::count(const Expr& value, Work& work, bool shares) const {
 
 void WorkCounter::count_call(const Expr& call, Work& work) const {
   const std::string& wrapper = call->name;
-  if (wrapper.starts_with("mfma_")) {
-    const MatrixInstruction& row = instruction_of(call, target_);
-    const bool is_float32 = row.inputs[0] == DType::Float32;
-    work.push_back({Kind::Matrix, mfma_cycles(target_, static_cast<int>(row.m()), is_float32)});
+  if (is_matrix_call(call)) {
+    work.push_back({Kind::Matrix, instruction_of(call, target_).cycles});
+  } else if (wrapper == "join_halves") {
+    const int element = size_in_bytes(kernel_.buffer(call.operand(0)->name).dtype());
+    repeat(work, Kind::Vector, static_cast<int>(call->template_arguments[0]) * element / 4 * 3);
   } else if (wrapper == "convert_pair") {
     const bool is_brain = kernel_.buffer(call.operand(0)->name).dtype() == DType::BFloat16;
     repeat(work, Kind::Vector, is_brain && !target_.rounds_bfloat16 ? 9 : 3);

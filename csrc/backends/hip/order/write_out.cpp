@@ -18,10 +18,50 @@ bool accesses_memory(const Operation& operation) {
   });
 }
 
+/// Follows a block's reads from LDS, and has a wait for one of them cover all that are ripe.
+class Reads {
+ public:
+  explicit Reads(int ripe_after) : ripe_after_(ripe_after), issued_before_(ripe_after) {}
+
+  /// What must stand before the next operation.
+  Block before(int number, const StepGraph& graph) {
+    const Operation& operation = graph.operations[number];
+    size_t needed = 0;
+    for (const Dependence& edge : operation.before) {
+      if (edge.latency > 0 && edge.steps == 0) needed = std::max(needed, places_[edge.other]);
+    }
+    const size_t ripe = *(issued_before_.end() - ripe_after_);
+    Block block;
+    if (needed > finished_) {
+      finished_ = std::max(needed, ripe);
+      if (ripe > needed) block.push_back(evaluate("schedule_use", {registers_[ripe - 1]}));
+    }
+    if (operation.multiplies()) issued_before_.push_back(registers_.size());
+    const Expr call = call_of(operation.body[0]);
+    if (call && call->name == "load_shared" && operation.work.back().size == 4) {
+      registers_.push_back(call.operand(0));
+      places_[number] = registers_.size();
+    }
+    return block;
+  }
+
+ private:
+  int ripe_after_;
+  Exprs registers_;
+  std::map<int, size_t> places_;       ///< Of each operation among those, from 1.
+  std::vector<size_t> issued_before_;  ///< At each MFMA.
+  size_t finished_ = 0;
+};
+
 class Writer {
  public:
-  Writer(For loop, const StepGraph& graph, const Placement& placement, Kernel& kernel)
-      : loop_(std::move(loop)), graph_(graph), placement_(placement), kernel_(kernel) {}
+  Writer(For loop, const StepGraph& graph, const Placement& placement, const Limits& limits,
+         Kernel& kernel)
+      : loop_(std::move(loop)),
+        graph_(graph),
+        placement_(placement),
+        limits_(limits),
+        kernel_(kernel) {}
 
   Block write(const Block& invariants) {
     int earliest = 0;
@@ -39,7 +79,8 @@ class Writer {
     const bool copies = placement_.needs_copy(graph_);
     append(block, copies ? step(loop_.start, earliest, 0) : idle_inputs());
     // LLVM's waits must hold in the first step too, which has fewer accesses to leave in flight.
-    if (has_late_access) block.push_back(evaluate("schedule_memory_wait"));
+    if (has_late_access && limits_.timings.counts_stores)
+      block.push_back(evaluate("schedule_memory_wait"));
     For steady = loop_;
     steady.start = loop_.start + static_cast<int>(copies);
     steady.body = step(steady.variable(), earliest, 1, !copies);
@@ -105,6 +146,7 @@ class Writer {
     Block block;
     Block pins;
     std::map<int, Expr> indices;
+    Reads reads(limits_.ripe_after);
     const auto end_gap = [&] {
       append(block, std::exchange(pins, {}));
       if (!block.empty() && call_of(block.back()) != kFence) block.push_back({Evaluate{kFence}});
@@ -126,6 +168,7 @@ class Writer {
       const int lag = placement_.lag_of(number);
       if (lag < least || lag > most) continue;
       const bool stands_alone = operation.multiplies() || !blocks_of(operation.body[0]).empty();
+      if (limits_.joins_waits()) append(pins, reads.before(number, graph_));
       if (stands_alone) end_gap();
       if (!indices.contains(lag)) indices[lag] = index_for(index, lag, block);
       Block body = substitute(operation.body, {{loop_.name, indices[lag]}});
@@ -153,14 +196,15 @@ class Writer {
   For loop_;
   const StepGraph& graph_;
   const Placement& placement_;
+  const Limits& limits_;
   Kernel& kernel_;
 };
 
 }  // namespace
 
 Block write_out(const For& loop, const Block& invariants, const StepGraph& graph,
-                const Placement& placement, Kernel& kernel) {
-  return Writer(loop, graph, placement, kernel).write(invariants);
+                const Placement& placement, const Limits& limits, Kernel& kernel) {
+  return Writer(loop, graph, placement, limits, kernel).write(invariants);
 }
 
 }  // namespace tlt

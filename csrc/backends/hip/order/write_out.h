@@ -13,6 +13,6 @@
 namespace tlt {
 
 Block write_out(const For& loop, const Block& invariants, const StepGraph& graph,
-                const Placement& placement, Kernel& kernel);
+                const Placement& placement, const Limits& limits, Kernel& kernel);
 
 }  // namespace tlt

@@ -5,6 +5,36 @@
 // them.
 #define mfma_16x16x16_direct mfma_16x16x16
 #define mfma_32x32x8_direct mfma_32x32x8
+#define wmma_16x16x16_direct wmma_16x16x16
+
+// A lane has four rows of a and two columns of b, each with four values of k.
+DEVICE void wmma_16x16x4_by_lanes(f32* d, const f32* a, const f32* b) {
+  UNROLL
+  for (i32 k = 0; k < 4; ++k) {
+    UNROLL
+    for (i32 i = 0; i < 8; ++i) d[i] += a[i / 2 * 4 + k] * b[i % 2 * 4 + k];
+  }
+}
+
+// Gives both halves of a wave of 32 the lower one's N elements, and then the upper one's.
+template <int N, class T>
+DEVICE void join_halves(T* to, const T* from) {
+  constexpr i32 words = N * sizeof(T) / 4;
+  u32 own[words];
+  u32 both[2 * words];
+  __builtin_memcpy(own, from, sizeof(own));
+  u32 other[words];
+  UNROLL
+  for (i32 i = 0; i < words; ++i) other[i] = shuffle_xor(own[i], 16);
+  // A new comparison each time lands in VCC, and only selects on VCC can issue in pairs.
+  const bool is_lower = lane_index() < schedule_fresh<16>();
+  UNROLL
+  for (i32 i = 0; i < words; ++i) {
+    both[i] = is_lower ? own[i] : other[i];
+    both[words + i] = is_lower ? other[i] : own[i];
+  }
+  __builtin_memcpy(to, both, sizeof(both));
+}
 
 // The nearest bfloat16, with ties away from zero: add half of its last place, then truncate.
 // Unlike an integer addition, this one keeps a NaN with no guard. Subnormals are truncated.

@@ -1,14 +1,18 @@
 
-// AMD's instructions. The simulator replaces this part of a kernel's source.
-// The back end defines kSharedBytes and kWavesPerSimd ahead of it. Everything is a compiler
+// What all of AMD's cards have. cdna.h or rdna.h follows, and the simulator replaces both parts.
+// The back end defines the constants of the kernel ahead of it. Everything is a compiler
 // builtin, so LLVM places the wait counts and the padding between matrix instructions.
-// Packed float32 arithmetic cannot overlap an MFMA, so LLVM may not form it.
-#define UNPACKED target("no-packed-fp32-ops")
-#define DEVICE __attribute__((device, always_inline, UNPACKED)) inline
-#define KERNEL(threads)                                                \
-  extern "C" __attribute__((                                           \
-      global, UNPACKED, amdgpu_flat_work_group_size(threads, threads), \
-      amdgpu_waves_per_eu(kWavesPerSimd > threads / 256 ? kWavesPerSimd : threads / 256))) void
+#ifdef __GFX9__  // Packed float32 arithmetic cannot overlap an MFMA, so LLVM may not form it.
+#define FEATURES target("no-packed-fp32-ops")
+#else  // With halves of registers, LLVM takes two instructions to pack a pair.
+#define FEATURES target("no-real-true16")
+#endif
+#define DEVICE __attribute__((device, always_inline, FEATURES)) inline
+#define KERNEL(threads)                                                          \
+  extern "C" __attribute__((                                                     \
+      global, FEATURES, amdgpu_flat_work_group_size(threads, threads),           \
+      amdgpu_waves_per_eu(kWavesPerSimd > threads / (4 * kLanes) ? kWavesPerSimd \
+                                                                 : threads / (4 * kLanes)))) void
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #ifdef __HIPCC_RTC__
@@ -62,22 +66,15 @@ DEVICE u32 sign_bit() {
   return bit;
 }
 
-// ---- Threads. A warp is a wave of 64 lanes. ----
+// ---- Threads. A warp is a wave. ----
 
-DEVICE i32 lane_index() { return __builtin_amdgcn_workitem_id_x() % 64; }
+DEVICE i32 lane_index() { return __builtin_amdgcn_workitem_id_x() % kLanes; }
 DEVICE i32 warp_index() {
-  return __builtin_amdgcn_readfirstlane(__builtin_amdgcn_workitem_id_x() / 64);
+  return __builtin_amdgcn_readfirstlane(__builtin_amdgcn_workitem_id_x() / kLanes);
 }
 DEVICE i32 block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 
-DEVICE void sync_block() {
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-  // lgkmcnt(0). LLVM 23 can drop the fence's own wait for a read from the step before.
-  __builtin_amdgcn_s_waitcnt(0xc07f);
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
-}
-
+DEVICE i32 shuffle_word(i32 value, i32 lanes);
 // T has 32 or 64 bits.
 template <class T>
 DEVICE T shuffle_xor(T value, i32 lanes) {
@@ -85,11 +82,9 @@ DEVICE T shuffle_xor(T value, i32 lanes) {
     const auto words = bit_cast<Packed<i32, 2>>(value);
     return bit_cast<T>(Packed<i32, 2>{shuffle_xor(words.x, lanes), shuffle_xor(words.y, lanes)});
   } else {
-    return bit_cast<T>(
-        __builtin_amdgcn_ds_bpermute(4 * (lane_index() ^ lanes), bit_cast<i32>(value)));
+    return bit_cast<T>(shuffle_word(bit_cast<i32>(value), lanes));
   }
 }
-DEVICE bool warp_any(bool value) { return __builtin_amdgcn_ballot_w64(value) != 0; }
 
 // Hints to LLVM's scheduler, which change no result. No instruction crosses a schedule_barrier,
 // and a schedule_result keeps the arithmetic for one register on its own side of the next.
@@ -107,11 +102,29 @@ DEVICE void schedule_result(T* value) {
     scatter(value, word);
   }
 }
+// The wait for a load stands here at the latest.
+template <class T>
+DEVICE void schedule_use(const T* registers) {
+  asm volatile("" : : "v"(gather<u32>(registers)));
+}
+// After a branch that sets a result, LLVM would otherwise keep a second copy of its registers.
+template <int N, class T>
+DEVICE void schedule_whole_result(T* registers) {
+  auto value = gather<Packed<f32, N>>(registers);
+  asm volatile("" : "+v"(value));
+  scatter(registers, value);
+}
 // Copies whose values LLVM does not know.
 template <class T>
 DEVICE T schedule_scalar_copy(T argument) {
   separate_argument(argument);
   return argument;
+}
+template <int Value>
+DEVICE i32 schedule_fresh() {
+  i32 value = Value;
+  asm volatile("" : "+s"(value));
+  return value;
 }
 DEVICE i32 schedule_vector_copy(i32 value) {
   asm("" : "+v"(value));
@@ -121,36 +134,7 @@ template <int Level>
 DEVICE void schedule_priority() {
   __builtin_amdgcn_s_setprio(Level);
 }
-DEVICE void schedule_memory_wait() { __builtin_amdgcn_s_waitcnt(0x0f70); }  // vmcnt(0)
 #define schedule_rarely(condition) __builtin_expect(condition, false)
-
-// Hints to LLVM's register allocator. It keeps MFMAs' results in AGPRs only in a kernel that names
-// some. An operand that no step changes can stay there too.
-DEVICE void schedule_agprs() {
-  Packed<f32, 16> any;
-  asm volatile("" : "=a"(any));
-}
-template <class Value, class T>
-DEVICE void keep_in_agprs(T* registers) {
-  auto value = gather<Value>(registers);
-  asm("" : "+a"(value));
-  scatter(registers, value);
-}
-// After a branch that sets a result, LLVM would otherwise keep a second copy of its registers.
-template <class T>
-DEVICE void schedule_whole_result(T* registers) {
-  auto value = gather<Packed<f32, 16>>(registers);
-  asm volatile("" : "+v"(value));
-  scatter(registers, value);
-}
-template <class T>
-DEVICE void schedule_agpr_result(T* registers) {
-  keep_in_agprs<Packed<f32, 16>>(registers);
-}
-template <int N, class T>
-DEVICE void schedule_agpr_operand(T* registers) {
-  if constexpr (sizeof(T) * N >= 8) keep_in_agprs<Packed<i16, sizeof(T) * N / 2>>(registers);
-}
 
 // ---- Arithmetic. Conversions round to nearest even; minimum and maximum ignore a NaN. ----
 
@@ -239,12 +223,14 @@ DEVICE T atomic_add_global(T* to, T value, bool in_range) {
   return in_range ? atomic_add_anywhere(to, value) : T{};
 }
 
+DEVICE __amdgpu_buffer_rsrc_t window_at(void* base, u32 bytes);
+
 // Loads from `offset + common` bytes into a window of `bytes` at `base`, with no branch. That must
 // lie inside the window, unless `offset` alone is beyond it, which gives zeros. Only `offset`
 // differs between lanes.
 template <int N, class T>
 DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common = 0) {
-  const auto window = __builtin_amdgcn_make_buffer_rsrc(const_cast<T*>(base), 0, bytes, 0x00020000);
+  const auto window = window_at(const_cast<T*>(base), bytes);
   constexpr int size = sizeof(T) * N;
   if constexpr (size == 1) {
     scatter(to, __builtin_amdgcn_raw_buffer_load_b8(window, offset, common, 0));
@@ -271,7 +257,7 @@ DEVICE i32 first_lane(i32 value) { return __builtin_amdgcn_readfirstlane(value);
 // Stores in the same way, and drops what lies beyond the window.
 template <int N, class T>
 DEVICE void store_buffer(const T* from, T* base, u32 bytes, u32 offset, u32 common) {
-  const auto window = __builtin_amdgcn_make_buffer_rsrc(base, 0, bytes, 0x00020000);
+  const auto window = window_at(base, bytes);
   const auto bits = gather<Bits<T, N>>(from);
   if constexpr (sizeof(bits) == 1) {
     __builtin_amdgcn_raw_buffer_store_b8(bits, window, offset, common, 0);
@@ -293,8 +279,7 @@ DEVICE void atomic_add_buffer(f32 value, f32* base, u32 bytes, u32 offset, u32 c
 #ifdef __gfx950__
   if (offset >= bytes) return;  // This card is reported to fault instead.
 #endif
-  atomic_add_intrinsic(value, __builtin_amdgcn_make_buffer_rsrc(base, 0, bytes, 0x00020000), offset,
-                       common, 0);
+  atomic_add_intrinsic(value, window_at(base, bytes), offset, common, 0);
 }
 
 template <class T>
@@ -306,42 +291,11 @@ DEVICE void load_shared(T* to, Shared<T> from) {
   scatter(to, *reinterpret_cast<Bits<T, N>*>(shared_memory + from.offset));
 }
 template <int N, class T>
+DEVICE void load_shared_beyond(T* to, Shared<T> from, i32 elements) {
+  scatter(to, *reinterpret_cast<Bits<T, N>*>(reinterpret_cast<T*>(shared_memory + from.offset) +
+                                             elements));
+}
+template <int N, class T>
 DEVICE void store_shared(Shared<T> to, const T* from) {
   *reinterpret_cast<Bits<T, N>*>(shared_memory + to.offset) = gather<Bits<T, N>>(from);
 }
-
-// ---- MFMA: d += a b, with each operand's registers in the order of AMD's manual ----
-
-#define DEFINE_MFMA(name, T, Operand, results, builtin)                                            \
-  template <class Sum>                                                                             \
-  DEVICE void name(Sum* d, const T* a, const T* b) {                                               \
-    scatter(d, builtin(gather<Operand>(a), gather<Operand>(b), gather<Packed<Sum, results>>(d), 0, \
-                       0, 0));                                                                     \
-  }
-using FourHalves = Packed<_Float16, 4>;
-using FourShorts = Packed<i16, 4>;
-DEFINE_MFMA(mfma_16x16x16, f16, FourHalves, 4, __builtin_amdgcn_mfma_f32_16x16x16f16)
-DEFINE_MFMA(mfma_16x16x16, bf16, FourShorts, 4, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
-DEFINE_MFMA(mfma_32x32x8, f16, FourHalves, 16, __builtin_amdgcn_mfma_f32_32x32x8f16)
-DEFINE_MFMA(mfma_32x32x8, bf16, FourShorts, 16, __builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
-DEFINE_MFMA(mfma_16x16x4, f32, f32, 4, __builtin_amdgcn_mfma_f32_16x16x4f32)
-#ifdef __gfx90a__
-DEFINE_MFMA(mfma_16x16x16_i8, i8, i32, 4, __builtin_amdgcn_mfma_i32_16x16x16i8)
-#else
-#ifdef __gfx950__
-using MatrixFloat8 = f8;
-#else
-using MatrixFloat8 = f8z;
-#endif
-DEFINE_MFMA(mfma_16x16x32_i8, i8, i64, 4, __builtin_amdgcn_mfma_i32_16x16x32_i8)
-DEFINE_MFMA(mfma_16x16x32_f8, MatrixFloat8, i64, 4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8)
-DEFINE_MFMA(mfma_32x32x16_f8, MatrixFloat8, i64, 16, __builtin_amdgcn_mfma_f32_32x32x16_fp8_fp8)
-#endif
-#ifdef __gfx950__
-using EightHalves = Packed<_Float16, 8>;
-using EightBrainFloats = Packed<__bf16, 8>;
-DEFINE_MFMA(mfma_16x16x32, f16, EightHalves, 4, __builtin_amdgcn_mfma_f32_16x16x32_f16)
-DEFINE_MFMA(mfma_16x16x32, bf16, EightBrainFloats, 4, __builtin_amdgcn_mfma_f32_16x16x32_bf16)
-DEFINE_MFMA(mfma_32x32x16, f16, EightHalves, 16, __builtin_amdgcn_mfma_f32_32x32x16_f16)
-DEFINE_MFMA(mfma_32x32x16, bf16, EightBrainFloats, 16, __builtin_amdgcn_mfma_f32_32x32x16_bf16)
-#endif
