@@ -28,6 +28,7 @@ def pytest_report_header(config):
 def pytest_addoption(parser):
     parser.addoption("--whole-sweeps", action="store_true", help="run every case, not a sample")
     parser.addoption("--nvidia", default="sm_90a", help="the target to simulate in place of sm_90a")
+    parser.addoption("--amd", default="gfx942", help="the target to simulate in place of gfx942")
     parser.addoption("--sweep-seed", default=commit(), help="draws another sample")
     parser.addoption(
         "--rocm",
@@ -147,9 +148,8 @@ def transformers(lacking):
 @pytest.fixture(params=PLACES)
 def place(request):
     """The CPU, each simulated GPU and a real GPU. Parametrise it with `on(...)` for fewer."""
-    place = Place(
-        request.config.getoption("nvidia") if request.param == "sm_90a" else request.param
-    )
+    option = {"sm_90a": "nvidia", "gfx942": "amd"}.get(request.param)
+    place = Place(request.config.getoption(option) if option else request.param)
     if place.name == "gpu" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     with place.entered():

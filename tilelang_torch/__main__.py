@@ -114,7 +114,7 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--target",
         default="gfx942",
-        help="gfx942, gfx90a, gfx950, gfx1100, gfx1201, sm_90a, sm_80, cpu (this one), avx2, avx512, neon...",
+        help="gfx942, gfx950, gfx1100, gfx1201, sm_90a, sm_80, cpu (this one), avx2, neon...",
     )
     command.add_argument("--out", type=Path, help="a folder for the IR, source and binary")
 

@@ -223,7 +223,7 @@ def test_scale_is_not_positional():
 
 
 def test_targets_that_cannot_be_simulated():
-    with raises("gfx1100", "gfx942"), tlt.simulate("gfx1100"):
+    with raises("gfx1030", "gfx942"), tlt.simulate("gfx1030"):
         pass
     with raises("target is 'avx2'", "gfx942"), tlt.simulate("avx2"):
         pass

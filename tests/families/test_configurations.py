@@ -19,7 +19,7 @@ from tilelang_torch._base import ranking
 from tilelang_torch._base.references import judge_of
 
 TARGETS = {"cpu": _compiler.runnable_cpu_targets()[0], "gpu": "sm_90a"}
-PLACES = ["cpu", "gfx90a", "gfx942", "gfx950", "sm_90a", "gpu"]
+PLACES = ["cpu", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_90a", "gpu"]
 HEAD_SIZES = [24, 64, 80, 128, 160, 192, 224, 256]
 # Between them they are offered every tile and every knob's values.
 PRODUCTS = [(1, 8192, 8192, 8192), (1, 512, 512, 1024), (1, 512, 16, 1024), (1, 8192, 32, 512)]

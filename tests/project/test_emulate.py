@@ -6,6 +6,7 @@ import pytest
 
 import emulate
 
+MODEL_FILE = f"{emulate.FOLDER}/{emulate.MODELS['gfx942']}"
 LAUNCHER = '#!/bin/sh\nexport MODEL="$2"\nshift 3\nexec "$@"\n'
 MODEL = {"vm": {"gpu": {"device": {"simd_count": 1280, "simd_per_cu": 4}}}}
 LAUNCH = 'echo "[rocjitsu] Kernel dispatch: k" > "$RJ_SINK_DIR/race.log"'
@@ -15,7 +16,7 @@ RACE = r'printf "RACE type=LDS\nRace on LDS byte 8\nEND_RACE\n" > "$RJ_SINK_DIR/
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     launcher = tmp_path / "bin/rocjitsu"
-    model = tmp_path / emulate.MODEL
+    model = tmp_path / MODEL_FILE
     for path, text in (launcher, LAUNCHER), (model, json.dumps(MODEL)):
         path.parent.mkdir(parents=True)
         path.write_text(text)
@@ -45,8 +46,8 @@ def test_the_gpu_gets_the_units_asked_for(installed, capfd):
 
 
 def test_what_is_missing_is_named(installed, tmp_path, monkeypatch):
-    (tmp_path / emulate.MODEL).unlink()
-    with pytest.raises(SystemExit, match=emulate.MODEL):
+    (tmp_path / MODEL_FILE).unlink()
+    with pytest.raises(SystemExit, match=MODEL_FILE):
         emulate.main(["true"])
     monkeypatch.setenv("ROCJITSU", "/no/such/file")
     with pytest.raises(SystemExit, match="Set ROCJITSU"):

@@ -22,7 +22,7 @@ KINDS = {
     **{kind: rf"(buffer|global|flat|scratch)_{kind}" for kind in ("load", "store", "atomic")},
     "wait": r"s_wait",
     "nop": r"s_nop",
-    "hint": r"s_delay_alu",  # It only describes its neighbours, and takes no turn. The model has none.
+    "hint": r"s_delay_alu",  # Not the model's. It describes its neighbours, and takes no turn.
     "barrier": r"s_barrier(_wait)?$",
     "priority": r"s_setprio",
     "scalar": r"",

@@ -60,8 +60,15 @@ class Path:
     @property
     def issue_share(self) -> float:
         """The matrix instructions' part of the cycles, if no instruction overlaps another."""
-        others = self.count(*GROUPS.keys() - {"mfma", "transcendental"})
-        turns = others + TRANSCENDENTAL_TURNS * self.count("transcendental")
+        return self._share_beside(*GROUPS.keys() - {"mfma", "transcendental"})
+
+    @property
+    def vector_share(self) -> float:
+        """The same, if other waves hide all but the vector instructions."""
+        return self._share_beside("valu")
+
+    def _share_beside(self, *kinds: str) -> float:
+        turns = self.count(*kinds) + TRANSCENDENTAL_TURNS * self.count("transcendental")
         return self.mfma_cycles / (self.mfma_cycles + self.unit.turn * turns)
 
     @property
@@ -157,8 +164,9 @@ def describe(counted: Profile) -> list[str]:
         lines.append(f"{name:18}{path.mfma_cycles:11}" + "".join(cells))
     if steady and not steady.unit.matrix_overlaps:
         lines += [
-            f"WMMA takes {steady.issue_share:.1%} of the issue cycles, LDS load {steady.lds_load:.3f}",
-            f"{steady.exposed_loads} waits directly after a global load",
+            f"WMMA takes {steady.issue_share:.1%} of the issue cycles, "
+            f"and {steady.vector_share:.1%} of the vector unit's",
+            f"LDS load {steady.lds_load:.3f}, {steady.exposed_loads} waits directly after a global load",
         ]
     elif steady:
         lines += [

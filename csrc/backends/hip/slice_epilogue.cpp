@@ -17,7 +17,8 @@ namespace tlt {
 namespace {
 
 constexpr int64_t kMostSlices = 8;  ///< Each waits for its own loads.
-constexpr int64_t kCrowded = 128;   ///< Registers.
+
+int64_t many_registers(const Threads& threads) { return threads.target.thread_registers / 4; }
 
 /// The fragment of a copy to or from a tensor, or null.
 const Buffer* fragment_of(const Stmt& stmt, const Kernel& kernel) {
@@ -81,21 +82,23 @@ Epilogue epilogue_of(const Block& body, const Layout& layout, const Kernel& kern
   return found;
 }
 
-bool is_crowded(const Block& block, const Layout& layout, const Kernel& kernel) {
+bool is_crowded(const Block& block, const Layout& layout, const Threads& threads) {
+  const Kernel& kernel = threads.kernel;
   const auto count = std::ranges::count_if(effects_of(block).reads, [&](const std::string& name) {
     return kernel.buffer(name).layout == layout && kernel.buffer(name).dtype() == DType::Float32;
   });
-  return count * layout.size(Axis::Register) > kCrowded;
+  return count * layout.size(Axis::Register) > many_registers(threads);
 }
 
 /// Whether what the slices share is too large to hold. Each then loads all of it, and LLVM drops
 /// the loads that it does not use.
-bool is_reloaded(const Epilogue& epilogue, const Kernel& kernel) {
+bool is_reloaded(const Epilogue& epilogue, const Threads& threads) {
   const Names loaded = effects_of(epilogue.first).writes;
   int64_t registers = 0;
   for (const std::string& name : loaded)
-    registers += kernel.buffer(name).layout->size(Axis::Register);
-  return registers > kCrowded && !intersect(loaded, effects_of(epilogue.sliced).writes);
+    registers += threads.kernel.buffer(name).layout->size(Axis::Register);
+  return registers > many_registers(threads) &&
+         !intersect(loaded, effects_of(epilogue.sliced).writes);
 }
 
 int64_t count_slices(const Block& loops) {
@@ -146,7 +149,7 @@ Block lower_with_sliced_epilogue(const Block& body, Threads& threads, Context& c
   const Buffer* last = body.empty() ? nullptr : fragment_of(body.back(), kernel);
   if (last == nullptr || last->rank() != 2) return lower_block(body, threads);
   const Epilogue epilogue = epilogue_of(body, *last->layout, kernel);
-  if (!is_crowded(epilogue.sliced, *last->layout, kernel)) return lower_block(body, threads);
+  if (!is_crowded(epilogue.sliced, *last->layout, threads)) return lower_block(body, threads);
   const Block loops = lower_block(epilogue.sliced, threads);
   const int64_t slices = count_slices(loops);
   if (slices == 1) return lower_block(body, threads);
@@ -154,7 +157,7 @@ Block lower_with_sliced_epilogue(const Block& body, Threads& threads, Context& c
   context.note(body.back().location, "`", last->name, "` is finished in ", slices, " slices");
   const auto before = std::span(body).first(epilogue.start);
   Block block = lower_block({before.begin(), before.end()}, threads);
-  const bool reloads = is_reloaded(epilogue, kernel);
+  const bool reloads = is_reloaded(epilogue, threads);
   const Names pinned = large_results(epilogue.sliced, threads);
   for (int64_t slice = 0; slice < slices; ++slice) {
     if (slice == 0 || reloads) append(block, lower_block(epilogue.first, threads));

@@ -20,6 +20,10 @@ Configuration attention(int m, int n, int threads) {
   return {.block_m = m, .block_n = n, .threads = threads};
 }
 
+bool has_wmma(const Target& target) {
+  return target.platform == Platform::Hip && target.agprs == 0;
+}
+
 // ---- Tiles. `columns` is the wider of the head size and the value size. ----
 
 Shapes cpu_forward(int columns) {
@@ -106,10 +110,9 @@ Shapes mfma_backward(const Problem& problem, int columns, int lanes) {
 /// Without AGPRs a wave has registers for 16 queries. Where there are more waves than that needs,
 /// they split the columns too, and trade their weights through shared memory.
 Shapes wmma_forward(const Problem& problem, int columns) {
-  if (columns > kMostColumns) return {attention(is_half(problem.dtype) ? 32 : 16, 16, 256)};
-  if (!is_half(problem.dtype)) {
-    return {columns <= 64 ? attention(64, 32, 128) : attention(columns <= 128 ? 64 : 16, 16, 256)};
-  }
+  if (!is_half(problem.dtype))
+    return {columns <= 64 ? attention(64, 32, 128) : attention(columns <= 128 ? 64 : 8, 16, 256)};
+  if (columns > kMostColumns) return {attention(32, 16, 256)};
   const bool is_light = problem.aligned && !problem.elaborate;
   if (!problem.aligned) return {attention(64, 32, columns <= 128 ? 256 : 512)};
   if (columns > (is_light ? 192 : 128)) return {attention(128, 32, 512), attention(32, 32, 256)};
@@ -187,7 +190,7 @@ class TunableAttention final : public Tunable {
       return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, sizes);
     if (target.platform == Platform::Cuda)
       return (backward_ ? mma_backward : mma_forward)(problem, columns);
-    if (target.agprs == 0) return (backward_ ? wmma_backward : wmma_forward)(problem, columns);
+    if (has_wmma(target)) return (backward_ ? wmma_backward : wmma_forward)(problem, columns);
     return (backward_ ? mfma_backward : mfma_forward)(problem, columns, target.lanes);
   }
 
@@ -215,6 +218,9 @@ class TunableAttention final : public Tunable {
     };
     tile.block_k = padded(problem.k);
     tile.block_v = padded(ceil_div(problem.n, !on_cpu && problem.n > kMostColumns ? 2 : 1));
+    // With no registers to spare for the next step's tiles, a second block hides their loads.
+    const int columns = std::max(tile.block_k, tile.block_v);
+    if (backward_ && has_wmma(target) && columns > (problem.elaborate ? 128 : 192)) tile.stages = 1;
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,

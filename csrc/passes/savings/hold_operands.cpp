@@ -25,7 +25,6 @@ class Budget {
   /// have half as many. Where registers are scarce, that is for all tiles, while shared memory
   /// lasts.
   bool spend(const Buffer& tile) {
-    if (repeats_operands(tile.dtype(), context_.target)) return false;
     const int64_t registers = registers_for(tile);
     const bool fits = is_scarce() && shared_bytes() <= context_.shared_bytes()
                           ? spent_ + registers <= 64
@@ -85,7 +84,7 @@ void hold_operands(Kernel& kernel, Context& context) {
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
     int uses = 0;
     for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
-    if (uses == 0) continue;
+    if (uses == 0 || repeats_operands(tile.dtype(), context.target)) continue;
     if ((!lands && uses != count_readers(kernel.body, tile.name)) ||
         count_writers(kernel.body, tile.name) != 1 || copy->target != tile.whole()) {
       context.note(stmt.location, "declined to hold `", tile.name,

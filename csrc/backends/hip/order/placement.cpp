@@ -34,7 +34,7 @@ std::array<double, kResources> demand_of(const Work& work, const Limits& limits)
   std::array<double, kResources> demand{};
   const double turn = timings.turn;
   const double aside = turn / limits.waves;
-  const double in_banks = 4 * timings.bank_cycles;
+  const double in_banks = 2 * turn;
   const double hidden = timings.matrix_overlaps ? 1 : 0;
   for (const auto& [kind, size, memory_left, shared_left] : work) {
     if (kind == Kind::Matrix || kind == Kind::Vector)

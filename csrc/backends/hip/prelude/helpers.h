@@ -14,6 +14,8 @@ DEVICE void wmma_16x16x4_by_lanes(f32* d, const f32* a, const f32* b) {
     UNROLL
     for (i32 i = 0; i < 8; ++i) d[i] += a[i / 2 * 4 + k] * b[i % 2 * 4 + k];
   }
+  schedule_whole_result<8>(d);  // Or LLVM would load every operand first.
+  schedule_barrier();
 }
 
 // Gives both halves of a wave of 32 the lower one's N elements, and then the upper one's.
