@@ -86,18 +86,24 @@ Expr with_literal_side(const Expr& comparison, const Expr& r) {
   if ((comparison->op != Op::Less && comparison->op != Op::LessEqual) || r->op != Op::Variable ||
       comparison.operand(1)->type != DType::Int32 || comparison.operand(0)->type != DType::Int32)
     return comparison;
-  Linear literal = Linear::of(comparison.operand(1));
-  Linear rest;
-  std::erase_if(literal.terms, [&](const Linear::Term& term) {
-    const bool moves = names_in(term.atom) != Names{r->name};
-    if (moves) rest.terms.push_back(term);
-    return moves;
-  });
-  // The difference of two numbers that are not negative cannot overflow.
-  const Expr& left = comparison.operand(0);
-  const Expr moved = rest.expr();
-  if (literal.terms.empty() || left->facts.min < 0 || moved->facts.min < 0) return comparison;
-  return apply(comparison->op, {left - moved, literal.expr()});
+  for (const int side : {1, 0}) {
+    Linear literal = Linear::of(comparison.operand(side));
+    Linear rest;
+    std::erase_if(literal.terms, [&](const Linear::Term& term) {
+      const bool moves = names_in(term.atom) != Names{r->name};
+      if (moves) rest.terms.push_back(term);
+      return moves;
+    });
+    if (literal.terms.empty()) continue;
+    // The difference of two numbers that are not negative cannot overflow.
+    const Expr& other = comparison.operand(1 - side);
+    const Expr moved = rest.expr();
+    if (other->facts.min < 0 || moved->facts.min < 0) break;
+    Exprs sides{other - moved, literal.expr()};
+    if (side == 0) std::swap(sides[0], sides[1]);
+    return apply(comparison->op, std::move(sides));
+  }
+  return comparison;
 }
 
 class ParallelLowering {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "analysis/dataflow.h"
+#include "backends/hip/order/touches.h"
 #include "backends/hip/passes.h"
 #include "backends/hip/slice_epilogue.h"
 #include "backends/pipeline.h"
@@ -35,6 +36,17 @@ bool barriers_order_tensors(const Kernel& kernel) {
                              [&](const Buffer& tensor) { return is_revisited(tensor, kernel); });
 }
 
+/// LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
+Expr without_branches(const Expr& condition, const Kernel& kernel) {
+  if ((condition->op != Op::And && condition->op != Op::Or) ||
+      !is_harmless(condition.operand(1), kernel))
+    return condition;
+  return call(condition->op == Op::And ? "both_hold" : "either_holds",
+              {without_branches(condition.operand(0), kernel),
+               without_branches(condition.operand(1), kernel)},
+              {}, DType::Bool);
+}
+
 void lower(Kernel& kernel, Context& context) {
   Threads threads(kernel, context.target);
   const Let sign{kernel.fresh_name("sign"), call("sign_bit", {}, {}, DType::UInt32)};
@@ -42,10 +54,11 @@ void lower(Kernel& kernel, Context& context) {
                         lower_with_sliced_epilogue(kernel.body, threads, context)});
   flatten_buffers(kernel);
   rewrite_exprs(kernel.body, [&](const Expr& expr) {
+    if (expr->op == Op::Select && is_float(expr->type))
+      return select(without_branches(expr.operand(0), kernel), expr.operand(1), expr.operand(2));
     if (expr->op != Op::Call || !expr->name.ends_with("_buffer")) return expr;
     return rewrite(expr, [&](const Expr& part) {
       if (part->op != Op::And) return part;
-      // LLVM keeps some of C++'s short circuits as branches, and schedules nothing across one.
       if (part->type == DType::Bool) return call("both_hold", part->operands, {}, DType::Bool);
       const bool takes_sign = part.operand(1).is(int64_t{1} << 31);
       return takes_sign ? apply(Op::And, {part.operand(0), sign.variable()}) : part;
