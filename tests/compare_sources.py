@@ -22,7 +22,18 @@ from tilelang_torch import _compiler
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN_TARGETS = ["gfx942", "sm_90a", "sm_80", "avx2"]
-OTHER_TARGETS = ["gfx90a", "gfx950", "sm_86", "sm_90", "sm_100", "sm_120", "avx512", "neon"]
+OTHER_TARGETS = [
+    "gfx90a",
+    "gfx950",
+    "gfx1100",
+    "gfx1201",
+    "sm_86",
+    "sm_90",
+    "sm_100",
+    "sm_120",
+    "avx512",
+    "neon",
+]
 PARAMETERS = re.compile(r"(?<=\(\n)(?:    [^\n]*,\n)+    [^\n]*(?=\) \{)")
 
 

@@ -509,8 +509,6 @@ class ScaledGemm(Product):
         if target == "gpu":
             one = torch.ones(1, 1, device="cuda")
             target = ranking.task_of(partial(gemm, one, one)).fields()["target"]
-        if target != "cpu" and target not in FLOAT8_FORMATS:
-            return
         call = {"out_dtype": self.out_dtype, "use_fast_accum": self.is_fast}
         for name, shape in (("a", of_a), ("b", of_b)):
             values = torch.randn(shape)

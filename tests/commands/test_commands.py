@@ -42,7 +42,7 @@ def test_inspect_writes_every_stage(tmp_path, capsys, lacking, operator, shape, 
         ("gemm --shape 1,2,3 --causal", "--causal is an option of flash_attn"),
         ("flash_attn --shape 1,1,1,600", "up to 512"),
         ("flash_attn_backward --shape 1,1,1,300", "up to 256"),
-        ("gemm --shape 1,2,3 --target gfx1100", "gfx1100.*gfx942"),
+        ("gemm --shape 1,2,3 --target gfx1030", "gfx1030.*gfx942"),
     ],
 )
 def test_inspect_explains_bad_arguments(words, message):

@@ -52,13 +52,13 @@ def test_gpus_that_pytorch_cannot_use_and_a_bad_bundle(tmp_path):
         TILELANG_TORCH_HIP_COMPILER="clang",
         TILELANG_TORCH_CLANG=tmp_path / "absent",
         TILELANG_TORCH_BUNDLE=tmp_path,
-        STAND_IN_HIP_DEVICES="gfx942 228 gfx1100 48",
+        STAND_IN_HIP_DEVICES="gfx942 228 gfx1030 48",
         HIP_VISIBLE_DEVICES=-1,
     )
     assert "a problem with hip:0, bundle." in complaint
     assert re.search(r"ok +hip +HIP 7.0.0 \(", output)
     assert re.search(r"--card gfx942 --processors 228\n .* Install a ROCm build", output)
-    assert re.search(r"note +hip:1 .* is gfx1100. Kernels exist for", output)
+    assert re.search(r"note +hip:1 .* is gfx1030. Kernels exist for", output)
     assert re.search(r"note +gfx942 +TILELANG_TORCH_CLANG is", output)  # A bundle may do.
     assert re.search(r"PROBLEM +bundle .* has no file `manifest`", output)
     assert f"TILELANG_TORCH_BUNDLE={tmp_path}\n" in output

@@ -33,7 +33,7 @@ from tilelang_torch._families import FAMILIES, SUBJECTS
 from tilelang_torch._families.gemm.formulas import plain_gemm
 
 # An MI300X, a smaller card of the same architecture, and one that we do not support.
-DEVICES = "gfx942:sramecc+:xnack- 304  gfx942:sramecc+:xnack+ 2  gfx1100 48"
+DEVICES = "gfx942:sramecc+:xnack- 304  gfx942:sramecc+:xnack+ 2  gfx1030 48"
 
 
 @pytest.fixture(scope="module")
@@ -166,9 +166,9 @@ def test_cuda_maps_the_copies_and_restores_the_thread(process):
 def test_each_device_is_described(process):
     gpus = [_compiler.Gpu("hip", device) for device in range(3)]
     described = [(gpu.architecture, gpu.processors) for gpu in gpus]
-    assert described == [("gfx942", 304), ("gfx942", 2), ("gfx1100", 48)]
+    assert described == [("gfx942", 304), ("gfx942", 2), ("gfx1030", 48)]
     assert gpus[0].driver.startswith("HIP 7.0.0 (")
-    with pytest.raises(RuntimeError, match=r"Simulated AMD Instinct \(gfx1100\), which .* not"):
+    with pytest.raises(RuntimeError, match=r"Simulated AMD Instinct \(gfx1030\), which .* not"):
         _compiler.Device("hip", 2)
     with pytest.raises(RuntimeError, match="HIP error 101"):
         _compiler.Device("hip", 3)

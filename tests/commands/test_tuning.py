@@ -247,7 +247,7 @@ ABSENT = object()
         ("entries", {}, "entries is {}. Give a list"),
         ("entries.1", 7, "entries[1] is 7. Give an object"),
         ("entries.1.operator", "conv", "entries[1].operator is 'conv'"),
-        ("entries.1.target", "gfx1100", 'entries[1].target is "gfx1100"'),
+        ("entries.1.target", "gfx1030", 'entries[1].target is "gfx1030"'),
         ("entries.1.target", "\ud800", "entries[1] has a name that is not valid Unicode"),
         ("entries.1.dtype", "int8", "entries[1].dtype is 'int8'"),
         ("entries.1.processors", True, "entries[1].processors is true"),

@@ -23,7 +23,7 @@ def sources(seeds, target):
 
 @pytest.mark.sweep(keep=2, per=["place"])
 @pytest.mark.parametrize("first_seed", range(0, 2000, GROUP))
-@on("cpu", "gfx942", "sm_90a", "sm_80")
+@on("cpu", "gfx942", "gfx1100", "gfx1201", "sm_90a", "sm_80")
 def test_random_programs(place, first_seed):
     assert sum(check_seed(place, first_seed + i)["programs"] for i in range(GROUP)) > 0
 

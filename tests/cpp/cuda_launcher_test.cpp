@@ -76,9 +76,9 @@ std::string target_of(const std::string& architecture) {
 
 TEST(a_card_gets_the_latest_target_that_it_runs) {
   const std::initializer_list<std::pair<std::string, std::string>> cases{
-      {"sm_75", "none"},    {"sm_80", "sm_80"},    {"sm_89", "sm_86"},  {"sm_90a", "sm_90a"},
-      {"sm_91a", "sm_90"},  {"sm_103a", "sm_100"}, {"sm_110a", "none"}, {"sm_121a", "sm_120"},
-      {"gfx942", "gfx942"}, {"gfx1100", "none"}};
+      {"sm_75", "none"},    {"sm_80", "sm_80"},     {"sm_89", "sm_86"},  {"sm_90a", "sm_90a"},
+      {"sm_91a", "sm_90"},  {"sm_103a", "sm_100"},  {"sm_110a", "none"}, {"sm_121a", "sm_120"},
+      {"gfx942", "gfx942"}, {"gfx1100", "gfx1100"}, {"gfx1030", "none"}};
   for (const auto& [architecture, target] : cases) CHECK_EQUAL(target_of(architecture), target);
 }
 

@@ -1,4 +1,4 @@
-// MFMA against AMD's table, and mma.sync against the fragments of the PTX manual.
+// MFMA and WMMA against AMD's tables, and mma.sync against the fragments of the PTX manual.
 #include <fstream>
 #include <sstream>
 
@@ -18,23 +18,32 @@ struct Instruction {
   int lanes;
   int k;
   Places a, b, c;
+  /// Where the upper half of the warp gets its copy of a and b from, if it needs one.
+  int copied_from = 0;
 };
 
-std::vector<float> in_registers(const std::vector<float>& matrix, const Places& places) {
-  std::vector<float> registers(matrix.size());
+std::vector<float> in_registers(const std::vector<float>& matrix, const Places& places,
+                                int copied_from = 0) {
+  std::vector<float> registers(matrix.size() * (copied_from > 0 ? 2 : 1));
   for (size_t i = 0; i < matrix.size(); ++i) registers.at(places[i]) = matrix[i];
+  for (size_t i = 0; copied_from > 0 && i < matrix.size(); ++i)
+    registers.at(places[i] + 16) = registers.at(places[i] + 16 - copied_from);
   return registers;
 }
 
 void check_instruction(const Instruction& instruction) {
-  const auto& [target, wrapper, dtype, lanes, k, a_places, b_places, c_places] = instruction;
-  SimulatedKernel kernel(target, lanes, 0,
-                         cat("using T = ", source_name(dtype), "; constexpr int L = ", lanes,
-                             ", A = ", a_places.size() / lanes, ", B = ", b_places.size() / lanes,
-                             ", C = ", c_places.size() / lanes, ";\n#define MULTIPLY ", wrapper, R"(
+  const auto& [target, wrapper, dtype, lanes, k, a_places, b_places, c_places, copied_from] =
+      instruction;
+  const size_t copies = copied_from > 0 ? 2 : 1;
+  SimulatedKernel kernel(
+      target, lanes, 0,
+      cat("using T = ", source_name(dtype), "; constexpr int L = ", lanes,
+          ", A = ", copies * a_places.size() / lanes, ", B = ", copies * b_places.size() / lanes,
+          ", C = ", c_places.size() / lanes, ";\n#define MULTIPLY ", wrapper, R"(
     DEVICE void set(f32& to, f32 value) { to = value; }
     DEVICE void set(f16& to, f32 value) { to = to_f16(value); }
     DEVICE void set(bf16& to, f32 value) { to = to_bf16(value); }
+    DEVICE void set(f8& to, f32 value) { to = to_f8(value); }
     KERNEL(L) tilelang_kernel(const f32* a, const f32* b, f32* c, i32) {
       T x[A], y[B];
       f32 z[C];
@@ -47,8 +56,8 @@ void check_instruction(const Instruction& instruction) {
   const auto a = small_integers(static_cast<int>(a_places.size()), 1);
   const auto b = small_integers(static_cast<int>(b_places.size()), 2);
   const auto c = small_integers(static_cast<int>(c_places.size()), 3);
-  auto a_registers = in_registers(a, a_places);
-  auto b_registers = in_registers(b, b_places);
+  auto a_registers = in_registers(a, a_places, copied_from);
+  auto b_registers = in_registers(b, b_places, copied_from);
   auto c_registers = in_registers(c, c_places);
   if (wrapper.ends_with("tf32")) {
     for (float& value : a_registers) value *= 1 + 0x1p-12F;  // Only bits that are ignored.
@@ -64,7 +73,8 @@ void check_instruction(const Instruction& instruction) {
 }
 
 Places from_amd_table(const std::string& instruction, const char* matrix) {
-  std::ifstream table(TLT_SOURCE_DIR "/tests/data/mfma_layouts.txt");
+  std::ifstream table(cat(TLT_SOURCE_DIR "/tests/data/",
+                          instruction.starts_with("rdna") ? "wmma" : "mfma", "_layouts.txt"));
   const std::string heading = cat(instruction, " ", matrix, " ");
   std::string line;
   while (!line.starts_with(heading)) CHECK(!std::getline(table, line).fail());
@@ -82,6 +92,19 @@ void check_mfma(int size, int k, DType dtype) {
   const std::string name = cat("v_mfma_f32_", shape, "_", source_name(dtype));
   check_instruction({"gfx942", "mfma_" + shape, dtype, 64, k, from_amd_table(name, "A"),
                      from_amd_table(name, "B"), from_amd_table(name, "D")});
+}
+
+Instruction wmma(const char* target, const char* wrapper, DType dtype, const std::string& name,
+                 int copied_from = 0) {
+  return {target,
+          wrapper,
+          dtype,
+          32,
+          16,
+          from_amd_table(name, "A"),
+          from_amd_table(name, "B"),
+          from_amd_table(name, "D"),
+          copied_from};
 }
 
 template <class Place>
@@ -105,6 +128,21 @@ TEST(mfma_follows_amds_table) {
     check_mfma(32, 8, dtype);
   }
   check_mfma(16, 4, DType::Float32);
+}
+
+TEST(wmma_follows_amds_table) {
+  check_instruction(
+      wmma("gfx1100", "wmma_16x16x16", DType::BFloat16, "rdna3_v_wmma_f32_16x16x16_f16", 16));
+  check_instruction(
+      wmma("gfx1201", "wmma_16x16x16", DType::Float16, "rdna4_v_wmma_f32_16x16x16_f16"));
+  check_instruction(
+      wmma("gfx1201", "wmma_16x16x16_f8", DType::Float8, "rdna4_v_wmma_f32_16x16x16_fp8_fp8"));
+}
+
+TEST(the_halves_of_an_rdna3_wave_must_bring_the_same_operands) {
+  CHECK_THROWS(check_instruction(wmma("gfx1100", "wmma_16x16x16", DType::Float16,
+                                      "rdna3_v_wmma_f32_16x16x16_f16", 15)),
+               "lanes 0 and 16 bring different values of operand a");
 }
 
 TEST(mma_of_halves_follows_the_ptx_fragments) {

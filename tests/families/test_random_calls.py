@@ -15,10 +15,9 @@ from support.seed_workers import Failure, outcomes
 
 @pytest.mark.sweep(keep=2, per=["place"])
 @each("number", range(400))
-@on("cpu", "gfx942", "sm_90a", "sm_80")
+@on("cpu", "gfx942", "gfx1100", "gfx1201", "sm_90a", "sm_80")
 def test_random_calls(place, number):
-    if not check_seed(place, number, calls=4 if place.simulated else 12)["calls"]:
-        pytest.skip("the target multiplies no 8-bit floats")
+    assert check_seed(place, number, calls=4 if place.simulated else 12)["calls"]
 
 
 @each("number", range(3 * len(KINDS)))

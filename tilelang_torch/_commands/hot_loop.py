@@ -118,6 +118,8 @@ class Profile:
     branches: Sequence[Path]
     """The parts of that loop which a branch of the whole wave skips, such as a mask."""
     outside: Path
+    usual: Path | None = None
+    """The shortest lap of that loop, which takes no branch that it can skip."""
 
 
 def profile(listing: str, target: str) -> Profile:
@@ -137,7 +139,7 @@ def profile(listing: str, target: str) -> Profile:
         if branch := graph.reachable(graph.successors[block], skipped):
             branches.append(path(sorted(branch)))
             skipped -= branch
-    return Profile(path(lap), branches, path(sorted(graph.blocks.keys() - body)))
+    return Profile(path(lap), branches, path(sorted(graph.blocks.keys() - body)), path(shortest))
 
 
 COLUMNS = {
@@ -162,11 +164,12 @@ def describe(counted: Profile) -> list[str]:
     for name, path in rows:
         cells = (f"  {path.count(kind):{max(4, len(title))}}" for title, kind in COLUMNS.items())
         lines.append(f"{name:18}{path.mfma_cycles:11}" + "".join(cells))
-    if steady and not steady.unit.matrix_overlaps:
+    if (usual := counted.usual) and not usual.unit.matrix_overlaps:
         lines += [
-            f"WMMA takes {steady.issue_share:.1%} of the issue cycles, "
-            f"and {steady.vector_share:.1%} of the vector unit's",
-            f"LDS load {steady.lds_load:.3f}, {steady.exposed_loads} waits directly after a global load",
+            f"WMMA takes {usual.issue_share:.1%} of the issue cycles, "
+            f"and {usual.vector_share:.1%} of the vector unit's",
+            f"LDS load {usual.lds_load:.3f}, "
+            f"{usual.exposed_loads} waits directly after a global load",
         ]
     elif steady:
         lines += [

@@ -7,9 +7,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._families.attention.operators import LARGEST_HEAD_SIZE, LARGEST_HEAD_SIZE_WITH_GRADIENT
-from .._families.gemm.operators import RADEONS
 
-ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", *RADEONS, "sm_8x", "sm_9x", "sm_10x", "sm_12x")
+ARCHITECTURES = (
+    *("gfx90a", "gfx942", "gfx950"),
+    *("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201"),
+    *("sm_8x", "sm_9x", "sm_10x", "sm_12x"),
+)
 """An NVIDIA card runs the code of any earlier one with its major number."""
 
 FORWARD_MODE = "a forward-mode derivative is taken"

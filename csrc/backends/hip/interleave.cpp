@@ -133,6 +133,24 @@ class Interleaver {
     return pins;
   }
 
+  /// Has LLVM finish the operands that no step changes before it starts on the loop's first loads.
+  /// Their single elements would otherwise each take a register meanwhile.
+  [[nodiscard]] Block pack_operands(const Block& step) const {
+    Names held;
+    Names written;
+    for (const Touch& touch : touches_of(step, kernel_, context_.target)) {
+      if (!touch.is_memory) (touch.writes ? written : held).insert(touch.cell.buffer);
+    }
+    Block pins;
+    for (const std::string& name : held) {
+      const Buffer& buffer = kernel_.buffer(name);
+      if (written.contains(name) || !is_half(buffer.dtype())) continue;
+      for (int64_t first = 0; first + 8 <= buffer.elements(); first += 8)
+        pins.push_back(evaluate("schedule_whole_result", {address(name, first)}, {4}));
+    }
+    return joined({pins, {evaluate("schedule_barrier")}});
+  }
+
   std::optional<Block> order(const Stmt& stmt, const Block& before, bool is_nested) {
     const For& loop = *stmt.as<For>();
     const Block steps = unrolled(loop.body);
@@ -152,6 +170,7 @@ class Interleaver {
     rename_registers(code.body, kernel_, target, counter);
     StepGraph graph = step_graph(code.body, around, kernel_, target, counter, limits.agprs > 0);
     if (limits.agprs > 0) append(code.invariants, use_agprs(graph, limits));
+    if (target.agprs == 0) code.invariants = joined({pack_operands(code.body), code.invariants});
     if (is_nested) graph.accumulators.clear();  // They would be copied around the outer loop.
     const int wish = context_.options.schedule;
     const bool is_test = wish > Options::kFrugal;

@@ -39,9 +39,19 @@ def test_scales_for_each_tensor_and_each_row(place, shape, by_row, fast):
     check(*operands(place, shape, by_row), *bias, use_fast_accum=fast)
 
 
-@on("gfx950")
-def test_mi350_takes_the_ocp_format(place):
+@on("gfx950", "gfx1201")
+def test_newer_amd_cards_take_the_ocp_format(place):
     check(*operands(place, (70, 72, 160)))
+
+
+@pytest.mark.sweep(keep=1, per=["dtype"])
+@each("dtype", [OCP, FNUZ])
+@on("gfx1100", "gfx90a", "sm_80")
+def test_a_card_without_float8_converts_every_value(place, dtype):
+    values = torch.arange(256, dtype=torch.uint8).view(dtype)[:, None].repeat(1, 32)
+    one = torch.ones(1, 1)
+    out = scaled_gemm(values, torch.eye(32).to(dtype), one, one, out_dtype=torch.float32)
+    torch.testing.assert_close(out, values.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.sweep(keep=1, per=["place"])
@@ -89,7 +99,7 @@ def test_it_matches_scaled_mm(place):
     [
         ("gfx942", OCP, "float8_e4m3fn, but gfx942 multiplies float8_e4m3fnuz. Quantise"),
         ("sm_90a", FNUZ, "float8_e4m3fnuz, but sm_90a multiplies float8_e4m3fn. Quantise"),
-        ("gfx90a", FNUZ, "gfx90a multiplies no 8-bit floats"),
+        ("gfx1201", FNUZ, "float8_e4m3fnuz, but gfx1201 multiplies float8_e4m3fn. Quantise"),
     ],
 )
 def test_the_wrong_format_for_a_device(target, dtype, message):

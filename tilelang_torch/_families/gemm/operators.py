@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ... import _compiler
 from ..._base import autocast
 from ..._base.library import Call, register_fake
 
@@ -10,13 +11,11 @@ gemm = torch.ops.tilelang.gemm.default
 gemm_forward = torch.ops.tilelang.gemm_forward.default
 scaled_gemm = torch.ops.tilelang.scaled_gemm.default
 
-RADEONS = "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201"
 FLOAT8_FORMATS = {
-    "sm_90a": torch.float8_e4m3fn,
-    "gfx942": torch.float8_e4m3fnuz,
-    **dict.fromkeys(["gfx950", *RADEONS], torch.float8_e4m3fn),
+    target: torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
+    for target in _compiler.flagship_gpus()
 }
-"""What `scaled_gemm` multiplies on a GPU, by its target. A CPU takes both formats."""
+"""A format that `scaled_gemm` multiplies on each GPU. A target without instructions takes both."""
 
 
 def _empty_product(operator: str, a: Tensor, b: Tensor) -> Tensor:

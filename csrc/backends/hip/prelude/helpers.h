@@ -20,8 +20,9 @@ DEVICE void wmma_16x16x4_by_lanes(f32* d, const f32* a, const f32* b) {
 
 // Gives both halves of a wave of 32 the lower one's N elements, and then the upper one's.
 template <int N, class T>
-DEVICE void join_halves(T* to, const T* from) {
+DEVICE void join_halves(T* to, T* from) {
   constexpr i32 words = N * sizeof(T) / 4;
+  schedule_whole_result<words>(from);  // Or older LLVMs would trade before the loop, and hold both.
   u32 own[words];
   u32 both[2 * words];
   __builtin_memcpy(own, from, sizeof(own));
@@ -46,3 +47,4 @@ DEVICE bf16 to_bf16_operand(f32 x) {
 }
 
 DEVICE bool both_hold(bool first, bool second) { return first & second; }
+DEVICE bool either_holds(bool first, bool second) { return first | second; }

@@ -1,17 +1,17 @@
 
 // The instructions of RDNA3 and RDNA4, whose waves have 32 lanes.
 
-// A block may lie on two compute units, each with a cache of its own. So a fence for tensors waits
-// for every load in flight and then empties that cache, and only kernels that need it have one.
-#define FENCE_BLOCK(order)                               \
-  if constexpr (kBarriersOrderTensors) {                 \
-    __builtin_amdgcn_fence(order, "workgroup");          \
-  } else {                                               \
-    __builtin_amdgcn_fence(order, "workgroup", "local"); \
+// A block may lie on two compute units, each with a cache of its own. So its fence waits for every
+// load in flight and then empties that cache. Where only LDS must be ordered, a wait for LDS does
+// that, and a wave's own fence keeps the compiler from moving accesses past the barrier.
+#define FENCE_BLOCK(order)                      \
+  if constexpr (kBarriersOrderTensors) {        \
+    __builtin_amdgcn_fence(order, "workgroup"); \
+  } else {                                      \
+    __builtin_amdgcn_fence(order, "wavefront"); \
   }
 DEVICE void sync_block() {
   FENCE_BLOCK(__ATOMIC_RELEASE)
-  // LLVM 23 can drop the fence's own wait for a read from the step before.
 #ifdef __GFX12__
   asm volatile("s_wait_dscnt 0" : : : "memory");
 #else
@@ -43,9 +43,12 @@ constexpr int kOperandElements = 8;
 constexpr int kOperandElements = 16;
 #endif
 
+// Without the pin, LLVM puts a WMMA off until after the next branch, and holds its operands so
+// long.
 #define DEFINE_WMMA(name, T, Operand, types)                                                    \
   DEVICE void name(f32* d, const T* a, const T* b) {                                            \
     scatter(d, WMMA(types)(gather<Operand>(a), gather<Operand>(b), gather<Packed<f32, 8>>(d))); \
+    schedule_whole_result<8>(d);                                                                \
   }
 using Halves = Packed<_Float16, kOperandElements>;
 using Shorts = Packed<i16, kOperandElements>;
