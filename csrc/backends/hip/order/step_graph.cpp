@@ -13,8 +13,7 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr size_t kFurthestJoin = 24;    // In statements.
-constexpr int64_t kUpdatedInPlace = 8;  // LLVM does so to results of at least so many registers.
+constexpr size_t kFurthestJoin = 24;  // In statements.
 
 /// A statement, or those that become one instruction together.
 struct Piece {
@@ -171,7 +170,7 @@ class GraphBuilder {
       width =
           std::max(width, instruction_of(call_of(piece.body[0]), target_).c.size(Axis::Register));
     }
-    if (width < kUpdatedInPlace) return {};
+    if (width < kLargeResult) return {};
     std::map<Cell, int> runs;
     for (const auto& [cell, reads, writes, is_memory] : changer.touches) {
       if (writes && !is_memory && kernel_.buffer(cell.buffer).dtype() == DType::Float32)
