@@ -110,8 +110,10 @@ Shapes mfma_backward(const Problem& problem, int columns, int lanes) {
 /// Without AGPRs a wave has registers for 16 queries. Where there are more waves than that needs,
 /// they split the columns too, and trade their weights through shared memory.
 Shapes wmma_forward(const Problem& problem, int columns) {
-  if (!is_half(problem.dtype))
-    return {columns <= 64 ? attention(64, 32, 128) : attention(columns <= 128 ? 64 : 8, 16, 256)};
+  if (!is_half(problem.dtype)) {
+    if (columns > 128) return {attention(8, 16, 256)};
+    return {columns <= 64 ? attention(64, 32, 256) : attention(64, 16, 512)};
+  }
   if (columns > kMostColumns) return {attention(32, 16, 256)};
   const bool is_light = problem.aligned && !problem.elaborate;
   if (!problem.aligned) return {attention(64, 32, columns <= 128 ? 256 : 512)};
