@@ -11,7 +11,7 @@ from contest import OURS, TRITON, CallCase, Contest, Entry, Setting, preferring
 from torch import Tensor
 
 from tilelang_torch._base import accuracy
-from tilelang_torch._families.gemm.formulas import plain_fused_gemm, plain_gemm
+from tilelang_torch._families.gemm.formulas import plain_fused_gemm, plain_gemm, plain_grouped_gemm
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,57 @@ class ProductCase(CallCase):
             case "float8" | "float8 fast":
                 return float8(x, w, self.kind == "float8 fast", work, setting)
         return product(x, w.mT, work, setting)
+
+
+@dataclass(frozen=True)
+class GroupedCase(CallCase):
+    """Experts of K inputs and N outputs, which share the rows unevenly."""
+
+    experts: int
+    rows: int
+    n: int
+    k: int
+    trains: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.experts, self.rows, self.n, self.k}{' training' * self.trains}"
+
+    def tiny(self) -> "GroupedCase":
+        return replace(self, experts=3, rows=40, n=32, k=32)
+
+    def contest(self, setting: Setting) -> Contest:
+        x, w = setting.randn(self.rows, self.k), setting.randn(self.experts, self.n, self.k)
+        change = setting.randn(self.rows, self.n)
+        chosen = torch.multinomial(0.5 + torch.rand(self.experts), self.rows, replacement=True)
+        offs = chosen.bincount(minlength=self.experts).cumsum(0, dtype=torch.int32).to(x.device)
+
+        def run(
+            product: Callable[..., Tensor], x: Tensor, w: Tensor, change: Tensor
+        ) -> list[Tensor]:
+            inputs = [each.detach().requires_grad_(self.trains) for each in (x, w)]
+            out = product(inputs[0], inputs[1].mT, offs=offs)
+            return [out, *torch.autograd.grad(out, inputs, change)] if self.trains else [out]
+
+        def check(results: Sequence[Tensor]) -> object:
+            # The plain formula's backward would hold a gradient of all of w for each expert.
+            calls = [(x, w.mT), (change, w), (change.T, x)]
+            formula = partial(plain_grouped_gemm, offs=offs)
+            return [
+                accuracy.check(out, formula, *call)
+                for out, call in zip(results, calls, strict=False)
+            ]
+
+        def enter(product: Callable[..., Tensor]) -> Entry:
+            call = partial(run, product, x, w, change)
+            return Entry(call, call)
+
+        products: dict[str, Any] = {
+            OURS: torch.ops.tilelang.grouped_gemm,
+            "grouped_mm": F.grouped_mm,
+        }
+        work = 2 * x.numel() * self.n * (3 if self.trains else 1)
+        return Contest({name: partial(enter, each) for name, each in products.items()}, check, work)
 
 
 def contest_of(

@@ -11,7 +11,7 @@ from attention_cases import AttentionCase, Work
 from attention_shapes import AttentionShape
 from contest import Case
 from flex_cases import VARIANTS, FlexCase
-from gemm_cases import ProductCase
+from gemm_cases import GroupedCase, ProductCase
 from model_cases import ModelCase
 
 Shape = tuple[int, ...]
@@ -40,6 +40,11 @@ def decode(shape: Shape) -> list[Case]:
     """One query a head. The length is that of the keys, which four heads share."""
     kv_heads = max(shape[1] // 4, 1)
     return attention("forward", shape, [False], heads=4 * kv_heads, kv_heads=kv_heads, queries=1)
+
+
+def grouped_products(shape: Shape) -> list[Case]:
+    experts, rows, n, k = shape
+    return [GroupedCase(experts, rows, n, k, trains) for trains in (False, True)]
 
 
 def products(kinds: Sequence[Any], shape: Shape) -> list[Case]:
@@ -100,6 +105,14 @@ SHAPED = {
         partial(products, ["float8", "float8 fast"]),
         [CUBES[-1], CUBES[-2], (16, 14336, 4096)],
         [(256, 256, 256)],
+    ),
+    "grouped": ShapedSuite(  # Experts, rows, N and K.
+        grouped_products,
+        [
+            *((8, 16384, 14336, 4096), (128, 65536, 1536, 2048), (128, 65536, 2048, 768)),
+            *((32, 32768, 5760, 2880), (128, 2048, 1536, 2048)),
+        ],
+        [(8, 1024, 1024, 512), (64, 128, 512, 1024)],
     ),
 }
 

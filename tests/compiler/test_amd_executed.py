@@ -16,7 +16,7 @@ from tilelang_torch._base import ranking
 from tilelang_torch._base.cases import Sample
 from tilelang_torch._families.attention.cases import Attention, Packed
 from tilelang_torch._families.flex import samples as flex
-from tilelang_torch._families.gemm import GEMM
+from tilelang_torch._families.gemm import GEMM, GROUPED_GEMM
 
 pytestmark = pytest.mark.skipif("EMULATED_TARGET" not in os.environ, reason="needs emulate.py")
 CPU = torch.device("cpu")
@@ -77,6 +77,12 @@ def test_attention(case):
 def test_gemm(shape, options):
     large = Sample(GEMM, (8192, 8192, 8192), **options)
     check(Sample(GEMM, shape, **options), large.arguments(torch.empty, CPU))
+
+
+@pytest.mark.parametrize("sums", [False, True])
+def test_grouped_gemm(sums):
+    large = Sample(GROUPED_GEMM, (8, 16384, 8192, 4096), sums=sums)
+    check(Sample(GROUPED_GEMM, (2, 450, 280, 264), sums=sums), large.arguments(torch.empty, CPU))
 
 
 @pytest.mark.parametrize("case", UNBORROWED, ids=str)

@@ -85,7 +85,14 @@ def attention(size, kv_heads=32, **options):
     return lambda: build_flash_attn("gfx942", q, k, k, **options)
 
 
+def grouped_build(sums):
+    sample = Sample(SUBJECTS["grouped_gemm"], (128, 65536, 1536, 2048), sums=sums)
+    return inspect.build_for(sample, "gfx942")
+
+
 SHARES = {
+    "grouped": (lambda: grouped_build(False), 0.90),
+    "grouped sums": (lambda: grouped_build(True), 0.90),
     "gemm": (lambda: inspect.build_for(table_sample("gemm", torch.bfloat16), "gfx942"), 0.95),
     "forward": (attention(128), 0.85),
     "backward": (attention(128, backward=True), 0.75),

@@ -32,7 +32,7 @@ def cases(operator, shapes, kinds):
         for dtype, traits in kinds:
             for shape in shapes:
                 task = _compiler.Task(operator, target, 132, str(dtype)[6:], shape, traits)
-                size = shape[3] if operator != "gemm" else None
+                size = shape[3] if operator.startswith("flash_attn") else None
                 for candidate in ranking.candidates(task):
                     settings = dict(candidate.configuration)
                     key = dtype, str(traits), size, essence(settings)
@@ -69,14 +69,18 @@ def laid_out(tensor, task):
     return amid_nan(tensor, offset=int("aligned" not in task.fields()["traits"]))
 
 
-@pytest.mark.sweep(keep=2, per=["place"])
-@each_configuration("gemm", PRODUCTS)
-def test_gemm(place, task, settings, dtype):
-    # Three tiles leave a cluster of two with one over.
-    m, n = (
+def sides_for(settings):
+    """Three tiles leave a cluster of two with one over."""
+    return (
         settings[name] * (3 if settings.get(cluster, 1) > 1 else 1) + 40 * (settings[name] < 64) - 8
         for name, cluster in (("block_m", "cluster_y"), ("block_n", "cluster_x"))
     )
+
+
+@pytest.mark.sweep(keep=2, per=["place"])
+@each_configuration("gemm", PRODUCTS)
+def test_gemm(place, task, settings, dtype):
+    m, n = sides_for(settings)
     k, form = 520, sum(settings.values()) // 16
     a = place.randn(k, m, dtype=dtype) if form % 4 == 1 else place.randn(m, k, dtype=dtype)
     b = place.randn(k, n, dtype=dtype) if form % 3 == 1 else place.randn(n, k, dtype=dtype)
@@ -85,6 +89,31 @@ def test_gemm(place, task, settings, dtype):
         check_gemm(
             a.T if form % 4 == 1 else a, b if form % 3 == 1 else b.T, place.randn(n, dtype=dtype)
         )
+
+
+def check_grouped(task, settings, a, b, sizes):
+    arguments = a, b, torch.tensor(sizes, device=a.device).cumsum(0, dtype=torch.int32)
+    operator = torch.ops.tilelang.grouped_gemm.default
+    with forced(task, settings), our_kernels_into_nan():
+        out = operator(*arguments)
+    judge_of(operator, arguments)(out)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each_configuration("grouped_gemm", PRODUCTS)
+def test_grouped_gemm(place, task, settings, dtype):
+    m, n = sides_for(settings)
+    sizes, by_rows = [3, 0, m + 9], sum(settings.values()) // 16 % 2
+    a = laid_out(place.randn(sum(sizes) + 5, 200, dtype=dtype), task)
+    b = laid_out(place.randn(3, *((200, n) if by_rows else (n, 200)), dtype=dtype), task)
+    check_grouped(task, settings, a, b if by_rows else b.mT, sizes)
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each_configuration("grouped_sums", PRODUCTS)
+def test_grouped_sums(place, task, settings, dtype):
+    a, b = (laid_out(place.randn(285, side, dtype=dtype), task) for side in sides_for(settings))
+    check_grouped(task, settings, a.T, b, [3, 0, 277])
 
 
 def attention_inputs(place, task, queries, keys, dtype):

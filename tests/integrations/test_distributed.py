@@ -429,8 +429,24 @@ def sharded_float8(place):
         torch.testing.assert_close(whole(out), product(*inputs), atol=1e-2, rtol=1e-2)
 
 
+def sharded_groups(place):
+    mesh, randn = mesh_of(place), partial(place.randn, dtype=torch.float32)
+    offs = torch.tensor([1, 1, 7], dtype=torch.int32, device=place.device)
+    square, stack = randn(8, 8), randn(3, 8, 8)
+    for inputs, layouts in [
+        ((square, stack), {"R 2 R": "1", "1 1 R": "P", "0 0 0": None}),
+        ((stack, square), {"1 R R": "0", "2 0 R": "P", "R 1 R": None}),
+        ((square, square), {"0 R R": "1", "R 1 R": "2", "1 0 R": None}),
+    ]:
+        for layout, result in layouts.items():
+            check_on_dtensors(
+                torch.ops.tilelang.grouped_gemm, mesh, (*inputs, offs), layout, result
+            )
+
+
 @on("cpu", "gpu")
 def test_gemm_on_dtensors(across):
+    across(2, sharded_groups)
     across(2, sharded_products)
     across(2, sharded_float8)
 

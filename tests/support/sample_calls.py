@@ -52,10 +52,19 @@ def gemm_calls(target):
     yield "gated", operators.gemm_forward, gated
     b = meta(8192, 512)
     yield "gated and split", operators.gemm, (meta(16, 8192), b, None, None, None, b)
+    yield from grouped_calls(8, 16384, 2048, 1024)
     if target in FLOAT8_FORMATS:
         scale = meta(2048, 1, dtype=torch.float32)
         a = a.to(FLOAT8_FORMATS[target])
         yield "float8", operators.scaled_gemm, (a, a.T, scale, scale.T, None, torch.bfloat16)
+
+
+def grouped_calls(groups, rows, n, k):
+    """An expert's product, and its two gradients."""
+    x, w, y = meta(rows, k), meta(groups, n, k), meta(rows, n)
+    for name, operands in {"": (x, w.mT), " of x": (y, w), " of w": (y.T, x)}.items():
+        call = *operands, meta(groups, dtype=torch.int32)
+        yield f"{rows} in {groups} groups{name}", operators.grouped_gemm, call
 
 
 def more_attention_calls():
@@ -112,6 +121,11 @@ def more_gemm_calls(target):
             scales = meta(m, 1, dtype=torch.float32), meta(1, n, dtype=torch.float32)
             call = a.to(float8), b.to(float8), *scales, meta(n), torch.bfloat16
             yield f"{shape} float8", operators.scaled_gemm, call
+    for shape in [(32, 32768, 5760, 2880), (128, 2048, 1536, 2048), (128, 8, 1536, 2048)]:
+        yield from grouped_calls(*shape)
+    x, w, offs = meta(4096, 1024), meta(8, 2048, 1024), meta(8, dtype=torch.int32)
+    yield "groups of columns", operators.grouped_gemm, (w, x.T, offs)
+    yield "groups in float32", operators.grouped_gemm, (x.float(), w.float().mT, offs)
     yield "batched", operators.gemm, (meta(64, 512, 128), meta(64, 128, 512))
     yield "misaligned", operators.gemm, (meta(4096, 4096, offset=1), meta(4096, 4096))
     yield "odd sizes", operators.gemm, (meta(4097, 1001), meta(1001, 4099))

@@ -24,7 +24,7 @@ def record(reason: str, thread: int | None = None) -> None:
     options = switch.options_of(thread or threading.get_ident())
     if options is not None and options.strict:
         raise RuntimeError(
-            f"tilelang_torch does not run this attention call: {reason}. "
+            f"tilelang_torch does not run this call: {reason}. "
             "Leave out strict=True to hand such calls to PyTorch."
         )
     with _lock:
@@ -32,7 +32,7 @@ def record(reason: str, thread: int | None = None) -> None:
         first = _counts[reason] == 1
     if first:
         _logger.warning(
-            "tilelang_torch hands attention to PyTorch where %s. See stats().fallbacks.",
+            "tilelang_torch hands calls to PyTorch where %s. See stats().fallbacks.",
             reason,
         )
 

@@ -11,6 +11,9 @@ import torch
 
 from .._base import switch
 
+BEFORE_THE_BACKEND = torch.DispatchKey.BackendSelect
+"""Every call passes this key after the tracers and just before its kernel, which can thus stay."""
+
 
 def is_tracing() -> bool:
     """Of this thread, unlike `torch.compiler.is_compiling()`."""

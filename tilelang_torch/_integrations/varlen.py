@@ -19,10 +19,8 @@ from .._base import fallbacks
 from .._base.library import Call, named
 from . import reasons
 from .flash_attn import flash_attn_varlen_func
-from .hooks import is_off_in_this_thread
+from .hooks import BEFORE_THE_BACKEND, is_off_in_this_thread
 
-# Every call passes this key after the tracers and just before its kernel, on any device.
-_BEFORE_THE_BACKEND = torch.DispatchKey.BackendSelect
 _SMALLEST_PAGE = 16
 
 
@@ -41,7 +39,7 @@ def install(undo: ExitStack, register: Callable[..., None]) -> None:
         for key in autograd_keys:
             kernel = partial(route.before_autograd, torch.library.get_kernel(operator, key))
             register(library, operator, kernel, key, with_keyset=True)
-        key = _BEFORE_THE_BACKEND.name
+        key = BEFORE_THE_BACKEND.name
         register(library, operator, route.before_backend, key, with_keyset=True)
         definition.register_fake(partial(route.fake, their_fake))
         operator._dispatch_cache.clear()
@@ -80,7 +78,7 @@ class _Route:
             if (reason := _reason_for(call)) is None:
                 return self.ours(call)
             fallbacks.record(reason)
-        return self.operator.redispatch(keys.remove(_BEFORE_THE_BACKEND), *arguments)
+        return self.operator.redispatch(keys.remove(BEFORE_THE_BACKEND), *arguments)
 
     def fake(self, theirs: Callable[..., Any], *arguments: Any) -> Any:
         """Without autograd, compiled code holds the operator, and relies on these shapes.

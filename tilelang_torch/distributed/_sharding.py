@@ -34,6 +34,7 @@ def _register() -> None:
         operators.gemm.default: _product_splits,
         operators.gemm_forward.default: _product_splits,
         operators.scaled_gemm.default: _product_splits,
+        operators.grouped_gemm.default: _grouped_splits,
     }
     for operator, splits in rules.items():
         # Every argument joins the key of DTensor's cache, since flags and absent tensors matter.
@@ -113,6 +114,21 @@ def _product_splits(call: Arguments) -> Iterator[Split]:
             **dict.fromkeys(scales, Replicate()),
         }
         yield with_results({**split, **dict.fromkeys(addends, Partial())}, Partial())
+
+
+def _grouped_splits(call: Arguments) -> Iterator[Split]:
+    """Along M, N or K, but never along the one that the offsets cut."""
+    if call.get("offs") is None:
+        yield from _product_splits(call)
+        return
+    a, b = call["a"].ndim, call["b"].ndim
+    rank, whole = 3 if a == b else 2, dict.fromkeys(("a", "b", "offs"), Replicate())
+    if b == 2:
+        yield {**whole, "a": Shard(a - 2), "": Shard(rank - 2)}
+    if a == 2:
+        yield {**whole, "b": Shard(b - 1), "": Shard(rank - 1)}
+    if a != b:
+        yield {**whole, "a": Shard(a - 1), "b": Shard(b - 2), "": Partial()}
 
 
 def _lined_up(tensor: OpStrategy | None, place: int) -> Placement:

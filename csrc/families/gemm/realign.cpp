@@ -89,6 +89,19 @@ bool pays(const Matrices& matrices, const Device& device, int64_t most_bytes) {
 
 }  // namespace
 
+TensorArgument copy_to_rows(const TensorArgument& matrix, Executor& executor) {
+  const auto as_batch = [](TensorArgument one) {
+    one.rank = 3;
+    one.sizes = {1, one.sizes[0], one.sizes[1]};
+    one.strides = {0, one.strides[0], one.strides[1]};
+    return classified(one);
+  };
+  const Operand rows =
+      executor.workspace(matrix.dtype, {matrix.sizes[0], matrix.sizes[1]}, Rows::Aligned);
+  kernels::realign::Realign{.source = as_batch(matrix), .target = as_batch(rows)}.launch(executor);
+  return rows;
+}
+
 void with_aligned_rows(const Matrices& given, Executor& executor,
                        const std::function<void(const Matrices&)>& launch, int64_t most_bytes) {
   if (!pays(given, executor.device(), most_bytes)) return launch(given);

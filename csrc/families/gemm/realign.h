@@ -12,6 +12,9 @@ namespace tlt::jit {
 /// The most that one operand's copy takes. A larger `a` goes through it in runs of rows.
 inline constexpr int64_t kMostRealignedBytes = int64_t{1} << 30;
 
+/// A workspace with the matrix's values, in aligned rows.
+TensorArgument copy_to_rows(const TensorArgument& matrix, Executor& executor);
+
 /// Calls `launch` with the same product, or with parts that make it up.
 void with_aligned_rows(const Matrices& matrices, Executor& executor,
                        const std::function<void(const Matrices&)>& launch,

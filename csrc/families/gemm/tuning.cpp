@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/gemm.h"
+#include "kernels/grouped.h"
 #include "support/arithmetic.h"
 
 namespace tlt::jit {
@@ -107,6 +108,24 @@ void add_slow_copies(Habits& habits, const Problem& problem, const Configuration
   habits.store_slowdown = 1 + 0.08 * further_rows(tile.block_n * (tile.splits > 1 ? 4L : 2L));
 }
 
+/// Tiles above one another can form a cluster only if they read the same part of b.
+void offer_loading(SearchSpace& space, bool rows_share_b) {
+  const Problem problem = space.problem;
+  const bool plain = problem.is_plain();
+  if (space.target.platform == Platform::Hip)
+    return space.offer_for_amd([](const Configuration& tile) { return tile.block_m >= 64; });
+  if (!space.target.tensor_copies)
+    return space.offer_for_mma(plain ? Values{4, 3, 2} : Values{2, 1});
+  space.offer("stages", [=](const auto&) { return plain ? Values{8, 7, 6, 5, 4, 3} : Values{2}; });
+  space.offer("occupancy",
+              [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
+  space.offer("cluster_x",
+              [=](const auto& tile) { return one_or_two(plain && problem.n > tile.block_n); });
+  space.offer("cluster_y", [=](const auto& tile) {
+    return one_or_two(plain && rows_share_b && tile.cluster_x == 1 && problem.m > tile.block_m);
+  });
+}
+
 class TunableGemm final : public Tunable {
  public:
   TunableGemm() : Tunable(kernels::gemm::Gemm{}, "b_transposed", "two_sums") {}
@@ -134,23 +153,10 @@ class TunableGemm final : public Tunable {
 
   void offer(SearchSpace& space) const override {
     const Problem problem = space.problem;
-    const bool plain = problem.is_plain();
     space.offer("splits", [=, processors = space.processors](const Configuration& tile) {
       return split_counts(tile, problem, processors);
     });
-    if (space.target.platform == Platform::Hip)
-      return space.offer_for_amd([](const Configuration& tile) { return tile.block_m >= 64; });
-    if (!space.target.tensor_copies)
-      return space.offer_for_mma(plain ? Values{4, 3, 2} : Values{2, 1});
-    space.offer("stages",
-                [=](const auto&) { return plain ? Values{8, 7, 6, 5, 4, 3} : Values{2}; });
-    space.offer("occupancy",
-                [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
-    space.offer("cluster_x",
-                [=](const auto& tile) { return one_or_two(plain && problem.n > tile.block_n); });
-    space.offer("cluster_y", [=](const auto& tile) {
-      return one_or_two(plain && tile.cluster_x == 1 && problem.m > tile.block_m);
-    });
+    offer_loading(space, true);
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
@@ -185,11 +191,55 @@ class TunableGemm final : public Tunable {
   }
 };
 
-const Tunable& instance = *new TunableGemm;  // Other threads may call while the process exits.
+// Never destroyed, since other threads may call while the process exits.
+const Tunable& instance = *new TunableGemm;
+
+/// It has a plain product's tiles, and is estimated as one.
+class TunableGrouped final : public Tunable {
+ public:
+  TunableGrouped(const auto& call, bool cuts_rows)
+      : Tunable(call, "b_transposed", "two_sums"), cuts_rows_(cuts_rows) {
+    parsed = instance.parsed;
+  }
+
+  [[nodiscard]] Shapes tile_shapes(const Problem& problem, const Target& target) const override {
+    return instance.tile_shapes(problem, target);
+  }
+
+  void offer(SearchSpace& space) const override { offer_loading(space, !cuts_rows_); }
+
+  /// An uneven run leaves half of its last tile empty, on average.
+  [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
+                                                      const Configuration& tile,
+                                                      const Target& target) const override {
+    Problem even = problem;
+    if (cuts_rows_) {
+      const int64_t rows = std::max<int64_t>(problem.m + tile.block_m / 2, tile.block_m);
+      even.batch =
+          ceil_div(problem.batch * rows, round_up(std::max<int64_t>(problem.m, 1), tile.block_m));
+    }
+    return instance.values(even, tile, target);
+  }
+
+  [[nodiscard]] Habits habits(const Problem& problem, const Configuration& tile,
+                              const Target& target) const override {
+    Problem whole = problem;
+    if (cuts_rows_ && target.tensor_copies) whole.m *= problem.batch;  // Tiles read on.
+    return instance.habits(whole, tile, target);
+  }
+
+ private:
+  bool cuts_rows_;  ///< Otherwise the groups cut the sum.
+};
+
+const Tunable& grouped_rows = *new TunableGrouped(kernels::grouped::GroupedGemm{}, true);
+const Tunable& grouped_sums = *new TunableGrouped(kernels::grouped::GroupedSums{}, false);
 
 }  // namespace
 
 const Tunable& tunable_gemm() { return instance; }
+const Tunable& tunable_grouped_gemm() { return grouped_rows; }
+const Tunable& tunable_grouped_sums() { return grouped_sums; }
 
 bool prefers_transpose(const Problem& problem, const Target& target) {
   return target.warpgroup_gemm && problem.is_plain() && problem.m <= kFewColumns &&

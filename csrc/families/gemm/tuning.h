@@ -9,6 +9,10 @@ namespace tlt::jit {
 
 const Tunable& tunable_gemm();
 
+/// A grouped product is posed as a batch of equal groups, since only the device knows their sizes.
+const Tunable& tunable_grouped_gemm();
+const Tunable& tunable_grouped_sums();
+
 /// Whether to compute a product's transpose, and so to pose it with m and n exchanged.
 bool prefers_transpose(const Problem& problem, const Target& target);
 

@@ -14,7 +14,7 @@ from ..._base.autograd import (
     with_packed_rows,
 )
 from .formulas import ACTIVATIONS, times_slope
-from .operators import gemm, gemm_forward, scaled_gemm
+from .operators import gemm, gemm_forward, grouped_gemm, scaled_gemm
 
 # The places of the arguments that gemm and gemm_forward share.
 A, B, BIAS, ACTIVATION, RESIDUAL, UP, UP_BIAS = range(7)
@@ -125,6 +125,41 @@ class FusedGemm(_SingleLevelFunction):
         return own, tangent_product, tangent_up
 
 
+class GroupedGemm(_SingleLevelFunction):
+    """In every form, the gradients are the grouped products of a plain one's."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        a, b, offs = arguments
+        out = below_autograd(grouped_gemm, *arguments)
+        ctx.save_for_backward(a if _needs(ctx, B) else None, b if _needs(ctx, A) else None, offs)
+        ctx.save_for_forward(a, b, offs)
+        ctx.by_columns = [x.stride(-1) != 1 and x.stride(-2) == 1 for x in (a, b)]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        a, b, offs = ctx.saved_tensors
+        change = gradients[0] if 1 in gradients[0].stride()[-2:] else gradients[0].contiguous()
+
+        def product(place: int, left: Tensor, right: Tensor) -> Any:
+            """It lies as its primal does, so a weight's needs no copy."""
+            if ctx.by_columns[place]:
+                return grouped_gemm(right.mT, left.mT, offs).mT
+            return grouped_gemm(left, right, offs)
+
+        grad_a = product(A, change, b.mT) if _needs(ctx, A) else None
+        return grad_a, product(B, a.mT, change) if _needs(ctx, B) else None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        a, b, offs = ctx.saved_tensors
+        pairs = (tangents[A], b), (a, tangents[B])
+        return _plus(
+            *(None if x is None or y is None else grouped_gemm(x, y, offs) for x, y in pairs)
+        )
+
+
 _record_linear, _record_fused = recorder(LinearGemm, gemm), recorder(FusedGemm, gemm_forward)
 
 
@@ -137,6 +172,7 @@ def _record_gemm(*arguments: object) -> Any:
 
 register(gemm, _record_gemm)
 register(gemm_forward, _record_fused)
+register(grouped_gemm, recorder(GroupedGemm, grouped_gemm))
 refuse_derivatives(
     scaled_gemm,
     "scaled_gemm has no derivative, like torch._scaled_mm. Call it inside an "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise, starmap
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,21 @@ def plain_gemm(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """Accumulates in float32 or wider, as PyTorch does, without its slow 16-bit CPU kernels."""
     product = (widened(a) @ widened(b)).to(a.dtype)
     return product if bias is None else product + bias
+
+
+def plain_grouped_gemm(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
+    """Reads the offsets on the host."""
+    if offs is None:
+        return plain_gemm(a, b)
+    if a.dim() == 3:
+        return plain_grouped_gemm(b.mT, a.mT, offs).mT
+    ends = [0, *offs.tolist()]
+    runs = list(starmap(slice, pairwise(ends)))
+    if b.dim() == 2:
+        none = a.new_empty(0, a.shape[0], b.shape[1])
+        return torch.cat([none, *(plain_gemm(a[:, run], b[run])[None] for run in runs)])
+    rest = a.new_zeros(a.shape[0] - ends[-1], b.shape[2])
+    return torch.cat([*(plain_gemm(a[run], each) for run, each in zip(runs, b, strict=True)), rest])
 
 
 def widened(tensor: Tensor) -> Tensor:

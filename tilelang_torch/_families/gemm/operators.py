@@ -9,7 +9,10 @@ from ..._base.library import Call, register_fake
 
 gemm = torch.ops.tilelang.gemm.default
 gemm_forward = torch.ops.tilelang.gemm_forward.default
+grouped_gemm = torch.ops.tilelang.grouped_gemm.default
 scaled_gemm = torch.ops.tilelang.scaled_gemm.default
+
+MOST_GROUPS = 65536
 
 FLOAT8_FORMATS = {
     target: torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
@@ -38,7 +41,25 @@ def _fake_scaled_gemm(call: Call) -> Tensor:
     return torch.empty_like(out, dtype=call["out_dtype"])
 
 
+def _fake_grouped_gemm(call: Call) -> Tensor:
+    a, b, offs = call["a"], call["b"], call["offs"]
+    out = _empty_product("grouped_gemm", a, b)
+    counts = [x.shape[0] for x in (a, b) if x.dim() == 3] + ([] if offs is None else [*offs.shape])
+    is_valid = len(counts) == 2 and counts[0] == counts[1] and out.dim() == 3
+    if offs is not None and offs.dim() == 1 and out.dim() == 2:
+        return out.new_empty(offs.shape[0], *out.shape)
+    if not is_valid or (offs is not None and offs.dim() != 1):
+        raise RuntimeError(
+            f"grouped_gemm: a has shape {tuple(a.shape)}, b {tuple(b.shape)} and offs "
+            f"{None if offs is None else tuple(offs.shape)}. Give (T, K) and (G, K, N), (G, M, K) "
+            "and (K, T), or (M, T) and (T, N), with (G,); or two of 3 dimensions without offs."
+        )
+    return out if offs is None else out.new_empty(out.shape[1:])
+
+
+register_fake(grouped_gemm, _fake_grouped_gemm)
 register_fake(gemm, lambda call: _fake_gemm_forward(call)[0])
 register_fake(gemm_forward, _fake_gemm_forward)
 register_fake(scaled_gemm, _fake_scaled_gemm)
 autocast.register(gemm)
+autocast.register(grouped_gemm)

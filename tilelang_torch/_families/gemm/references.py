@@ -4,8 +4,8 @@ import torch
 
 from ..._base.library import Call
 from ..._base.references import Precision, Reference, Results
-from .formulas import plain_fused_gemm, plain_gemm, plain_scaled_gemm
-from .operators import gemm, gemm_forward, scaled_gemm
+from .formulas import plain_fused_gemm, plain_gemm, plain_grouped_gemm, plain_scaled_gemm
+from .operators import gemm, gemm_forward, grouped_gemm, scaled_gemm
 
 # Hopper's matrix cores keep about 14 bits of a sum of 8-bit products. A step has this many.
 NARROW_SUM_LENGTH, NARROW_SUM_PRECISION = 512, 2**-9
@@ -43,5 +43,6 @@ def _precision_of_narrow_sums(call: Call) -> float:
 REFERENCES = {
     gemm: Reference(_gemm),
     gemm_forward: Reference(_gemm_forward),
+    grouped_gemm: Reference.of(plain_grouped_gemm),
     scaled_gemm: Reference(_scaled_gemm, least_precision=_precision_of_narrow_sums),
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._base.cases import STEPS, Subject, Tensors
 from ..._base.library import Call
-from .operators import gemm, scaled_gemm
+from .operators import gemm, grouped_gemm, scaled_gemm
 
 
 def _product(
@@ -37,6 +37,17 @@ def _scaled_product(tensor: Tensors, m: int, n: int, k: int, *, operands: torch.
     return {"a": x, "b": w.T, **scales, "out_dtype": torch.bfloat16}
 
 
+def _grouped_product(
+    tensor: Tensors, groups: int, rows: int, n: int, k: int, *, sums: bool = False
+) -> Call:
+    """Each expert's `x @ w.T`, or with `sums` the gradient of `w`. The groups grow in size."""
+    x = tensor(rows, k)
+    ends = [rows * (group + 1) * (group + 2) // (groups * (groups + 1)) for group in range(groups)]
+    offs = torch.tensor(ends, dtype=torch.int32, device=x.device)
+    a, b = (tensor(rows, n).T, x) if sums else (x, tensor(groups, n, k).mT)
+    return {"a": a, "b": b, "offs": offs}
+
+
 def _by_pytorch(
     a: Tensor, b: Tensor, bias: Tensor | None, *epilogue: object
 ) -> Callable[[], Tensor] | None:
@@ -57,3 +68,6 @@ def _one_block(
 
 GEMM = Subject("gemm", gemm, "M,N,K", _product, {"bias": bool}, None, _by_pytorch, _one_block)
 SCALED_GEMM = Subject("scaled_gemm", scaled_gemm, "M,N,K", _scaled_product)
+GROUPED_GEMM = Subject(
+    "grouped_gemm", grouped_gemm, "groups,rows,N,K", _grouped_product, {"sums": bool}
+)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._base.library import library, named
 from ..._base.vmap import Dimensions, mapped_first, with_rank
-from .operators import gemm, gemm_forward, scaled_gemm
+from .operators import gemm, gemm_forward, grouped_gemm, scaled_gemm
 
 
 def _mapped(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
@@ -34,5 +34,18 @@ def _mapped(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -
     return results, (0, 0, None if call.get("up") is None else 0)
 
 
+def _mapped_groups(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
+    """The groups already take the kernels' batch dimension, so each item is a call."""
+    pairs = list(zip(arguments, dimensions, strict=True))
+    items = (
+        grouped_gemm(
+            *(x if dimension is None else x.select(dimension, i) for x, dimension in pairs)
+        )
+        for i in range(info.batch_size)
+    )
+    return torch.stack(list(items)), 0
+
+
+torch.library.register_vmap(grouped_gemm, _mapped_groups, lib=library)
 for _operator in (gemm, gemm_forward, scaled_gemm):
     torch.library.register_vmap(_operator, partial(_mapped, _operator), lib=library)

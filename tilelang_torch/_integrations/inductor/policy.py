@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ... import _compiler
 from ..._base import autocast, ranking, switch, tuning_file
+from ..._base.library import Call
 from ..._families.gemm.operators import FLOAT8_FORMATS, gemm
-from .. import reasons
+from .. import grouped, reasons
 from .nodes import hint
 
 _HOPPER = "sm_90a"
@@ -110,6 +111,19 @@ class ProductJudge:
         if scale_a.dtype != torch.float32 or any(hint(size) != 1 for size in across):
             return "its scales are for blocks"
         return None if self.force else "no timing shows a gain in FP8"
+
+    def grouped(self, call: Call, result: Tensor) -> str | None:
+        """For `grouped_mm`. On most GPUs PyTorch's waits for the offsets, and loops over `mm`."""
+        if (reason := grouped.reason_for(call)) is not None:
+            return reason
+        if not result.is_contiguous():
+            return "the graph relies on the padding of its result's rows"
+        target = _target(result.device)
+        if self.force:
+            return None
+        if target == "cpu" and _has_native_kernels(result.dtype):
+            return _NATIVE_HALVES
+        return _UNTIMED_NVIDIA if target.startswith("sm_10") else None
 
     @cached_property
     def _losses(self) -> dict[str, float]:

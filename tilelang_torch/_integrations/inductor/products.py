@@ -38,6 +38,8 @@ def lower_products(graph: Graph, force: bool, reports: bool) -> None:
                 _lower(graph, chain)
     for node in graph.find_nodes(op="call_function", target=aten._scaled_mm.default):
         _lower_scaled(graph, node, judge, reports)
+    for node in graph.find_nodes(op="call_function", target=aten._grouped_mm.default):
+        _lower_grouped(graph, node, judge, reports)
     report.finish()
 
 
@@ -81,6 +83,22 @@ def _lower_scaled(graph: Graph, node: Node, judge: policy.ProductJudge, reports:
         options = call["bias"], value(node).dtype, call["use_fast_accum"]
         with graph.inserting_before(node):
             ours = _call(graph, tilelang.scaled_gemm.default, *operands, *options)
+        node.replace_all_uses_with(ours)
+        graph.erase_node(node)
+
+
+def _lower_grouped(graph: Graph, node: Node, judge: policy.ProductJudge, reports: bool) -> None:
+    call = {**named(node.target, node.args), **node.kwargs}
+    values: Any = map_arg(call, value)
+    reason = judge.grouped(values, value(node))
+    if reports:
+        operands = _operands_described(values["self"], values["mat2"])
+        report.add(report.place_of(node), f"grouped_gemm {operands}", reason)
+    if reason is None:
+        with graph.inserting_before(node):
+            ours = _call(
+                graph, tilelang.grouped_gemm.default, call["self"], call["mat2"], call["offs"]
+            )
         node.replace_all_uses_with(ours)
         graph.erase_node(node)
 

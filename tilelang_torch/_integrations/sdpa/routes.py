@@ -1,4 +1,4 @@
-"""The routes by which PyTorch's own attention calls reach our kernels."""
+"""The routes by which PyTorch's own calls reach our kernels."""
 
 from collections import deque
 from contextlib import ExitStack
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._base import fallbacks, switch
-from .. import reasons, varlen
+from .. import grouped, reasons, varlen
 from ..flex import operator as flex
-from ..hooks import cache_tag, is_off_in_this_thread, replace
+from ..hooks import BEFORE_THE_BACKEND, cache_tag, is_off_in_this_thread, replace
 from . import fast_paths, jagged
 from .function import aten_attention, attend, by_pytorch, scaled_dot_product_attention
 
@@ -22,8 +22,6 @@ _DISPATCH_KEYS = (
     *("AutogradCPU", "AutogradCUDA", "AutogradNestedTensor"),
     "FuncTorchDynamicLayerFrontMode",
 )
-# Every call passes this key just before its backend's kernel, which can thus stay in place.
-_BEFORE_THE_BACKEND = torch.DispatchKey.BackendSelect
 
 # A call that waits for the GIL inside a kernel holds no reference to it. So that another thread may
 # remove the kernel meanwhile, those of the last few hundred switches stay alive.
@@ -37,6 +35,7 @@ def install() -> ExitStack:
         _route_eager_code(undo)
         varlen.install(undo, register)
         flex.install(undo)
+        grouped.install(undo, register)
         return undo.pop_all()
 
 
@@ -79,7 +78,7 @@ def _fused_module(operator: Any, keys: Any, *arguments: Any) -> Any:
         if (reason := reasons.reason_for(head, head, head, None)) is None:
             return call.results(fast_paths.packed_in_steps(call), weights=None)
         fallbacks.record(reason)
-    return operator.redispatch(keys.remove(_BEFORE_THE_BACKEND), *arguments)
+    return operator.redispatch(keys.remove(BEFORE_THE_BACKEND), *arguments)
 
 
 def _route_eager_code(undo: ExitStack) -> None:
@@ -97,7 +96,7 @@ def _route_eager_code(undo: ExitStack) -> None:
     # In evaluation, MultiheadAttention and TransformerEncoderLayer call fused operators.
     for operator in fast_paths.OPERATORS:
         kernel = partial(_fused_module, operator)
-        register(library, operator, kernel, _BEFORE_THE_BACKEND.name, with_keyset=True)
+        register(library, operator, kernel, BEFORE_THE_BACKEND.name, with_keyset=True)
 
     # Two subclasses take the call before the dispatcher sees it.
     biased_attention = CausalBias._dispatch

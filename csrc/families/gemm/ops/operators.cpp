@@ -1,7 +1,8 @@
-// torch.ops.tilelang.gemm, its inner operator, and scaled_gemm.
+// torch.ops.tilelang.gemm, its inner operator, scaled_gemm and grouped_gemm.
 #include <algorithm>
 
 #include "families/gemm/calls.h"
+#include "families/gemm/grouped.h"
 #include "kernels/activations.h"
 #include "ops/destination.h"
 #include "ops/operator.h"
@@ -170,6 +171,52 @@ Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, cons
   return out;
 }
 
+/// The contiguous result that a, b and offs give. Throws a UserError if they give none.
+TensorArgument grouped_layout(const Input& a, const Input& b, const Input& offs) {
+  b.require_same_kind_as(a);
+  a.require_shape(std::min(a.rank, b.rank) == 2 && std::max(a.rank, b.rank) <= 3,
+                  " and b has shape ", b.shape(),
+                  ". With offs, give one of them 2 dimensions, and the other 2 or 3.");
+  offs.require_shape(offs.rank == 1, ". Give it one dimension, with each group's end.");
+  offs.require_shape(offs.sizes[0] <= jit::kMostGroups, ". Give at most ", jit::kMostGroups,
+                     " groups.");
+  for (const Input* input : {&a, &b}) {
+    input->require_shape(input->rank == 2 || input->sizes[0] == offs.sizes[0],
+                         " and offs has shape ", offs.shape(),
+                         ". Give one end for each of its matrices.");
+  }
+  const TensorArgument product = product_layout(a, b);
+  const int64_t rows = size_from_end(product, 2);
+  const int64_t columns = size_from_end(product, 1);
+  TensorArgument out{.dtype = a.dtype, .rank = 2, .sizes = {rows, columns}};
+  if (a.rank == b.rank)
+    out = {.dtype = a.dtype, .rank = 3, .sizes = {offs.sizes[0], rows, columns}};
+  set_contiguous_strides(out);
+  return out;
+}
+
+Tensor grouped_gemm(const Tensor& left, const Tensor& right, const OptionalTensor& ends) {
+  const Input a("grouped_gemm", "a", left);
+  const Input b = a.sibling("b", right, kFloats);
+  if (!ends) {
+    a.require_shape(a.rank == 3 && b.rank == 3 && a.sizes[0] == b.sizes[0], " and b has shape ",
+                    b.shape(),
+                    ". Pass offs, or give both 3 dimensions and one number of matrices.");
+    GemmInputs inputs("grouped_gemm", left, right, kFloats);
+    Tensor out = inputs.add_result(kOut, a.dtype);
+    inputs.launch(nullptr);
+    return out;
+  }
+  const Input offs = a.sibling("offs", *ends, {DType::Int32});
+  TensorArgument layout = grouped_layout(a, b, offs);
+  Tensor out = allocate(layout, a.place);
+  if (!layout.is_empty()) {
+    DeviceExecutor executor(a.place);
+    jit::launch_grouped_gemm(a, b, offs, layout, executor);
+  }
+  return out;
+}
+
 const Operator kGemm(
     "gemm(Tensor a, Tensor b, Tensor? bias=None, str? activation=None, Tensor? residual=None, "
     "Tensor? up=None, Tensor? up_bias=None) -> Tensor",
@@ -183,6 +230,8 @@ const Operator kScaled(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
     "ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor",
     TORCH_BOX(&scaled_gemm));
+const Operator kGrouped("grouped_gemm(Tensor a, Tensor b, Tensor? offs=None) -> Tensor",
+                        TORCH_BOX(&grouped_gemm));
 
 }  // namespace
 }  // namespace tlt::ops
