@@ -68,7 +68,8 @@ TEST(an_unsupported_gpu_is_named_with_the_remedy) {
 
 std::string target_of(const std::string& architecture) {
   std::vector<Target> targets;
-  for (const char* name : {"gfx942", "sm_86", "sm_80", "sm_90a", "sm_90", "sm_100", "sm_120"})
+  for (const char* name :
+       {"gfx942", "gfx1100", "sm_86", "sm_80", "sm_90a", "sm_90", "sm_100", "sm_120"})
     targets.emplace_back().name = name;
   const Target* target = jit::target_for_gpu(architecture, targets);
   return target == nullptr ? "none" : target->name;

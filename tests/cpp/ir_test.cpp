@@ -80,6 +80,7 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"has_up_product", 0},
                              {"promotes", 0},
                              {"stays_inside", 0},
+                             {"has_few_rows", 0},
                              {"is_split", 0},
                              {"block_m", 128},
                              {"block_n", 128},

@@ -9,7 +9,6 @@ from support.compiling import evaluated, passes_only, reported
 from support.helpers import each, on, our_kernels
 from tilelang_torch._base import accuracy
 from tilelang_torch._families.gemm.formulas import plain_grouped_gemm
-from tilelang_torch._integrations import grouped
 
 
 @pytest.fixture(autouse=True)
@@ -17,14 +16,14 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def experts(place, dtype=torch.bfloat16):
+def experts(place, dtype=torch.bfloat16, width=32):
     """A function of two products, and its inputs. No group takes the last rows."""
     offs = torch.tensor([5, 5, 38], dtype=torch.int32, device=place.device)
 
     def layer(x, up, down, product=lambda a, b, offs: F.grouped_mm(a, b, offs=offs)):
         return product(F.silu(product(x, up.mT, offs)), down.mT, offs)
 
-    shapes = (40, 32), (3, 24, 32), (3, 32, 24)
+    shapes = (40, 32), (3, 24, 32), (3, width, 24)
     return layer, [place.randn(*shape, dtype=dtype) / 4 for shape in shapes]
 
 
@@ -63,6 +62,8 @@ def test_enable_takes_it_from_plain_inductor(place):
     layer, inputs = experts(place)
     with tlt.enabled(strict=True):
         check(torch.compile(layer), layer, inputs)
+        layer, inputs = experts(place, width=12)  # Inductor expects padded rows.
+        torch.testing.assert_close(torch.compile(layer)(*inputs), layer(*inputs))
 
 
 @on("cpu", "gpu")
@@ -83,16 +84,15 @@ def test_what_we_do_not_run_is_counted_and_left_to_pytorch():
         F.grouped_mm(a.float(), a[None].float(), offs=offs, bias=a[0].float())
 
 
-@each("shape", [(5, 8), (5, 9), (2, 5, 9)])
-def test_a_result_has_the_strides_that_cudas_tracing_expects(monkeypatch, shape):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    out = torch.randn(shape).bfloat16()
-    a = torch.empty(*shape[:-1], 8, dtype=out.dtype, device="meta")
-    b = a.new_empty(2, shape[-1], 8).mT
-    offs = None if a.dim() == 3 else a.new_empty(2, dtype=torch.int32)
-    traced = torch._meta_registrations._create_grouped_mm_output_tensor(a, b, offs, None)
-    assert grouped._as_traced(out).stride() == traced.stride()
-    assert torch.equal(grouped._as_traced(out), out)
+@each(
+    "shapes", [[(16, 8), (2, 12, 8)], [(2, 5, 8), (13, 8)], [(8, 16), (9, 16)], [(8, 24), (8, 16)]]
+)
+def test_a_result_has_pytorchs_values_and_strides(shapes):
+    a, b = (torch.randint(-3, 4, shape).float() for shape in shapes)
+    offs = torch.tensor([4, 13 if a.dim() == 3 else 16], dtype=torch.int32)
+    expected = F.grouped_mm(a, b.mT, offs=offs)
+    with tlt.enabled():
+        torch.testing.assert_close(F.grouped_mm(a, b.mT, offs=offs), expected, check_stride=True)
 
 
 @pytest.mark.model

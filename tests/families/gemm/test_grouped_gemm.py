@@ -162,6 +162,28 @@ def test_transforms(place, form):
     )
 
 
+@on("cpu")
+def test_vmap_over_no_item(place):
+    a, b, offs = operands(place, "rows")
+    assert torch.vmap(grouped_gemm, (0, None, None))(a[None][:0], b, offs).shape == (0, 227, 40)
+
+
+@on("cpu")
+@each("form", FORMS)
+def test_training_compiles_for_a_length_that_depends_on_data(place, form):
+    a, b, offs = operands(place, form, dtype=torch.float32)
+    for tensor in (a, b):
+        if 227 in tensor.shape:
+            torch._dynamo.decorators.mark_unbacked(tensor, tensor.shape.index(227), shape_id="T")
+
+    def gradients(product):
+        inputs = a.requires_grad_(), b.requires_grad_()
+        return torch.autograd.grad(product(*inputs, offs).square().sum(), inputs)
+
+    compiled = torch.compile(grouped_gemm, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(gradients(compiled), gradients(grouped_gemm))
+
+
 @on("cpu", "gpu")
 @each("form", FORMS)
 def test_opcheck_autocast_and_flops(place, form):
@@ -218,8 +240,9 @@ def test_bad_shapes_are_refused(device, shapes):
 
 def test_other_bad_arguments_are_refused():
     a = torch.zeros(8, 8)
-    with pytest.raises(RuntimeError, match=r"offs has dtype .*int32"):
-        grouped_gemm(a, a, torch.tensor([8]))
+    for x in (a, a.to("meta")):
+        with pytest.raises(RuntimeError, match=r"offs has dtype .*int32"):
+            grouped_gemm(x, x, torch.tensor([8], device=x.device))
     with pytest.raises(RuntimeError, match=f"at most {MOST_GROUPS} groups"):
         grouped_gemm(a, a, torch.zeros(MOST_GROUPS + 1, dtype=torch.int32))
     assert not grouped_gemm(a, a, torch.zeros(MOST_GROUPS, dtype=torch.int32)).any()

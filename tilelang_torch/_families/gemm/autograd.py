@@ -125,6 +125,12 @@ class FusedGemm(_SingleLevelFunction):
         return own, tangent_product, tangent_up
 
 
+def _is_packed(tensor: Tensor, dimension: int) -> bool:
+    """A symbolic stride does not count, since a tracer may be unable to compare it."""
+    stride = tensor.stride(dimension)
+    return isinstance(stride, int) and stride == 1
+
+
 class GroupedGemm(_SingleLevelFunction):
     """In every form, the gradients are the grouped products of a plain one's."""
 
@@ -134,13 +140,15 @@ class GroupedGemm(_SingleLevelFunction):
         out = below_autograd(grouped_gemm, *arguments)
         ctx.save_for_backward(a if _needs(ctx, B) else None, b if _needs(ctx, A) else None, offs)
         ctx.save_for_forward(a, b, offs)
-        ctx.by_columns = [x.stride(-1) != 1 and x.stride(-2) == 1 for x in (a, b)]
+        ctx.by_columns = [_is_packed(x, -2) and not _is_packed(x, -1) for x in (a, b)]
         return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         a, b, offs = ctx.saved_tensors
-        change = gradients[0] if 1 in gradients[0].stride()[-2:] else gradients[0].contiguous()
+        change = gradients[0]
+        if not (_is_packed(change, -1) or _is_packed(change, -2)):  # As that of a sum is.
+            change = change.contiguous()
 
         def product(place: int, left: Tensor, right: Tensor) -> Any:
             """It lies as its primal does, so a weight's needs no copy."""

@@ -43,6 +43,8 @@ def _fake_scaled_gemm(call: Call) -> Tensor:
 
 def _fake_grouped_gemm(call: Call) -> Tensor:
     a, b, offs = call["a"], call["b"], call["offs"]
+    if offs is not None and offs.dtype != torch.int32:
+        raise RuntimeError(f"grouped_gemm: offs has dtype {offs.dtype}. Convert it to int32.")
     out = _empty_product("grouped_gemm", a, b)
     counts = [x.shape[0] for x in (a, b) if x.dim() == 3] + ([] if offs is None else [*offs.shape])
     is_valid = len(counts) == 2 and counts[0] == counts[1] and out.dim() == 3

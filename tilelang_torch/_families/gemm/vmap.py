@@ -37,6 +37,9 @@ def _mapped(operator: Any, info: Any, dimensions: Dimensions, *arguments: Any) -
 def _mapped_groups(info: Any, dimensions: Dimensions, *arguments: Any) -> Any:
     """The groups already take the kernels' batch dimension, so each item is a call."""
     pairs = list(zip(arguments, dimensions, strict=True))
+    if info.batch_size == 0:  # A sum over no item is zeros of an item's shape.
+        one = grouped_gemm(*(x if at is None else x.sum(at, dtype=x.dtype) for x, at in pairs))
+        return one.expand(0, *one.shape), 0
     items = (
         grouped_gemm(
             *(x if dimension is None else x.select(dimension, i) for x, dimension in pairs)

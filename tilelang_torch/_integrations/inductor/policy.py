@@ -113,17 +113,22 @@ class ProductJudge:
         return None if self.force else "no timing shows a gain in FP8"
 
     def grouped(self, call: Call, result: Tensor) -> str | None:
-        """For `grouped_mm`. On most GPUs PyTorch's waits for the offsets, and loops over `mm`."""
-        if (reason := grouped.reason_for(call)) is not None:
+        """For `grouped_mm`."""
+        if (reason := grouped.reason_for(call, statically_known_true)) is not None:
             return reason
         if not result.is_contiguous():
             return "the graph relies on the padding of its result's rows"
-        target = _target(result.device)
+        if call["offs"] is None:
+            return self(call["self"], call["mat2"], fuses=False)
         if self.force:
             return None
+        target = _target(result.device)
         if target == "cpu" and _has_native_kernels(result.dtype):
             return _NATIVE_HALVES
-        return _UNTIMED_NVIDIA if target.startswith("sm_10") else None
+        # On any other GPU, PyTorch waits for the offsets and loops over `mm`.
+        if target.startswith(("sm_9", "sm_10")):
+            return "PyTorch has a fused kernel for this GPU, and no timing shows a gain"
+        return None
 
     @cached_property
     def _losses(self) -> dict[str, float]:
