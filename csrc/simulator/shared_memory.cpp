@@ -1,5 +1,6 @@
 #include "simulator/shared_memory.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 
@@ -103,13 +104,18 @@ void SharedMemory::read(const Access& access, const Past& past, uint32_t address
   }
 
   if (uses_mbarrier(access.kind)) return;  // Nothing may overwrite an mbarrier anyway.
-  for (Record& read : chunk.reads) {
-    if (read.access.stamp.agent == access.stamp.agent && (read.bytes & ~mask) == 0) {
-      read = {access, mask};
+  // Every thread may read one chunk, so its reads are kept in order of their agents.
+  const auto agent_of = [](const Record& read) { return read.access.stamp.agent; };
+  auto read = std::ranges::lower_bound(chunk.reads, access.stamp.agent, {}, agent_of);
+  for (; read != chunk.reads.end() && agent_of(*read) == access.stamp.agent; ++read) {
+    const bool continues = read->access.stamp.time == access.stamp.time &&
+                           read->access.site == access.site && read->access.kind == access.kind;
+    if (continues || (read->bytes & ~mask) == 0) {
+      *read = {access, static_cast<uint16_t>(read->bytes | mask)};
       return;
     }
   }
-  chunk.reads.push_back({access, mask});
+  chunk.reads.insert(read, {access, mask});
 }
 
 void SharedMemory::write(const Access& access, const Past& past, uint32_t address, uint32_t bytes) {

@@ -99,7 +99,7 @@ def check_grouped(task, settings, a, b, sizes):
     judge_of(operator, arguments)(out)
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=3, per=[])
 @each_configuration("grouped_gemm", PRODUCTS)
 def test_grouped_gemm(place, task, settings, dtype):
     m, n = sides_for(settings)
@@ -109,7 +109,7 @@ def test_grouped_gemm(place, task, settings, dtype):
     check_grouped(task, settings, a, b if by_rows else b.mT, sizes)
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=3, per=[])
 @each_configuration("grouped_sums", PRODUCTS)
 def test_grouped_sums(place, task, settings, dtype):
     a, b = (laid_out(place.randn(285, side, dtype=dtype), task) for side in sides_for(settings))
@@ -148,7 +148,8 @@ def test_forward(place, task, settings, dtype):
     "flash_attn_backward", [(64, 4096, size, size) for size in HEAD_SIZES], "mask_or_dropout"
 )
 def test_backward(place, task, settings, dtype, deterministic):
-    inputs, mask = attention_inputs(place, task, 2 * settings["block_m"] + 18, 150, dtype)
+    keys = min(2 * settings["block_n"] + 22, 150)
+    inputs, mask = attention_inputs(place, task, 2 * settings["block_m"] + 18, keys, dtype)
     options = mask, 0.0, None, mask is None and deterministic, None, False
     # The forward is not the subject, and on the CPU its kernels are few and quick.
     with off_the_simulator():
