@@ -11,6 +11,7 @@ dtype, bias_dtype, out_dtype = T.const("dtype, bias_dtype, out_dtype", "type")
 promotes, stays_inside, has_few_rows = T.const("promotes, stays_inside, has_few_rows", "bool")
 block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
+band = T.knob("band", range(1, 1025))
 batch, m, n, k = T.dynamic("batch, m, n, k")
 
 Right = T.StridedTensor((batch, k, n), dtype=dtype)
@@ -66,7 +67,7 @@ def gemm(
         item, split = item_split // pieces, item_split % pieces
         steps = T.ceildiv(k, block_k)
         share = T.ceildiv(steps, pieces)
-        T.use_swizzle(16)
+        T.use_swizzle(band)
 
         T.clear(total)
         if is_gated:

@@ -18,6 +18,7 @@ dtype = T.const("dtype", "type")
 reads_on = T.const("reads_on", "bool")  # Whether to load whole tiles, past a run's end.
 block_m, block_n, block_k = (T.knob(f"block_{side}", range(1, 1025)) for side in "mnk")
 threads, stages = T.knob("threads", range(1, 1025)), T.knob("stages", range(1, 9))
+band = T.knob("band", range(1, 1025))
 groups, m, n, k, slots = T.dynamic("groups, m, n, k, slots")
 
 Offsets = T.StridedTensor((groups,), dtype=T.int32)
@@ -84,7 +85,7 @@ def grouped_gemm(
         total = T.alloc_fragment((block_m, block_n), T.float32)
         group, row, rows = (T.max(plan[slot, field], 0) for field in range(FIELDS))
         column = tile_n * block_n
-        T.use_swizzle(16)
+        T.use_swizzle(band)
 
         T.clear(total)
         for step in T.Pipelined(T.ceildiv(k, block_k) if group < groups else 0, num_stages=stages):
@@ -115,7 +116,7 @@ def grouped_sums(
         total = T.alloc_fragment((block_m, block_n), T.float32)
         start, length = run_of(offs, group, k)
         row, column = tile_m * block_m, tile_n * block_n
-        T.use_swizzle(16)
+        T.use_swizzle(band)
 
         T.clear(total)
         for step in T.Pipelined(T.ceildiv(length, block_k), num_stages=stages):

@@ -50,14 +50,15 @@ def distinct_programs(calls, target):
     return list(programs.values())
 
 
-def rows_of(build, target):
+def rows_of(build, target, only_spills):
     for kernel in build.kernels:
-        loop = hot_loop.profile(disassemble(kernel.binary), target).steady
         used = kernel.resources
+        is_shown = used.scratch_bytes or not only_spills
+        loop = hot_loop.profile(disassemble(kernel.binary), target).steady if is_shown else None
         yield Row(kernel.name, used.scratch_bytes, used.registers, loop and loop.register_copies)
 
 
-def measure(target, folder, named_program):
+def measure(target, folder, only_spills, named_program):
     """Its rows, or the compiler's complaint."""
     name, program, _ = named_program
     try:
@@ -66,7 +67,7 @@ def measure(target, folder, named_program):
         return str(error)
     if folder:
         inspect.write_files(build, folder / target / "_".join(name.split()))
-    return list(rows_of(build, target))
+    return list(rows_of(build, target, only_spills))
 
 
 def substitute_for(find, target):
@@ -89,7 +90,7 @@ def line(cells, rest):
 def compare(release, target, programs, options):
     """Prints as it goes. Gives the number of kernels, and of faults."""
     kernels = faults = 0
-    work = partial(measure, target, options.out and options.out / release.name)
+    work = partial(measure, target, options.out and options.out / release.name, options.spills)
     with ThreadPoolExecutor(options.jobs) as pool:
         for (name, _, find), rows in zip(programs, pool.map(work, programs), strict=True):
             if isinstance(rows, str):
@@ -99,8 +100,7 @@ def compare(release, target, programs, options):
             kernels += len(rows)
             for kernel, scratch, *figures in rows:
                 faults += scratch > 0
-                has_loop = figures[-1] is not None
-                if scratch or (has_loop and not options.spills):
+                if scratch or figures[-1] is not None:
                     cells = release.name, target, scratch, *figures
                     print(line(cells, f"{name}: {kernel}"), flush=True)
             if any(row.scratch_bytes for row in rows):

@@ -374,6 +374,7 @@ class Parser : ExprParser {
       plan.asynchronous = flag("asynchronous");
       plan.a_behind = flag("a_behind");
       plan.b_behind = flag("b_behind");
+      result.transpose_c = plan.asynchronous && flag("transpose_c");
     }
     return result;
   }

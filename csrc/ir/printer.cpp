@@ -132,7 +132,7 @@ struct Headline {
     if (const auto& plan = gemm.plan) {
       line += cat(" using ", plan->instruction, " warps [", plan->warps_m, ", ", plan->warps_n, "]",
                   flag(plan->asynchronous, "asynchronous"), flag(plan->a_behind, "a_behind"),
-                  flag(plan->b_behind, "b_behind"));
+                  flag(plan->b_behind, "b_behind"), flag(gemm.transpose_c, "transpose_c"));
     }
     return line;
   }

@@ -141,9 +141,14 @@ struct Gemm {
   bool clear = false;
   Split split = Split::Any;
   std::optional<Plan> plan{};
+  bool transpose_c = false;  ///< Only inference sets it.
 
-  [[nodiscard]] int64_t m() const { return c.shape()[0]; }
-  [[nodiscard]] int64_t n() const { return c.shape()[1]; }
+  /// The same product, as c' = b' a'.
+  [[nodiscard]] Gemm turned() const {
+    return {b, a, c, !transpose_b, !transpose_a, clear, split, {}, !transpose_c};
+  }
+  [[nodiscard]] int64_t m() const { return c.shape()[transpose_c ? 1 : 0]; }
+  [[nodiscard]] int64_t n() const { return c.shape()[transpose_c ? 0 : 1]; }
   [[nodiscard]] int64_t k() const { return a.shape()[k_of_a()]; }
   /// Which dimension of each operand's tile is k.
   [[nodiscard]] int k_of_a() const { return transpose_a ? 0 : 1; }

@@ -44,7 +44,7 @@ Answers& answers() {
 }
 
 Task as_tuned(Task task) {
-  task.problem.is_brief = false;
+  task.problem.is_brief = task.problem.is_upright = false;
   return task;
 }
 
@@ -62,7 +62,7 @@ Choice look_up_choice(const Problem& problem, const Device& device) {
   {
     const std::shared_lock reading(table_mutex());
     const auto& known = answers().known;
-    if (question.problem.is_brief) {
+    if (question != as_tuned(question)) {
       const auto found = known.find(as_tuned(question));
       if (found != known.end() && found->second.origin == Origin::Tuned) return found->second;
     }

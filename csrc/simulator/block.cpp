@@ -237,21 +237,22 @@ class Cluster final : public Services {
     });
   }
 
-  void store_matrices(uint32_t address, const void* from) override {
-    using Words = std::array<uint32_t, 4>;
+  void store_matrices(uint32_t address, const void* from, bool transposed) override {
+    using Elements = std::array<uint16_t, 8>;
     struct Operands {
       uint32_t address;
-      Words words;
+      Elements held;
     };
     Operands own{address, {}};
-    std::memcpy(&own.words, from, sizeof(Words));
+    std::memcpy(&own.held, from, sizeof(Elements));
     with_warp(&own, [&](Lanes lanes) {
       require(lanes.size() == 32, "the instruction needs 32 lanes, and this warp has ",
               lanes.size());
       for (const Thread& lane : lanes) {
-        Words row;
-        for (int word = 0; word < 4; ++word) {
-          row[word] = lanes[lane.lane % 8 * 4 + word].brought<Operands>().words[lane.lane / 8];
+        Elements row;
+        for (int i = 0; i < 8; ++i) {
+          const int place = transposed ? i * 8 + lane.lane % 8 : lane.lane % 8 * 8 + i;
+          row[i] = lanes[place / 2].brought<Operands>().held[lane.lane / 8 * 2 + place % 2];
         }
         store(lane, lane.brought<Operands>().address, &row, sizeof(row));
       }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "support/arithmetic.h"
 #include "tuning/even_step.h"
@@ -10,8 +11,24 @@
 namespace tlt {
 namespace {
 
-/// A step lasts this norm of its units' loads: 1 would add them up, and infinity take the largest.
-constexpr double kOverlap = 4;
+/// What differs between kinds of loop, fitted to an H100's timings.
+struct Fit {
+  /// A step lasts this norm of its units' loads: 1 would add them up, and infinity take the
+  /// largest.
+  double overlap;
+  double memory_overlap;  ///< Likewise for all steps together, and the memory's time.
+  double written_share;   ///< How much a byte that arrives in shared memory delays its readers.
+  double further_launch;  ///< The launches that each kernel after the first is worth.
+  double early_start;     ///< The share of a launch that a free place hides behind the last kernel.
+};
+constexpr Fit kAnyLoop{4, 8, 1, 2, 0};
+constexpr Fit kAccumulatingLoop{6, 4, 0.6, 1, 0.4};
+
+double norm(double power, const auto& values) {
+  double sum = 0;
+  for (const double value : values) sum += std::pow(value, power);
+  return std::pow(sum, 1 / power);
+}
 
 struct Load {
   std::string_view unit;
@@ -24,6 +41,11 @@ double multiply_adds(const Work& work) {
   return total;
 }
 
+/// A gemm is turned if only its columns are whole runs of 64.
+double columns_of_wgmma(double m, double n) {
+  return std::fmod(m, 64) != 0 && std::fmod(n, 64) == 0 ? m : n;
+}
+
 class Estimator {
  public:
   Estimator(const Workload& workload, const Configuration& configuration, const Problem& problem,
@@ -33,7 +55,8 @@ class Estimator {
         problem_(problem),
         target_(target),
         rates_(target.rates),
-        habits_(problem.program->habits(problem, configuration, target)) {}
+        habits_(problem.program->habits(problem, configuration, target)),
+        fit_(habits_.only_accumulates ? kAccumulatingLoop : kAnyLoop) {}
 
   /// A core does one thing at a time: packing, multiplying and the softmax add up.
   [[nodiscard]] Estimate on_cpu(int threads) const {
@@ -67,14 +90,14 @@ class Estimator {
     const double starved = std::max(1.0, rates_.memory_bytes / drawn);
     const double memory = starved * std::max(work_.tensor_bytes, reloaded_bytes(places)) /
                           memory_rate(work_.tensor_bytes);
-    // A further kernel also waits for the last block of the one before.
-    const double launches =
-        (1 + 2 * work_.other_kernels + (is_clustered() ? 0.6 : 0)) * rates_.launch;
+    const bool has_room = 2 * blocks() <= places && work_.other_kernels == 0;
+    const double launches = (1 + fit_.further_launch * work_.other_kernels +
+                             (is_clustered() ? 0.6 : 0) - (has_room ? fit_.early_start : 0)) *
+                            rates_.launch;
     Estimate result = footprint();
-    result.microseconds =
-        (std::pow(std::pow(busy, 8) + std::pow(memory, 8), 1.0 / 8) + ends + launches +
-         work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
-        rates_.megahertz;
+    result.microseconds = (norm(fit_.memory_overlap, std::array{busy, memory}) + ends + launches +
+                           work_.other_tensor_bytes / memory_rate(work_.other_tensor_bytes)) /
+                          rates_.megahertz;
     result.limit = memory > busy ? "memory" : step.unit;
     result.waves = blocks() / places;
     return result;
@@ -87,7 +110,6 @@ class Estimator {
     const double products = is_narrow_float(problem_.dtype)
                                 ? rates_.products * 2 / size_in_bytes(problem_.dtype)
                                 : rates_.float32_products;
-    const double fetched = work_.step.loaded_bytes - multicast_bytes();
     const double matrix = multiply_adds(work_.step) / products;
     const double vector = vector_cycles(work_.step);
     const double warps = chosen_.threads / (4.0 * target_.lanes);  // On each of four schedulers.
@@ -95,15 +117,13 @@ class Estimator {
         Load{"the matrix cores", sharing * matrix},
         Load{"the vector units", sharing * vector},
         Load{"shared memory", sharing * shared_traffic() / rates_.shared_bytes},
-        Load{"the L2 cache", sharing * (fetched + work_.step.stored_bytes) / rates_.cache_bytes +
-                                 habits_.slow_load_cycles},
+        Load{"the L2 cache",
+             sharing * cache_traffic(processors) / rates_.cache_bytes + habits_.slow_load_cycles},
         Load{"latency", rates_.latency / steps_ahead()},
         Load{"one warp's pace", rates_.handoff + (matrix + vector) / warps}};
-    double step = 0;
-    for (const Load& load : loads) step += std::pow(load.cycles, kOverlap);
     // Blocks that share a processor, or a ring, also wait for each other.
-    step =
-        std::pow(step, 1 / kOverlap) + rates_.handoff * (sharing - 1 + (is_clustered() ? 0.1 : 0));
+    const double step = norm(fit_.overlap, loads | std::views::transform(&Load::cycles)) +
+                        rates_.handoff * (sharing - 1 + (is_clustered() ? 0.1 : 0));
     return {std::ranges::max(loads, {}, &Load::cycles).unit, step};
   }
 
@@ -167,9 +187,26 @@ class Estimator {
     return work.operations / rates_.operations + work.exponentials / rates_.exponentials;
   }
 
-  [[nodiscard]] double multicast_bytes() const {
-    return work_.step.common_bytes[0] * (1 - 1.0 / chosen_.cluster_x) +
-           work_.step.common_bytes[1] * (1 - 1.0 / chosen_.cluster_y);
+  /// The bytes that a step moves to and from the L2 cache. Blocks that only accumulate keep in
+  /// step, so the hardware merges their requests for a tile, unless it is multicast. A request that
+  /// is not merged costs more than the cache's rate says.
+  [[nodiscard]] double cache_traffic(int processors) const {
+    constexpr double kUnmerged = 1.8;
+    const double places = processors * chosen_.occupancy;
+    const double never_merged = blocks() > places ? 0.45 : 0.3;  // Later waves drift apart.
+    const auto columns = static_cast<double>(std::max<int64_t>(work_.grid[0], 1));
+    const double high =
+        std::clamp<double>(work_.grid[1], 1, std::max<double>(chosen_.band, places / columns));
+    const std::array readers{std::clamp(places / high, 1.0, columns), high};
+    const std::array cluster{chosen_.cluster_x, chosen_.cluster_y};
+    double bytes = work_.step.loaded_bytes + work_.step.stored_bytes;
+    for (const size_t i : {0, 1}) {
+      const double share = habits_.only_accumulates && cluster.at(i) == 1
+                               ? std::lerp(1 / std::sqrt(readers.at(i)), 1.0, never_merged)
+                               : 1.0 / cluster.at(i);
+      bytes -= work_.step.common_bytes.at(i) * (1 - share);
+    }
+    return bytes * (habits_.only_accumulates ? kUnmerged : 1);
   }
 
   /// The bytes that a step writes to shared memory and reads from it.
@@ -179,12 +216,15 @@ class Estimator {
     for (const auto& [m, n, k, a_is_fragment, a_is_resident] : work_.step.products) {
       const bool a_is_held = a_is_fragment || (a_is_resident && chosen_.held_operands != 0);
       if (target_.warpgroup_gemm) {
-        elements += m / 64 * n * k + (a_is_held ? 0 : m * k);
+        const double columns = columns_of_wgmma(m, n);
+        const double rows = m * n / columns;
+        elements += rows / 64 * columns * k + (a_is_held ? 0 : rows * k);
       } else {  // Warps split the rows, or else take squares.
         elements += a_is_held ? warps * n * k : 2 * std::sqrt(warps * m * n) * k;
       }
     }
-    return elements * size_in_bytes(problem_.dtype) + work_.streamed_bytes + work_.exchanged_bytes;
+    return elements * size_in_bytes(problem_.dtype) + fit_.written_share * work_.streamed_bytes +
+           work_.exchanged_bytes;
   }
 
   /// ptxas holds each single wgmma to the registers that a thread has before the warpgroups trade.
@@ -192,7 +232,7 @@ class Estimator {
     const int at_launch = target_.registers / chosen_.occupancy / (chosen_.threads + 128);
     return !target_.warpgroup_gemm || !problem_.is_plain() ||
            std::ranges::all_of(work_.step.products, [&](const Work::Product& product) {
-             return product.n / 2 + 26 <= at_launch;
+             return columns_of_wgmma(product.m, product.n) / 2 + 26 <= at_launch;
            });
   }
 
@@ -226,6 +266,7 @@ class Estimator {
   const Target& target_;
   const Rates& rates_;
   Habits habits_;
+  const Fit& fit_;
 };
 
 }  // namespace

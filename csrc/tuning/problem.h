@@ -25,9 +25,10 @@ struct Problem {
   bool aligned = true;     ///< Every operand has an aligned TensorClass with a unit dimension.
   bool variant = false;    ///< It has the second of the program's two ways to walk its tensors.
   bool elaborate = false;  ///< It needs more registers.
-  /// Its loop has so few steps that a tile's start and end matter most. Only the recommendation
-  /// sees this: one tuned configuration serves both kinds.
-  bool is_brief = false;
+
+  // Only the recommendation sees these two: one tuned configuration serves both kinds.
+  bool is_brief = false;    ///< Its loop has so few steps that a tile's start and end matter most.
+  bool is_upright = false;  ///< Its tiles would load or store slowly if their gemms were turned.
 
   bool operator==(const Problem&) const = default;
 
@@ -47,7 +48,7 @@ struct Task {
   [[nodiscard]] Task rounded() const { return {problem.rounded(), target, processors}; }
 };
 
-/// The first seven go to the program, and the rest are the compiler's Options. A program need not
+/// The first eight go to the program, and the rest are the compiler's Options. A program need not
 /// have them all.
 struct Configuration {
   int block_m = 0;
@@ -57,6 +58,7 @@ struct Configuration {
   int threads = 1;
   int stages = 1;
   int splits = 1;  ///< The blocks that share one tile's sum.
+  int band = 16;   ///< The rows of tiles that the blocks go through together.
   int held_operands = 0;
   int cluster_x = 1;
   int cluster_y = 1;

@@ -23,6 +23,7 @@ Knob knob_named(std::string_view name, const Problem& problem, const Target& tar
       Knob{"block_k", &Configuration::block_k, unit, INT32_MAX, unit},
       Knob{"threads", &Configuration::threads, target.lanes, target.max_threads, target.lanes},
       Knob{"splits", &Configuration::splits, 1, kMostSplits},
+      Knob{"band", &Configuration::band, 1, INT32_MAX},
       Knob{"stages", &Configuration::stages, 1, INT32_MAX},
       Knob{"held_operands", &Configuration::held_operands, 0, 1},
       Knob{"occupancy", &Configuration::occupancy, 1, 3},

@@ -57,7 +57,7 @@ def test_a_target_has_only_the_knobs_that_it_honours():
     def knobs(target, **options):
         return set(task(target, 1, 4096, 4096, 4096, **options).chosen()) - {*ranking.TILE_FIELDS}
 
-    assert knobs("sm_90a") == {"stages", "occupancy", "cluster_x", "cluster_y"}
+    assert knobs("sm_90a") == {"stages", "band", "occupancy", "cluster_x", "cluster_y"}
     assert knobs("gfx942") == {"waves_per_simd", "mfma_size", "xcd_order"}
     assert knobs("gfx90a") == {"waves_per_simd", "mfma_size"}  # It has one die.
     assert knobs("gfx942", dtype="float32") == {"waves_per_simd", "xcd_order"}
@@ -72,6 +72,7 @@ def test_a_target_has_only_the_knobs_that_it_honours():
         ("sm_90a", "cluster_y", (1, 2)),
         ("sm_90a", "occupancy", (1, 2)),
         ("sm_90a", "stages", (3, 4)),
+        ("sm_90a", "band", (1, 16)),
         ("gfx942", "waves_per_simd", (1, 2)),
         ("gfx942", "mfma_size", (16, 32)),
         ("gfx942", "xcd_order", (0, 1)),

@@ -1,6 +1,7 @@
 """What Hopper's warps do for one another: they take turns, and idle ones start the others' stores.
 
-Also gemms that share their instructions. The inputs are small integers, so every result is exact.
+Also gemms that share their instructions, or are turned. The inputs are small integers, so every
+result is exact.
 """
 
 import re
@@ -144,3 +145,51 @@ def test_gemms_of_one_left_operand_share_their_instructions(place, order, width,
     assert torch.equal(out, x.float() @ y.float() * times[:, None, None])
     is_wide = f"_f16<{2 * width}, " in kernel.explain("sm_90a").source
     assert is_wide == (len(set(order)) == len(order))  # An accumulator has only one partner.
+
+
+@tlt.jit
+def product(rows, columns, threads, n, by_columns, dtype):
+    """Tiles of `rows` by `columns`, which overhang the result on both sides."""
+    strides = (1, LENGTH + 4) if by_columns else (n, 1)
+
+    @T.prim_func
+    def main(
+        x: T.Tensor((LENGTH + 4, 64), T.float16),
+        y: T.Tensor((64, 136), T.float16),
+        out: T.StridedTensor((LENGTH + 4, n), strides, dtype),
+    ):
+        tiles = T.ceildiv(LENGTH + 4, rows), T.ceildiv(n, columns)
+        with T.Kernel(*tiles, threads=threads) as (down, across):
+            left = T.alloc_shared((rows, 64), T.float16)
+            right = T.alloc_shared((64, columns), T.float16)
+            total = T.alloc_fragment((rows, columns), T.float32)
+            T.copy(x[down * rows, 0], left)
+            T.copy(y[0, across * columns], right)
+            T.gemm(left, right, total, clear_accum=True)
+            T.copy(total, out[down * rows, across * columns])
+
+    return main
+
+
+@each(
+    ("tile", "n", "by_columns", "dtype"),
+    [
+        ((176, 128, 256), 136, False, torch.float16),
+        ((176, 128, 256), 136, True, torch.float16),
+        ((16, 128, 128), 136, False, torch.bfloat16),
+        ((96, 64, 128), 131, False, torch.float16),
+        ((48, 64, 128), 136, False, torch.float32),
+        ((64, 112, 128), 136, True, torch.float16),
+    ],
+)
+@on("sm_90a", "gpu")
+def test_wgmma_takes_any_rows_and_stores_them_either_way(place, tile, n, by_columns, dtype):
+    x, y = numbers(LENGTH + 4, 64, device=place.device), numbers(64, 136, device=place.device)
+    out = torch.empty(n, LENGTH + 4, dtype=dtype, device=place.device)
+    out = out.T if by_columns else out.view(LENGTH + 4, n)
+    kernel = product(*tile, n, by_columns, dtype)
+    kernel(x, y, out)
+    assert torch.equal(out.float(), x.float() @ y[:, :n].float())
+    report = kernel.explain("sm_90a").report
+    assert "uses wgmma" in report and ("as its transpose" in report) == (tile[0] % 64 != 0)
+    assert ("TMA stores" in report) == (n % 8 == 0 and dtype != torch.float32)

@@ -48,8 +48,8 @@ def cases(operator, shapes, kinds):
 
 
 def essence(settings):
-    """A ring's depth and a hint to the register allocator leave the code's form as it is."""
-    alike = {"stages": 0, "waves_per_simd": 0, "xcd_order": 0}
+    """A ring's depth, the blocks' order and a hint about registers leave the code's form alone."""
+    alike = {"stages": 0, "band": 0, "waves_per_simd": 0, "xcd_order": 0}
     return str(settings | alike | {"splits": settings.get("splits", 1) > 1})
 
 

@@ -245,7 +245,16 @@ def never_cleared(x, out, row):
     T.copy(total, out[row, :])
 
 
+def in_pieces(*columns):
+    def body(x, out, row):
+        for first, end in columns:
+            T.copy(x[row, first:end], out[row, first:end])
+
+    return body
+
+
 ONES = {
+    **{in_pieces((0, 3), (4, 8)): 28, in_pieces((0, 4), (0, 4)): 16, in_pieces((4, 7), (0, 4)): 28},
     **{some_columns: 28, every_other: 16, shifted: 28, diagonal: 20, conditional: 0, otherwise: 0},
     **{breaks: 16, continues: 28, never: 24, starts_late: 28, ends_early: 6, adds: 32},
     **{adds_atomically: 32, reads_first: 0, never_cleared: 32, bounded: 24},
@@ -372,12 +381,13 @@ def test_a_result_that_is_surely_overwritten_is_not_cleared_first():
                 out[row, j] = x[row, j] + parts[row]
         return out
 
-    x, a = torch.ones(3, 12), torch.ones(100)
+    x, a, rows = torch.ones(3, 12), torch.ones(100), torch.ones(4, 8)
     half = torch.ones(100, 100).half()
     with torch.profiler.profile() as profile:
         ragged(x), scale(x), make_add(100)(a, a), matmul(half, half)
+        writes(rows, in_pieces((2, 5), (0, 2), (5, 8)))
     names = [event.name for event in profile.events()]
-    assert names.count("tilelang::_run_program") == 4
+    assert names.count("tilelang::_run_program") == 5
     assert "aten::zero_" not in names
 
 

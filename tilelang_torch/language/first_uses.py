@@ -9,6 +9,7 @@ A store sets a whole tensor if each index counts through its dimension, as a num
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -127,8 +128,38 @@ def overwritten(
         for name, uses in first.items()
         if name in shapes
         and all(use.store for use in uses)
-        and any(store and _covers(store, around, shapes[name]) for store, around in uses)
+        and any(store and _covers(store, around, shapes[name]) for store, around in _joined(uses))
     }
+
+
+def _joined(uses: Sequence[_Use]) -> Iterator[_Use]:
+    """The uses, and what each store makes together with those before it in its block."""
+    whole: dict[tuple[Block, ...], Store] = {}
+    for store, around in uses:
+        if store:
+            earlier = whole.get(around)
+            whole[around] = (earlier and (_join(earlier, store) or _join(store, earlier))) or store
+            yield from (_Use(store, around), _Use(whole[around], around))
+
+
+def _join(first: Store, second: Store) -> Store | None:
+    """One store for both, if the second starts where the first ends."""
+
+    def is_same(a: Integer, b: Integer) -> bool:
+        return _sum(terms_of(a)) == _sum(terms_of(b))
+
+    pairs = list(zip(first.ranges, second.ranges, strict=True))
+    differing = [i for i, (a, b) in enumerate(pairs) if not all(map(is_same, a, b))]
+    if len(differing) != 1:
+        return None
+    (start, extent), (next_start, more) = pairs[differing[0]]
+    if not (isinstance(extent, int) and isinstance(more, int)):
+        return None
+    ranges = list(first.ranges)
+    ranges[differing[0]] = start, extent + more
+    gap = Counter(terms_of(next_start))
+    gap.subtract(terms_of(start))
+    return Store(first.buffer, ranges) if _sum(gap) == _sum(terms_of(extent)) else None
 
 
 def _covers(store: Store, around: Sequence[Block], shape: Sequence[Integer]) -> bool:

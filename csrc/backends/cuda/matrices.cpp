@@ -29,11 +29,16 @@ bool splits_at(const Layout& layout, int64_t size) {
 
 }  // namespace
 
+int column_dimension(const Buffer& fragment) {
+  return fragment.layout->run(0, Axis::Register) > 1 ? 0 : 1;
+}
+
 int64_t columns_of_warp(const Buffer& fragment, int warps) {
   const Layout& layout = *fragment.layout;
-  if (layout.rank() != 2 || layout.digits(0).size() < 2 || layout.digits(1).size() < 3) return 0;
-  const Digits& rows = layout.digits(0);
-  const Digits& columns = layout.digits(1);
+  if (layout.rank() != 2) return 0;
+  const Digits& rows = layout.digits(1 - column_dimension(fragment));
+  const Digits& columns = layout.digits(column_dimension(fragment));
+  if (rows.size() < 2 || columns.size() < 3) return 0;
   const bool is_accumulator =
       rows[0] == Digit{Axis::Lane, 8, 4} && rows[1] == Digit{Axis::Register, 2, 2} &&
       columns[0] == Digit{Axis::Register, 2, 1} && columns[1] == Digit{Axis::Lane, 4, 1} &&
@@ -59,7 +64,8 @@ std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
     return std::nullopt;
   const int64_t columns = columns_of_warp(fragment, threads.warps);
   const Run run = shared_run(*tile.layout, tile.dtype(), copy.target);
-  if (columns == 0 || columns % 16 != 0 || run.dimension != 1 || run.width != kElements)
+  if (columns == 0 || columns % 16 != 0 || column_dimension(fragment) != 1 || run.dimension != 1 ||
+      run.width != kElements)
     return std::nullopt;
 
   const Layout& layout = *fragment.layout;

@@ -9,8 +9,12 @@
 
 namespace tlt {
 
-/// If a fragment lies as an accumulator does, with no replicas: the columns that a warp holds of
-/// each run of 16 rows. Otherwise 0.
+/// The dimension of an accumulator that its instruction takes for the columns. It is 0 after a gemm
+/// that was turned.
+int column_dimension(const Buffer& fragment);
+
+/// If a fragment lies as an accumulator does, with no replicas: how many of those columns a warp
+/// holds of each run of 16 rows. Otherwise 0.
 int64_t columns_of_warp(const Buffer& fragment, int warps);
 
 /// The element that this warp's first lane holds in a register.

@@ -1,6 +1,7 @@
 #include "backends/cuda/tma_stores.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "analysis/bounds.h"
@@ -21,11 +22,30 @@ namespace {
 
 constexpr int64_t kRows = 16;  ///< That a warp holds together.
 
+/// Of the tensor that a copy writes.
+int contiguous_dimension(const Copy& copy, const Kernel& kernel) {
+  return contiguous_dimension(kernel.buffer(copy.target.buffer), copy.target);
+}
+
+/// Whether the tensor is contiguous along the accumulator's rows, so that a warp transposes it.
+bool transposes(const Copy& copy, const Kernel& kernel) {
+  return contiguous_dimension(copy, kernel) != column_dimension(kernel.buffer(copy.source.buffer));
+}
+
+/// Of the accumulator's columns, those that a warp stores together. 0 if it cannot.
+int64_t panel_columns(const Copy& copy, const Kernel& kernel) {
+  const int element = size_in_bytes(kernel.dtype(copy.target));
+  const int64_t columns =
+      columns_of_warp(kernel.buffer(copy.source.buffer), kernel.thread_count() / 32);
+  return widest_panel(columns * element) / element;
+}
+
 std::string tma_objection(const Copy& copy, const Kernel& kernel) {
   const Buffer& tensor = kernel.buffer(copy.target.buffer);
   if (std::string why = tensor_map_objection(tensor, copy.target); !why.empty()) return why;
   const std::vector<int> dimensions = copy.target.dimensions();
-  if (!tensor.sizes[dimensions[1]].is_multiple_of(16 / size_in_bytes(tensor.dtype()))) {
+  const Expr& length = tensor.sizes[dimensions[contiguous_dimension(copy, kernel)]];
+  if (!length.is_multiple_of(16 / size_in_bytes(tensor.dtype()))) {
     return "its rows must be whole runs of 16 bytes";
   }
   const auto may_be_negative = [&](int i) { return copy.target.ranges[i].start->facts.min < 0; };
@@ -62,15 +82,17 @@ class StoreStager {
     const Buffer& tensor = kernel_.buffer(copy.target.buffer);
     const int64_t columns =
         columns_of_warp(kernel_.buffer(copy.source.buffer), context_.warps(kernel_));
-    const int64_t panel_bytes = widest_panel(columns * size_in_bytes(tensor.dtype()));
     if (columns == 0) return;  // It is no accumulator.
+    const int64_t panel = panel_columns(copy, kernel_);
 
     const auto decline = [&](std::string_view why) {
       context_.note(location, "declined TMA for `", tensor.name, "`: ", why);
     };
-    if (panel_bytes == 0 || !is_float(tensor.dtype()) ||
-        contiguous_dimension(tensor, copy.target) != 1)
+    if (panel == 0 || !is_float(tensor.dtype()) || contiguous_dimension(copy, kernel_) < 0)
       return decline("a warp's part of each row must be contiguous floats, in steps of 32 bytes");
+    const bool is_transposed = transposes(copy, kernel_);
+    if (is_transposed && !is_half(tensor.dtype()))
+      return decline("only elements of 16 bits are transposed on their way");
     // TMA stores complete out of order, so nothing else may touch their elements.
     const auto moves_on = [&](const Steps& loop) { return loop.move_on(copy.target.ranges); };
     if (is_revisited(tensor, kernel_) || !(copy.atomic || std::ranges::all_of(loops_, moves_on))) {
@@ -80,26 +102,28 @@ class StoreStager {
     const std::string objection = tma_objection(copy, kernel_);
     if (!objection.empty()) decline(objection);
     if (!objection.empty() && (copy.atomic || !is_half(tensor.dtype()))) return;
-    copy.staging = staging_for(
-        tensor.dtype(), panel_bytes,
-        copy.atomic && !loops_.empty() ? columns * size_in_bytes(tensor.dtype()) / panel_bytes : 0);
+    const int64_t in_256_bytes = 256 / size_in_bytes(tensor.dtype()) / panel;
+    const bool adds_thrice = copy.atomic && !loops_.empty() && columns == 3 * panel;
+    const int64_t slots = adds_thrice ? 3 : std::clamp<int64_t>(columns / panel, 2, in_256_bytes);
+    copy.staging = is_transposed ? staging_for(tensor.dtype(), panel, kRows, slots)
+                                 : staging_for(tensor.dtype(), kRows, panel, slots);
     if (copy.staging.empty()) return decline("no shared memory is left");
     context_.note(location, objection.empty() ? "TMA stores" : "lanes store whole rows", " to `",
                   tensor.name, "`");
   }
 
-  /// With two slots a warp fills one panel while TMA reads the other. A sum that a loop adds to in
-  /// every step gets a third if it has three `panels`, so that it never waits for itself.
-  std::string staging_for(DType dtype, int64_t panel_bytes, int64_t panels) {
-    std::string& name = staging_[{dtype, panel_bytes}];
-    const int64_t rows = kRows * context_.warps(kernel_);
-    const int64_t room = spare_shared_bytes(kernel_, context_) / (rows * panel_bytes);
-    const int64_t slots = panels == 3 && panels <= room ? panels : std::min<int64_t>(2, room);
-    if (!name.empty() || slots < 1) return name;
-    const std::vector<int64_t> shape{slots * rows, panel_bytes / size_in_bytes(dtype)};
+  /// A warp fills half of its slots while TMA reads the others. A sum that a loop adds to in every
+  /// step wants a slot for each of three panels, so that it never waits for itself.
+  std::string staging_for(DType dtype, int64_t height, int64_t width, int64_t wanted) {
+    std::string& name = staging_[{dtype, height, width}];
+    const int element = size_in_bytes(dtype);
+    const int64_t rows = height * context_.warps(kernel_);
+    const int64_t room = spare_shared_bytes(kernel_, context_) / (rows * width * element);
+    if (!name.empty() || room < 1) return name;
+    const std::vector<int64_t> shape{std::min(wanted, room) * rows, width};
     name = kernel_
                .add_buffer("outgoing", Space::Shared, dtype, shape,
-                           panel_layout(shape, 1, panel_bytes, size_in_bytes(dtype)))
+                           panel_layout(shape, 1, width * element, element))
                .name;
     return name;
   }
@@ -107,7 +131,7 @@ class StoreStager {
   Kernel& kernel_;
   Context& context_;
   std::vector<Steps> loops_;  ///< Around the present statement.
-  std::map<std::pair<DType, int64_t>, std::string> staging_;
+  std::map<std::tuple<DType, int64_t, int64_t>, std::string> staging_;
 };
 
 /// The fragments that leave through `copy`'s staging buffer one after another, if no other does.
@@ -141,8 +165,9 @@ class StagedStore {
         threads_(threads),
         fragment_(threads.kernel.buffer(copy.source.buffer)),
         staging_(threads.kernel.buffer(copy.staging)),
-        columns_(staging_.shape()[1]),
-        slots_(staging_.shape()[0] / kRows / threads.warps),
+        columns_(panel_columns(copy, threads.kernel)),
+        width_(staging_.shape()[1]),
+        slots_(staging_.elements() / (kRows * columns_) / threads.warps),
         panels_(panels_of(fragment_)),
         lane_(threads.lane.variable()) {
     for (const std::string& name : leaving_in_turn(copy, threads.kernel)) {
@@ -153,27 +178,32 @@ class StagedStore {
 
   Block by_tma() {
     const Expr leads = equal(lane_, 0);
-    // If every panel has a slot, all are written behind one fence. Otherwise they take turns.
-    const int64_t together = panels_ <= slots_ ? panels_ : 1;
-    return threads_.unrolled("batch", panels_ / together, [&](const Expr& batch) {
+    // If every panel has a slot, all are written behind one fence. Otherwise halves take turns.
+    const bool at_once = panels_ <= slots_;
+    const int64_t half = std::max<int64_t>(slots_ / 2, 1);
+    const int64_t together = at_once ? panels_ : half;
+    return threads_.unrolled("batch", ceil_div(panels_, together), [&](const Expr& batch) {
       const auto each_panel = [&](const std::function<Block(const Expr&)>& body) {
-        return threads_.unrolled("panel", together,
-                                 [&](const Expr& i) { return body(batch * together + i); });
+        return threads_.unrolled("panel", together, [&](const Expr& i) {
+          const Expr panel = batch * together + i;
+          return when(less(panel, panels_), body(panel));
+        });
       };
-      // Before a slot is reused, TMA must have read it. The newest store may stay pending, unless
-      // this batch writes that store's slot.
+      // Before a slot is reused, TMA must have read it. The newest group of stores, which has half
+      // of the slots at most, may stay pending unless this batch writes one of them.
       const bool wraps = panels_before_ == 0 && panels_in_all_ % slots_ != 0;
       const Expr needs_all =
-          either(boolean(together == slots_), both(boolean(wraps), equal(batch, 0)));
+          either(boolean(together + half > slots_), both(boolean(wraps), equal(batch, 0)));
       Block block = when(both(leads, needs_all), {evaluate("tma_wait_read", {}, {0})});
       append(block, when(both(leads, negation(needs_all)), {evaluate("tma_wait_read", {}, {1})}));
       block.push_back(evaluate("sync_warp"));
       append(block, each_panel([&](const Expr& panel) { return write(panel); }));
       append(block, {evaluate("fence_async"), evaluate("sync_warp")});
 
-      Block issue = each_panel(
-          [&](const Expr& panel) -> Block { return {start(panel), evaluate("tma_commit")}; });
-      append(block, when(leads, std::move(issue)));
+      const Block commit{evaluate("tma_commit")};
+      const Block issue = each_panel(
+          [&](const Expr& panel) { return joined({{start(panel)}, at_once ? commit : Block{}}); });
+      append(block, when(leads, joined({issue, at_once ? Block{} : commit})));
       return block;
     });
   }
@@ -201,11 +231,14 @@ class StagedStore {
   /// it goes in vectors, and its loop stays rolled, which saves registers.
   Block by_lanes(bool is_aligned = false) {
     const Buffer tensor = cut_at_ends(threads_.kernel.buffer(copy_.target.buffer), copy_.target);
-    const bool is_cut = static_cast<bool>(copy_.target.ranges[copy_.target.dimensions()[1]].end);
+    const int along = contiguous_dimension(copy_, threads_.kernel);
+    const auto is_cut =
+        static_cast<bool>(copy_.target.ranges[copy_.target.dimensions()[along]].end);
     const int64_t width = is_aligned && !is_cut && row_alignment(tensor, copy_.target) >= 16
                               ? 16 / size_in_bytes(tensor.dtype())
                               : 1;
-    const int64_t in_row = columns_ / width;
+    const int64_t in_row = width_ / width;
+    const int64_t runs = kRows * columns_ / width / 32;  // Of each lane.
     const Expr vector = address(threads_.add_registers("vector", tensor.dtype(), width).name, 0);
     Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
     append(block, threads_.unrolled("panel", panels_, [&](const Expr& panel) {
@@ -216,17 +249,18 @@ class StagedStore {
         const Expr run = v * 32 + lane_;
         const Exprs within = in_row >= 32 ? Exprs{v / (in_row / 32), v % (in_row / 32) * 32 + lane_}
                                           : Exprs{run / in_row, run % in_row * width};
-        const Exprs index = copy_.target.indices(SplitIndex{corner(panel), within}.sum());
+        const Exprs in_tile{within[1 - along], within[along]};
+        const Exprs index = copy_.target.indices(SplitIndex{corner(panel), in_tile}.sum());
         const Expr target = address(tensor.name, tensor_offset(tensor, index));
         return {evaluate("load_shared", {vector, place(panel, within)}, {width}),
                 evaluate("store_global", {target, vector, in_range(tensor, index)}, {width})};
       };
       if (is_aligned) {
-        For loop{threads_.kernel.fresh_name("v"), 0, kRows * in_row / 32};
+        For loop{threads_.kernel.fresh_name("v"), 0, runs};
         loop.body = store(loop.variable());
         steps.push_back({std::move(loop)});
       } else {
-        append(steps, threads_.unrolled("v", kRows * in_row / 32, store));
+        append(steps, threads_.unrolled("v", runs, store));
       }
       return steps;
     }));
@@ -239,7 +273,7 @@ class StagedStore {
   }
 
   Stmt start(const Expr& panel) {
-    const TensorView view(threads_.kernel, copy_.target, staging_, kRows);
+    const TensorView view(threads_.kernel, copy_.target, staging_, kRows * columns_ / width_);
     Exprs arguments = view.coordinates(corner(panel));
     arguments.insert(arguments.begin(), {view.map(), address(staging_.name, slot(panel))});
     return evaluate(copy_.atomic ? "tma_add" : "tma_store", arguments);
@@ -265,11 +299,20 @@ class StagedStore {
   [[nodiscard]] Expr place(const Expr& panel, const SplitIndex& within) const {
     const Expr own = Threads::shared_address(staging_, within.thread).operand(0);
     return address(staging_.name,
-                   slot(panel) + (own ^ within.constant[1]) + within.constant[0] * columns_);
+                   slot(panel) + (own ^ within.constant[1]) + within.constant[0] * width_);
   }
   /// The index in the tile at which this warp's part of a panel starts.
   [[nodiscard]] Exprs corner(const Expr& panel) const {
     return warp_corner(threads_, *fragment_.layout, panel * (columns_ / 2)).sum();
+  }
+
+  /// Stores the `v`th run of 16 columns of a panel.
+  [[nodiscard]] Stmt store_matrices(const Expr& panel, const Expr& v, const Expr& registers) const {
+    const bool is_transposed = transposes(copy_, threads_.kernel);
+    const SplitIndex row =
+        is_transposed ? SplitIndex{{lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2 * 8}, {v * 16, 0}}
+                      : SplitIndex{matrix_row(lane_), {0, v * 16}};
+    return evaluate("store_matrices", {place(panel, row), registers}, {is_transposed ? 1 : 0});
   }
 
   Block write(const Expr& panel) {
@@ -289,14 +332,12 @@ class StagedStore {
       });
       const Expr registers = address(vector.name, 0);
       block.push_back(
-          by_matrices
-              ? evaluate("store_matrices",
-                         {place(panel, SplitIndex{matrix_row(lane_), {0, v * 16}}), registers})
-              : evaluate("store_shared",
-                         {place(panel, SplitIndex{{lane_ / 4, lane_ % 4 * 2 + crosses * 16},
-                                                  {v % 2 * 8, v / 2 * 8}}),
-                          registers},
-                         {count}));
+          by_matrices ? store_matrices(panel, v, registers)
+                      : evaluate("store_shared",
+                                 {place(panel, SplitIndex{{lane_ / 4, lane_ % 4 * 2 + crosses * 16},
+                                                          {v % 2 * 8, v / 2 * 8}}),
+                                  registers},
+                                 {count}));
       return block;
     });
   }
@@ -306,6 +347,7 @@ class StagedStore {
   const Buffer& fragment_;
   const Buffer& staging_;
   int64_t columns_;  ///< Of a panel. With 16 rows on 32 lanes, a lane has `columns_ / 2` values.
+  int64_t width_;    ///< Of a panel as it is staged: its columns, or if transposed its rows.
   int64_t slots_;
   int64_t panels_;
   Expr lane_;

@@ -227,9 +227,22 @@ Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Sid
   return plan;
 }
 
-void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled,
+/// A GPU's thread has a copy of the score function for each of its scores. A long function would
+/// take the vendor's compiler half a minute, so it gets fewer keys in a step.
+Configuration for_score_function(const TiledCall& tiled) {
+  constexpr int64_t kMostParts = 6000;
+  Configuration tile = tiled.tiling;
+  if (tiled.operands.flex == nullptr || tiled.device.target->platform == Platform::Cpu) return tile;
+  const int64_t parts = tiled.operands.flex->functions->score_parts;
+  while (tile.block_n % 64 == 0 && parts * tile.block_m * tile.block_n > kMostParts * tile.threads)
+    tile.block_n /= 2;
+  return tile;
+}
+
+void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& usual,
                      Splitting splitting, Executor& executor) {
-  const AttentionOperands& operands = tiled.operands;
+  const AttentionOperands& operands = usual.operands;
+  const TiledCall tiled{operands, usual.problem, for_score_function(usual), usual.device};
   const KeySplits splits = key_splits(tiled, splitting);
   const Configuration tiling = configure(call, tiled, splits.count);
   call.most_splits = !call.is_split ? 0 : operands.splits > 0 ? kMostSplits : splits.most;

@@ -212,9 +212,7 @@ class TunableAttention final : public Tunable {
   /// `block_k` is the head size rounded up, and `block_v` the value size or one block's part of it.
   void complete(Configuration& tile, const Problem& problem, const Target& target) const override {
     const bool on_cpu = target.platform == Platform::Cpu;
-    // A warpgroup's half of dQ must be whole panels of shared memory.
-    const bool whole_panels = target.warpgroup_gemm && is_half(problem.dtype) && backward_;
-    const int64_t multiple = on_cpu ? 1 : whole_panels ? 64 : 32;
+    const int64_t multiple = on_cpu ? 1 : 32;
     const auto padded = [&](int64_t size) {
       return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
     };

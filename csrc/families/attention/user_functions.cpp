@@ -155,6 +155,7 @@ UserFunctions::UserFunctions(const std::string& declared, const std::string& sco
   mask_strays = define(kOfIndices, by_mask);
   strays_ = either(by_score, by_mask);
   changes_scores = score_text != "score";  // As Python decides, for the unit of the maxima.
+  walk(changed, [&](const Expr& /*part*/) { ++score_parts; });
   const Expr slope = derivative(changed, "score");
   require_fit(slope);
   has_slope = slope->op != Op::Real;

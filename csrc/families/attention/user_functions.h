@@ -49,6 +49,7 @@ class UserFunctions {
   Function score_strays;  ///< Whether an index is out of range.
   Function mask_strays;
   std::vector<Load> loads;
+  int64_t score_parts = 0;  ///< The size of the score function, written out.
   bool changes_scores = false;
   bool has_slope = false;  ///< One that is not a constant.
   bool mask_loads = false;

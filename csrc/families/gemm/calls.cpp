@@ -78,6 +78,9 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
   const DType dtype = operands[kA].dtype;
   const bool is_gated = operands[kUp].is_given();
   const bool promotes = is_float8(dtype) && !given.fast_sums && device.target->warpgroup_gemm;
+  const bool loads_tiles = std::ranges::any_of(std::array{kBias, kResidual}, [&](auto name) {
+    return form_of(matrices[name], false) == kernels::epilogue::kByElement;
+  });
   const auto describe = [&] {
     const auto is_aligned = [&](auto name) { return is_vectorizable(operands[name].known); };
     return Problem{.program = &tunable_gemm(),
@@ -88,7 +91,10 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
                    .k = operands[kA].sizes[2],
                    .aligned = is_aligned(kA) && is_aligned(kB) && (!is_gated || is_aligned(kUp)),
                    .variant = operands[kB].known.unit_dimension == 1,
-                   .elaborate = is_gated || promotes};
+                   .elaborate = is_gated || promotes,
+                   .is_upright = operands[kA].known.unit_dimension != 2 ||
+                                 !is_half(operands[kOut].dtype) || !is_aligned(kOut) ||
+                                 loads_tiles};
   };
   const bool transposed = !is_gated && prefers_transpose(describe(), *device.target);
   if (transposed) {

@@ -52,7 +52,8 @@ void launch_rows(const Operand& a, const Operand& b, const TensorArgument& offs,
                         .n = out.sizes[1],
                         .k = a.sizes[1],
                         .aligned = is_vectorizable(a.known) && is_vectorizable(b.known),
-                        .variant = b.known.unit_dimension == 1};
+                        .variant = b.known.unit_dimension == 1,
+                        .is_upright = !is_vectorizable(out.known)};
   const auto launch = [&](const Configuration& configuration, Executor& destination) {
     call.configure(configuration);
     // A run's first row starts a tile, and so do the rows after the last run.
@@ -72,7 +73,8 @@ void launch_sums(const Operand& a, const Operand& b, const TensorArgument& offs,
                         .m = out.sizes[1],
                         .n = out.sizes[2],
                         .k = ceil_div(a.sizes[0], out.sizes[0]),
-                        .aligned = is_vectorizable(a.known) && is_vectorizable(b.known)};
+                        .aligned = is_vectorizable(a.known) && is_vectorizable(b.known),
+                        .is_upright = true};
   const auto launch = [&](const Configuration& configuration, Executor& destination) {
     call.configure(configuration);
     call.launch(destination);

@@ -38,19 +38,24 @@ Shapes cpu_gemms() {
 Shapes warpgroup_gemms(const Problem& problem) {
   if (problem.n <= kFewColumns) {
     const int columns = problem.n <= 16 && !is_pair(problem) ? 16 : kFewColumns;
-    return {gemm(128, columns, 128, 256), gemm(64, columns, 256, 128), gemm(64, columns, 128, 128)};
+    return {gemm(64, columns, 256, 128), gemm(64, columns, 128, 128)};
   }
+  // The compiler turns a gemm whose rows wgmma could take only as its columns.
+  const bool turns = !problem.is_upright && !problem.elaborate;
   Shapes shapes;
   for (const auto& [m, threads] :
        {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
     // So many widths let some tile fill the last wave of almost any shape.
-    for (const int n : {256, 224, 192, 160, 144, 128, 112, 96, 80, 64}) {
+    for (const int n : {256, 240, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48}) {
       const int most = problem.elaborate || is_float8(problem.dtype) || m < 256 ? 128 : 144;
       if (m * n > most * threads) continue;  // A larger accumulator leaves no room for a bias.
       if (n % 32 != 0 && (problem.elaborate || (m == 128 && threads == 128))) continue;
       if (problem.elaborate && threads > 256) continue;  // With two, three warpgroups spill.
-      shapes.push_back(gemm(m, n, 64, threads));
-      if (m + n <= 256) shapes.push_back(gemm(m, n, 128, threads));  // Or its steps are too short.
+      for (const int k : {64, 128}) {
+        if (k > 64 && m + n > 256) continue;  // Only a small tile's steps are too short.
+        if (n >= 64) shapes.push_back(gemm(m, n, k, threads));
+        if (turns && n % 64 != 0) shapes.push_back(gemm(n, m, k, threads));
+      }
     }
   }
   return shapes;
@@ -92,7 +97,7 @@ Values split_counts(const Configuration& tile, const Problem& problem, int proce
 }
 
 /// TMA moves a row of 128 bytes as fast as a shorter one, and is slower still over rows that the
-/// tensor lacks. The factors are fitted to an H200's timings.
+/// tensor lacks. The factors are fitted to an H100's timings.
 void add_slow_copies(Habits& habits, const Problem& problem, const Configuration& tile) {
   constexpr int64_t kRowBytes = 128;
   const int64_t element = size_in_bytes(problem.dtype);
@@ -101,15 +106,29 @@ void add_slow_copies(Habits& habits, const Problem& problem, const Configuration
   };
   const auto depth = static_cast<double>(tile.block_k * element) / kRowBytes;
   const auto lacking = static_cast<double>(std::max<int64_t>(tile.block_m - problem.m, 0));
-  habits.slow_load_cycles = 3 * lacking * depth;
+  habits.slow_load_cycles = 5 * lacking * depth;
   if (!problem.variant)
     habits.slow_load_cycles +=
         2 * further_rows(tile.block_n * element) * tile.block_n * depth / tile.cluster_y;
-  habits.store_slowdown = 1 + 0.08 * further_rows(tile.block_n * (tile.splits > 1 ? 4L : 2L));
+  const int64_t stored = tile.block_m % 64 == 0 ? tile.block_n : 16;  // A warp's part of a row.
+  habits.store_slowdown = tile.splits > 1 ? 1.5 * (1 + 0.08 * further_rows(4 * stored))
+                                          : 1 + 0.08 * further_rows(2 * stored);
+}
+
+/// Neighbouring blocks should share the larger operand. Where groups cut the rows, a band that
+/// spans several would read the b of each.
+int band_for(const Configuration& tile, const Problem& problem, bool cuts_rows) {
+  constexpr int kWidest = 16;
+  constexpr int kFewColumnTiles = 12;  // A wave of whole rows of so many is about square.
+  if (cuts_rows)
+    return static_cast<int>(
+        next_power_of_two(std::clamp<int64_t>(ceil_div(problem.m, tile.block_m), 1, kWidest)));
+  const int64_t across = ceil_div(problem.n, tile.block_n);
+  return problem.m > problem.n && across > 1 && across <= kFewColumnTiles ? 1 : kWidest;
 }
 
 /// Tiles above one another can form a cluster only if they read the same part of b.
-void offer_loading(SearchSpace& space, bool rows_share_b) {
+void offer_loading(SearchSpace& space, bool cuts_rows) {
   const Problem problem = space.problem;
   const bool plain = problem.is_plain();
   if (space.target.platform == Platform::Hip)
@@ -117,12 +136,13 @@ void offer_loading(SearchSpace& space, bool rows_share_b) {
   if (!space.target.tensor_copies)
     return space.offer_for_mma(plain ? Values{4, 3, 2} : Values{2, 1});
   space.offer("stages", [=](const auto&) { return plain ? Values{8, 7, 6, 5, 4, 3} : Values{2}; });
+  space.offer("band", [=](const auto& tile) { return Values{band_for(tile, problem, cuts_rows)}; });
   space.offer("occupancy",
               [=](const auto& tile) { return one_or_two(plain && tile.threads == 128); });
   space.offer("cluster_x",
               [=](const auto& tile) { return one_or_two(plain && problem.n > tile.block_n); });
   space.offer("cluster_y", [=](const auto& tile) {
-    return one_or_two(plain && rows_share_b && tile.cluster_x == 1 && problem.m > tile.block_m);
+    return one_or_two(plain && !cuts_rows && tile.cluster_x == 1 && problem.m > tile.block_m);
   });
 }
 
@@ -156,7 +176,7 @@ class TunableGemm final : public Tunable {
     space.offer("splits", [=, processors = space.processors](const Configuration& tile) {
       return split_counts(tile, problem, processors);
     });
-    offer_loading(space, true);
+    offer_loading(space, false);
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
@@ -178,7 +198,10 @@ class TunableGemm final : public Tunable {
     const int rows = tile.block_m + (problem.variant ? tile.block_n : tile.block_k);
     Habits habits{.busy_slots = target.warpgroup_gemm ? 2 : 1,
                   .missed_rows = static_cast<double>(rows)};
-    if (target.tensor_copies && problem.is_plain()) add_slow_copies(habits, problem, tile);
+    if (target.tensor_copies && problem.is_plain()) {
+      habits.only_accumulates = !problem.elaborate;
+      add_slow_copies(habits, problem, tile);
+    }
     const auto count = [&](int64_t size, int side, bool is_summed) {
       const double tiles = static_cast<double>(std::max<int64_t>(size, 1)) / side;
       habits.mean_filling *= tiles / std::ceil(tiles);
@@ -206,7 +229,7 @@ class TunableGrouped final : public Tunable {
     return instance.tile_shapes(problem, target);
   }
 
-  void offer(SearchSpace& space) const override { offer_loading(space, !cuts_rows_); }
+  void offer(SearchSpace& space) const override { offer_loading(space, cuts_rows_); }
 
   /// An uneven run leaves half of its last tile empty, on average.
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,

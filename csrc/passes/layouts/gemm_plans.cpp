@@ -160,7 +160,7 @@ GemmLayouts gemm_layouts(const Gemm& gemm, const Gemm::Plan& plan, const Target&
   };
   return {.a = along_m(along_k(row.a)).layout(gemm.transpose_a),
           .b = along_n(along_k(row.b), 0).layout(!gemm.transpose_b),
-          .c = along_m(along_n(Tiler(row.c), 1)).layout(false),
+          .c = along_m(along_n(Tiler(row.c), 1)).layout(gemm.transpose_c),
           .k_step = row.k() * k_packing};
 }
 

@@ -181,9 +181,21 @@ class Inference {
            (is_reduced(gemm) || has_arithmetic || elements > kCrowded * kernel_.thread_count());
   }
 
+  /// wgmma takes rows 64 at a time, but columns 8 at a time. So it may fit only the transpose.
+  [[nodiscard]] bool should_turn(const Gemm& gemm) const {
+    const auto suits_wgmma = [&](const Gemm& each) {
+      return std::ranges::any_of(gemm_plans(each, kernel_, context_.target),
+                                 &Gemm::Plan::asynchronous);
+    };
+    return context_.target.warpgroup_gemm && !gemm.plan && wanted_split(gemm) == Gemm::Split::Any &&
+           kernel_.space(gemm.b) == Space::Shared && !suits_wgmma(gemm) &&
+           suits_wgmma(gemm.turned());
+  }
+
   void seed_gemm(Stmt& stmt) {
     Gemm& gemm = *stmt.as<Gemm>();
     const Gemm::Split split = wanted_split(gemm);
+    if (should_turn(gemm)) gemm = gemm.turned();
     const auto merit = [&](const Gemm::Plan& plan) {
       int conflicts = 0;
       for (const auto& [name, layout] : needs(gemm, plan)) {
@@ -211,7 +223,7 @@ class Inference {
     const Gemm::Plan& plan = *gemm.plan;
     context_.note(stmt.location, "gemm into `", gemm.c.buffer, "` uses ",
                   plan.asynchronous ? "wgmma" : plan.instruction, " on ", plan.warps_m, " x ",
-                  plan.warps_n, " warps");
+                  plan.warps_n, " warps", gemm.transpose_c ? ", as its transpose" : "");
     for (const auto& [name, layout] : needs(gemm, plan)) {
       offer(name, layout, stmt.location, "this gemm needs it");
       // Only matrix instructions fix the order of a thread's registers, so the first gemm may

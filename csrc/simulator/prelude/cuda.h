@@ -31,10 +31,10 @@ template <class T>
 DEVICE u32 address_of(Shared<T> place) {
   return place.offset;
 }
-template <class T>
+template <int Transposed = 0, class T>
 DEVICE void store_matrices(Shared<T> row, const T* from, SITE) {
   static_assert(sizeof(T) == 2);
-  SIMULATOR.store_matrices(row.offset, from);
+  SIMULATOR.store_matrices(row.offset, from, Transposed != 0);
 }
 
 template <int Count, int Transposed, class T>

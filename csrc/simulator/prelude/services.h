@@ -96,7 +96,7 @@ class Services {
   virtual void load_shared(void* to, unsigned address, int bytes) = 0;
   virtual void store_shared(unsigned address, const void* from, int bytes) = 0;
   virtual void atomic_add_shared(unsigned address, void* value, Element element) = 0;
-  virtual void store_matrices(unsigned address, const void* from) = 0;
+  virtual void store_matrices(unsigned address, const void* from, bool transposed) = 0;
   virtual void load_matrices(void* to, unsigned address, int count, bool transposed) = 0;
 
   virtual void copy_async(unsigned address, const void* from, int bytes, bool in_range) = 0;

@@ -194,16 +194,23 @@ DEVICE u32 address_of(Shared<T> place) {
 
 // Stores four 8 x 8 matrices of 16-bit elements. Lane l names row l % 8 of matrix l / 8, and holds
 // in from[2 * m] and the next element columns 2 * (l % 4) and the next of row l / 4 of matrix m.
-template <class T>
+// Transposed, it holds two rows of column l / 4 instead.
+#define STORE_MATRICES(suffix)                                               \
+  asm volatile("stmatrix.sync.aligned.m8n8." suffix                          \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])    \
+               : "memory")
+template <int Transposed = 0, class T>
 DEVICE void store_matrices(Shared<T> row, const T* from) {
   const u32* words = reinterpret_cast<const u32*>(from);
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-      : "memory");
+  if constexpr (Transposed) {
+    STORE_MATRICES("x4.trans");
+  } else {
+    STORE_MATRICES("x4");
+  }
 }
 
-// The reverse, for Count matrices. Transposed, a lane gets two rows of column l / 4 instead.
+// The reverse, for Count matrices.
 #define LOAD_MATRICES(suffix, registers, ...)                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8." suffix ".shared.b16 " registers ";" \
                : __VA_ARGS__                                                     \
