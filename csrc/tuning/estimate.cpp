@@ -18,11 +18,11 @@ struct Fit {
   double overlap;
   double memory_overlap;  ///< Likewise for all steps together, and the memory's time.
   double written_share;   ///< How much a byte that arrives in shared memory delays its readers.
-  double further_launch;  ///< The launches that each kernel after the first is worth.
+  double cluster_wait;    ///< The share of a handoff that each step waits for the other block.
   double early_start;     ///< The share of a launch that a free place hides behind the last kernel.
 };
-constexpr Fit kAnyLoop{4, 8, 1, 2, 0};
-constexpr Fit kAccumulatingLoop{6, 4, 0.6, 1, 0.4};
+constexpr Fit kAnyLoop{4, 8, 1, 0.1, 0};
+constexpr Fit kAccumulatingLoop{6, 4, 0.6, 0, 0.4};
 
 double norm(double power, const auto& values) {
   double sum = 0;
@@ -91,8 +91,9 @@ class Estimator {
     const double memory = starved * std::max(work_.tensor_bytes, reloaded_bytes(places)) /
                           memory_rate(work_.tensor_bytes);
     const bool has_room = 2 * blocks() <= places && work_.other_kernels == 0;
-    const double launches = (1 + fit_.further_launch * work_.other_kernels +
-                             (is_clustered() ? 0.6 : 0) - (has_room ? fit_.early_start : 0)) *
+    // A further kernel also waits for the last block of the one before.
+    const double launches = (1 + 2 * work_.other_kernels + (is_clustered() ? 0.6 : 0) -
+                             (has_room ? fit_.early_start : 0)) *
                             rates_.launch;
     Estimate result = footprint();
     result.microseconds = (norm(fit_.memory_overlap, std::array{busy, memory}) + ends + launches +
@@ -123,7 +124,7 @@ class Estimator {
         Load{"one warp's pace", rates_.handoff + (matrix + vector) / warps}};
     // Blocks that share a processor, or a ring, also wait for each other.
     const double step = norm(fit_.overlap, loads | std::views::transform(&Load::cycles)) +
-                        rates_.handoff * (sharing - 1 + (is_clustered() ? 0.1 : 0));
+                        rates_.handoff * (sharing - 1 + (is_clustered() ? fit_.cluster_wait : 0));
     return {std::ranges::max(loads, {}, &Load::cycles).unit, step};
   }
 
@@ -188,10 +189,10 @@ class Estimator {
   }
 
   /// The bytes that a step moves to and from the L2 cache. Blocks that only accumulate keep in
-  /// step, so the hardware merges their requests for a tile, unless it is multicast. A request that
-  /// is not merged costs more than the cache's rate says.
+  /// step, so the hardware merges their requests for a tile, unless it is multicast. But they all
+  /// ask at once, and the cache cannot give every processor its full rate.
   [[nodiscard]] double cache_traffic(int processors) const {
-    constexpr double kUnmerged = 1.8;
+    const double crowding = std::max(1.0, 1.8 * std::min(blocks() / processors, 1.0));
     const double places = processors * chosen_.occupancy;
     const double never_merged = blocks() > places ? 0.45 : 0.3;  // Later waves drift apart.
     const auto columns = static_cast<double>(std::max<int64_t>(work_.grid[0], 1));
@@ -206,7 +207,7 @@ class Estimator {
                                : 1.0 / cluster.at(i);
       bytes -= work_.step.common_bytes.at(i) * (1 - share);
     }
-    return bytes * (habits_.only_accumulates ? kUnmerged : 1);
+    return bytes * (habits_.only_accumulates ? crowding : 1);
   }
 
   /// The bytes that a step writes to shared memory and reads from it.
