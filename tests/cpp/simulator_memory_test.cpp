@@ -131,4 +131,21 @@ TEST(store_matrices_gathers_each_row_from_four_lanes) {
   for (int i = 0; i < 256; ++i) CHECK_EQUAL(out[i], i);
 }
 
+TEST(store_matrices_transposed_gathers_each_row_from_eight_lanes) {
+  SimulatedKernel kernel("sm_90a", 32, 512, R"(
+    KERNEL(32) tilelang_kernel(u16* out, i32) {
+      const i32 lane = lane_index();
+      u16 values[8];
+      for (int i = 0; i < 8; ++i) values[i] = i / 2 * 64 + (lane % 4 * 2 + i % 2) * 8 + lane / 4;
+      store_matrices<1>(Shared<u16>{0} + lane * 8, values);
+      sync_warp();
+      load_shared<8>(values, Shared<u16>{0} + lane * 8);
+      store_global<8>(out + lane * 8, values, true);
+    })");
+  std::vector<uint16_t> out(256);
+  kernel.pointer(out, DType::UInt16, true);
+  CHECK_EQUAL(kernel.run().bank_conflicts, 0);
+  for (int i = 0; i < 256; ++i) CHECK_EQUAL(out[i], i);
+}
+
 }  // namespace tlt::test

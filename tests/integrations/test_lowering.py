@@ -314,9 +314,6 @@ def empty(*shape, dtype=torch.bfloat16):
     [
         ("sm_90a", torch.bfloat16, (4096, 4096, 4096), False, None),
         ("sm_90a", torch.bfloat16, (16, 4096, 4096), False, None),
-        ("sm_90a", torch.bfloat16, (64, 4096, 4096), False, "from 33 to 128 rows"),
-        ("sm_90a", torch.bfloat16, (64, 4096, 4096), True, None),
-        ("sm_90a", torch.bfloat16, (128, 4096, 14336), False, None),
         ("sm_90a", torch.bfloat16, (128, 50257, 768), False, None),
         ("sm_90a", torch.bfloat16, (4095, 4097, 1001), True, "not aligned"),
         ("sm_90a", torch.float32, (4096, 4096, 4096), True, "float32"),
@@ -342,7 +339,7 @@ def test_which_products_are_worth_lowering(place, dtype, shape, fuses, reason):
     [
         ("sm_90a", torch.bfloat16, 128, True, False, None),
         ("sm_90a", torch.bfloat16, 256, False, False, None),
-        ("sm_90a", torch.bfloat16, 256, True, False, "above head size 128"),
+        ("sm_90a", torch.bfloat16, 256, True, False, None),
         ("sm_90a", torch.bfloat16, 36, False, False, "not aligned"),
         ("sm_90a", torch.float32, 64, False, False, "float32"),
         ("gfx942", torch.bfloat16, 256, True, False, None),

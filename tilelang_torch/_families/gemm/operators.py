@@ -46,17 +46,18 @@ def _fake_grouped_gemm(call: Call) -> Tensor:
     if offs is not None and offs.dtype != torch.int32:
         raise RuntimeError(f"grouped_gemm: offs has dtype {offs.dtype}. Convert it to int32.")
     out = _empty_product("grouped_gemm", a, b)
-    counts = [x.shape[0] for x in (a, b) if x.dim() == 3] + ([] if offs is None else [*offs.shape])
-    is_valid = len(counts) == 2 and counts[0] == counts[1] and out.dim() == 3
-    if offs is not None and offs.dim() == 1 and out.dim() == 2:
-        return out.new_empty(offs.shape[0], *out.shape)
-    if not is_valid or (offs is not None and offs.dim() != 1):
-        raise RuntimeError(
-            f"grouped_gemm: a has shape {tuple(a.shape)}, b {tuple(b.shape)} and offs "
-            f"{None if offs is None else tuple(offs.shape)}. Give (T, K) and (G, K, N), (G, M, K) "
-            "and (K, T), or (M, T) and (T, N), with (G,); or two of 3 dimensions without offs."
-        )
-    return out if offs is None else out.new_empty(out.shape[1:])
+    match a.shape[:-2], b.shape[:-2], None if offs is None else offs.shape:
+        case [], [], [groups]:
+            return out.new_empty(groups, *out.shape)
+        case ([], [count], [groups]) | ([count], [], [groups]) if count == groups:
+            return out.new_empty(out.shape[1:])
+        case [count], [groups], None if count == groups:
+            return out
+    raise RuntimeError(
+        f"grouped_gemm: a has shape {tuple(a.shape)}, b {tuple(b.shape)} and offs "
+        f"{None if offs is None else tuple(offs.shape)}. Give (T, K) and (G, K, N), (G, M, K) "
+        "and (K, T), or (M, T) and (T, N), with (G,); or two of 3 dimensions without offs."
+    )
 
 
 register_fake(grouped_gemm, _fake_grouped_gemm)

@@ -24,8 +24,6 @@ _HALVES = torch.float16, torch.bfloat16
 _ALIGNMENT = 16  # The bytes that TMA wants rows to start at multiples of.
 
 _MOST_ROWS_ON_A_CPU = 16  # At 16 rows we are 1.0 to 1.3 times as fast as MKL, and at 32, 0.95.
-_SPLIT_ROWS = range(33, 129)  # On the H100, 0.89 to 0.98 of cuBLAS, and 1.15 where K is 3.5 N.
-_WIDEST_HOPPER_BACKWARD = 128  # At 256 it reaches 0.77 of cuDNN.
 _LOSS_THAT_FUSION_REPAYS = 1.1
 
 _FLOAT32_ON_HOPPER = "PyTorch is about as fast or faster in float32 on this GPU"
@@ -62,13 +60,10 @@ def reason_to_leave_attention(
     trains = reasons.may_need_gradient(q, k, v, mask)
     target = _target(q.device)
     if target == _HOPPER:
-        sizes = hint(q.shape[-1]), hint(v.shape[-1])
         if q.dtype not in _HALVES:
             return _FLOAT32_ON_HOPPER
         if not all(map(_is_aligned, (q, k, v))):
             return _UNALIGNED
-        if trains and max(sizes) > _WIDEST_HOPPER_BACKWARD:
-            return f"PyTorch's backward is faster above head size {_WIDEST_HOPPER_BACKWARD}"
     elif target == "cpu":
         if _has_native_kernels(q.dtype):
             return _NATIVE_HALVES
@@ -125,8 +120,8 @@ class ProductJudge:
         target = _target(result.device)
         if target == "cpu" and _has_native_kernels(result.dtype):
             return _NATIVE_HALVES
-        # On any other GPU, PyTorch waits for the offsets and loops over `mm`.
-        if target.startswith(("sm_9", "sm_10")):
+        # Except there and on Hopper, PyTorch waits for the offsets and loops over `mm`.
+        if target.startswith("sm_10"):
             return "PyTorch has a fused kernel for this GPU, and no timing shows a gain"
         return None
 
@@ -150,19 +145,15 @@ class ProductJudge:
 
 def _by_rule(a: Tensor, b: Tensor, fuses: bool) -> str | None:
     target = _target(a.device)
-    rows, (depth, columns) = a.shape[-2], map(hint, b.shape[-2:])
     if target == _HOPPER:
         if a.dtype not in _HALVES:
             return _FLOAT32_ON_HOPPER
         if not (_is_aligned(a) and _is_aligned(b)):
             return _UNALIGNED
-        slows_cublas = columns * a.element_size() % _ALIGNMENT != 0 or depth >= 3 * columns
-        if hint(rows) in _SPLIT_ROWS and not (fuses or slows_cublas):
-            return "nothing fuses, and PyTorch is faster from 33 to 128 rows"
     elif target == "cpu":
         if _has_native_kernels(a.dtype):
             return _NATIVE_HALVES
-        is_short = statically_known_true(rows <= _MOST_ROWS_ON_A_CPU)
+        is_short = statically_known_true(a.shape[-2] <= _MOST_ROWS_ON_A_CPU)
         if a.dtype not in _HALVES and not (fuses or is_short):
             return f"nothing fuses, and PyTorch is faster above {_MOST_ROWS_ON_A_CPU} rows"
     elif target.startswith("sm_"):

@@ -81,10 +81,7 @@ def _lower_scaled(graph: Graph, node: Node, judge: policy.ProductJudge, reports:
         report.add(report.place_of(node), f"scaled_gemm {_operands_described(a, b)}", reason)
     if reason is None:
         options = call["bias"], value(node).dtype, call["use_fast_accum"]
-        with graph.inserting_before(node):
-            ours = _call(graph, tilelang.scaled_gemm.default, *operands, *options)
-        node.replace_all_uses_with(ours)
-        graph.erase_node(node)
+        _replace(graph, node, tilelang.scaled_gemm.default, *operands, *options)
 
 
 def _lower_grouped(graph: Graph, node: Node, judge: policy.ProductJudge, reports: bool) -> None:
@@ -95,12 +92,16 @@ def _lower_grouped(graph: Graph, node: Node, judge: policy.ProductJudge, reports
         operands = _operands_described(values["self"], values["mat2"])
         report.add(report.place_of(node), f"grouped_gemm {operands}", reason)
     if reason is None:
-        with graph.inserting_before(node):
-            ours = _call(
-                graph, tilelang.grouped_gemm.default, call["self"], call["mat2"], call["offs"]
-            )
-        node.replace_all_uses_with(ours)
-        graph.erase_node(node)
+        _replace(
+            graph, node, tilelang.grouped_gemm.default, call["self"], call["mat2"], call["offs"]
+        )
+
+
+def _replace(graph: Graph, node: Node, operator: Any, *arguments: Any) -> None:
+    with graph.inserting_before(node):
+        ours = _call(graph, operator, *arguments)
+    node.replace_all_uses_with(ours)
+    graph.erase_node(node)
 
 
 def _lined_up(graph: Graph, product: Product, addend: Node | None) -> Node | None:
