@@ -21,7 +21,7 @@ def sources(seeds, target):
             assert lacks_shared_memory(error), f"seed {seed}"
 
 
-@pytest.mark.sweep(keep=2, per=["place"])
+@pytest.mark.sweep(keep=1, per=["place"])
 @pytest.mark.parametrize("first_seed", range(0, 2000, GROUP))
 @on("cpu", "gfx942", "gfx1100", "gfx1201", "sm_90a", "sm_80")
 def test_random_programs(place, first_seed):

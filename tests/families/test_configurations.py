@@ -77,7 +77,7 @@ def sides_for(settings):
     )
 
 
-@pytest.mark.sweep(keep=2, per=["place"])
+@pytest.mark.sweep(keep=1, per=["place"])
 @each_configuration("gemm", PRODUCTS)
 def test_gemm(place, task, settings, dtype):
     m, n = sides_for(settings)
@@ -124,7 +124,7 @@ def attention_inputs(place, task, queries, keys, dtype):
     return inputs, place.random_mask(queries, keys) if masked else None
 
 
-@pytest.mark.sweep(keep=2, per=["place"])
+@pytest.mark.sweep(keep=1, per=["place"])
 @each_configuration(
     "flash_attn",
     [

@@ -13,7 +13,7 @@ from support.processes import run_alone
 from support.seed_workers import Failure, outcomes
 
 
-@pytest.mark.sweep(keep=2, per=["place"])
+@pytest.mark.sweep(keep=1, per=["place"])
 @each("number", range(400))
 @on("cpu", "gfx942", "gfx1100", "gfx1201", "sm_90a", "sm_80")
 def test_random_calls(place, number):

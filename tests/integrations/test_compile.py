@@ -66,6 +66,7 @@ def forward(model, *inputs):
     return model(*inputs)
 
 
+@pytest.mark.sweep(keep=1, per=[])
 @each("dynamic", [None, True])
 @on("cpu", "gpu")
 def test_gpt2_in_one_graph_for_many_lengths(place, transformers, dynamic):

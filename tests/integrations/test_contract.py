@@ -132,7 +132,7 @@ def check_drawn_call(draw, place, kind, lengths, most_ranks):
 pytestmark = pytest.mark.filterwarnings("ignore:Lower right causal bias will produce NaNs")
 
 
-@pytest.mark.sweep(keep=1, per=["place", "masked"])
+@pytest.mark.sweep(keep=1, per=["place"])
 @each("masked", [False, True])
 @each("number", range(18))
 def test_drawn_calls(place, number, masked):

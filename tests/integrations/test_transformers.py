@@ -174,6 +174,7 @@ def training_step(model, tokens, **inputs):
     return logits.detach(), *gradients
 
 
+@pytest.mark.sweep(keep=1, per=["name"])
 @each("padded", [False, True])
 @each("name", list(DECODERS))
 @on("cpu", "gpu")

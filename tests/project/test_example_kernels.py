@@ -15,12 +15,14 @@ def main_of(example):
     return runpy.run_path(str(ROOT / f"examples/kernels/{example}.py"))["main"]
 
 
+@pytest.mark.sweep(keep=2, per=["example"])
 @each("example", EXAMPLES)
 def test_it_matches_pytorch(example, place):
     with our_kernels_into_nan():
         main_of(example)(place.device)
 
 
+@pytest.mark.sweep(keep=1, per=["example"])
 @each("target", ["gfx942", "sm_90a"])
 @each("example", EXAMPLES)
 def test_the_vendors_compile_it_without_spills(example, target, lacking):

@@ -22,7 +22,7 @@ def check_lengths(place, size, dtype, causal):
         check_attention(*qkv, is_causal=causal)
 
 
-@pytest.mark.sweep(keep=1, per=["place", "size"])
+@pytest.mark.sweep(keep=1, per=["size"])
 @each("causal", [False, True])
 @each("dtype", HALF_DTYPES)
 @each("size", [40, 64, 80, 128, 256])

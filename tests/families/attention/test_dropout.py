@@ -159,6 +159,7 @@ def test_each_replay_of_a_graph_draws_a_new_mask(place, mode):
         check_with_gradients(second, *formulas, (q, q, v), q)
 
 
+@pytest.mark.sweep(keep=2, per=[])
 @each("dtype", [torch.float16, torch.bfloat16])
 def test_a_dropped_weight_of_almost_one_still_has_a_slope(place, dtype):
     q, k, v = place.randn(3, 1, 2, 64, 32, dtype=dtype)

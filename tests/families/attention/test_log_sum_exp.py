@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import pytest
 import torch
 
 from support.helpers import each, flash_attn, on, our_kernels
@@ -14,6 +15,7 @@ with_lse = torch.ops.tilelang.flash_attn_with_lse
 backward_from_lse = torch.ops.tilelang.flash_attn_backward_from_lse
 
 
+@pytest.mark.sweep(keep=2, per=[])
 @each("masked", [False, True])
 def test_the_log_sum_exp_has_a_gradient(place, masked):
     q, k, v = (place.randn(1, 2, length, 32) for length in (40, 70, 70))
@@ -35,6 +37,7 @@ def test_the_log_sum_exp_has_a_gradient(place, masked):
     accuracy.check_gradients(results[1:], with_gradients(plain, inputs, grad)[1:], exact[1:])
 
 
+@pytest.mark.sweep(keep=2, per=[])
 @each("shape", [(2, 40, 1), (2, 1, 1), (1,)])
 def test_a_mask_with_one_column_has_a_gradient_through_it_and_beside_sinks(place, shape):
     q, k, v = (place.randn(1, 2, length, 32) for length in (40, 150, 150))

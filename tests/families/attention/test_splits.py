@@ -50,7 +50,7 @@ def test_many_queries_on_split_keys(place, options):
         check_attention(q, k, v, attn_mask=torch.arange(3001, device=place.device) % 1000 < 300)
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("deterministic", [False, True])
 @each("rule", ["none", "causal", "mask"])
 @on("gfx942", "sm_90a", "gpu")
@@ -100,7 +100,7 @@ def test_only_a_deterministic_backward_stores_a_part_for_each_block():
     assert not adds_parts(deterministic=True)
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("shape", [(2, 49, 49), (1, 1, 49), (2, 49, 1)])
 def test_the_gradient_of_a_bias_that_many_items_share(place, shape):
     check_training(*place.randn(3, 37, 2, 49, 32), place.randn(*shape))

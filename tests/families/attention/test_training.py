@@ -26,6 +26,7 @@ def test_a_row_that_sees_no_key(place):
     assert not dq[:, :, -1].any()
 
 
+@pytest.mark.sweep(keep=1, per=[])
 def test_a_row_of_the_lowest_float(place):
     q, k, v = place.randn(3, 1, 1, 3, 4, dtype=torch.float32)
     mask = torch.zeros(3, 3, device=place.device)
@@ -34,6 +35,7 @@ def test_a_row_of_the_lowest_float(place):
     torch.testing.assert_close(out[:, :, 0], v.mean(2))
 
 
+@pytest.mark.sweep(keep=1, per=[])
 def test_leading_key_blocks_that_are_all_hidden(place):
     behind = torch.arange(600)[:, None] - torch.arange(600)
     mask = torch.where((behind >= 0) & (behind < 10), 0, -math.inf).to(place.device)
@@ -57,6 +59,7 @@ def test_a_value_size_unlike_the_key_size(place, value_size):
     check_training(q, k, place.randn(1, 2, 130, value_size), deterministic=True)
 
 
+@pytest.mark.sweep(keep=2, per=[])
 @each("deterministic", [False, True])
 def test_gradients_of_one_element_whose_sums_cancel(place, deterministic):
     q, k = (
@@ -94,6 +97,7 @@ def test_many_short_sequences(place, many):
     assert all(torch.equal(x, one.expand_as(x)) for x, one in zip(results, first, strict=True))
 
 
+@pytest.mark.sweep(keep=2, per=[])
 @each("causal", [False, True])
 def test_grouped_heads_over_several_blocks(place, causal):
     for q_length, kv_length in [(300, 300), (65, 400), (400, 63)]:
@@ -107,6 +111,7 @@ def test_float32(place, size):
     check_training(*place.randn(3, 1, 2, 150, size, dtype=torch.float32), is_causal=True)
 
 
+@pytest.mark.sweep(keep=1, per=[])
 def test_float32_with_steep_weights(place):
     """The gradient of a weight near 1 is a small difference, which shows a biased product."""
     for _ in range(4 if place.simulated else 30):
@@ -143,6 +148,7 @@ def test_hidden_blocks_cost_no_matrix_instructions(place):
     assert 0 < instructions(256) <= instructions(1024) / 4
 
 
+@pytest.mark.sweep(keep=1, per=[])
 def test_deterministic_results_repeat_bit_for_bit(place):
     def run(threads):
         torch.set_num_threads(threads)

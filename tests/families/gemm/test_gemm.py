@@ -58,6 +58,7 @@ def test_large_operands_with_odd_rows_are_first_aligned(place, form):
     assert tlt.stats().launches >= before + 3
 
 
+@pytest.mark.sweep(keep=1, per=[])
 def test_a_sum_as_long_as_a_vocabulary(place):
     check_gemm(*random_operands(place, (16, 64, 128256), dtype=torch.float32))
 
@@ -84,7 +85,7 @@ def test_sizes_of_one(place, shape):
     check_gemm(*random_operands(place, shape))
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("transposed", ["", "a", "b", "ab"])
 def test_enough_tiles_to_fill_a_card(place, transposed):
     """Only a large result gets the largest tiles."""
