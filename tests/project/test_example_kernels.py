@@ -4,6 +4,8 @@ import functools
 import re
 import runpy
 
+import pytest
+
 from support.helpers import ROOT, each, on, our_kernels_into_nan, output_of, start_python
 from tilelang_torch import _compiler
 
