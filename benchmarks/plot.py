@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 PANELS = {
     "forward": "Attention forward",
-    "backward": "Attention backward",
-    "decode": "Decoding",
-    "gemm": "GEMM (M, N, K)",
+    "training": "With the backward",
+    "model-forward": "Models' forward",
+    "model-training": "With the backward",
 }
 FASTER, SLOWER = "#2a6fb0", "#c9702a"
 
@@ -28,7 +28,7 @@ def main() -> None:
     results = json.loads(arguments.results.read_text())
     shown = {name: results["suites"][name] for name in PANELS if name in results["suites"]}
 
-    figure = Figure(figsize=(3.4 * len(shown), 4.4), layout="constrained")
+    figure = Figure(figsize=(4.2 * len(shown), 5.4), layout="constrained")
     figure.suptitle(f"Speed over the best rival. {results['setting']}", fontsize=10)
     panels = figure.subplots(1, len(shown), sharex=True, squeeze=False)[0]
     for axes, (name, rows) in zip(panels, shown.items(), strict=True):
