@@ -86,7 +86,8 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"block_n", 128},
                              {"block_k", 64},
                              {"threads", 256},
-                             {"stages", 2}},
+                             {"stages", 2},
+                             {"band", 16}},
                             std::vector(4, TensorClass{2, true, true}),
                             {},
                             {{"activation", std::string(kernels::activations::kSilu.ir)}}};
