@@ -1,6 +1,6 @@
 // The back end for NVIDIA. On Hopper it uses wgmma, TMA and a producer warp where they fit.
 #include "backends/cuda/passes.h"
-#include "backends/cuda/tma_stores.h"
+#include "backends/cuda/staging.h"
 #include "backends/cuda/wgmma.h"
 #include "backends/pipeline.h"
 #include "emit/gpu_kernel.h"

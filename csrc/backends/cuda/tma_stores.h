@@ -5,7 +5,8 @@
 // A warp holds 16 whole rows at a time. It writes a panel of them (up to 128 bytes wide) to its own
 // part of the buffer, and its first lane starts a TMA store. That needs no block barrier, writes
 // whole cache lines, and finishes in the background. Where TMA cannot write the tensor, the lanes
-// read the panel back and store it coalesced.
+// read the panel back and store it coalesced. If the tensor is contiguous the other way, as after a
+// turned gemm, the warp writes its panel transposed.
 //
 // Starting a store holds a warp up. Where that would happen in every step of a loop, an idle warp
 // of the producer's warpgroup serves each group of consumers. It follows their control flow:
@@ -19,11 +20,6 @@
 #include "lowering/threads.h"
 
 namespace tlt {
-
-/// Requires: `lay_out_shared`.
-/// Ensures: a copy or atomic add from an accumulator to a tensor's rows has a staging
-/// buffer, while shared memory lasts.
-void stage_stores(Kernel& kernel, Context& context);
 
 /// The staging buffers whose stores a server starts. Requires: `split_roles`.
 Names served_buffers(const Kernel& kernel);
