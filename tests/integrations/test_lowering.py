@@ -314,6 +314,9 @@ def empty(*shape, dtype=torch.bfloat16):
     [
         ("sm_90a", torch.bfloat16, (4096, 4096, 4096), False, None),
         ("sm_90a", torch.bfloat16, (16, 4096, 4096), False, None),
+        ("sm_90a", torch.bfloat16, (64, 4096, 4096), False, None),
+        ("sm_90a", torch.bfloat16, (64, 4096, 4096), True, None),
+        ("sm_90a", torch.bfloat16, (128, 4096, 14336), False, None),
         ("sm_90a", torch.bfloat16, (128, 50257, 768), False, None),
         ("sm_90a", torch.bfloat16, (4095, 4097, 1001), True, "not aligned"),
         ("sm_90a", torch.float32, (4096, 4096, 4096), True, "float32"),
