@@ -1,7 +1,5 @@
 #include "families/gemm/grouped.h"
 
-#include <algorithm>
-
 #include "families/gemm/realign.h"
 #include "families/gemm/tuning.h"
 #include "jit/spills.h"
@@ -29,12 +27,6 @@ Operand loaded_by_rows(const TensorArgument& matrix, Executor& executor) {
   return pays ? classified_row_major(copy_to_rows(matrix, executor)) : operand;
 }
 
-/// The groups that can have a row, and their mean length.
-std::pair<int64_t, int64_t> even_runs(int64_t rows, int64_t groups) {
-  const int64_t used = std::max<int64_t>(std::min(rows, groups), 1);
-  return {used, ceil_div(rows, used)};
-}
-
 void launch_rows(const Operand& a, const Operand& b, const TensorArgument& offs, const Operand& out,
                  Executor& executor) {
   // TMA is slower over a tile that ends early, and another run's rows only cost their bytes.
@@ -56,9 +48,7 @@ void launch_rows(const Operand& a, const Operand& b, const TensorArgument& offs,
                         .is_upright = !is_vectorizable(out.known)};
   const auto launch = [&](const Configuration& configuration, Executor& destination) {
     call.configure(configuration);
-    // A run's first row starts a tile, and so do the rows after the last run.
-    const int64_t runs = std::min(rows, offs.sizes[0] + 1);
-    call.slots = runs + (rows - runs) / configuration.block_m;
+    call.slots = plan_slots(rows, offs.sizes[0], configuration.block_m);
     call.launch(destination);
   };
   launch_configured(problem, executor, std::cref(launch));

@@ -6,12 +6,10 @@
 //   a (M, T)      b (T, N)       out (G, M, N)    grouped_sums
 #pragma once
 
+#include "families/gemm/runs.h"
 #include "jit/executor.h"
 
 namespace tlt::jit {
-
-/// The plan's time grows with the square of their number.
-inline constexpr int64_t kMostGroups = 65536;
 
 /// `out` is contiguous and not empty.
 void launch_grouped_gemm(const TensorArgument& a, const TensorArgument& b,
