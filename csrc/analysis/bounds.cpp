@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/gathers.h"
 #include "ir/linear.h"
 #include "ir/visit.h"
 
@@ -95,7 +96,8 @@ Expr tensor_offset(const Buffer& tensor, const Exprs& indices) {
 
 int contiguous_dimension(const Buffer& tensor, const Region& region) {
   const std::vector<int> dimensions = region.dimensions();
-  for (int i = static_cast<int>(dimensions.size()) - 1; i >= 0; --i) {
+  const int first = is_gathered(region) ? 1 : 0;
+  for (int i = static_cast<int>(dimensions.size()) - 1; i >= first; --i) {
     if (tensor.strides[dimensions[i]].is(1)) return i;
   }
   return -1;

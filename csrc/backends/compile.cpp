@@ -6,6 +6,7 @@
 #include "backends/pipeline.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
+#include "passes/forms/find_gathers.h"
 #include "passes/forms/passes.h"
 #include "passes/meaning/bind.h"
 #include "passes/meaning/passes.h"
@@ -25,6 +26,7 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.optimize("hoist_loads", hoist_loads);
   pipeline.optimize("start_sums", start_sums);
   pipeline.optimize("split_masks", split_masks);
+  pipeline.optimize("find_gathers", find_gathers);
   pipeline.written = effects_of(pipeline.kernel.body).writes;
   switch (pipeline.context.target.platform) {
     case Platform::Cuda:

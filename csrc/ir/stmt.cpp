@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "ir/gathers.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -43,6 +44,9 @@ Exprs Region::indices(const Exprs& within) const {
 
 Region Region::slice(int dimension, const Expr& start, int64_t extent) const {
   Region part = *this;
+  if (dimension == 0 && is_gathered(part)) {
+    for (Range& range : part.ranges) range.start = at_row(range.start, start + tile_row());
+  }
   Range& range = part.ranges[dimensions().at(dimension)];
   range = {range.start + start, extent, range.end};
   return part;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ir/visit.h"
+
 namespace tlt {
 namespace {
 
@@ -14,8 +16,16 @@ Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
   if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, threads);
   if (const auto* reduce = stmt.as<Reduce>()) return lower_reduce(*reduce, threads);
   if (stmt.as<Barrier>() != nullptr) return threads.barrier;
+  const bool is_loop = stmt.as<For>() != nullptr;
+  if (is_loop) threads.loops.push_back({declared_names({stmt})});
   for (Block* inner : blocks_of(stmt)) *inner = lower_block(*inner, threads, extension);
-  return {std::move(stmt)};
+  Block block;
+  if (is_loop) {
+    block = std::move(threads.loops.back().before);
+    threads.loops.pop_back();
+  }
+  block.push_back(std::move(stmt));
+  return block;
 }
 
 }  // namespace

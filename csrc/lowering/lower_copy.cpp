@@ -3,6 +3,8 @@
 
 #include "analysis/bounds.h"
 #include "analysis/vectors.h"
+#include "ir/gathers.h"
+#include "lowering/gathered_rows.h"
 #include "lowering/lower.h"
 
 namespace tlt {
@@ -29,20 +31,26 @@ class CopyLowering {
         tile_ != nullptr || (walked_ == fragment_.layout && fragment_.dtype() == memory_.dtype());
     const Buffer* vector =
         direct ? nullptr : &threads_.add_registers("vector", memory_.dtype(), run_.width);
-    Block loop =
-        threads_.unrolled("v", walked_.size(Axis::Register) / run_.width, [&](const Expr& v) {
-          const Expr first = v * run_.width;
-          const SplitIndex index = threads_.index_of(walked_, first);
-          Block block;
-          if (vector != nullptr && !is_load_) block = gather(*vector, first);
-          block.push_back(
-              access(vector != nullptr ? address(vector->name, 0) : address(fragment_.name, first),
-                     index));
-          if (vector != nullptr && is_load_) append(block, scatter(*vector, first));
-          return when(Threads::is_inside(index.sum(), fragment_.shape()), std::move(block));
-        });
-    return is_load_ && tile_ == nullptr ? loop
-                                        : when(threads_.is_first_replica(walked_), std::move(loop));
+    const int64_t accesses = walked_.size(Axis::Register) / run_.width;
+    if (is_gathered(region_)) {
+      const auto row_of = [&](const Expr& v) {
+        return threads_.index_of(walked_, v * run_.width).sum()[0];
+      };
+      rows_.emplace(region_, accesses, row_of, threads_);
+    }
+    Block loop = threads_.unrolled("v", accesses, [&](const Expr& v) {
+      const Expr first = v * run_.width;
+      const SplitIndex index = threads_.index_of(walked_, first);
+      Block block;
+      if (vector != nullptr && !is_load_) block = gather(*vector, first);
+      block.push_back(access(
+          vector != nullptr ? address(vector->name, 0) : address(fragment_.name, first), index, v));
+      if (vector != nullptr && is_load_) append(block, scatter(*vector, first));
+      return when(Threads::is_inside(index.sum(), fragment_.shape()), std::move(block));
+    });
+    if (!is_load_ || tile_ != nullptr)
+      loop = when(threads_.is_first_replica(walked_), std::move(loop));
+    return rows_ ? joined({rows_->look_ups(), loop}) : loop;
   }
 
  private:
@@ -70,18 +78,23 @@ class CopyLowering {
     });
   }
 
-  [[nodiscard]] Stmt access(const Expr& registers, const SplitIndex& index) const {
-    if (memory_.space == Space::Global) return global_access(registers, index);
+  [[nodiscard]] Stmt access(const Expr& registers, const SplitIndex& index,
+                            const Expr& number) const {
+    if (memory_.space == Space::Global) return global_access(registers, index, number);
     return transfer("shared", registers, Threads::shared_address(memory_, region_, walked_, index),
                     {});
   }
 
-  [[nodiscard]] Stmt global_access(const Expr& registers, const SplitIndex& index) const {
-    const Exprs whole = index.within(region_).sum();
+  [[nodiscard]] Stmt global_access(const Expr& registers, const SplitIndex& index,
+                                   const Expr& number) const {
+    const Exprs whole =
+        rows_ ? rows_->indices(number, index.sum()[1]) : index.within(region_).sum();
     const Expr in_bounds = in_range(memory_, whole);
     const Expr corner = tensor_offset(memory_, region_.indices(Exprs(index.thread.size(), 0)));
-    const Expr place = address(memory_.name, corner + offset_in_tile(index.thread, DType::Int64) +
-                                                 offset_in_tile(index.constant, DType::Int64));
+    const Expr place =
+        address(memory_.name, rows_ ? tensor_offset(memory_, whole)
+                                    : corner + offset_in_tile(index.thread, DType::Int64) +
+                                          offset_in_tile(index.constant, DType::Int64));
     if (tile_ != nullptr) {
       return evaluate(
           "copy_async",
@@ -166,7 +179,7 @@ class CopyLowering {
 
   /// Whether every element of the tile lies within a window that starts at its corner.
   [[nodiscard]] bool has_window() const {
-    if (!threads_.target.buffer_loads) return false;
+    if (!threads_.target.buffer_loads || rows_) return false;
     Exprs extents;
     for (int i = 0; i < walked_.rank(); ++i) extents.emplace_back(walked_.extent(i) - 1);
     const Facts reach =
@@ -193,6 +206,7 @@ class CopyLowering {
   const Buffer& fragment_;
   Run run_;
   Layout walked_;  ///< The fragment's layout, with each access's registers together.
+  std::optional<GatheredRows> rows_;
 };
 
 }  // namespace

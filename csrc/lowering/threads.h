@@ -55,6 +55,13 @@ class Threads {
   Let warp;
   int warps;
   Block barrier;  ///< What a barrier among the body's threads is.
+
+  /// A loop whose body is being lowered.
+  struct OpenLoop {
+    std::set<std::string> variables;  ///< Its index, and those that its body declares.
+    Block before{};                   ///< What its statements want done once, ahead of it.
+  };
+  std::vector<OpenLoop> loops;  ///< The innermost is last.
 };
 
 }  // namespace tlt

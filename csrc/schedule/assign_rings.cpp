@@ -3,6 +3,7 @@
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
+#include "ir/gathers.h"
 #include "layout/standard.h"
 #include "passes/placement/passes.h"
 #include "schedule/passes.h"
@@ -149,6 +150,7 @@ class RingAssigner {
       return "it converts, or fills part of a tile, or a tile with a given layout";
     }
     const std::vector<int> dimensions = copy.source.dimensions();
+    const int element = size_in_bytes(tensor.dtype());
     const auto has_end = [](const Range& range) { return static_cast<bool>(range.end); };
     const auto ends = std::ranges::count_if(copy.source.ranges, has_end);
     if ((ends > 0 || fills.size() > 1) &&
@@ -158,6 +160,10 @@ class RingAssigner {
     }
     if (!ring_layout(tile, contiguous_dimension(tensor, copy.source), kernel_)) {
       return "the tile must have 8 to 256 rows in steps of 8, each a multiple of 32 bytes";
+    }
+    if (is_gathered(copy.source) &&
+        (tile.shape()[0] < 8 || !tensor.sizes[dimensions[1]].is_multiple_of(16 / element))) {
+      return "a gather needs 8 rows or more, of a tensor whose rows are whole runs of 16 bytes";
     }
     if (written_.contains(tensor.name)) return "the kernel also writes its source";
     if (!has_stable_operands(block[position], kernel_, unstable_))
@@ -178,7 +184,8 @@ class RingAssigner {
     const int contiguous = contiguous_dimension(kernel_.buffer(copy.source.buffer), copy.source);
     tile.ring = depth;
     tile.layout = ring_layout(tile, contiguous, kernel_);
-    context_.note(block[position].location, "the producer fills `", tile.name, "` by TMA");
+    context_.note(block[position].location, "the producer fills `", tile.name, "` by ",
+                  is_gathered(copy.source) ? "cp.async" : "TMA");
 
     const auto is_reader = [&](const Stmt& stmt) {
       return effects_of(stmt).reads.contains(tile.name);

@@ -25,6 +25,13 @@ void AsyncCopies::wait(const Thread& thread, int pending) {
   ordering_.learn(thread.index, 1, done);
 }
 
+std::pair<Stamp, std::function<void()>> AsyncCopies::hand_over(const Thread& thread) {
+  Queue& queue = queue_of(thread);
+  return {{queue.agent, ++queue.committed}, [copies = std::exchange(queue.copies, {})] {
+            for (const Copy& copy : copies) copy.complete();
+          }};
+}
+
 void AsyncCopies::finish(const char* what, const char* missing) const {
   for (const auto& [thread, queue] : queues_) {
     if (queue.copies.empty()) continue;
@@ -35,7 +42,10 @@ void AsyncCopies::finish(const char* what, const char* missing) const {
 
 AsyncCopies::Queue& AsyncCopies::queue_of(const Thread& thread) {
   const auto [place, is_new] = queues_.try_emplace(thread.index);
-  if (is_new) place->second.agent = ordering_.new_agent();
+  if (is_new) {
+    place->second.agent = ordering_.new_agent();
+    ordering_.new_agent();  // For `Ordering::fenced`.
+  }
   return place->second;
 }
 

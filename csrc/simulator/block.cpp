@@ -275,6 +275,11 @@ class Cluster final : public Services {
   void copy_async_commit() override { block().copies.commit(scheduler_.current()); }
   void copy_async_wait(int pending) override { block().copies.wait(scheduler_.current(), pending); }
 
+  void copy_async_arrive(uint32_t barrier) override {
+    auto [stamp, land] = block().copies.hand_over(scheduler_.current());
+    block().mbarriers.arrive_with_copies(barrier, stamp, std::move(land));
+  }
+
   // ---- Transaction barriers ----
 
   void mbarrier_init(uint32_t barrier, int arrivals) override {
@@ -294,7 +299,10 @@ class Cluster final : public Services {
     block().mbarriers.wait(barrier, parity);
   }
 
-  void fence_async() override { ordering_.fence_async(scheduler_.current().index); }
+  void fence_async() override {
+    ordering_.fence_async(scheduler_.current().index);
+    block().mbarriers.fence_copies();
+  }
 
   // ---- TMA ----
   // A copy is checked when it is issued, and moves its data as late as is legal: a load when a wait

@@ -55,6 +55,21 @@ void Mbarriers::wait(uint32_t address, int parity) {
   barrier.landing.clear();
   barrier.unseen_visit.reset();
   ordering_.acquire(scheduler_.current().index, barrier.past);
+  if (barrier.past_copies) unfenced_.emplace(scheduler_.current().index, barrier.past_copies);
+}
+
+void Mbarriers::arrive_with_copies(uint32_t address, Stamp copies, std::function<void()> land) {
+  Barrier& barrier = use(address, Access::Kind::MbarrierUse);
+  barrier.released.include(copies);
+  if (!barrier.copies) barrier.copies.emplace();
+  barrier.copies->include(Ordering::fenced(copies));
+  barrier.loads.push_back({scheduler_.current().site, std::move(land)});
+  arrive(address, 0);
+}
+
+void Mbarriers::fence_copies() {
+  const int thread = scheduler_.current().index;
+  while (const auto waited = unfenced_.extract(thread)) ordering_.acquire(thread, waited.mapped());
 }
 
 Stamp Mbarriers::add_load(uint32_t address, int bytes, std::function<void()> land) {
@@ -102,6 +117,8 @@ void Mbarriers::end_phase_if_complete(Barrier& barrier) {
   if (barrier.loaded_bytes > barrier.expected_bytes) fail("too many bytes, ", barrier.state());
   barrier.released.include({barrier.agent, ++barrier.ended});
   barrier.past = std::make_shared<const Clock>(barrier.released);
+  barrier.past_copies = barrier.copies ? std::make_shared<const Clock>(*barrier.copies) : nullptr;
+  barrier.copies.reset();
   // Some wait has emptied `landing`, or nobody could have been certain of this phase.
   std::swap(barrier.landing, barrier.loads);
   barrier.unseen_visit = std::exchange(barrier.visit, {});

@@ -31,6 +31,11 @@ class Mbarriers {
   /// Adds a TMA load to the current phase. Returns the stamp that a wait for the phase will teach.
   Stamp add_load(uint32_t address, int bytes, std::function<void()> land);
 
+  /// Arrives on behalf of the thread's cp.async copies.
+  void arrive_with_copies(uint32_t address, Stamp copies, std::function<void()> land);
+  /// Lets wgmma and TMA see the copies that the thread has waited for here.
+  void fence_copies();
+
   /// Throws if nobody waited for some load, or for some other block's arrival.
   void finish() const;
 
@@ -50,12 +55,14 @@ class Mbarriers {
     int64_t expected_bytes = 0;
     int64_t loaded_bytes = 0;
     Clock released;
+    std::optional<Clock> copies;  // What a fence after the wait adds.
     std::vector<Load> loads;
     std::optional<Site> visit;  // An arrival from another block.
     std::vector<Thread*> waiting;
 
     // The phase before.
     SharedClock past;
+    SharedClock past_copies;
     std::vector<Load> landing;
     std::optional<Site> unseen_visit;
 
@@ -70,6 +77,7 @@ class Mbarriers {
   Ordering& ordering_;
   SharedMemory& shared_;
   std::map<uint32_t, Barrier> barriers_;
+  std::multimap<int, SharedClock> unfenced_;  // By thread.
 };
 
 }  // namespace tlt::simulator

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .library import library
+from .library import library, named
 
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
@@ -28,9 +28,13 @@ def cast(argument: Any) -> Any:
     return argument[distinct].to(dtype).expand(argument.shape)
 
 
-def register(operator: Any) -> None:
+def register(operator: Any, keeps: str = "") -> None:
+    """The argument named `keeps` is not cast."""
+    names = list(named(operator))
+
     def kernel(*arguments: object, **options: object) -> Any:
-        cast_arguments = [cast(argument) for argument in arguments]
+        pairs = zip(names, arguments, strict=False)
+        cast_arguments = [each if name == keeps else cast(each) for name, each in pairs]
         with torch._C._DisableAutocast():
             return operator(*cast_arguments, **options)
 

@@ -35,6 +35,12 @@ def with_packed_rows(gradient: Tensor) -> Tensor:
     return gradient if gradient.stride(-1) == 1 else gradient.contiguous()
 
 
+def lies_by_columns(matrices: Tensor) -> bool:
+    """A symbolic stride does not count, since a tracer may be unable to compare it."""
+    down, across = (isinstance(stride, int) and stride == 1 for stride in matrices.stride()[-2:])
+    return down and not across
+
+
 def apply(function: Any, *arguments: object) -> Any:
     if not torch._C._are_functorch_transforms_active():
         return function.apply(*arguments)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/passes.h"
+#include "backends/cpu/split_gathers.h"
 #include "backends/cpu/tasks.h"
 #include "backends/pipeline.h"
 #include "emit/parameters.h"
@@ -70,7 +71,8 @@ KernelPlan plan_of(Kernel& kernel, const Names& written, const Target& target) {
 }  // namespace
 
 KernelPlan compile_for_cpu(Pipeline& pipeline) {
-  pipeline.optimize("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
+  pipeline.run("split_gathers", cpu::split_gathers);
+  pipeline.optimize("guard_masks", guard_masks);  // Early, so that a skipped mask loads nothing.
   pipeline.optimize("stage_accesses", cpu::stage_accesses);
   pipeline.optimize("divide_by_arguments", divide_by_arguments);
   pipeline.optimize("merge_tiles", cpu::merge_tiles);

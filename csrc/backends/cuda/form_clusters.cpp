@@ -1,5 +1,6 @@
 #include "analysis/dataflow.h"
 #include "backends/cuda/passes.h"
+#include "ir/gathers.h"
 #include "layout/standard.h"
 #include "passes/placement/passes.h"
 
@@ -26,7 +27,7 @@ Sharing find_sharing(const Kernel& kernel, const std::string& index, int size) {
     const bool differs = operands_mention(stmt, own);
     if (differs && !blocks_of(stmt).empty() && contains<Handoff>(stmt))
       sharing.objection = "its blocks take different numbers of steps";
-    if (differs || stmt.as<Copy>() == nullptr) return;
+    if (differs || stmt.as<Copy>() == nullptr || is_gathered(stmt.as<Copy>()->source)) return;
     const Buffer& tile = kernel.buffer(stmt.as<Copy>()->target.buffer);
     if (tile.ring > 0 && stmt.as<Copy>()->target == tile.whole() &&
         tile.shape()[1 - panel_of(*tile.layout).dimension] % (int64_t{kSwizzleRows} * size) == 0)

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "backends/cuda/barriers.h"
+#include "backends/cuda/gathers.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/passes.h"
 #include "backends/cuda/rings.h"
@@ -32,7 +33,9 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   if (most % 8 != 0) return std::nullopt;
   // The producer is faster with more than 24. If the consumers' fragments leave 64 spare, each of
   // their warpgroups gives it 8. Three warpgroups leave 8 over in any case.
-  if (groups < 3 && held + 64 <= most) return RegisterSplit{24 + 8 * groups, most - 8};
+  // One that gathers holds the places of its rows, and takes twice that.
+  const int64_t given = gathered_tiles(kernel).empty() ? 8 : 16;
+  if (groups < 3 && held + 64 <= most) return RegisterSplit{24 + given * groups, most - given};
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 
@@ -82,7 +85,8 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
   // `warp` is known to be below the consumers' count, so a test of it would fold to false. This is
   // the same variable without that range.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
-  producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
+  if (!rings.has_gathers())
+    producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
   if (!served.empty()) {
     const Expr serves = both(less(0, beyond), at_most(beyond, threads.warps / 4));
     append(producer, when(serves, lower_server(served, beyond - 1, threads)));
@@ -109,7 +113,8 @@ void lower_roles(Kernel& kernel, Context& context) {
 
   Rings rings(threads);
   const WideGemms wide(kernel);
-  const Names served = may_spend_registers(context) ? served_buffers(kernel) : Names{};
+  const Names served =
+      may_spend_registers(context) && !rings.has_gathers() ? served_buffers(kernel) : Names{};
   Block body = lower_consumers(kernel, threads, rings, served);
   if (has_producer) {
     body = with_producer(kernel, context, threads, rings, served, std::move(body));

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "analysis/effects.h"
+#include "backends/cuda/barriers.h"
+#include "backends/cuda/gathers.h"
 #include "backends/cuda/passes.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tensor_maps.h"
@@ -82,7 +84,7 @@ struct Usage {
 
 }  // namespace
 
-Rings::Rings(Threads& threads) : threads_(threads) {
+Rings::Rings(Threads& threads) : threads_(threads), gathered_(gathered_tiles(threads.kernel)) {
   Kernel& kernel = threads.kernel;
   Names plainly_read;
   walk(kernel.body, [&](const Stmt& stmt) {
@@ -100,7 +102,11 @@ Rings::Rings(Threads& threads) : threads_(threads) {
                                                              : Leaving::AfterWgmma;
     Ring*& ring = alike[{usage.runs[name], tile.ring, leaving}];
     if (ring == nullptr) ring = &add_ring(tile, leaving);
-    ring->slot_bytes += tile.bytes() / tile.ring;
+    if (gathered_.contains(name)) {
+      ++ring->gathers;
+    } else {
+      ring->slot_bytes += tile.bytes() / tile.ring;
+    }
     if (tile.multicast) ring->sharers = kernel.cluster;
     ring_of_[name] = ring;
   }
@@ -137,8 +143,9 @@ Block Rings::set_up() const {
     append(block, {reset(ring.taken, ring.depth), reset(ring.released, ring.depth)});
     const int releases =
         threads_.warps * ring.sharers * (ring.leaving == Leaving::LaneByLane ? 32 : 1);
+    const int fillers = 1 + ring.gathers * kWarpgroupThreads;
     for (int slot = 0; slot < ring.depth; ++slot) {
-      once.push_back(evaluate("mbarrier_init", {full(ring, slot), 1}));
+      once.push_back(evaluate("mbarrier_init", {full(ring, slot), fillers}));
       once.push_back(evaluate("mbarrier_init", {free(ring, slot), releases}));
     }
   }
@@ -157,9 +164,37 @@ Block Rings::take_next(const Ring& ring, bool when_full) const {
                     : evaluate("mbarrier_wait", {free(ring, slot), parity ^ 1})};
 }
 
+Block Rings::in_first_thread(Block block) const {
+  if (!has_gathers() || block.empty()) return block;
+  return joined(
+      {when(equal(producer_thread(threads_), 0), std::move(block)), {evaluate("sync_warp")}});
+}
+
 Block Rings::fill(const Copy& copy) {
+  const Ring& ring = *ring_of_.at(copy.target.buffer);
+  const Expr slot = slot_in(ring.taken, ring.depth);
+  Block wait;
+  Block expect;
+  if (copy.target.buffer == ring.leader &&
+      std::ranges::all_of(copy.target.ranges,
+                          [](const Range& range) { return range.start.is(0); })) {
+    wait = take_next(ring, false);
+    expect = {evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes})};
+  }
+  // A thread that no slot waits for could fall a lap behind, so it must keep away from the ring.
+  if (ring.gathers == 0) return in_first_thread(joined({wait, expect, load_boxes(copy, ring)}));
+  if (!gathered_.contains(copy.target.buffer))
+    return joined({wait, in_first_thread(joined({expect, load_boxes(copy, ring)}))});
+  const auto [look_ups, copies] = lower_gather(copy, slot, threads_);
+  return joined({look_ups,
+                 wait,
+                 in_first_thread(expect),
+                 copies,
+                 {evaluate("copy_async_arrive", {full(ring, slot)})}});
+}
+
+Block Rings::load_boxes(const Copy& copy, const Ring& ring) {
   const Buffer& tile = threads_.kernel.buffer(copy.target.buffer);
-  const Ring& ring = *ring_of_.at(tile.name);
   const Expr slot = slot_in(ring.taken, ring.depth);
   const Run panel = panel_of(*tile.layout);
   const int64_t rows = tile.shape()[1 - panel.dimension];
@@ -171,14 +206,9 @@ Block Rings::fill(const Copy& copy) {
   const Expr& piece = copy.target.ranges[1 - panel.dimension].start;
   const TensorView view(threads_.kernel, copy.source, tile, box_rows);
 
-  Block block;
-  if (tile.name == ring.leader && piece.is(0)) {
-    block = take_next(ring, false);
-    block.push_back(evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes}));
-  }
   const int64_t panels = tile.shape()[panel.dimension] / panel.width;
   const int64_t boxes = panels * (own_rows / box_rows);
-  append(block, threads_.unrolled("box", boxes, [&](const Expr& box) -> Block {
+  return threads_.unrolled("box", boxes, [&](const Expr& box) -> Block {
     const Expr index = box % panels;
     const Expr first_row = rank_in_cluster(blocks) * own_rows + box / panels * box_rows;
     Exprs corner{first_row, first_row};
@@ -189,8 +219,7 @@ Block Rings::fill(const Copy& copy) {
     arguments.insert(arguments.begin(), {place, view.map(), full(ring, slot)});
     if (blocks > 1) return {evaluate("tma_multicast", std::move(arguments), {blocks})};
     return {evaluate("tma_load", std::move(arguments))};
-  }));
-  return block;
+  });
 }
 
 Block Rings::drain() {
@@ -200,7 +229,9 @@ Block Rings::drain() {
     append(block, threads_.unrolled("slot", ring.depth,
                                     [&](const Expr& /*slot*/) { return take_next(ring, false); }));
   }
-  return block;
+  if (!has_gathers()) return block;
+  return joined({in_first_thread(block),
+                 {evaluate("copy_async_commit"), evaluate("copy_async_wait", {}, {0})}});
 }
 
 Block Rings::clear_past_end(const Buffer& tile, const Range& rows) const {
@@ -236,6 +267,8 @@ Block Rings::hand_off(const Handoff& handoff) const {
   if (handoff.kind == Handoff::Kind::Acquire) {
     const Range& rows = handoff.rows;
     Block block = leads && (!rows.end || rows.start.is(0)) ? take_next(ring, true) : Block{};
+    // wgmma may see what cp.async wrote only after a fence.
+    if (leads && ring.gathers > 0 && !block.empty()) block.push_back(evaluate("fence_async"));
     if (rows.end) append(block, clear_past_end(threads_.kernel.buffer(handoff.buffer), rows));
     return block;
   }

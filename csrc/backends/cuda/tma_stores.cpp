@@ -91,6 +91,20 @@ class StagedStore {
     });
   }
 
+  /// TMA knows only the tensor's end, so a warp whose part crosses an earlier one stores by lanes.
+  Block up_to_ends() {
+    Region own = copy_.target;
+    Region first = copy_.target;
+    const Exprs start = corner(0);
+    const Exprs last = corner(panels_ - 1);
+    for (const int i : {0, 1}) {
+      own = own.slice(i, last[i], i == column_dimension(fragment_) ? columns_ : kWarpRows);
+      first = first.slice(i, start[i], 1);
+    }
+    const Block by_parts = joined({drain(), when(is_before_ends(first), by_lanes(true))});
+    return {{If{is_before_ends(own), by_tma(), by_parts}}};
+  }
+
   Block for_server() {
     const Expr group = threads_.warp.variable() / 4;
     return joined({{meet("sync_threads", kEmptyBarriers + group)},
@@ -110,8 +124,12 @@ class StagedStore {
                    {evaluate("sync_warp")}});
   }
 
-  /// Coalesced stores without TMA. A tile that TMA could store but for its early end `is_aligned`:
-  /// it goes in vectors, and its loop stays rolled, which saves registers.
+  [[nodiscard]] Block drain() const {
+    return when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
+  }
+
+  /// Coalesced stores without TMA, after a `drain`. A tile that TMA could store but for its early
+  /// end `is_aligned`: it goes in vectors, and its loop stays rolled, which saves registers.
   Block by_lanes(bool is_aligned = false) {
     const Buffer tensor = cut_at_ends(threads_.kernel.buffer(copy_.target.buffer), copy_.target);
     const int along = contiguous_dimension(copy_, threads_.kernel);
@@ -123,8 +141,7 @@ class StagedStore {
     const int64_t in_row = width_ / width;
     const int64_t runs = kWarpRows * columns_ / width / 32;  // Of each lane.
     const Expr vector = address(threads_.add_registers("vector", tensor.dtype(), width).name, 0);
-    Block block = when(equal(lane_, 0), {evaluate("tma_wait_read", {}, {0})});
-    append(block, threads_.unrolled("panel", panels_, [&](const Expr& panel) {
+    return threads_.unrolled("panel", panels_, [&](const Expr& panel) {
       Block steps{evaluate("sync_warp")};
       append(steps, write(panel));
       steps.push_back(evaluate("sync_warp"));
@@ -146,8 +163,7 @@ class StagedStore {
         append(steps, threads_.unrolled("v", runs, store));
       }
       return steps;
-    }));
-    return block;
+    });
   }
 
  private:
@@ -296,10 +312,9 @@ Block lower_staged_store(const Copy& copy, bool is_served, Threads& threads) {
   StagedStore store(copy, threads);
   if (is_served) return store.for_server();
   if (!tma_objection(copy, threads.kernel).empty())
-    return copy.atomic ? lower_copy({copy.source, copy.target, true}, threads) : store.by_lanes();
-  const Expr is_whole = is_before_ends(copy.target);
-  return is_whole.is(1) ? store.by_tma()
-                        : Block{{If{is_whole, store.by_tma(), store.by_lanes(true)}}};
+    return copy.atomic ? lower_copy({copy.source, copy.target, true}, threads)
+                       : joined({store.drain(), store.by_lanes()});
+  return is_before_ends(copy.target).is(1) ? store.by_tma() : store.up_to_ends();
 }
 
 }  // namespace tlt

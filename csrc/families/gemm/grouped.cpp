@@ -4,7 +4,6 @@
 #include "families/gemm/tuning.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
-#include "kernels/grouped.h"
 
 namespace tlt::jit {
 namespace {
@@ -18,8 +17,15 @@ Operand cut_by_rows(const TensorArgument& matrix) {
   return operand;
 }
 
-/// The same for one that is read. A GPU would load it one element at a time, in each tile that
-/// needs it, so it is first copied to rows.
+/// A gathered tile cannot be multicast, so the blocks of a cluster must share the other one.
+Configuration for_gathers(Configuration tile, bool gathers_a, bool gathers_b) {
+  if (gathers_a) tile.cluster_x = 1;
+  if (gathers_b) tile.cluster_y = 1;
+  return tile;
+}
+
+}  // namespace
+
 Operand loaded_by_rows(const TensorArgument& matrix, Executor& executor) {
   const Operand operand = cut_by_rows(matrix);
   const bool pays = operand.known.unit_dimension == 0 && is_narrow_float(matrix.dtype) &&
@@ -27,67 +33,74 @@ Operand loaded_by_rows(const TensorArgument& matrix, Executor& executor) {
   return pays ? classified_row_major(copy_to_rows(matrix, executor)) : operand;
 }
 
-void launch_rows(const Operand& a, const Operand& b, const TensorArgument& offs, const Operand& out,
-                 Executor& executor) {
+void launch_rows(kernels::grouped::GroupedGemm call, Executor& executor) {
+  if (call.out.is_empty()) return;
   // TMA is slower over a tile that ends early, and another run's rows only cost their bytes.
-  kernels::grouped::GroupedGemm call{.a = a,
-                                     .b = b,
-                                     .offs = offs,
-                                     .out = out,
-                                     .reads_on = executor.device().target->tensor_copies};
-  const int64_t rows = a.sizes[0];
-  const auto [groups, length] = even_runs(rows, offs.sizes[0]);
+  call.reads_on = executor.device().target->tensor_copies;
+  const int64_t rows = call.out.sizes[0];
+  const auto [groups, length] = even_runs(rows, call.offs.sizes[0]);
+  const bool is_gated = call.up.is_given();
   const Problem problem{.program = &tunable_grouped_gemm(),
-                        .dtype = a.dtype,
+                        .dtype = call.a.dtype,
                         .batch = groups,
                         .m = length,
-                        .n = out.sizes[1],
-                        .k = a.sizes[1],
-                        .aligned = is_vectorizable(a.known) && is_vectorizable(b.known),
-                        .variant = b.known.unit_dimension == 1,
-                        .is_upright = !is_vectorizable(out.known)};
+                        .n = call.out.sizes[1],
+                        .k = call.a.sizes[1],
+                        .aligned = is_vectorizable(call.a.known) && is_vectorizable(call.b.known) &&
+                                   (!is_gated || is_vectorizable(call.up.known)),
+                        .variant = call.b.known.unit_dimension == 1,
+                        .elaborate = is_gated,
+                        .is_upright = !is_vectorizable(call.out.known)};
   const auto launch = [&](const Configuration& configuration, Executor& destination) {
-    call.configure(configuration);
-    call.slots = plan_slots(rows, offs.sizes[0], configuration.block_m);
+    call.configure(for_gathers(configuration, call.sources.is_given(), false));
+    call.slots = plan_slots(rows, call.offs.sizes[0], configuration.block_m);
     call.launch(destination);
   };
   launch_configured(problem, executor, std::cref(launch));
 }
 
-void launch_sums(const Operand& a, const Operand& b, const TensorArgument& offs, const Operand& out,
-                 Executor& executor) {
-  kernels::grouped::GroupedSums call{.a = a, .b = b, .offs = offs, .out = out};
+void launch_sums(kernels::grouped::GroupedSums call, Executor& executor) {
+  if (call.out.is_empty()) return;
+  const int64_t rows = (call.a_sources.is_given() ? call.a_sources : call.a).sizes[0];
   const Problem problem{.program = &tunable_grouped_sums(),
-                        .dtype = a.dtype,
-                        .batch = out.sizes[0],
-                        .m = out.sizes[1],
-                        .n = out.sizes[2],
-                        .k = ceil_div(a.sizes[0], out.sizes[0]),
-                        .aligned = is_vectorizable(a.known) && is_vectorizable(b.known),
+                        .dtype = call.a.dtype,
+                        .batch = call.out.sizes[0],
+                        .m = call.out.sizes[1],
+                        .n = call.out.sizes[2],
+                        .k = ceil_div(rows, call.out.sizes[0]),
+                        .aligned = is_vectorizable(call.a.known) && is_vectorizable(call.b.known),
                         .is_upright = true};
   const auto launch = [&](const Configuration& configuration, Executor& destination) {
-    call.configure(configuration);
+    call.configure(
+        for_gathers(configuration, call.a_sources.is_given(), call.b_sources.is_given()));
     call.launch(destination);
   };
   launch_configured(problem, executor, std::cref(launch));
 }
-
-}  // namespace
 
 void launch_grouped_gemm(const TensorArgument& a, const TensorArgument& b,
                          const TensorArgument& offs, const TensorArgument& out,
                          Executor& executor) {
   if (b.rank == 3) {
-    const Operand rows = loaded_by_rows(a, executor);
-    launch_rows(rows, classified(b), offs, classified_row_major(out), executor);
+    launch_rows({.a = loaded_by_rows(a, executor),
+                 .b = classified(b),
+                 .offs = offs,
+                 .out = classified_row_major(out),
+                 .clears_rest = true},
+                executor);
   } else if (a.rank == 3) {
-    const Operand rows = loaded_by_rows(b.transposed_if(true), executor);
-    launch_rows(rows, classified(a.transposed_if(true)), offs, cut_by_rows(out.transposed_if(true)),
+    launch_rows({.a = loaded_by_rows(b.transposed_if(true), executor),
+                 .b = classified(a.transposed_if(true)),
+                 .offs = offs,
+                 .out = cut_by_rows(out.transposed_if(true)),
+                 .clears_rest = true},
                 executor);
   } else {
-    const Operand left = loaded_by_rows(a.transposed_if(true), executor);
-    const Operand right = loaded_by_rows(b, executor);
-    launch_sums(left, right, offs, classified_row_major(out), executor);
+    launch_sums({.a = loaded_by_rows(a.transposed_if(true), executor),
+                 .b = loaded_by_rows(b, executor),
+                 .offs = offs,
+                 .out = classified_row_major(out)},
+                executor);
   }
 }
 

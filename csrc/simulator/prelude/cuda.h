@@ -64,6 +64,9 @@ DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals, SITE) {
 DEVICE void mbarrier_arrive(Shared<u64> barrier, SITE) {
   SIMULATOR.mbarrier_arrive(barrier.offset, 0);
 }
+DEVICE void copy_async_arrive(Shared<u64> barrier, SITE) {
+  SIMULATOR.copy_async_arrive(barrier.offset);
+}
 DEVICE void mbarrier_arrive_in(Shared<u64> barrier, i32 rank, SITE) {
   SIMULATOR.mbarrier_arrive_in(barrier.offset, rank);
 }

@@ -102,6 +102,7 @@ class Services {
   virtual void copy_async(unsigned address, const void* from, int bytes, bool in_range) = 0;
   virtual void copy_async_commit() = 0;
   virtual void copy_async_wait(int pending) = 0;
+  virtual void copy_async_arrive(unsigned barrier) = 0;
 
   virtual void mbarrier_init(unsigned barrier, int arrivals) = 0;
   virtual void mbarrier_arrive(unsigned barrier, int expected_bytes) = 0;

@@ -262,6 +262,11 @@ DEVICE void mbarrier_init(Shared<u64> barrier, i32 arrivals) {
 DEVICE void mbarrier_arrive(Shared<u64> barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(barrier)) : "memory");
 }
+// Arrives once the thread's cp.async copies so far have. The thread goes on.
+DEVICE void copy_async_arrive(Shared<u64> barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address_of(barrier))
+               : "memory");
+}
 // Arrives at the same barrier in the cluster's block `rank`.
 DEVICE void mbarrier_arrive_in(Shared<u64> barrier, i32 rank) {
   asm volatile(

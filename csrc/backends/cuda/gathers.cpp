@@ -1,0 +1,58 @@
+#include "backends/cuda/gathers.h"
+
+#include "analysis/bounds.h"
+#include "backends/cuda/barriers.h"
+#include "ir/gathers.h"
+#include "layout/standard.h"
+#include "lowering/gathered_rows.h"
+#include "support/arithmetic.h"
+
+namespace tlt {
+
+Names gathered_tiles(const Kernel& kernel) {
+  Names tiles;
+  for (const Copy* copy : find_all<Copy>(kernel.producer)) {
+    if (is_gathered(copy->source)) tiles.insert(copy->target.buffer);
+  }
+  return tiles;
+}
+
+Expr producer_thread(const Threads& threads) {
+  // `warp` is known to be below the consumers' count. This is the same variable without that range.
+  const Expr warp = variable(threads.warp.name, DType::Int32, Facts::below(threads.warps + 4));
+  return warp % 4 * 32 + threads.lane.variable();
+}
+
+Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
+  const Buffer& tensor = threads.kernel.buffer(copy.source.buffer);
+  const Buffer& tile = threads.kernel.buffer(copy.target.buffer);
+  const int64_t height = tile.shape()[0];
+  const int64_t width = panel_of(*tile.layout).width;
+  const int64_t vector = 16 / size_in_bytes(tile.dtype());
+  const int64_t in_row = width / vector;               // Threads.
+  const int64_t in_pass = kWarpgroupThreads / in_row;  // Rows.
+  const int64_t passes = ceil_div(height, in_pass);
+  const Expr own_row = producer_thread(threads) / in_row;
+  const Expr own_column = producer_thread(threads) % in_row * vector;
+  const auto row_of = [&](const Expr& pass) { return pass * in_pass + own_row; };
+  const GatheredRows rows(copy.source, passes, row_of, threads);
+
+  // A pass is a whole number of the swizzle's periods.
+  const Expr own_place =
+      slot * tile.slot_elements() + Threads::shared_address(tile, {own_row, own_column}).operand(0);
+  const auto copy_row = [&](const Expr& pass) {
+    return threads.unrolled("panel", tile.shape()[1] / width, [&](const Expr& panel) -> Block {
+      const Exprs from = rows.indices(pass, panel * width + own_column);
+      const Expr to = address(tile.name, own_place + (panel * height + pass * in_pass) * width);
+      return {
+          evaluate("copy_async",
+                   {to, address(tensor.name, tensor_offset(tensor, from)), in_range(tensor, from)},
+                   {vector})};
+    });
+  };
+  return {rows.look_ups(), threads.unrolled("pass", passes, [&](const Expr& pass) {
+            return when(less(row_of(pass), height), copy_row(pass));
+          })};
+}
+
+}  // namespace tlt

@@ -1,0 +1,29 @@
+// The places of a thread's rows in a gather (ir/gathers.h). It looks them all up before it uses
+// any, so that their loads wait together. Places that a loop does not change are looked up ahead of
+// that loop.
+#pragma once
+
+#include <map>
+
+#include "lowering/threads.h"
+
+namespace tlt {
+
+class GatheredRows {
+ public:
+  /// The thread has `count` rows, and `row_of` gives the tile's row for each of their numbers.
+  GatheredRows(const Region& source, int64_t count, const std::function<Expr(const Expr&)>& row_of,
+               Threads& threads);
+
+  /// What is left to do before the first access.
+  [[nodiscard]] const Block& look_ups() const { return look_ups_; }
+  /// The tensor's indices for an element in the thread's row of that number.
+  [[nodiscard]] Exprs indices(const Expr& number, const Expr& column) const;
+
+ private:
+  Region source_;
+  std::map<size_t, const Buffer*> places_;  ///< For each dimension that varies by row.
+  Block look_ups_;
+};
+
+}  // namespace tlt

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "passes/context.h"
+
+namespace tlt {
+
+/// A loop that loads a tile's rows from places of their own becomes a copy (ir/gathers.h). That
+/// moves vectors, and can run ahead of its step like any other:
+///
+///     parallel i < 128, j < 64 {           =>  copy x[index[$tile_row()] - $tile_row() +: 128,
+///       tile[i, j] = x[index[i], k + j]               k +: 64] -> tile
+///     }
+///
+/// Ensures: it is so wherever such a loop fills a whole tile, and the places come from
+/// tensors that the kernel only reads.
+void find_gathers(Kernel& kernel, Context& context);
+
+}  // namespace tlt
