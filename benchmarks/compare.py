@@ -27,7 +27,7 @@ import real_models
 import torch
 from contest import FA4, Case, Setting, summary_of
 from report import Results
-from suites import FLEX, LISTED, SHAPED, WHOLE_MODELS
+from suites import EXPERTS, FLEX, LISTED, SHAPED, WHOLE_MODELS
 
 from tilelang_torch.__main__ import sizes
 from tilelang_torch._base.timing import Call
@@ -48,7 +48,7 @@ def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
         cases = [case for shape in shapes for case in shaped.cases(shape)]
     else:
         drawn = real_models.drawn(arguments.draw, arguments.seed)
-        cases = {**LISTED, **FLEX, **WHOLE_MODELS, "drawn": drawn}[suite]
+        cases = {**LISTED, **FLEX, **WHOLE_MODELS, "experts": EXPERTS, "drawn": drawn}[suite]
         is_tiny = is_tiny or not on_gpu
     chosen = [case for case in cases if any(word in case.label for word in arguments.only or [""])]
     forms = [case.tiny() for case in chosen] if is_tiny else chosen

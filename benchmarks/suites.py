@@ -10,6 +10,7 @@ import real_models
 from attention_cases import AttentionCase, Work
 from attention_shapes import AttentionShape
 from contest import Case
+from expert_cases import ExpertCase
 from flex_cases import VARIANTS, FlexCase
 from gemm_cases import GroupedCase, ProductCase
 from model_cases import ModelCase
@@ -222,6 +223,16 @@ FLEX: dict[str, Sequence[Case]] = {
     "flex-forward": [FlexCase(FLEX_SHAPE, "forward", name) for name in VARIANTS],
     "flex-training": [FlexCase(FLEX_SHAPE, "training", name) for name in VARIANTS],
 }
+EXPERTS = [
+    ExpertCase(32768, 2048, 768, 128, 8),
+    ExpertCase(32768, 2048, 768, 128, 8, trains=True),
+    ExpertCase(32768, 4096, 1024, 128, 8),
+    ExpertCase(8192, 2880, 2880, 32, 4, is_gpt_oss=True),
+    ExpertCase(8192, 2880, 2880, 32, 4, is_gpt_oss=True, trains=True),
+    ExpertCase(4096, 4096, 14336, 8, 2),
+    ExpertCase(64, 2048, 768, 128, 8),
+    ExpertCase(1, 2048, 768, 128, 8),
+]
 WHOLE_MODELS: dict[str, Sequence[Case]] = {
     "steps": STEPS + ONLY_EAGER_STEPS,
     "generation": GENERATIONS,

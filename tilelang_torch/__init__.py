@@ -1,7 +1,7 @@
 """Attention and GEMM for PyTorch, from kernels that a tile compiler generates on first use.
 
 Importing this package registers `torch.ops.tilelang.flash_attn` and `torch.ops.tilelang.gemm`,
-and `attn_implementation="tilelang"` for transformers.
+and the name "tilelang" for the attention and the experts of transformers.
 It makes no call to a GPU's driver, so a process may fork afterwards.
 """
 
@@ -25,6 +25,7 @@ from ._integrations.sdpa import checkpoints as _checkpoints  # noqa: F401
 from ._integrations.sdpa.enable import disable, enable, enabled
 from ._integrations.sdpa.function import scaled_dot_product_attention
 from ._integrations.transformers import attention as _transformers  # noqa: F401
+from ._integrations.transformers import experts as _experts  # noqa: F401
 from ._jit.custom_op import custom_op
 from ._jit.function import compile, jit
 from ._jit.kernel import JITKernel

@@ -1,1 +1,1 @@
-"""Our attention in the models of Hugging Face transformers."""
+"""Our attention and experts in the models of Hugging Face transformers."""
