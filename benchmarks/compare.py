@@ -34,7 +34,7 @@ from tilelang_torch._base.timing import Call
 from tilelang_torch._commands import demo
 
 BY_DEFAULT = [*SHAPED, *LISTED, "drawn", "host", "first"]
-NAMES = [*BY_DEFAULT, *FLEX, "flex-first", *WHOLE_MODELS]
+NAMES = [*BY_DEFAULT, *FLEX, "flex-first", "experts", *WHOLE_MODELS]
 
 
 def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
