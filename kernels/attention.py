@@ -59,6 +59,7 @@ import tilelang_torch.language as T
 checks_cache, planes = T.const("checks_cache", "bool"), T.dynamic("planes")
 # A block of the merge holds this many parts. With fewer, more of them run at once.
 most_splits = T.const("most_splits")
+ends_flush = T.const("ends_flush", "bool")
 SplitTotals = T.StridedTensor((planes, splits, q_length, value_size), dtype=T.float32)
 SplitRows = T.StridedTensor((planes, splits, q_length), (None, None, 1), T.float32)
 
@@ -75,6 +76,16 @@ def add_sinks(
         factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
         row_sum[i] = row_sum[i] * factor[i] + T.exp2(in_base_two(score - shift, rules))
         row_max[i] = shift
+
+
+def first_row_of(block: Any) -> Any:
+    """A causal head's last tile takes the most steps, so it should be the full one.
+
+    Under `ends_flush` the tiles move back by whole warpgroups' rows. The first one then overlaps
+    the second, and both store the same values.
+    """
+    lead = (T.ceildiv(q_length, block_m) * block_m - q_length) // 64 * 64
+    return T.if_then_else(ends_flush, T.max(block * block_m - lead, 0), block * block_m)
 
 
 def gain_of(row_sum: Any, kept_gain: Any) -> Any:
@@ -197,8 +208,9 @@ def flash_attn(
         head, first_column = head_part // parts, head_part % parts * block_v
         kv_head = head // (heads // kv_heads)
         block = in_order(order, item, head, block)
-        first_row = block * block_m
-        first, end = key_steps(route, sequence, head, block, (block_m, block_n), rules)
+        first_row = first_row_of(block)
+        moved = replace(sequence, diagonal=sequence.diagonal + (first_row - block * block_m))
+        first, end = key_steps(route, moved, head, block, (block_m, block_n), rules)
         key = seed[0]
 
         load(q, queries, head, first_row, q_tile)

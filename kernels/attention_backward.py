@@ -12,6 +12,7 @@ adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to anothe
 costs two more gemms and repeats bit for bit. Wide heads also give dV a kernel, for one more gemm.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from key_blocks import (
@@ -204,7 +205,7 @@ def flash_attn_backward(
         T.reduce_absmax(large_shifts, largest, dim=0)
         for i in T.Parallel(ROWS):
             statistics[item, head, ANY_SHIFT, kept_row + i] = largest[0]
-        if sums_dq:
+        if sums_dq and (not is_packed or first_row < queries.length):
             zeros = T.alloc_fragment((ROWS, block_k), T.float32)
             T.clear(zeros)
             T.copy(zeros, dq_sum[item, head, kept_row, 0])
@@ -308,7 +309,8 @@ def flash_attn_backward(
         with T.Kernel(*rows_grid, threads=128, name="round_dq") as (x, y, item):
             total = T.alloc_fragment((ROWS, block_k), T.float32)
             sequence, head, block = find_tile((x, y, item), heads, row_plan, diagonal)
-            T.copy(dq_sum[item, head, workspace_start(sequence, overhang) + block * ROWS, 0], total)
+            kept = replace(sequence.queries, start=workspace_start(sequence, overhang))
+            load(dq_sum, kept, head, block * ROWS, total)
             multiply(total, scale)
             store(total, dq, sequence.queries, head, block * ROWS, 0)
 

@@ -8,7 +8,18 @@ With `sources`, an operand's rows are gathered: row i of the runs is its row sou
 
 from typing import Any
 
-from runs import CHUNK, Offsets, Plan, check_offset, groups, plan_runs, run_of, slots, tile_at
+from runs import (
+    CHUNK,
+    Offsets,
+    Plan,
+    check_offset,
+    groups,
+    has_group,
+    plan_runs,
+    run_of,
+    slots,
+    tile_at,
+)
 
 import tilelang_torch.language as T
 
@@ -89,7 +100,8 @@ def grouped_gemm(
         T.clear(total)
         if is_gated:
             T.clear(up_total)
-        for step in T.Pipelined(T.ceildiv(k, block_k) if group < groups else 0, num_stages=stages):
+        steps = T.ceildiv(k, block_k) if has_group(plan, slot) else 0
+        for step in T.Pipelined(steps, num_stages=stages):
             load_rows(a, sources, (row, step * block_k), rows, a_tile, reads_on)
             T.copy(b[group, step * block_k, column], b_tile)
             if is_gated:

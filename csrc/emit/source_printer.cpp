@@ -24,7 +24,7 @@ constexpr std::string_view kReserved =
     " i8 u8 i16 u16 i32 u32 i64 u64 f8 f8z f16 bf16 f32 PRINT Shared TensorMap DEVICE KERNEL"
     " UNROLL NO_UNROLL ABORT VECTORIZE GRID_CONSTANT INFINITY_F32 NAN_F32 NULL minimum maximum"
     " absolute floor_div floor_mod bit_cast pin keep_operand convert_pair shuffle_xor lane_index"
-    " warp_index warp_any block_index block_count nearest_tf32 both_hold quotient"
+    " warp_index warp_any warp_leader block_index block_count nearest_tf32 both_hold quotient"
     " follow_previous_kernel prefetch_map kSharedBytes kWavesPerSimd fence_async"
     " matrix_descriptor shared_memory threadIdx blockIdx blockDim gridDim warpSize ROUTINE Simd"
     " run_task multiply_block multiply_dots copy_rows copy_strided copy_transposed ";

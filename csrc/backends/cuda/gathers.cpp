@@ -1,5 +1,7 @@
 #include "backends/cuda/gathers.h"
 
+#include <utility>
+
 #include "analysis/bounds.h"
 #include "backends/cuda/barriers.h"
 #include "ir/gathers.h"
@@ -8,6 +10,14 @@
 #include "support/arithmetic.h"
 
 namespace tlt {
+namespace {
+
+Expr producer_warp(const Threads& threads) {
+  // `warp` is known to be below the consumers' count. This is the same variable without that range.
+  return variable(threads.warp.name, DType::Int32, Facts::below(threads.warps + 4)) % 4;
+}
+
+}  // namespace
 
 Names gathered_tiles(const Kernel& kernel) {
   Names tiles;
@@ -17,10 +27,10 @@ Names gathered_tiles(const Kernel& kernel) {
   return tiles;
 }
 
-Expr producer_thread(const Threads& threads) {
-  // `warp` is known to be below the consumers' count. This is the same variable without that range.
-  const Expr warp = variable(threads.warp.name, DType::Int32, Facts::below(threads.warps + 4));
-  return warp % 4 * 32 + threads.lane.variable();
+Block in_one_producer(Block block, const Threads& threads) {
+  return when(equal(producer_warp(threads), 0),
+              joined({when(call("warp_leader", {}, {}, DType::Bool), std::move(block)),
+                      {evaluate("sync_warp")}}));
 }
 
 Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
@@ -32,8 +42,9 @@ Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
   const int64_t in_row = width / vector;               // Threads.
   const int64_t in_pass = kWarpgroupThreads / in_row;  // Rows.
   const int64_t passes = ceil_div(height, in_pass);
-  const Expr own_row = producer_thread(threads) / in_row;
-  const Expr own_column = producer_thread(threads) % in_row * vector;
+  const Expr thread = producer_warp(threads) * 32 + threads.lane.variable();
+  const Expr own_row = thread / in_row;
+  const Expr own_column = thread % in_row * vector;
   const auto row_of = [&](const Expr& pass) { return pass * in_pass + own_row; };
   const GatheredRows rows(copy.source, passes, row_of, threads);
 

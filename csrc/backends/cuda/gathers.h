@@ -11,8 +11,8 @@ namespace tlt {
 /// The rings' tiles that are gathered. Requires: `split_roles`.
 Names gathered_tiles(const Kernel& kernel);
 
-/// The thread's number in the producer's warpgroup.
-Expr producer_thread(const Threads& threads);
+/// Runs a block in one thread of the producer's first warp.
+Block in_one_producer(Block block, const Threads& threads);
 
 struct Gather {
   Block look_ups;  ///< These need no slot yet.

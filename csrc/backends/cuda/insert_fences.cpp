@@ -66,6 +66,39 @@ void fence_before_releases(Block& block, const Names& tiles) {
   block = std::move(result);
 }
 
+/// A fence waits for all of the thread's accesses, which behind a gemm's start costs nothing. This
+/// puts a release there if little lies between, and returns whether it did.
+bool place_behind_gemm(Block& block, Block::iterator from, const Stmt& release) {
+  const auto is_gemm = [](const Stmt& stmt) { return asynchronous_gemm(stmt) != nullptr; };
+  const auto stop = std::find_if(from, block.end(), [&](const Stmt& stmt) {
+    return contains<Gemm>(stmt) || contains<Barrier>(stmt) || stmt.as<For>() != nullptr ||
+           stmt.as<If>() != nullptr || effects_of(stmt).touches(release.as<Handoff>()->buffer);
+  });
+  if (stop == block.end()) return false;
+  if (is_gemm(*stop)) {
+    block.insert(std::find_if_not(stop, block.end(), is_gemm), release);
+    return true;
+  }
+  auto* branch = stop->as<If>();
+  if (branch == nullptr || !place_behind_gemm(branch->then, branch->then.begin(), release))
+    return false;
+  branch->otherwise.insert(branch->otherwise.begin(), release);
+  return true;
+}
+
+/// In a pipelined loop, the scheduler has chosen the releases' places.
+void delay_releases(Block& block, const Names& tiles) {
+  for (auto position = std::ssize(block); position-- > 0;) {
+    const Stmt stmt = block[position];
+    const auto* loop = stmt.as<For>();
+    if (loop != nullptr && loop->kind == For::Kind::Serial)
+      delay_releases(block[position].as<For>()->body, tiles);
+    if (is_handoff(stmt, Handoff::Kind::Release) && tiles.contains(stmt.as<Handoff>()->buffer) &&
+        place_behind_gemm(block, block.begin() + position + 1, stmt))
+      block.erase(block.begin() + position);
+  }
+}
+
 }  // namespace
 
 void insert_fences(Kernel& kernel, Context& /*context*/) {
@@ -86,6 +119,7 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
   fence_before_barriers(kernel.body, operands, unfenced);
   // Threads also release the tiles that they copy for themselves, which TMA never touches.
   std::erase_if(read_by_threads, [&](const auto& name) { return kernel.buffer(name).ring == 0; });
+  delay_releases(kernel.body, read_by_threads);
   fence_before_releases(kernel.body, read_by_threads);
 }
 

@@ -85,8 +85,7 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
   // `warp` is known to be below the consumers' count, so a test of it would fold to false. This is
   // the same variable without that range.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
-  if (!rings.has_gathers())
-    producer = when(both(equal(beyond, 0), equal(threads.lane.variable(), 0)), std::move(producer));
+  if (!rings.has_gathers()) producer = in_one_producer(std::move(producer), threads);
   if (!served.empty()) {
     const Expr serves = both(less(0, beyond), at_most(beyond, threads.warps / 4));
     append(producer, when(serves, lower_server(served, beyond - 1, threads)));

@@ -58,7 +58,8 @@ Expr rank_in_cluster(int size);
 ///
 /// Requires: `insert_barriers` and `split_roles`.
 /// Ensures: a fence follows each thread's stores to an operand of an asynchronous gemm, and its
-/// loads from a ring, before it lets others go on.
+/// loads from a ring, before it lets others go on. Outside a pipelined loop, such a release waits
+/// until the next gemm has started.
 void insert_fences(Kernel& kernel, Context& context);
 
 /// A barrier in every step would keep two warpgroups in step: both would multiply, and then both
@@ -97,7 +98,8 @@ std::optional<Block> lower_turn(const Stmt& stmt, const Threads& threads);
 void keep_operands(Kernel& kernel, Context& context);
 
 /// Lowers an NVIDIA kernel to the thread level. A producer becomes one more warpgroup, in which a
-/// single thread issues the TMA loads. It gives most of its registers to the consumers:
+/// single thread issues the TMA loads, and all do the gathers (gathers.h). It gives most of its
+/// registers to the consumers:
 ///
 ///     threads 256 { A } producer { B }  =>  threads 384 {
 ///                                             if 8 <= warp { call $shrink_registers<24>()  B }

@@ -165,9 +165,7 @@ Block Rings::take_next(const Ring& ring, bool when_full) const {
 }
 
 Block Rings::in_first_thread(Block block) const {
-  if (!has_gathers() || block.empty()) return block;
-  return joined(
-      {when(equal(producer_thread(threads_), 0), std::move(block)), {evaluate("sync_warp")}});
+  return has_gathers() && !block.empty() ? in_one_producer(std::move(block), threads_) : block;
 }
 
 Block Rings::fill(const Copy& copy) {

@@ -258,6 +258,9 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& usual
   call.slack =
       std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
   if (operands.flex != nullptr && operands.flex->has_exact_maxima) call.slack = 0;
+  call.ends_flush = call.causal && tiled.device.target->warpgroup_gemm &&
+                    tiling.block_m > tiling.block_n && !call.is_split && !operands.packed &&
+                    !route.stops.is_given();
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);

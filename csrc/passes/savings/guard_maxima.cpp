@@ -21,19 +21,25 @@ std::string limit_in(const Stmt& stmt, const std::string& maximum) {
   return compares ? limit->name : "";
 }
 
+Stmt with_scope(Stmt reduction, Reduce::Scope scope) {
+  reduction.as<Reduce>()->scope = scope;
+  return reduction;
+}
+
 /// Replaces a reduction and the loops that it guards.
 Block guarded(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel) {
   const Buffer& top = kernel.buffer(stmt.as<Reduce>()->result.buffer);
-  rare.insert(rare.begin(), stmt)->as<Reduce>()->scope = Reduce::Scope::Across;
-  Block block{stmt};
-  block[0].as<Reduce>()->scope = Reduce::Scope::Within;
+  rare.insert(rare.begin(), with_scope(stmt, Reduce::Scope::Across));
   const auto passes = [&](const Exprs& at) {
     return less(load(limit.name, limit.dtype(), at), load(top.name, top.dtype(), at));
   };
-  return joined({block, if_any_in_warp(top, passes, std::move(rare), kernel)});
+  return joined({{with_scope(stmt, Reduce::Scope::Within)},
+                 if_any_in_warp(top, passes, std::move(rare), kernel)});
 }
 
 /// The same, with a test on the floats' bits. A negative limit or a NaN takes the slow path.
+/// The largest bits are the largest float unless they are negative or a NaN, so that path seldom
+/// compares the floats too.
 Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel& kernel) {
   const auto bits_like = [&](const Region& floats) -> const Buffer& {
     const Buffer& like = kernel.buffer(floats.buffer);
@@ -54,13 +60,20 @@ Block guarded_by_bits(const Stmt& stmt, const Buffer& limit, Block rare, Kernel&
                                }),
               {Reduce{Reduce::Kind::Max, bits.whole(), bound.whole(), reduce.dimension, false,
                       Reduce::Scope::Within}}};
+  const auto found = [&](const Exprs& at) {
+    return as(load(bound.name, DType::Int32, at), DType::Float32);
+  };
   const auto may_pass = [&](const Exprs& at) {
     const Expr most = load(limit.name, limit.dtype(), at);
-    return either_eagerly(
-        less(most, 0),
-        negation(at_most(as(load(bound.name, DType::Int32, at), DType::Float32), most)));
+    return either_eagerly(less(most, 0), negation(at_most(found(at), most)));
   };
-  rare.insert(rare.begin(), stmt);
+  const Buffer& top = kernel.buffer(reduce.result.buffer);
+  const auto take = [&](const Exprs& at) { return Store{top.name, at, found(at)}; };
+  const auto misleads = [&](const Exprs& at) { return negation(at_most(0, found(at))); };
+  rare = joined({{for_each_element(top, kernel, take)},
+                 if_any_in_warp(bound, misleads, {with_scope(stmt, Reduce::Scope::Within)}, kernel),
+                 {with_scope(stmt, Reduce::Scope::Across)},
+                 rare});
   return joined({block, if_any_in_warp(bound, may_pass, std::move(rare), kernel)});
 }
 

@@ -76,6 +76,7 @@ DEVICE void mbarrier_expect(Shared<u64> barrier, i32 bytes, SITE) {
 DEVICE void mbarrier_wait(Shared<u64> barrier, i32 parity, SITE) {
   SIMULATOR.mbarrier_wait(barrier.offset, parity);
 }
+DEVICE bool warp_leader() { return simulator::block().lane_index() == 0; }
 DEVICE void fence_async() { simulator::block().fence_async(); }
 
 // ---- TMA ----

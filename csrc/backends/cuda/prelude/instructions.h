@@ -59,6 +59,13 @@ template <class T>
 DEVICE T shuffle_xor(T value, i32 lanes) {
   return __shfl_xor_sync(~0U, value, lanes);
 }
+// True in one lane. Unlike under a test of the lane's number, ptxas then keeps TMA's operands in
+// uniform registers.
+DEVICE bool warp_leader() {
+  u32 leads;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(leads));
+  return leads != 0;
+}
 DEVICE bool warp_any(bool value) { return __any_sync(~0U, value); }
 
 // A whole warpgroup gives registers to the block's pool, or takes them from it.
