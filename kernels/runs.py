@@ -14,8 +14,8 @@ FIELDS = 3  # Of a tile in the plan: its group, its first row and the number of 
 groups, slots = T.dynamic("groups, slots")
 
 Offsets = T.StridedTensor((groups,), dtype=T.int32)
-# One more row starts with the number of tiles that have a group.
-Plan = T.Workspace[T.Tensor((slots + 1, FIELDS), T.int32)]
+# The first tile has one more field: the number of tiles that have a group.
+Plan = T.Workspace[T.Tensor((slots, FIELDS + 1), T.int32)]
 
 
 def run_of(offs: Any, group: Any, rows: Any) -> tuple[Any, Any]:
@@ -58,7 +58,7 @@ def plan_runs(offs: Any, plan: Any, m: Any, block_m: Any) -> None:
         T.reduce_sum(earlier, first, dim=0)
 
         if group == groups:
-            T.copy(first, plan[slots, 0])
+            T.copy(first, plan[0, FIELDS])
         start, length = run_of(offs, group, m)
         taken = T.ceildiv(length, block_m) if group < groups else slots - first[0]
         for chunk in T.serial(T.ceildiv(taken, CHUNK)):
@@ -72,7 +72,7 @@ def plan_runs(offs: Any, plan: Any, m: Any, block_m: Any) -> None:
 
 def has_group(plan: Any, slot: Any) -> Any:
     """Every tile reads the same element for this, so its loop need not wait for its own entry."""
-    return slot < plan[slots, 0]
+    return slot < plan[0, FIELDS]
 
 
 def tile_at(plan: Any, slot: Any) -> Any:

@@ -12,6 +12,7 @@ import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
 
 CHUNK = 256  # The choices of a block.
+UNROLLED = 32
 
 index_dtype, weight_dtype = T.const("index_dtype, weight_dtype", "type")
 tokens, chosen, rows = T.dynamic("tokens, chosen, rows")
@@ -28,10 +29,20 @@ def token_and_choice(number: Any) -> tuple[Any, Any]:
 
 @T.macro
 def load_experts(index: Any, chunk: Any, experts: Any) -> None:
-    """All those of other ranks count as `groups`."""
+    """Those of other ranks count as `groups`, and so does what lies past the last choice."""
     for i in T.Parallel(CHUNK):
         expert = index[token_and_choice(chunk * CHUNK + i)]
-        experts[i] = expert if 0 <= expert < groups else groups
+        experts[i] = expert if 0 <= expert < groups and chunk * CHUNK + i < rows else groups
+
+
+@T.macro
+def count(counts: Any, chunk: Any, holds: Any) -> None:
+    """For each i, the chunk's choices for which `holds(i, choice)`."""
+    T.clear(counts)
+    for step in T.serial(T.ceildiv(T.min(rows - chunk * CHUNK, CHUNK), UNROLLED)):
+        for part in T.unroll(UNROLLED):
+            for i in T.Parallel(CHUNK):
+                counts[i] += 1 if holds(i, step * UNROLLED + part) else 0
 
 
 @T.prim_func
@@ -59,10 +70,7 @@ def sort_choices(
                 *(*at, index[at]),
             )
         load_experts(index, chunk, experts)
-        T.clear(counts)
-        for other in T.serial(T.min(rows - chunk * CHUNK, CHUNK)):
-            for i in T.Parallel(CHUNK):
-                counts[i] += 1 if experts[other] < y * CHUNK + i else 0
+        count(counts, chunk, lambda i, other: experts[other] < y * CHUNK + i)
         for i in T.Parallel(CHUNK):
             below[y * CHUNK + i, chunk] = counts[i]
 
@@ -89,14 +97,10 @@ def sort_choices(
         experts = T.alloc_shared((CHUNK,), T.int32)
         earlier = T.alloc_fragment((CHUNK,), T.int32)
         load_experts(index, chunk, experts)
-        T.clear(earlier)
-        for other in T.serial(T.min(rows - chunk * CHUNK, CHUNK)):
-            for i in T.Parallel(CHUNK):
-                earlier[i] += 1 if other < i and experts[other] == experts[i] else 0
+        count(earlier, chunk, lambda i, other: (other < i) & (experts[other] == experts[i]))
         for i in T.Parallel(CHUNK):
             token, choice = token_and_choice(chunk * CHUNK + i)
-            has_row = token < tokens and experts[i] < groups
-            row = starts[experts[i], chunk] + earlier[i] if has_row else -1
+            row = starts[experts[i], chunk] + earlier[i] if experts[i] < groups else -1
             places[token, choice] = row
             sources[row] = token
             row_weights[row] = weights[token, choice]

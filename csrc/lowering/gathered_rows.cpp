@@ -2,26 +2,61 @@
 
 #include <utility>
 
+#include "analysis/ahead.h"
 #include "ir/gathers.h"
-#include "ir/visit.h"
+#include "lowering/lower.h"
 
 namespace tlt {
+namespace {
+
+/// The lets of a loop's body that any step could compute, in terms of the loop's index.
+Substitution lets_of(const For& loop, Threads& threads) {
+  Substitution values;
+  for (const Stmt& stmt : loop.body) {
+    const auto* let = stmt.as<Let>();
+    if (let != nullptr && may_run_ahead(let->value, threads.kernel))
+      values[let->name] = substitute(lower_uniform(let->value, threads), values);
+  }
+  return values;
+}
+
+}  // namespace
 
 GatheredRows::GatheredRows(const Region& source, int64_t count,
-                           const std::function<Expr(const Expr&)>& row_of, Threads& threads)
-    : source_(source) {
+                           std::function<Expr(const Expr&)> row_of, Threads& threads)
+    : count_(count), row_of_(std::move(row_of)), source_(source) {
   const Exprs row = source.indices({tile_row(), 0});
   for (size_t i = 0; i < row.size(); ++i) {
-    if (!varies_by_row(row[i])) continue;
-    const Buffer& places = threads.add_registers(source.buffer + "_places", row[i]->type, count);
-    places_[i] = &places;
-    const bool is_fixed =
-        !threads.loops.empty() && !mentions(row[i], threads.loops.back().variables);
-    append(is_fixed ? threads.loops.back().before : look_ups_,
-           threads.unrolled("number", count, [&](const Expr& number) -> Block {
-             return {{Store{places.name, {number}, at_row(row[i], row_of(number))}}};
-           }));
+    if (varies_by_row(row[i])) places_[i] = &look_up(row[i], threads);
   }
+}
+
+const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
+  const Buffer& places = threads.add_registers(source_.buffer + "_places", index->type, count_);
+  const auto fill = [&](const Buffer& registers, const Expr& value) {
+    return threads.unrolled("number", count_, [&](const Expr& number) -> Block {
+      return {{Store{registers.name, {number}, at_row(value, row_of_(number))}}};
+    });
+  };
+  const For* loop = threads.scopes.empty() ? nullptr : threads.scopes.back().loop;
+  const Expr by_step = loop != nullptr ? substitute(index, lets_of(*loop, threads)) : index;
+  if (loop == nullptr || loop->condition || mentions(by_step, declared_names(loop->body))) {
+    append(look_ups_, fill(places, index));
+    return places;
+  }
+  Block& before = threads.scopes.back().before;
+  if (!mentions(by_step, {loop->name})) {
+    append(before, fill(places, by_step));
+    return places;
+  }
+  const Buffer& next = threads.add_registers(source_.buffer + "_next", index->type, count_);
+  const auto at_step = [&](const Expr& step) { return substitute(by_step, {{loop->name, step}}); };
+  append(before, when(less(loop->start, loop->end), fill(next, at_step(loop->start))));
+  append(look_ups_, assign_registers(threads, places, 0, count_, [&](const Expr& number) {
+           return load(next.name, next.dtype(), {number});
+         }));
+  append(look_ups_, fill(next, at_step(minimum(loop->variable() + 1, loop->end - 1))));
+  return places;
 }
 
 Exprs GatheredRows::indices(const Expr& number, const Expr& column) const {

@@ -1,6 +1,6 @@
 // The places of a thread's rows in a gather (ir/gathers.h). It looks them all up before it uses
-// any, so that their loads wait together. Places that a loop does not change are looked up ahead of
-// that loop.
+// any, so that their loads wait together. In a loop it looks them up a step early, or only once if
+// they never change.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@ namespace tlt {
 class GatheredRows {
  public:
   /// The thread has `count` rows, and `row_of` gives the tile's row for each of their numbers.
-  GatheredRows(const Region& source, int64_t count, const std::function<Expr(const Expr&)>& row_of,
+  GatheredRows(const Region& source, int64_t count, std::function<Expr(const Expr&)> row_of,
                Threads& threads);
 
   /// What is left to do before the first access.
@@ -21,6 +21,10 @@ class GatheredRows {
   [[nodiscard]] Exprs indices(const Expr& number, const Expr& column) const;
 
  private:
+  const Buffer& look_up(const Expr& index, Threads& threads);
+
+  int64_t count_;
+  std::function<Expr(const Expr&)> row_of_;
   Region source_;
   std::map<size_t, const Buffer*> places_;  ///< For each dimension that varies by row.
   Block look_ups_;

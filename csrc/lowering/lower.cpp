@@ -2,8 +2,6 @@
 
 #include <utility>
 
-#include "ir/visit.h"
-
 namespace tlt {
 namespace {
 
@@ -16,14 +14,10 @@ Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
   if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, threads);
   if (const auto* reduce = stmt.as<Reduce>()) return lower_reduce(*reduce, threads);
   if (stmt.as<Barrier>() != nullptr) return threads.barrier;
-  const bool is_loop = stmt.as<For>() != nullptr;
-  if (is_loop) threads.loops.push_back({declared_names({stmt})});
+  threads.scopes.push_back({stmt.as<For>()});
   for (Block* inner : blocks_of(stmt)) *inner = lower_block(*inner, threads, extension);
-  Block block;
-  if (is_loop) {
-    block = std::move(threads.loops.back().before);
-    threads.loops.pop_back();
-  }
+  Block block = std::move(threads.scopes.back().before);
+  threads.scopes.pop_back();
   block.push_back(std::move(stmt));
   return block;
 }

@@ -56,12 +56,12 @@ class Threads {
   int warps;
   Block barrier;  ///< What a barrier among the body's threads is.
 
-  /// A loop whose body is being lowered.
-  struct OpenLoop {
-    std::set<std::string> variables;  ///< Its index, and those that its body declares.
-    Block before{};                   ///< What its statements want done once, ahead of it.
+  /// A loop or a branch whose body is being lowered.
+  struct Scope {
+    const For* loop;  ///< Null for a branch.
+    Block before{};   ///< What a loop's statements want done once, ahead of it.
   };
-  std::vector<OpenLoop> loops;  ///< The innermost is last.
+  std::vector<Scope> scopes;  ///< The innermost is last.
 };
 
 }  // namespace tlt

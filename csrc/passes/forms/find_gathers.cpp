@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "analysis/ahead.h"
 #include "analysis/effects.h"
 #include "ir/gathers.h"
 
@@ -22,16 +23,6 @@ std::optional<Store> only_store(const Parallel& loop) {
     }
   }
   return std::nullopt;
-}
-
-/// Whether an index may be computed sooner, even for a step that never runs.
-bool may_run_ahead(const Expr& index, const Kernel& kernel) {
-  bool may_fault = false;
-  walk(index, [&](const Expr& part) {
-    may_fault |=
-        (part->op == Op::FloorDivide || part->op == Op::Modulo) && part.operand(1)->facts.min <= 0;
-  });
-  return !may_fault && is_stable(index, kernel);
 }
 
 /// The rows that a load reads, if it steps through `column` in one of its indices.
