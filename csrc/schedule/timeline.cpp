@@ -118,8 +118,10 @@ class Player {
     span_.end = span_.start + cycles[kMatrix] / graph_.groups;
     if (task.is_asynchronous) span_.end = std::max(span_.end, shared_);
     matrix_ = {span_.end, &task};
-    // A gemm that needs all of shared memory's bandwidth halves the threads' share of it.
-    if (cycles[kShared] >= cycles[kMatrix]) starved_ = {(span_.start + span_.end) / 2, &task};
+    // A gemm that needs all of shared memory's bandwidth leaves the threads none. Beside other
+    // warpgroups, they get half by using the gaps between those groups' gemms.
+    if (cycles[kShared] >= cycles[kMatrix])
+      starved_ = {graph_.groups == 1 ? span_.end : (span_.start + span_.end) / 2, &task};
     holds_all_ = task.is_asynchronous;
     if (task.is_asynchronous) return enqueue(task);
     issuing_ = {span_.end, &task};

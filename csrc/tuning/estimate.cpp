@@ -84,8 +84,8 @@ class Estimator {
     const double ends = rates_.latency / 2 + held / rates_.shared_bytes +
                         habits_.store_slowdown * work_.once.stored_bytes / rates_.store_bytes;
     // The last tile's ends overlap nothing, not even the memory's time.
-    const double busy =
-        steps_in_turn(places) * step.cycles + (std::ceil(blocks() / places) - 1) * ends;
+    const double busy = steps_in_turn(places) * step.cycles * habits_.slowdown +
+                        (std::ceil(blocks() / places) - 1) * ends;
     const double drawn = rates_.drawn_bytes * std::clamp<double>(blocks(), 1, processors);
     const double starved = std::max(1.0, rates_.memory_bytes / drawn);
     const double memory = starved * std::max(work_.tensor_bytes, reloaded_bytes(places)) /

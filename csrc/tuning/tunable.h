@@ -19,6 +19,7 @@ struct Habits {
   double missed_rows = 0;       ///< That a CPU's step starts with a miss in the cache and the TLB.
   double slow_load_cycles = 0;  ///< That TMA loses in a step, to narrow panels and to overhangs.
   double store_slowdown = 1;    ///< From a result's narrow panels.
+  double slowdown = 1;          ///< Of a step, from what the model leaves out.
   bool only_accumulates = false;  ///< Its loop is TMA and wgmma alone, which wait for no thread.
   /// The share of a step's products that lies inside the tensors, on average and in the fullest
   /// block. A CPU leaves out the rest.

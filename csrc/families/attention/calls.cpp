@@ -31,9 +31,14 @@ constexpr int kDropoutLevels = 65536;
 constexpr double kLargestWeight = 256;
 
 constexpr int64_t kManyQueries = 1024;
-/// Up to so many for the average query, a problem is brief.
-constexpr int64_t kFewKeys = 192;
-constexpr int64_t kFewKeysBackward = 64;
+
+/// Up to so many keys for the average query, a problem is brief. The backward's small tiles load
+/// more, and pay where large ones would be half empty or, under dropout, are narrow anyway.
+int64_t few_keys(const AttentionOperands& operands, bool backward) {
+  if (!backward) return operands.causal ? 384 : 192;
+  if (operands.causal) return 256;
+  return operands.packed || operands.dropout > 0 ? 576 : 64;
+}
 
 /// Dropout, an upper-left diagonal and each head's own list of blocks depend on which row is which.
 bool suits_heads_as_rows(const AttentionOperands& operands) {
@@ -165,9 +170,8 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const De
     problem.batch *= sequences;
     problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
   }
-  const int64_t few_keys = d_out != nullptr ? kFewKeysBackward : kFewKeys;
   problem.is_brief = may_be_brief(problem, operands, device) &&
-                     usual_keys(operands) <= few_keys * (operands.causal ? 2 : 1);
+                     usual_keys(operands) <= few_keys(operands, d_out != nullptr);
   return problem;
 }
 

@@ -246,9 +246,15 @@ class TunableGrouped final : public Tunable {
 
   [[nodiscard]] Habits habits(const Problem& problem, const Configuration& tile,
                               const Target& target) const override {
+    if (!cuts_rows_ || !target.tensor_copies) return instance.habits(problem, tile, target);
     Problem whole = problem;
-    if (cuts_rows_ && target.tensor_copies) whole.m *= problem.batch;  // Tiles read on.
-    return instance.habits(whole, tile, target);
+    whole.m *= problem.batch;  // Tiles read on.
+    Habits habits = instance.habits(whole, tile, target);
+    // Fitted to an H100's timings. Each group brings a new b from memory, which favours tiles that
+    // load less for each product, and which holds up both blocks of a cluster.
+    habits.slowdown =
+        (1 + 8.5 / tile.block_m + 8.5 / tile.block_n) * (tile.cluster_x > 1 ? 1.02 : 1);
+    return habits;
   }
 
  private:
