@@ -69,8 +69,9 @@ class ExpertCase(CallCase):
 
         def enter(implementation: str) -> Entry:
             def results() -> list[Tensor]:
-                """One row of the weights' gradient may be all rounding error."""
-                found = run(implementation)
+                """One row of the weights' gradient may be all rounding error. The rival adds up a
+                bias's in 16 bits, which confirms nothing."""
+                found = [x for x in run(implementation) if x.dim() > 2 or len(x) == self.tokens]
                 return [each.view(1, -1) if each.shape == index.shape else each for each in found]
 
             return Entry(partial(run, implementation), results)

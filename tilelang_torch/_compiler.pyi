@@ -184,7 +184,9 @@ class Until(Enum):
     LAUNCHED = 2
 
 class Trial:
-    task: Task | None  # That of the last call.
+    tasks: list[Task]  # Those of the calls so far, each once. The latest is last.
+    task: Task | None  # The latest.
+    only: Task | None  # If given, other tasks do not take the configuration.
     options: Options  # For users' programs.
     splits_sums: bool  # Whether a call may do that beyond its configuration.
     @overload

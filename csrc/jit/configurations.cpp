@@ -55,8 +55,10 @@ thread_local Trial* trial = nullptr;
 Choice look_up_choice(const Problem& problem, const Device& device) {
   const Task task{problem, device.target, device.processors};
   if (trial != nullptr) {
-    trial->task = task;
-    if (trial->configuration) return {{{*trial->configuration}, 1}, Origin::OnTrial};
+    std::erase(trial->tasks, task);
+    trial->tasks.push_back(task);
+    if (trial->configuration && trial->only.value_or(task) == task)
+      return {{{*trial->configuration}, 1}, Origin::OnTrial};
   }
   const Task question = task.rounded();
   {

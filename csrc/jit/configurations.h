@@ -38,12 +38,13 @@ struct Spill {
 
 /// What the autotuner asks of one thread's calls.
 struct Trial {
-  std::optional<Configuration> configuration;  ///< To use, whatever the problem.
+  std::optional<Configuration> configuration;  ///< To use in place of the choice.
   /// How far calls go. Short of the launch, results are left uninitialised.
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
   Options options{};            ///< For users' programs. The operators take only its `schedule`.
   bool splits_sums = true;      ///< Whether a call may do that beyond its configuration.
-  std::optional<Task> task{};   ///< The last call's.
+  std::optional<Task> only{};   ///< If given, other tasks do not take the configuration.
+  std::vector<Task> tasks{};    ///< Those of the calls so far, each once. The latest is last.
   std::vector<Spill> spills{};  ///< Of every call that was not given its configuration.
 };
 

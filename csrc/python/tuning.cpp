@@ -116,7 +116,13 @@ void bind_tuning(py::module_& module) {
       .def_readwrite("options", &jit::Trial::options)
       .def_readwrite("splits_sums", &jit::Trial::splits_sums)
       .def("spills", spills_of)
-      .def_property_readonly("task", [](const jit::Trial& self) { return self.task; });
+      .def_property_readonly("task",
+                             [](const jit::Trial& self) {
+                               return self.tasks.empty() ? std::nullopt
+                                                         : std::optional(self.tasks.back());
+                             })
+      .def_readwrite("only", &jit::Trial::only)
+      .def_property_readonly("tasks", [](const jit::Trial& self) { return self.tasks; });
   module.def("exchange_trial", jit::exchange_trial, py::return_value_policy::reference);
 }
 

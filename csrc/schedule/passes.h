@@ -15,7 +15,7 @@ namespace tlt {
 ///
 /// A copy qualifies if the copy engine can read its source, nothing else writes its tile, every
 /// reader follows it in its own block, and the producer can work out by itself when it runs.
-/// So do copies that fill a tile together, in order and in equal pieces of its rows.
+/// So do copies that fill a tile together, in order and in equal pieces of its rows, and gathers.
 /// Requires: `regularize`.
 /// Ensures: such a tile has a panel layout and a depth. Its copy stands just before its first
 /// reader, and a release just after its last. The report says why other copies were declined.

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 
 import pytest
 import torch
@@ -82,6 +83,9 @@ def experts_with(transformers, gate, **flags):
     """A module whose experts from 3 on live on another rank."""
     from transformers.integrations.moe import use_experts_implementation
 
+    if not flags.keys() <= inspect.signature(use_experts_implementation).parameters.keys():
+        pytest.skip("this release of transformers has no such experts")
+
     @use_experts_implementation(has_bias=True, **flags)
     class Experts(torch.nn.Module):
         def __init__(self, config):
@@ -145,8 +149,6 @@ GATES = {  # With its flags, and what the kernels take it for.
 def test_any_gate_gives_the_models_own_result(place, transformers, name):
     gate, flags, expected = GATES[name]
     eager = experts_with(transformers, gate, **flags).to(place.device)
-    if flags.get("has_post_expert_norm") and not hasattr(eager, "has_post_expert_norm"):
-        pytest.skip("this release of transformers has no such norm")
     ours = copy.deepcopy(eager)
     ours.config._experts_implementation = "tilelang"
     assert gate_of(ours) == expected

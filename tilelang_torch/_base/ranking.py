@@ -28,15 +28,19 @@ def trial(setting: _compiler.Trial) -> AbstractContextManager[_compiler.Trial]:
     return exchanged(_compiler.exchange_trial, setting)
 
 
-def task_of(call: Callable[[], object]) -> _compiler.Task:
-    """That of the last operator that `call` calls. No kernel runs."""
+def tasks_of(call: Callable[[], object]) -> list[_compiler.Task]:
+    """Those of the programs that `call` would run. No kernel does."""
     with trial(_compiler.Trial(_compiler.Until.CHOSEN)) as setting:
         call()
-    if setting.task is None:
+    if not setting.tasks:
         raise ValueError(
             "There is nothing to tune: the result is empty, or its kernel has no knobs."
         )
-    return setting.task
+    return setting.tasks
+
+
+def task_of(call: Callable[[], object]) -> _compiler.Task:
+    return tasks_of(call)[-1]
 
 
 def candidates(task: _compiler.Task) -> list[Candidate]:

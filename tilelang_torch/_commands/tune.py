@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,10 +63,18 @@ def tune(
         subject = SUBJECTS[operator]
         arguments = subject.arguments(*inputs, **options)
         with torch.cuda.device(arguments[0].device if arguments[0].is_cuda else -1):
-            own = Search(subject, arguments, deadline)
-            results = own.run()
-    own.task.adopt(results["configuration"])
-    tuning_file.save(path, own.task, results)
+            tasks = ranking.tasks_of(partial(subject.operator, *arguments))
+            found = []
+            for done, task in enumerate(tasks):
+                share = (deadline - time.monotonic()) / (len(tasks) - done)
+                results = Search(subject, arguments, task, time.monotonic() + share).run()
+                found.append(_keep(task, results, path))
+    return replace(found[-1], recommended_microseconds=found[0].recommended_microseconds)
+
+
+def _keep(task: _compiler.Task, results: dict[str, Any], path: Path) -> Tuning:
+    task.adopt(results["configuration"])
+    tuning_file.save(path, task, results)
     found = Tuning(*(results[name] for name in Tuning.__dataclass_fields__))
     before = found.recommended_microseconds
     gain = f"{before / found.microseconds:.2f}x the recommendation" if before else None
@@ -76,11 +84,13 @@ def tune(
 
 
 class Search(search.Search[Configuration]):
-    def __init__(self, subject: Subject, arguments: Inputs, deadline: float) -> None:
+    def __init__(
+        self, subject: Subject, arguments: Inputs, task: _compiler.Task, deadline: float
+    ) -> None:
         super().__init__(deadline)
         self.operator = partial(subject.operator, *arguments)
         self.device = arguments[0].device
-        self.task = ranking.task_of(self.operator)
+        self.task = task
         self.ranking = ranking.candidates(self.task)
         if (self.task.fields()["target"] in _compiler.flagship_gpus()) != arguments[0].is_cuda:
             raise RuntimeError("tune cannot time a simulated or offloaded call. Use GPU tensors.")
@@ -113,7 +123,9 @@ class Search(search.Search[Configuration]):
             _say(f"  The time is up, after {len(self.tried)} of {self.planned}.")
 
     def call(self, configuration: Configuration, until: Until = Until.LAUNCHED) -> Any:
-        with ranking.trial(_compiler.Trial(self.task, configuration, until)):
+        trial = _compiler.Trial(self.task, configuration, until)
+        trial.only = self.task
+        with ranking.trial(trial):
             return self.operator()
 
     def compile(self, configuration: Configuration) -> None:
