@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "jit/compile_together.h"
 #include "ops/destination.h"
 
 namespace tlt::ops {
@@ -83,6 +84,15 @@ TensorArgument checked_saved(const Input& q, const char* name, const Tensor& ten
   return input;
 }
 
+/// FlexAttention has many programs, and each new function has new ones.
+void execute(const AttentionInputs& inputs, const auto& operation) {
+  DeviceExecutor executor(inputs.q.place);
+  if (inputs.operands.flex == nullptr) return operation(executor);
+  jit::CompileTogether together(executor);
+  operation(together);
+  together.finish();
+}
+
 }  // namespace
 
 AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
@@ -118,8 +128,7 @@ AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArgum
 
 void AttentionInputs::attend() const {
   if (operands.sums.is_empty()) return;
-  DeviceExecutor executor(q.place);
-  jit::attention_forward(operands, executor);
+  execute(*this, [&](jit::Executor& executor) { jit::attention_forward(operands, executor); });
 }
 
 Results AttentionInputs::forward() {
@@ -147,8 +156,8 @@ void AttentionInputs::backward(const jit::AttentionGradients& gradients) const {
   if (gradients.dq.is_empty() && gradients.dk.is_empty() && gradients.dv.is_empty() &&
       (!gradients.d_mask || gradients.d_mask->is_empty()))
     return;
-  DeviceExecutor executor(q.place);
-  jit::attention_backward(operands, gradients, executor);
+  execute(*this,
+          [&](jit::Executor& executor) { jit::attention_backward(operands, gradients, executor); });
 }
 
 TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {
