@@ -99,6 +99,7 @@ def captured_gradient(
     mask: Mask,
     seed: Seed,
     scale: T.float32,
+    which: T.int32,
     captures: T.Function,
     window: T.Function,
     change_score: T.Function,
@@ -106,7 +107,7 @@ def captured_gradient(
     slope: T.Function,
     place: T.Function,
 ) -> None:
-    """Adds to the gradient of one of a score function's loads. A block owns a tile of queries.
+    """Adds to the gradient of a score function's load `which`. A block owns a tile of queries.
 
     `slope` is the function's with respect to the loaded value. `place` is that element's in
     `gradient`, or negative if it is out of range. Scores with one place are first summed here.
@@ -131,7 +132,7 @@ def captured_gradient(
             return statistics[item, head, which, first_row + query]
 
         def add(value: Any, *query_and_key: Any) -> None:
-            add_share(gradient, place(0, item, head, *query_and_key), value)
+            add_share(gradient, place(which, item, head, *query_and_key), value)
 
         T.copy(q[item, head, first_row, 0], q_tile)
         T.copy(d_out[item, head, first_row, 0], d_out_tile)
@@ -145,7 +146,7 @@ def captured_gradient(
             T.gemm(d_out_tile, v_tile, slopes, transpose_B=True, clear_accum=True)
             for i, j in T.Parallel(*shape):
                 shares[i, j] = slope(
-                    *score_arguments(scores, tile, corner_distance(tile), i, j, rules)
+                    *score_arguments(scores, tile, corner_distance(tile), i, j, rules), which
                 )
             differentiate(scores, slopes, tile, is_masked, statistic, rules, is_for_mask=True)
             for i, j in T.Parallel(*shape):

@@ -44,6 +44,7 @@ void distribute_fragments(Pipeline& pipeline) {
   pipeline.optimize("guard_maxima", guard_maxima);
   pipeline.optimize("skip_identities", skip_identities);
   pipeline.optimize("hoist_sides", hoist_sides);
+  pipeline.optimize("share_loads", share_loads);
   pipeline.optimize("divide_by_arguments", divide_by_arguments);
 }
 

@@ -1,6 +1,8 @@
 #include "ir/derivative.h"
 
+#include <algorithm>
 #include <numbers>
+#include <utility>
 
 #include "ir/visit.h"
 #include "support/error.h"
@@ -70,28 +72,77 @@ Expr times(const Expr& a, const Expr& b) {
   return cancels ? b.operand(0) : a * b;
 }
 
+class Differentiator {
+ public:
+  /// `seed` gives the slope of a variable or a load. With `keeps_zeros`, a slope that is zero at
+  /// run time stays so, whatever it meets.
+  Differentiator(std::function<Expr(const Expr&)> seed, bool keeps_zeros, Parts& parts)
+      : seed_(std::move(seed)), keeps_zeros_(keeps_zeros), parts_(parts) {}
+
+  Expr run(const Expr& value) {
+    for (const Let& let : parts_.lets_of(value))
+      of_parts_[let.name] = parts_.named(slope_of(let.value));
+    return slope_of(value);
+  }
+
+ private:
+  Expr slope_of(const Expr& value) {
+    if (value->op == Op::Variable && of_parts_.contains(value->name)) return of_parts_[value->name];
+    if (value->op < Op::Add) return seed_(value);
+    Exprs slopes;
+    for (const Expr& operand : value->operands) slopes.push_back(slope_of(operand));
+    if (std::ranges::count(slopes, flat_) == std::ssize(slopes)) return flat_;
+    // A slope repeats its function's parts, so it may be some times as long before it needs a name.
+    const Expr slope = chained(value, slopes);
+    return is_longer(slope, 4 * Parts::kLongest) ? parts_.named(slope) : slope;
+  }
+
+  Expr chained(const Expr& value, const Exprs& slopes) {
+    // The side that is not taken may have a slope of NaN, so it must not be multiplied by zero.
+    if (value->op == Op::Select) return select(value.operand(0), slopes[1], slopes[2]);
+    if (value->op == Op::Min || value->op == Op::Max) {
+      const size_t first = slopes[0] == flat_ ? 0 : 1;
+      return select(equal(value, value.operand(first)), slopes[first], slopes[1 - first]);
+    }
+    Expr sum = flat_;
+    for (size_t i = 0; i < slopes.size(); ++i) {
+      const Expr outer = slopes[i] == flat_ ? Expr() : partial(value, i);
+      if (!outer) continue;
+      const Expr term = product(outer, slopes[i]);
+      sum = sum == flat_ ? cast(term, DType::Float32) : sum + term;
+    }
+    return sum;
+  }
+
+  Expr product(const Expr& outer, const Expr& slope) {
+    if (!keeps_zeros_ || outer->op == Op::Real) return times(outer, slope);
+    const Expr inner = parts_.named(slope);
+    return select(equal(inner, 0), flat_, outer * inner);
+  }
+
+  Expr flat_ = real(0);
+  std::function<Expr(const Expr&)> seed_;
+  bool keeps_zeros_;
+  Parts& parts_;
+  Substitution of_parts_;
+};
+
 }  // namespace
 
-Expr derivative(const Expr& value, const std::string& name) {
-  const Expr flat = real(0);
-  if (value->op < Op::Add || !names_in(value).contains(name))
-    return value->op == Op::Variable && value->name == name ? real(1) : flat;
-  Exprs slopes;
-  for (const Expr& operand : value->operands) slopes.push_back(derivative(operand, name));
-  // The side that is not taken may have a slope of NaN, so it must not be multiplied by zero.
-  if (value->op == Op::Select) return select(value.operand(0), slopes[1], slopes[2]);
-  if (value->op == Op::Min || value->op == Op::Max) {
-    const size_t first = slopes[0] == flat ? 0 : 1;
-    return select(equal(value, value.operand(first)), slopes[first], slopes[1 - first]);
-  }
-  Expr sum = flat;
-  for (size_t i = 0; i < slopes.size(); ++i) {
-    const Expr outer = slopes[i] == flat ? Expr() : partial(value, i);
-    if (!outer) continue;
-    const Expr term = times(outer, slopes[i]);
-    sum = sum == flat ? cast(term, DType::Float32) : sum + term;
-  }
-  return sum;
+Expr derivative(const Expr& value, const std::string& name, Parts& parts) {
+  const auto seed = [&](const Expr& leaf) {
+    return real(leaf->op == Op::Variable && leaf->name == name ? 1 : 0);
+  };
+  return Differentiator(seed, false, parts).run(value);
+}
+
+Expr derivative(const Expr& value, const Exprs& loads, const Expr& which, Parts& parts) {
+  const auto seed = [&](const Expr& leaf) {
+    const auto found = std::ranges::find(loads, leaf);
+    if (found == loads.end()) return real(0);
+    return loads.size() == 1 ? real(1) : cast(equal(which, found - loads.begin()), DType::Float32);
+  };
+  return Differentiator(seed, loads.size() > 1, parts).run(value);
 }
 
 }  // namespace tlt

@@ -153,11 +153,22 @@ Expr ExprParser::function_call() {
             parameters.size(), " arguments, but the program passes ", arguments.size());
     for (size_t i = 0; i < parameters.size(); ++i) variables[parameters[i]] = arguments[i];
     tokens.expect("=");
-    arguments[0] = regrouped(expr());
+    arguments[0] = function_body();
     variables = outer;
     tokens = std::move(caller);
   }
   return arguments[0];
+}
+
+Expr ExprParser::function_body() {
+  while (tokens.accept("let")) {
+    const std::string name = tokens.word();
+    tokens.expect("=");
+    const Expr value = regrouped(expr());
+    variables[name] = parts.named(value);
+    tokens.expect(";");
+  }
+  return regrouped(expr());
 }
 
 Expr ExprParser::derivative_at() {
@@ -165,18 +176,15 @@ Expr ExprParser::derivative_at() {
   if (variables.contains(std::string(tokens.peek().text))) tokens.unexpected("an unused name");
   const std::string name = tokens.word();
   tokens.expect("=");
-  const Expr at = cast(expr(), DType::Float32);
+  const Expr at = parts.named_if_long(cast(expr(), DType::Float32));
   tokens.expect(",");
   variables[name] = variable(name, DType::Float32);
-  const Expr slope = derivative(expr(), name);
+  const Expr slope = derivative(expr(), name, parts);
   variables.erase(name);
   tokens.expect(")");
-  const auto checked = [&](const Expr& value) {
-    require(nodes_up_to(value, kMaxNodes + 1) <= kMaxNodes, "a derivative has more than ",
-            kMaxNodes, " parts. Differentiate the function in steps.");
-    return value;
-  };
-  return regrouped(checked(substitute(checked(slope), {{name, at}})));
+  return regrouped(parts.rewrite(slope, [&](const Expr& node) {
+    return node->op == Op::Variable && node->name == name ? at : node;
+  }));
 }
 
 Expr ExprParser::regrouped(const Expr& value) const {

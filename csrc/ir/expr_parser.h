@@ -7,6 +7,7 @@
 
 #include "ir/lexer.h"
 #include "ir/operators.h"
+#include "ir/parts.h"
 #include "ir/program.h"
 #include "ir/visit.h"
 
@@ -58,11 +59,14 @@ class ExprParser {
   /// For each `function` of the program, the definitions that fill it, each at its `(`.
   std::map<std::string, std::vector<Lexer>> functions;
   Names scalars;
+  /// What functions and derivatives have named. Those lets must come before the statement.
+  Parts parts;
 
  private:
   Expr operand();
   Expr named();
   Expr function_call();
+  Expr function_body();
   Expr derivative_at();
   /// Multiplies the factors that are the same for a whole launch first, which takes them out of
   /// the loops: `(x * scale) * gain` becomes `x * (scale * gain)`.

@@ -247,31 +247,45 @@ class Parser : ExprParser {
   Block rest_of_block() {
     const Nested nested(*this);
     Block statements;
-    while (!tokens.accept("}")) statements.push_back(statement());
+    require(
+        parts.empty(), "IR line ", tokens.peek().line,
+        ": a long function or derivative is outside any statement. Give it a name in a kernel.");
+    while (!tokens.accept("}")) append(statements, statement());
     for (const Stmt& stmt : statements) {
       if (const auto* let = stmt.as<Let>()) variables.erase(let->name);
     }
     return statements;
   }
 
-  Stmt statement() {
+  /// With the lets that its functions and derivatives need.
+  Block statement() {
     if (flag("if")) return branch();
     if (flag("for")) return loop();
-    if (flag("parallel")) return parallel();
+    if (flag("parallel")) return {parallel()};
     Stmt stmt = simple_statement();
     stmt.location = location();
-    return stmt;
+    return joined({lets_for(stmt), {stmt}});
   }
 
-  Stmt branch() {
+  /// Comes before any statement inside `stmt` is read.
+  Block lets_for(const Stmt& stmt) {
+    if (parts.empty()) return {};
+    Block lets;
+    for (Let& let : parts.take(names_in(stmt))) lets.push_back({std::move(let), stmt.location});
+    return lets;
+  }
+
+  Block branch() {
     If result{expr(), {}};
     const Location place = location();
+    Block statements = lets_for({result, place});
     result.then = block();
     if (flag("else")) result.otherwise = block();
-    return {std::move(result), place};
+    statements.push_back({std::move(result), place});
+    return statements;
   }
 
-  Stmt loop() {
+  Block loop() {
     For result{new_name(), {}, {}};
     tokens.expect("in");
     result.start = expr();
@@ -281,10 +295,14 @@ class Parser : ExprParser {
     if (result.kind == For::Kind::Pipelined) result.stages = expr();
     if (flag("while")) result.condition = expr();
     const Location place = location();
+    require(!result.condition || parts.lets_of(result.condition).empty(), place,
+            "a loop's condition has a long function or derivative. Keep its value in a variable.");
+    Block statements = lets_for({result, place});
     variables[result.name] = result.variable();
     result.body = block();
     variables.erase(result.name);
-    return {std::move(result), place};
+    statements.push_back({std::move(result), place});
+    return statements;
   }
 
   Stmt parallel() {

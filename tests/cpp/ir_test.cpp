@@ -66,6 +66,23 @@ TEST(a_function_is_filled_by_its_definitions_in_order) {
   CHECK_THROWS(parse_program("program p { }", {{"f", capped}}), "has no function `f`");
 }
 
+TEST(a_functions_lets_come_before_the_statement_and_so_do_their_slopes) {
+  const auto printed = [](const std::string& statement) {
+    return to_text(
+        parse_program("program p { tensor y: float32[2] strides [1] function f kernel k grid [i < "
+                      "1] threads 1 { " +
+                          statement + " } }",
+                      {{"f", "(x) = let idle = sin(x); let a = exp(x); a + a"}}));
+  };
+  const std::string value = printed("y[0] = f(y[1])");
+  CHECK(value.find("let _part_1 = exp(y[1])\n    y[0] = _part_1 + _part_1") != std::string::npos);
+  CHECK(value.find("sin") == std::string::npos);
+  const std::string slope = printed("y[0] = derivative(x = y[1], f(x))");
+  CHECK(slope.find("= exp(y[1])") != std::string::npos);
+  CHECK(slope.find("(x)") == std::string::npos);
+  CHECK_THROWS(printed("for j in 0 .. 9 while f(y[1]) < 2 { }"), "a loop's condition");
+}
+
 TEST(what_each_pass_leaves_reads_back) {
   const Specialization gemm{{{"dtype", static_cast<int>(DType::BFloat16)},
                              {"bias_dtype", static_cast<int>(DType::BFloat16)},

@@ -3,7 +3,10 @@
 import torch
 
 from tilelang_torch import _compiler
+from tilelang_torch._base.library import in_order
 from tilelang_torch._commands.inspect import programs_for
+from tilelang_torch._families.flex.calls import Blocks, bind
+from tilelang_torch._families.flex.operators import flex_backward, flex_forward
 
 operators = torch.ops.tilelang
 
@@ -47,6 +50,20 @@ def attention_programs(
     wishes = mask is not None and mask.requires_grad, "deterministic" in on
     call = out, q, k, v, out, *rows, *rules, *wishes
     return programs_for(target, operators.flash_attn_backward.default, *call, **options)
+
+
+def flex_programs(target, q, score_mod=None, mask_mod=None, backward=False):
+    """For self-attention. Every captured float gets a gradient."""
+    rows = -(-q.shape[2] // 128)
+    lists = [meta(1, 1, *sizes, dtype=torch.int32) for sizes in ([rows], [rows, rows])] * 2
+    call = bind(q, q, q, score_mod, mask_mod and Blocks(lists, (128, 128), mask_mod))
+    if backward:
+        sums = meta(*q.shape[:3], dtype=torch.float32)
+        wanted = sum(x.is_floating_point() << bit for bit, x in enumerate(call["captured"][1:]))
+        call |= {"out": q, "grad_out": q, "maxima": sums, "sums": sums}
+        call |= {"wanted": wanted, "deterministic": False}
+    operator = flex_backward if backward else flex_forward
+    return programs_for(target, operator, *in_order(operator, call))
 
 
 def attention_program(target, *tensors, **options):

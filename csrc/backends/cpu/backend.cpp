@@ -72,6 +72,7 @@ KernelPlan plan_of(Kernel& kernel, const Names& written, const Target& target) {
 KernelPlan compile_for_cpu(Pipeline& pipeline) {
   pipeline.optimize("guard_masks", guard_masks);  // First, so that a skipped mask loads nothing.
   pipeline.optimize("stage_accesses", cpu::stage_accesses);
+  pipeline.optimize("share_loads", share_loads);
   pipeline.optimize("divide_by_arguments", divide_by_arguments);
   pipeline.optimize("merge_tiles", cpu::merge_tiles);
   pipeline.run("stage_operands", cpu::stage_operands);

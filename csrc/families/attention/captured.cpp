@@ -51,15 +51,18 @@ void add_captured_gradients(const kernels::attention_backward::FlashAttnBackward
                                            .block_m = side,
                                            .threads = backward.threads};
   planner.add_kinds(call, {walk});
-  for (const UserFunctions::Load& load : operands.flex->functions->loads) {
-    const auto& gradient = gradients.d_captured.at(load.tensor);
-    if (!gradient) continue;
-    call.gradient = *gradient;
-    call.slope = {{&load.slope}};
-    call.place = {{&load.place}};
-    call.by_query = load.by_query;
-    call.by_key = load.by_key;
-    call.launch(executor);
+  for (const UserFunctions::LoadGroup& group : operands.flex->functions->load_groups) {
+    call.slope = {{&group.slope}};
+    call.place = {{&group.place}};
+    call.by_query = group.by_query;
+    call.by_key = group.by_key;
+    for (size_t which = 0; which < group.tensors.size(); ++which) {
+      const auto& gradient = gradients.d_captured.at(group.tensors[which]);
+      if (!gradient) continue;
+      call.gradient = *gradient;
+      call.which = static_cast<int64_t>(which);
+      call.launch(executor);
+    }
   }
 }
 

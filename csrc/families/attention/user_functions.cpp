@@ -1,7 +1,9 @@
 #include "families/attention/user_functions.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
+#include <utility>
 
 #include "ir/derivative.h"
 #include "ir/expr_parser.h"
@@ -17,6 +19,10 @@ constexpr Facts kCount{0, INT32_MAX, 1};
 // As kernels/scores.py passes them.
 constexpr std::string_view kOfScore = "(score, distance, item, tile_head, row, head, query, key)";
 constexpr std::string_view kOfIndices = "(unused, item, head, query, key)";
+// As kernels/captured.py does.
+constexpr std::string_view kOfSlope =
+    "(score, distance, item, tile_head, row, head, query, key, which)";
+constexpr std::string_view kOfPlace = "(which, item, head, query, key)";
 
 std::string tensor_name(size_t number) { return cat("captured_", number); }
 
@@ -51,8 +57,8 @@ std::string declaration_of(const Captures& captures) {
   return text + "(unused) = unused";
 }
 
-/// With every negative index wrapped. Only a score function may use `score`.
-Expr parse(const std::string& text, const Captures& captures, DType result) {
+/// Only a score function may use `score`.
+Expr parse(const std::string& text, const Captures& captures, DType result, Parts& parts) {
   ExprParser parser(text);
   if (result != DType::Bool) parser.variables["score"] = variable("score", DType::Float32);
   for (const char* name : kIndices) parser.variables[name] = variable(name, DType::Int32, kCount);
@@ -67,76 +73,94 @@ Expr parse(const std::string& text, const Captures& captures, DType result) {
     tensor.element = type_name(captures.tensors[i].dtype);
     ranks[tensor.name] = captures.tensors[i].rank;
   }
-  const Expr value = parser.expr();
-  if (parser.tokens.peek().kind != Token::Kind::End) parser.tokens.unexpected("the end");
-  return rewrite(cast(value, result), [&](const Expr& node) {
+  Substitution defined;
+  const auto checked = [&](const Expr& node) {
+    if (node->op == Op::Variable && defined.contains(node->name)) return defined[node->name];
     require(node->op != Op::Call && node->op != Op::Address, "`", node, "` is no arithmetic");
-    if (node->op != Op::Load) return node;
-    Exprs indices = node->operands;
-    require(std::ssize(indices) == ranks.at(node->name), "`", node, "` needs ",
-            ranks.at(node->name), " indices");
-    for (size_t i = 0; i < indices.size(); ++i) {
-      require(!names_in(indices[i]).contains("score"), "an index depends on the score");
-      indices[i] = indices[i] + select(less(indices[i], 0), size_of(node->name, i), 0);
+    if (node->op == Op::Load) {
+      require(std::ssize(node->operands) == ranks.at(node->name), "`", node, "` needs ",
+              ranks.at(node->name), " indices");
+      require(!parts.mentions(node, "score"), "an index depends on the score");
     }
-    return with_operands(node, std::move(indices));
+    return parts.named_if_long(node);
+  };
+  while (parser.tokens.peek(1).text == "=") {
+    const std::string name = parser.tokens.word();
+    parser.tokens.expect("=");
+    const Let let{name, rewrite(parser.expr(), checked)};
+    defined[name] = let.value;
+    parser.variables[name] = let.variable();
+    parser.tokens.expect(";");
+  }
+  const Expr value = rewrite(cast(parser.expr(), result), checked);
+  if (parser.tokens.peek().kind != Token::Kind::End) parser.tokens.unexpected("the end");
+  require(parser.parts.empty(), "a derivative is no arithmetic");
+  return value;
+}
+
+/// Of a load's index, which counts from the end if it is negative.
+Expr wrapped(const Expr& load, size_t dimension) {
+  const Expr& index = load.operand(dimension);
+  return index + select(less(index, 0), size_of(load->name, dimension), 0);
+}
+
+/// The function as a kernel computes it.
+Expr with_wrapped_indices(const Expr& value, Parts& parts) {
+  return parts.rewrite(value, [&](const Expr& node) {
+    if (node->op != Op::Load) return parts.named_if_long(node);
+    Exprs indices;
+    for (size_t i = 0; i < node->operands.size(); ++i) indices.push_back(wrapped(node, i));
+    return parts.named_if_long(with_operands(node, std::move(indices)));
   });
 }
 
-/// With room for the program's own expressions around it, and for the product that `score` stands
-/// for.
-void require_fit(const Expr& value) {
-  constexpr int kAround = 128;
-  constexpr int kOfProduct = 4;
-  int parts = kAround;
-  walk(value, [&](const Expr& node) {
-    parts += node->op == Op::Variable && node->name == "score" ? 1 + kOfProduct : 1;
-    require(parts <= kMaxNodes, "an expression, or a derivative, of more than ",
-            kMaxNodes - kAround, " parts");
-  });
+/// Its nodes, which every score of a thread repeats in the kernel.
+int64_t checked_size(const Expr& value, const Parts& parts) {
+  int64_t nodes = 0;
+  parts.walk(value, [&](const Expr& /*node*/) { ++nodes; });
+  require(nodes <= kMostFunctionParts, "more than ", kMostFunctionParts, " parts");
+  return nodes;
 }
 
 void add_once(Exprs& all, const Expr& value) {
   if (std::ranges::count(all, value) == 0) all.push_back(value);
 }
 
-Exprs loads_in(const Expr& value) {
+Exprs loads_in(const Expr& value, const Parts& parts) {
   Exprs found;
-  walk(value, [&](const Expr& node) {
+  parts.walk(value, [&](const Expr& node) {
     if (node->op == Op::Load) add_once(found, node);
   });
   return found;
 }
 
-Expr any_outside(const Exprs& loads) {
+/// For indices that are yet to be wrapped.
+Expr any_outside(const Exprs& loads, Parts& parts) {
   Exprs ways;
   for (const Expr& load : loads) {
     for (size_t i = 0; i < load->operands.size(); ++i) {
-      add_once(ways, less(load.operand(i), 0));
+      add_once(ways, less(load.operand(i), size_of(load->name, i) * -1));
       add_once(ways, at_most(size_of(load->name, i), load.operand(i)));
     }
   }
   Expr any = boolean(false);
-  for (const Expr& way : ways) any = either(any, way);
+  for (const Expr& way : ways) any = parts.named_if_long(either(any, way));
   return any;
 }
 
-/// `substitute`, which also sees that wrapping brings an index from -size on into range.
-Expr with_wraps_bounded(const Expr& value, const Substitution& known) {
-  if (value->op == Op::Variable) return substitute(value, known);
-  if (value->op < Op::Add) return value;
-  const auto bounded = [&](const Expr& part) { return with_wraps_bounded(part, known); };
-  if (value->op == Op::Add && value.operand(1)->op == Op::Select &&
-      value.operand(1).operand(0) == less(value.operand(0), 0) &&
-      value.operand(1).operand(2).is(0)) {
-    const Facts index = bounded(value.operand(0))->facts;
-    const auto size = bounded(value.operand(1).operand(1)).constant();
-    if (size && *size > 0 && index.min >= -*size && index.max < *size)
-      return variable(to_text(value), value->type, Facts::below(*size));
+/// Of the element that `loads[which]` reads, in a packed tensor. Negative if it is outside.
+Expr place_of(const Exprs& loads, const Expr& which, Parts& parts) {
+  Expr place;
+  for (size_t number = 0; number < loads.size(); ++number) {
+    const Expr& load = loads[number];
+    Expr offset = zero(DType::Int64);
+    for (size_t i = 0; i < load->operands.size(); ++i)
+      offset = offset * size_of(load->name, i) + wrapped(load, i);
+    offset = select(any_outside({load}, parts), -1, offset);
+    const Expr is_its = equal(which, static_cast<int64_t>(number));
+    place = place ? parts.named_if_long(select(is_its, offset, place)) : offset;
   }
-  Exprs operands;
-  for (const Expr& operand : value->operands) operands.push_back(bounded(operand));
-  return with_operands(value, std::move(operands));
+  return place;
 }
 
 }  // namespace
@@ -145,49 +169,56 @@ UserFunctions::UserFunctions(const std::string& declared, const std::string& sco
                              const std::string& mask_text, const Captures& captures)
     : declaration{"captures", {}, Function::Takes::Many} {
   declaration.ir = texts_.emplace_back(declared);
-  const Expr changed = parse(score_text, captures, DType::Float32);
-  const Expr kept = parse(mask_text, captures, DType::Bool);
-  const Expr by_score = any_outside(loads_in(changed));
-  const Expr by_mask = any_outside(loads_in(kept));
-  score = define(kOfScore, changed);
-  keeps = define(kOfIndices, kept);
-  score_strays = define(kOfIndices, by_score);
-  mask_strays = define(kOfIndices, by_mask);
+  Parts parts;
+  const Expr changed = parse(score_text, captures, DType::Float32, parts);
+  const Expr kept = parse(mask_text, captures, DType::Bool, parts);
+  score_parts = checked_size(with_wrapped_indices(changed, parts), parts);
+  checked_size(with_wrapped_indices(kept, parts), parts);
+  const Expr by_score = any_outside(loads_in(changed, parts), parts);
+  const Expr by_mask = any_outside(loads_in(kept, parts), parts);
+  score = define(kOfScore, changed, parts);
+  keeps = define(kOfIndices, kept, parts);
+  score_strays = define(kOfIndices, by_score, parts);
+  mask_strays = define(kOfIndices, by_mask, parts);
   strays_ = either(by_score, by_mask);
+  lets_of_strays_ = parts.lets_of(strays_);
   changes_scores = score_text != "score";  // As Python decides, for the unit of the maxima.
-  walk(changed, [&](const Expr& /*part*/) { ++score_parts; });
-  const Expr slope = derivative(changed, "score");
-  require_fit(slope);
-  has_slope = slope->op != Op::Real;
-  mask_loads = !loads_in(kept).empty();
+  has_slope = derivative(changed, "score", parts)->op != Op::Real;
+  mask_loads = !loads_in(kept, parts).empty();
   bool divides = false;
-  walk(kept,
-       [&](const Expr& node) { divides |= node->op == Op::FloorDivide || node->op == Op::Modulo; });
-  mask_follows_item = mentions(kept, {"item"});
-  mask_suits_bits = (mask_loads || divides) && !mentions(kept, {"head"});
-  add_loads(changed, captures);
+  parts.walk(kept, [&](const Expr& node) {
+    divides |= node->op == Op::FloorDivide || node->op == Op::Modulo;
+  });
+  mask_follows_item = parts.mentions(kept, "item");
+  mask_suits_bits = (mask_loads || divides) && !parts.mentions(kept, "head");
+  add_load_groups(changed, captures, parts);
 }
 
-Function UserFunctions::define(std::string_view parameters, const Expr& value) {
-  require_fit(value);
-  return {"user", texts_.emplace_back(cat(parameters, " = ", value)), Function::Takes::Nothing};
+Function UserFunctions::define(std::string_view parameters, const Expr& value, Parts& parts) {
+  const Expr result = with_wrapped_indices(value, parts);
+  std::string& text = texts_.emplace_back(cat(parameters, " = "));
+  for (const Let& let : parts.lets_of(result))
+    text += cat("let ", let.name, " = ", let.value, "; ");
+  text += to_text(result);
+  return {"user", text, Function::Takes::Nothing};
 }
 
-void UserFunctions::add_loads(const Expr& changed, const Captures& captures) {
-  for (const Expr& load : loads_in(changed)) {
-    if (!is_float(load->type)) continue;
-    const Expr loaded = variable("loaded", load->type);
-    const Expr open =
-        rewrite(changed, [&](const Expr& part) { return part == load ? loaded : part; });
-    Expr offset = zero(DType::Int64);
-    for (size_t i = 0; i < load->operands.size(); ++i)
-      offset = offset * size_of(load->name, i) + load.operand(i);
-    size_t tensor = 0;
-    while (tensor + 1 < captures.tensors.size() && tensor_name(tensor) != load->name) ++tensor;
-    loads.push_back({tensor,
-                     define(kOfScore, substitute(derivative(open, "loaded"), {{"loaded", load}})),
-                     define(kOfIndices, select(any_outside({load}), -1, offset)),
-                     names_in(load).contains("query"), names_in(load).contains("key")});
+void UserFunctions::add_load_groups(const Expr& changed, const Captures& captures, Parts& parts) {
+  std::map<std::pair<bool, bool>, Exprs> by_sides;
+  for (const Expr& load : loads_in(changed, parts)) {
+    if (is_float(load->type))
+      by_sides[{parts.mentions(load, "query"), parts.mentions(load, "key")}].push_back(load);
+  }
+  const Expr which = variable("which", DType::Int32);
+  for (const auto& [sides, loads] : by_sides) {
+    std::vector<size_t> tensors;
+    for (const Expr& load : loads) {
+      size_t& tensor = tensors.emplace_back(0);
+      while (tensor + 1 < captures.tensors.size() && tensor_name(tensor) != load->name) ++tensor;
+    }
+    load_groups.push_back(
+        {std::move(tensors), define(kOfSlope, derivative(changed, loads, which, parts), parts),
+         define(kOfPlace, place_of(loads, which, parts), parts), sides.first, sides.second});
   }
 }
 
@@ -222,7 +253,11 @@ bool UserFunctions::stay_in_range(const Captures& captures,
     for (int dimension = 0; dimension < captures.tensors[i].rank; ++dimension)
       known[size_of(tensor_name(i), dimension)->name] = captures.tensors[i].sizes.at(dimension);
   }
-  return with_wraps_bounded(strays_, known).is(0);
+  for (const Let& let : lets_of_strays_) {
+    const Let narrowed{let.name, substitute(let.value, known)};
+    known[let.name] = narrowed.value.constant() ? narrowed.value : narrowed.variable();
+  }
+  return substitute(strays_, known).is(0);
 }
 
 }  // namespace tlt::jit

@@ -5,17 +5,12 @@
 
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
+#include "ir/parts.h"
 
 namespace tlt {
 namespace {
 
 constexpr int kMostNodes = 200;  // Writing out lets could otherwise take exponential time.
-
-bool is_small(const Expr& expr, int& nodes) {
-  return ++nodes <= kMostNodes && std::ranges::all_of(expr->operands, [&](const Expr& operand) {
-    return is_small(operand, nodes);
-  });
-}
 
 /// What `element` holds after a block, given its `value` before. None if the block does more.
 Expr value_after(const Block& block, const Expr& element, Expr value, Substitution lets) {
@@ -35,7 +30,7 @@ Expr value_after(const Block& block, const Expr& element, Expr value, Substituti
       const Expr otherwise = value_after(branch->otherwise, element, value, lets);
       if (then && otherwise) result = value = select(now(branch->condition), then, otherwise);
     }
-    if (int nodes = 0; !result || !is_small(result, nodes)) return {};
+    if (!result || is_longer(result, kMostNodes)) return {};
   }
   return value;
 }

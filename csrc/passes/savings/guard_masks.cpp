@@ -2,11 +2,16 @@
 
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
+#include "ir/parts.h"
 #include "ir/printer.h"
 #include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {
+
+// Seeing through more lets, or longer ones, could take exponential time.
+constexpr size_t kMostLets = 8;
+constexpr int kMostNodes = 512;
 
 /// A condition without which a store changes nothing.
 Expr changes_when(const Store& store) {
@@ -26,9 +31,8 @@ Expr changes_when(const Block& body) {
   for (const Stmt& stmt : body) {
     Expr needed = boolean(true);
     if (const auto* let = stmt.as<Let>()) {
-      constexpr size_t kMostLets = 8;  // Seeing through more could take exponential time.
-      if (lets.size() == kMostLets) return boolean(true);
       lets[let->name] = substitute(let->value, lets);
+      if (lets.size() > kMostLets || is_longer(lets[let->name], kMostNodes)) return boolean(true);
       continue;
     }
     if (const auto* store = stmt.as<Store>()) needed = changes_when(*store);

@@ -18,7 +18,9 @@ class SideHoister {
   /// The loops that must come first.
   Block run() {
     update(loop_.body, [&](Stmt& inner) {
-      for (Expr* expr : exprs_of(inner)) *expr = hoisted(*expr);
+      for (Expr* expr : exprs_of(inner)) *expr = hoisted(substitute(*expr, moved_lets_));
+      if (const auto* let = inner.as<Let>(); let != nullptr && is_moved(let->value))
+        moved_lets_[let->name] = let->value;
     });
     return std::move(before_);
   }
@@ -28,11 +30,16 @@ class SideHoister {
     return (node->op == Op::FloorDivide || node->op == Op::Modulo) && !node.operand(1).constant();
   }
 
+  [[nodiscard]] bool is_moved(const Expr& node) const {
+    return std::ranges::count(moved_, node, &std::pair<Expr, Expr>::second) > 0;
+  }
+
   /// Whether it is worth a register, and may be computed where the loop would have skipped it.
   [[nodiscard]] bool may_move(const Expr& value) const {
     bool is_costly = false;
     bool is_harmless = true;
     walk(value, [&](const Expr& node) {
+      if (is_moved(node)) return;
       is_costly |= node->op == Op::Load || divides(node);
       if (node->op == Op::Load) {
         is_harmless &=
@@ -85,6 +92,7 @@ class SideHoister {
   const Names& written_;
   Kernel& kernel_;
   std::vector<std::pair<Expr, Expr>> moved_;  ///< Each value, and the load that stands for it.
+  Substitution moved_lets_;                   ///< So that what follows from them can move too.
   Block before_;
 };
 

@@ -88,6 +88,16 @@ void skip_identities(Kernel& kernel, Context& context);
 /// Requires: `guard_masks`, which reasons about the indices.
 void hoist_sides(Kernel& kernel, Context& context);
 
+/// A load from a tensor brings its address and its bounds check, and both repeat its indices. So in
+/// a parallel loop, a load that is used twice, or that gives an index, gets a name:
+///
+///     s[i, j] = bias[kind[i, j]]  =>  let kind_value = kind[i, j]
+///                                     s[i, j] = bias[kind_value]
+///
+/// A vendor's compiler takes long to find that out, since each copy has a branch of its own.
+/// Requires: `hoist_sides`, which moves whole values.
+void share_loads(Kernel& kernel, Context& context);
+
 /// Dead-code elimination, at either level:
 ///
 ///     let unused = n + 1    =>  x[0] = 1

@@ -268,9 +268,9 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
-def doubling(score, b, h, i, j):
-    for _ in range(40):
-        score = score.sin() + score
+def endless(score, b, h, i, j):
+    for _ in range(200):
+        score = torch.fmod(score, 3.0)
     return score
 
 
@@ -282,8 +282,7 @@ REFUSED = {
     "Python's math": lambda s, b, h, i, j: math.tanh(s),
     "autograd.Function": lambda s, b, h, i, j: Reversed.apply(s),
     "depends on the score": lambda s, b, h, i, j: torch.ones(9)[s.long()],
-    "parts": doubling,
-    "derivative": lambda s, *_: F.gelu(F.gelu(F.gelu(F.gelu(F.gelu(F.gelu(s)))))),
+    "parts": endless,
 }
 
 

@@ -40,7 +40,11 @@ _SIGNED = {
 
 def evaluate(text: str, names: dict[str, Tensor]) -> Tensor:
     """Floats take the dtype of `names["score"]`."""
-    return _evaluate(ast.parse(text, mode="eval").body, names)
+    *definitions, result = text.split("; ")
+    for definition in definitions:
+        name, _, value = definition.partition(" = ")
+        names = names | {name: evaluate(value, names)}
+    return _evaluate(ast.parse(result, mode="eval").body, names)
 
 
 def _evaluate(node: ast.expr, names: dict[str, Tensor]) -> Tensor:

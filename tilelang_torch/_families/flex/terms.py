@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .naming import follows_scores, is_launch_number
 from .tape import Untranslatable
 
 Term = Callable[..., str]
@@ -50,8 +51,7 @@ def _nonzero(divisor: str) -> str:
 
 def _divide(a: str, b: str) -> str:
     """A score may be off by a last bit, but a quotient that picks a bucket may not."""
-    is_launch_number = not any(name in b for name in ("score", "query", "key", "captured"))
-    return f"({a} * (1.0 / {b}))" if "score" in a and is_launch_number else f"({a} / {b})"
+    return f"({a} * (1.0 / {b}))" if follows_scores(a) and is_launch_number(b) else f"({a} / {b})"
 
 
 def _larger(a: str, b: str) -> str:

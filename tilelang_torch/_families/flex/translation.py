@@ -4,10 +4,9 @@ PyTorch itself resolves each call to ATen's operators, promotes the types, and d
 operators that `terms` lacks.
 """
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, reduce
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -18,10 +17,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from . import terms
+from .naming import follows_scores, new_names, shortened, with_definitions
 from .operators import flex_forward
 from .tape import Constant, Input, Load, Result, Step, Untranslatable
-
-MOST_PARTS = 2048  # Of an expression of the IR. Text that doubles with each step must stop early.
 
 _SYNONYMS = {
     "true_divide": "div",
@@ -49,8 +47,6 @@ class Symbolic(Tensor):
 
     @staticmethod
     def __new__(cls: Any, texts: list[str], places: Tensor, dtype: torch.dtype) -> "Symbolic":
-        if any(len(re.findall(r"[\w.]+|[-+*/%<>=!&|^~]+", text)) > MOST_PARTS for text in texts):
-            raise Untranslatable(f"an expression of more than {MOST_PARTS} parts, written out")
         self: Symbolic = Tensor._make_wrapper_subclass(cls, places.shape, dtype=dtype)
         self.texts, self.places = texts, places
         return self
@@ -68,7 +64,7 @@ class Symbolic(Tensor):
 
 
 def _symbolic(texts: list[str], shape: Sequence[int], dtype: torch.dtype) -> Symbolic:
-    return Symbolic(texts, torch.arange(len(texts)).view(tuple(shape)), dtype)
+    return Symbolic(list(map(shortened, texts)), torch.arange(len(texts)).view(tuple(shape)), dtype)
 
 
 def _texts(value: Any, shape: Sequence[int], dtype: torch.dtype) -> list[str]:
@@ -173,7 +169,7 @@ def _folded(term: terms.Term, source: Symbolic, dims: Any, like: Tensor) -> Symb
 
     def fold(texts: list[str]) -> str:  # As a tree, since brackets may not nest deeply.
         half = len(texts) // 2
-        return reduce(term, map(fold, (texts[:half], texts[half:]))) if half else texts[0]
+        return shortened(term(fold(texts[:half]), fold(texts[half:]))) if half else texts[0]
 
     converted = [terms.cast(text, source.dtype, like.dtype) for text in source.texts]
     return _symbolic([fold([converted[i] for i in row]) for row in rows], like.shape, like.dtype)
@@ -256,7 +252,7 @@ class _Player:
         ):
             raise Untranslatable("an index that is not one int32 or int64")
         text = _texts(index, (), index.dtype)[0]
-        if "score" in text:
+        if follows_scores(text):
             raise Untranslatable("an index that depends on the score")
         return text
 
@@ -276,7 +272,7 @@ def _undisturbed() -> Iterator[None]:
 @lru_cache(maxsize=1024)
 def sample_of(steps: tuple[Step, ...], operand: Any) -> Tensor:
     """A tensor of an operand's shape and dtype."""
-    with _undisturbed():
+    with _undisturbed(), new_names():
         sample: Tensor = _ones(_Player(steps).value_of(operand))
         return sample
 
@@ -290,7 +286,7 @@ def translate(
     numbers: tuple[int, int],
 ) -> tuple[str, str]:
     """`tensors` has each captured one's dtype and rank, and `numbers` counts integers and reals."""
-    with _undisturbed():
+    with _undisturbed(), new_names():
         player = _Player(steps)
         changed, kept = player.value_of(score), player.value_of(mask)
         for name, result in (("score_mod", changed), ("mask_mod", kept)):
@@ -302,9 +298,12 @@ def translate(
         if torch.as_tensor(kept).dtype is not torch.bool:
             raise ValueError("flex_attention: mask_mod must give a bool.")
         shapes = [torch.as_tensor(each).shape for each in (changed, kept)]
-        texts = _texts(changed, shapes[0], torch.float32)[0], _texts(kept, shapes[1], torch.bool)[0]
+        texts = (
+            with_definitions(_texts(changed, shapes[0], torch.float32)[0]),
+            with_definitions(_texts(kept, shapes[1], torch.bool)[0]),
+        )
 
-        # Only the compiler knows how large the derivatives are. A call on no queries asks it.
+        # Only the compiler knows how large the functions are. A call on no queries asks it.
         q = torch.empty(0, 1, 0, 1)
         captured = [q, *(torch.empty([0] * rank, dtype=dtype) for dtype, rank in tensors)]
         lists = [1] * (2 + numbers[0]), [1.0] * (1 + numbers[1])
