@@ -1,7 +1,6 @@
 
 // The simulator's version of the instructions that only AMD has.
 DEVICE void schedule_barrier() {}
-#define read_for_all read_global
 DEVICE i32 first_lane(i32 value) { return value; }
 DEVICE u32 sign_bit() { return 0x80000000U; }
 DEVICE void schedule_agprs() {}

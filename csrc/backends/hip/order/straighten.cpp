@@ -30,6 +30,13 @@ bool calls(const Expr& value, std::string_view prefix) {
   return found;
 }
 
+Exprs conjuncts_of(const Expr& condition) {
+  if (condition->op != Op::And) return {condition};
+  Exprs all = conjuncts_of(condition.operand(0));
+  std::ranges::copy(conjuncts_of(condition.operand(1)), std::back_inserter(all));
+  return all;
+}
+
 class Straightener {
  public:
   Straightener(Kernel& kernel, const Target& target, WorkCounter& counter, bool has_agprs)
@@ -126,7 +133,7 @@ class Straightener {
     // LLVM would wait for such a load at once, to move it to a scalar register.
     if (rest->op == Op::Call && rest->name == "read_global" && rest->type == DType::Int32 &&
         !counter_.is_vector(rest)) {
-      const Expr fetched = named(call("read_for_all", rest->operands, {}, rest->type));
+      const Expr fetched = named(call("read_for_all", window_for(rest), {}, rest->type));
       Node first = *call("first_lane", {fetched}, {}, rest->type);
       first.facts = rest->facts;
       return named(Expr(std::move(first)));
@@ -137,6 +144,35 @@ class Straightener {
         count_of(counter_.work_of(rest), Instruction::Kind::Vector) > kLongestStatement &&
         rest->type != DType::Bool;
     return waits || is_transcendental(rest) || is_long ? named(rest) : rest;
+  }
+
+  /// The base, the size and the offset, in bytes, for a `read_global` of an int32. Where the steps
+  /// only move along a row, that row is the window. The hardware then checks the index, and a step
+  /// computes nothing else.
+  [[nodiscard]] Exprs window_for(const Expr& read) const {
+    constexpr int64_t kBytes = 4;
+    constexpr int64_t kLongestRow = int64_t{1} << 28;
+    const Expr& place = read.operand(0);
+    Expr fixed = boolean(true);
+    Exprs changing;
+    for (const Expr& condition : conjuncts_of(read.operand(1))) {
+      if (counter_.changes(condition)) {
+        changing.push_back(condition);
+      } else {
+        fixed = both(fixed, condition);
+      }
+    }
+    if (changing.size() == 1 && changing[0]->op == Op::Less) {
+      const Expr& index = changing[0].operand(0);
+      const Expr& size = changing[0].operand(1);
+      const Expr row = place.operand(0) - cast(index, place.operand(0)->type);
+      if (index->facts.min >= 0 && index->facts.max < kLongestRow && size->facts.min >= 0 &&
+          !counter_.changes(row) && !counter_.changes(size)) {
+        return {address(place->name, row), select(fixed, minimum(size, kLongestRow) * kBytes, 0),
+                index * kBytes};
+      }
+    }
+    return {place, kBytes, select(read.operand(1), 0, kBytes)};
   }
 
   Expr with_split_operands(const Expr& value) {

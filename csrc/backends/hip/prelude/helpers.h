@@ -46,5 +46,13 @@ DEVICE bf16 to_bf16_operand(f32 x) {
   return {static_cast<u16>(bit_cast<u32>(x + sign_and_power * 0x1p-8F) >> 16)};
 }
 
+// Reads one number of a window for the whole wave, as `load_buffer` does. It stays in a vector
+// register, so that nothing waits for it before `first_lane`.
+DEVICE i32 read_for_all(const i32* base, u32 bytes, i32 offset) {
+  i32 value;
+  load_buffer<1>(&value, base, bytes, schedule_vector_copy(offset));
+  return value;
+}
+
 DEVICE bool both_hold(bool first, bool second) { return first & second; }
 DEVICE bool either_holds(bool first, bool second) { return first | second; }

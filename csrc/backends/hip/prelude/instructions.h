@@ -245,13 +245,6 @@ DEVICE void load_buffer(T* to, const T* base, u32 bytes, u32 offset, u32 common 
   }
 }
 
-// Reads one number for the whole wave, with no branch, or zero. It stays in a vector register, so
-// that nothing waits for it before `first_lane`.
-DEVICE i32 read_for_all(const i32* from, bool in_range) {
-  i32 value;
-  load_buffer<1>(&value, from, sizeof(value), schedule_vector_copy(in_range ? 0 : sizeof(value)));
-  return value;
-}
 DEVICE i32 first_lane(i32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // Stores in the same way, and drops what lies beyond the window.
