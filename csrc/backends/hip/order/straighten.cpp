@@ -131,8 +131,7 @@ class Straightener {
     Expr rest = with_split_operands(value);
     if (rest->op <= Op::Address) return rest;
     // LLVM would wait for such a load at once, to move it to a scalar register.
-    if (rest->op == Op::Call && rest->name == "read_global" && rest->type == DType::Int32 &&
-        !counter_.is_vector(rest)) {
+    if (counter_.is_read_for_all(rest)) {
       const Expr fetched = named(call("read_for_all", window_for(rest), {}, rest->type));
       Node first = *call("first_lane", {fetched}, {}, rest->type);
       first.facts = rest->facts;

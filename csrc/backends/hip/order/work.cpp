@@ -78,6 +78,9 @@ WorkCounter::WorkCounter(const For& loop, const Kernel& kernel, const Target& ta
   for (const Let* let : find_all<Let>(kernel.body)) {
     if (let->value->name == "lane_index" || is_vector(let->value)) vectors_.insert(let->name);
   }
+  walk_exprs({loop}, [&](const Expr& node) {
+    follows_list_ |= is_read_for_all(node) && mentions(node, {loop.name});
+  });
 }
 
 bool WorkCounter::changes(const Expr& value) const {
@@ -91,6 +94,11 @@ bool WorkCounter::is_vector(const Expr& value) const {
   return is_float(value->type) ||
          (value->op == Op::Call ? value->name == "read_for_all" : vectors_.contains(value->name)) ||
          std::ranges::any_of(value->operands, [&](const Expr& part) { return is_vector(part); });
+}
+
+bool WorkCounter::is_read_for_all(const Expr& value) const {
+  return value->op == Op::Call && value->name == "read_global" && value->type == DType::Int32 &&
+         !is_vector(value);
 }
 
 void WorkCounter::note_local(const std::string& buffer, bool is_vector) {
@@ -123,7 +131,11 @@ void WorkCounter::count(const Expr& value, Work& work, bool shares) const {
     return;
   }
   const auto loads = [](const Expr& node) { return node->op == Op::Load || reads_memory(node); };
-  if (shares && !any_node(value, loads) && !computed_.insert(to_text(value)).second) return;
+  // A scalar register is set once in a step, so there too equal text has an equal value. Only a
+  // loop that follows a list gains by knowing: on gfx942, plain attention fell from 96% to 92%.
+  const bool is_pure = !any_node(value, loads) ||
+                       (follows_list_ && !is_vector(value) && !any_node(value, reads_memory));
+  if (shares && is_pure && !computed_.insert(to_text(value)).second) return;
 
   for (const Expr& operand : value->operands) count(operand, work, shares);
   if (value->op == Op::Call) return count_call(value, work);

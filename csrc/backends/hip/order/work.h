@@ -21,6 +21,8 @@ class WorkCounter {
   [[nodiscard]] bool changes(const Expr& value) const;
   /// Whether it can differ between a wave's lanes. Any other integer runs on the scalar unit.
   [[nodiscard]] bool is_vector(const Expr& value) const;
+  /// Whether it reads one int32 from a tensor, for the whole wave.
+  [[nodiscard]] bool is_read_for_all(const Expr& value) const;
   /// Introduces a new local, which changes, or a new let, which does not.
   void note_local(const std::string& buffer, bool is_vector);
   void note_invariant(const Let& let);
@@ -41,6 +43,7 @@ class WorkCounter {
   const Target& target_;
   Names changing_;  ///< Variables and locals.
   Names vectors_;
+  bool follows_list_ = false;  ///< Each step reads its own entry, as of a route or a page table.
   mutable std::set<std::string> computed_;
   mutable std::set<std::string> invariants_;
 };
