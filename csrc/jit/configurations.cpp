@@ -45,6 +45,7 @@ Answers& answers() {
 
 Task as_tuned(Task task) {
   task.problem.is_brief = task.problem.is_upright = false;
+  task.problem.function_parts = 0;
   return task;
 }
 

@@ -26,9 +26,10 @@ struct Problem {
   bool variant = false;    ///< It has the second of the program's two ways to walk its tensors.
   bool elaborate = false;  ///< It needs more registers.
 
-  // Only the recommendation sees these two: one tuned configuration serves both kinds.
+  // Only the recommendation sees these: one tuned configuration serves all kinds.
   bool is_brief = false;    ///< Its loop has so few steps that a tile's start and end matter most.
   bool is_upright = false;  ///< Its tiles would load or store slowly if their gemms were turned.
+  int function_parts = 0;   ///< The size of a caller's own function on each element, if it has one.
 
   bool operator==(const Problem&) const = default;
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.helpers import DTYPES, HALF_DTYPES, each
-from support.programs import build_flash_attn, meta
+from support.programs import build_flash_attn, flex_programs, meta
 from tilelang_torch import _compiler
 from tilelang_torch.__main__ import main
 from tilelang_torch._base import cycle_model, ranking
@@ -111,6 +111,20 @@ def test_the_matrix_pipes_work_under_every_rocm(rocm, name):
     assert modelled.alone.matrix_share >= least
     assert name != "dense mask" or modelled.every_access.matrix_share >= least
     assert modelled.slow_memory.matrix_share >= modelled.alone.matrix_share - 0.05
+
+
+def share_of(build):
+    assert {kernel.resources.scratch_bytes for kernel in build.kernels} == {0}
+    [modelled] = filter(None, (cycle_model.model(kernel, "gfx942") for kernel in build.kernels))
+    return modelled.alone.matrix_share
+
+
+@each("backward", [False, True])
+def test_flex_attentions_full_blocks_are_within_five_points_of_the_fixed_loop(rocm, backward):
+    q = meta(4, 32, 4096, 128)
+    program = flex_programs("gfx942", q, None, lambda b, h, i, j: i >= j, backward)[-1]
+    fixed = share_of(attention(128, backward=backward)())
+    assert share_of(_compiler.build(*program, "gfx942")) >= fixed - 0.05
 
 
 @pytest.mark.sweep(keep=1, per=["operator"])

@@ -152,6 +152,8 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const De
                   .aligned = d_out == nullptr || is_vectorizable(d_out->known),
                   .variant = has_diagonal,
                   .elaborate = operands.mask || call.has_dropout || !call.change_score.empty()};
+  if (operands.flex != nullptr)
+    problem.function_parts = static_cast<int>(operands.flex->functions->score_parts);
   if (operands.lists() != nullptr) {
     problem.variant |= problem.m > kFewQueries;  // Its blocks differ in work, as causal ones do.
     // AMD's widest tile has not two registers to spare for a route.
@@ -227,22 +229,9 @@ Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Sid
   return plan;
 }
 
-/// A GPU's thread has a copy of the score function for each of its scores. A long function would
-/// take the vendor's compiler half a minute, so it gets fewer keys in a step.
-Configuration for_score_function(const TiledCall& tiled) {
-  constexpr int64_t kMostParts = 6000;
-  Configuration tile = tiled.tiling;
-  if (tiled.operands.flex == nullptr || tiled.device.target->platform == Platform::Cpu) return tile;
-  const int64_t parts = tiled.operands.flex->functions->score_parts;
-  while (tile.block_n % 64 == 0 && parts * tile.block_m * tile.block_n > kMostParts * tile.threads)
-    tile.block_n /= 2;
-  return tile;
-}
-
-void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& usual,
+void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled,
                      Splitting splitting, Executor& executor) {
-  const AttentionOperands& operands = usual.operands;
-  const TiledCall tiled{operands, usual.problem, for_score_function(usual), usual.device};
+  const AttentionOperands& operands = tiled.operands;
   const KeySplits splits = key_splits(tiled, splitting);
   const Configuration tiling = configure(call, tiled, splits.count);
   call.most_splits = !call.is_split ? 0 : operands.splits > 0 ? kMostSplits : splits.most;

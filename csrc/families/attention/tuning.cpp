@@ -15,6 +15,7 @@ using Values = SearchSpace::Values;
 constexpr int kMostColumns = 256;  // Of a GPU's accumulator.
 /// With fewer queries than this, the keys are most likely a cache that has grown past them.
 constexpr int64_t kFewestKeys = 1024;
+constexpr int kMostParts = 6000;  // Of a score function, over all of a thread's scores.
 
 Configuration attention(int m, int n, int threads) {
   return {.block_m = m, .block_n = n, .threads = threads};
@@ -46,7 +47,8 @@ Shapes warpgroup_forward(const Problem& problem, const Configuration& sizes) {
   const bool is_wide = sizes.block_v > 128 || sizes.block_k > 192;
   Shapes shapes;
   for (const int queries : {192, 128, 64}) {
-    if (queries == 192 && columns > 128) continue;  // Its warpgroups would spill.
+    // Its warpgroups would spill.
+    if (queries == 192 && (columns > 128 || problem.function_parts > kMostParts / 64)) continue;
     for (const int keys : {128, 96, 80, 64}) {
       if (keys == 64 || (keys == 128 ? !is_wide : is_wide && !problem.elaborate))
         shapes.push_back(attention(queries, keys, 2 * queries));
@@ -92,12 +94,15 @@ Shapes mfma_forward(const Problem& problem, int columns, int lanes) {
   if (columns > kMostColumns) return {attention(64, row_bytes <= 1024 ? 32 : 16, 4 * lanes)};
   // Two waves share a SIMD's registers only if a mask and dropout leave room for both.
   const bool is_light = row_bytes <= 256 && problem.aligned;
-  const int keys = is_light && !problem.elaborate ? 64 : row_bytes <= 512 ? 32 : 16;
+  // FlexAttention has neither. Beside narrow heads its route fits half of the widest tile's keys.
+  const bool is_roomy = !problem.elaborate || (problem.function_parts > 0 && row_bytes <= 128);
+  const int keys = is_light && is_roomy ? 64 : row_bytes <= 512 ? 32 : 16;
   const Configuration small = attention(64, keys, 4 * lanes);
   if ((problem.elaborate && row_bytes > 512) || (!problem.aligned && row_bytes > 256))
     return {small};
   // A narrow head leaves registers for more keys, which share a step's barriers and addresses.
-  const int wider = keys == 64 && row_bytes <= 128 && is_half(problem.dtype) ? 2 : 1;
+  const int wider =
+      keys == 64 && row_bytes <= 128 && !problem.elaborate && is_half(problem.dtype) ? 2 : 1;
   return {attention(is_light ? 256 : 128, wider * keys, 8 * lanes), small};
 }
 
@@ -129,6 +134,23 @@ Shapes wmma_backward(const Problem& problem, int columns) {
   if (columns > 128 || !problem.aligned) return {attention(16, 32, 256)};
   if (problem.elaborate) return {attention(16, 64, columns <= 64 ? 128 : 256)};
   return {attention(32, 128, columns <= 64 ? 256 : 512)};
+}
+
+/// A GPU's thread has a copy of the score function for each of its scores. A long function would
+/// take the vendor's compiler half a minute, so it gets fewer keys in a step.
+Shapes gpu_forward(const Problem& problem, const Configuration& sizes, const Target& target) {
+  const int columns = std::max(sizes.block_k, sizes.block_v);
+  Shapes shapes = target.warpgroup_gemm               ? warpgroup_forward(problem, sizes)
+                  : target.platform == Platform::Cuda ? mma_forward(problem, columns)
+                  : has_wmma(target) ? wmma_forward(problem, columns)
+                                     : mfma_forward(problem, columns, target.lanes);
+  const int64_t parts = problem.function_parts;
+  for (Configuration& tile : shapes) {
+    while (tile.block_n % 64 == 0 &&
+           parts * tile.block_m * tile.block_n > kMostParts * tile.threads)
+      tile.block_n /= 2;
+  }
+  return shapes;
 }
 
 // ---- Knobs ----
@@ -188,12 +210,11 @@ class TunableAttention final : public Tunable {
     const int columns = std::max(sizes.block_k, sizes.block_v);
     if (target.platform == Platform::Cpu)
       return backward_ ? Shapes{attention(64, 64, 1)} : cpu_forward(columns);
-    if (target.warpgroup_gemm)
-      return (backward_ ? warpgroup_backward : warpgroup_forward)(problem, sizes);
-    if (target.platform == Platform::Cuda)
-      return (backward_ ? mma_backward : mma_forward)(problem, columns);
-    if (has_wmma(target)) return (backward_ ? wmma_backward : wmma_forward)(problem, columns);
-    return (backward_ ? mfma_backward : mfma_forward)(problem, columns, target.lanes);
+    if (!backward_) return gpu_forward(problem, sizes, target);
+    if (target.warpgroup_gemm) return warpgroup_backward(problem, sizes);
+    if (target.platform == Platform::Cuda) return mma_backward(problem, columns);
+    if (has_wmma(target)) return wmma_backward(problem, columns);
+    return mfma_backward(problem, columns, target.lanes);
   }
 
   void offer(SearchSpace& space) const override {
