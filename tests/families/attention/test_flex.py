@@ -17,6 +17,7 @@ from tilelang_torch._base.state import exchanged
 from tilelang_torch._families.flex.calls import bind
 from tilelang_torch._families.flex.operators import flex_forward
 from tilelang_torch._families.flex.references import REFERENCES
+from tilelang_torch._families.flex.tape import MOST_NUMBERS
 from tilelang_torch._families.flex.translation import translate
 
 LENGTH = 300
@@ -196,7 +197,19 @@ def test_a_bad_list_is_an_error(field, value):
 
 
 BYTES = torch.arange(200, 220, dtype=torch.uint8)
+ROWS = torch.linspace(-2, 2, 60).sin().view(20, 3)
+
+
+def clamps_with_its_last_number(score, b, h, i, j):
+    for _ in range(MOST_NUMBERS - 1):
+        score = score * 0.99
+    return score + (i - j).clamp(-3, 4)
+
+
 SPELLINGS = {
+    "last number": clamps_with_its_last_number,
+    "a wide bound": lambda s, b, h, i, j: s + (i - j).long().clamp(-3, 2**40),
+    "rows": lambda s, b, h, i, j: s - (ROWS[i] - ROWS[j]).max() + ROWS[j].min() * ROWS[j].prod(),
     "silu": lambda s, b, h, i, j: F.silu(s) + F.logsigmoid(s) + F.hardsigmoid(s),
     "conversions": lambda s, b, h, i, j: s + (j - i).to(s.dtype) * ((i > j) & (j > 2)).float(),
     "bytes wrap": lambda s, b, h, i, j: s + BYTES[j] * 3 / 99,
@@ -244,6 +257,36 @@ def test_quotients_near_an_integer_and_tiny_arguments(place, name):
     request = AuxRequest(max_scores=True)
     _, found = tlt.flex_attention(q, q[:, :, :1], q[:, :, :1], score_mod, return_aux=request)
     torch.testing.assert_close(found.max_scores[0, 0], NUMBERS[name](x))
+
+
+CURVES = {
+    "atan": lambda x: torch.atan(x * x * x),
+    "atan2": lambda x: torch.atan2(x, x.cos()) + torch.atan2(x.cos(), x),
+    "asin": lambda x: torch.asin(x / 4.1) + torch.acos(x / 4.1) * 3,
+    "sinh": lambda x: torch.sinh(x) + torch.cosh(x) + torch.sinh(x * 1e-9) * 1e9,
+    "asinh": lambda x: torch.asinh(x * 9) + torch.asinh(x * 1e-9) * 1e9 + torch.acosh(x + 5.1),
+    "atanh": lambda x: torch.atanh(x / 4.1) + torch.atanh(x * 1e-9) * 1e9,
+    "hypot": lambda x: torch.hypot(x, x + 1) + torch.copysign(x + 9, -x),
+    "fmax": lambda x: torch.fmax(x * 0.7, x + 0.1) + torch.fmin(x * 3, x + 0.1),
+}
+
+
+@pytest.mark.sweep(keep=2, per=["place"])
+@each("name", CURVES)
+@on("cpu", "gpu")
+def test_functions_that_the_kernels_build_from_others_and_their_slopes(place, name):
+    """With one key, a row's log-sum-exp is the function's value."""
+    x = torch.arange(-16, 17, device=place.device) / 4
+    q = torch.zeros(1, 1, len(x), 16, device=place.device)
+
+    def ours(x):
+        def score_mod(score, b, h, i, j):
+            return score + CURVES[name](x[i])
+
+        return tlt.flex_attention(q, q[:, :, :1], q[:, :, :1], score_mod, return_lse=True)[1][0, 0]
+
+    results = (with_gradients(each, (x,), torch.ones_like(x)) for each in (ours, CURVES[name]))
+    torch.testing.assert_close(*results)
 
 
 def test_gradients_at_a_power_of_zero_and_at_a_tie():

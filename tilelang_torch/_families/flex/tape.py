@@ -110,13 +110,20 @@ class Tape:
         if name == "__getitem__" and (rows := self._rows_of(arguments[0])) is not None:
             return rows.narrowed(self, arguments[1])
         name = name.strip("_").partition(".")[0]
+        lifts = name in _LIFTING
+        if name in (
+            "clamp",
+            "clip",
+        ):  # Its bounds are two numbers or two tensors, never one of each.
+            bounds = *arguments[1:], *options.values()
+            is_wide = any(type(each) is int and not -(2**31) <= each < 2**31 for each in bounds)
+            lifts = not is_wide and self._has_room(2)
         frozen = tuple(
-            self.operand(each, name in _LIFTING, place == 1 and name in _DIVISIONS)
+            self.operand(each, lifts, place == 1 and name in _DIVISIONS)
             for place, each in enumerate(arguments)
         )
         named = tuple(
-            (key, self.operand(each, name in _LIFTING and key != "alpha"))
-            for key, each in options.items()
+            (key, self.operand(each, lifts and key != "alpha")) for key, each in options.items()
         )
         self.steps.append(Step(function, frozen, named))
         return Value(self, Result(len(self.steps) - 1))
@@ -130,7 +137,7 @@ class Tape:
             return Constant(tuple, tuple(map(self.operand, value)))
         if isinstance(value, slice):
             return Constant(slice, tuple(map(self.operand, (value.start, value.stop, value.step))))
-        has_room = len(self.integers) + len(self.reals) < MOST_NUMBERS
+        has_room = self._has_room(1)
         if isinstance(value, float | torch.SymFloat):
             if lifts and has_room:
                 self.reals.append(float(value))
@@ -145,6 +152,9 @@ class Tape:
         if isinstance(value, torch.device):
             return Constant(str, "cpu")  # Where the tape is played.
         return Constant(type(value), value)
+
+    def _has_room(self, numbers: int) -> bool:
+        return len(self.integers) + len(self.reals) + numbers <= MOST_NUMBERS
 
     def _rows_of(self, value: Any) -> "Rows | None":
         if isinstance(value, Tensor):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .naming import follows_scores, is_launch_number
+from .naming import follows_scores, is_launch_number, shortened
 from .tape import Untranslatable
 
 Term = Callable[..., str]
@@ -93,6 +93,37 @@ def _near_zero(a: str, terms: tuple[float, float, float], elsewhere: str) -> str
     return f"select(abs({a}) < 0.03125, {series}, {elsewhere})"
 
 
+def _angle(y: str, x: str) -> str:
+    """As `atan2`. The ratio shrinks to at most tan(pi / 8), where Cephes' polynomial holds."""
+    y, x = shortened(y), shortened(x)
+    is_steep = f"(abs({x}) < abs({y}))"
+    below = shortened(f"select({is_steep}, {y}, {x})")
+    ratio = shortened(f"(select({is_steep}, {x}, {y}) / select({below} == 0.0, 1.0, {below}))")
+    turns = shortened(f"select(abs({ratio}) < 0.41421356, 0.0, select({ratio} < 0.0, -1.0, 1.0))")
+    rest = shortened(f"(({ratio} - {turns}) / (1.0 + {turns} * {ratio}))")
+    series = "0.0805374449538"
+    for factor in (-0.138776856032, 0.199777106478, -0.333329491539, 1.0):
+        series = shortened(f"({series} * ({rest} * {rest}) + ({factor}))")
+    flat = shortened(f"({series} * {rest} + {turns} * {math.pi / 4})")
+    half = f"select({_has_sign(y)}, {-math.pi}, {math.pi})"
+    return (
+        f"select({is_steep}, {half} * 0.5 - {flat}, {flat} + select({_has_sign(x)}, {half}, 0.0))"
+    )
+
+
+def _has_sign(a: str) -> str:
+    return f"(({a} < 0.0) | (1.0 / {a} < 0.0))"  # As -0.0 has.
+
+
+def _other_leg(a: str) -> str:
+    return f"sqrt((1.0 - {a}) * (1.0 + {a}))"
+
+
+def _asinh(a: str) -> str:
+    size = f"log(abs({a}) + sqrt({a} * {a} + 1.0))"
+    return _near_zero(a, (0, -1 / 6, 0), f"{size} * select({a} < 0.0, -1.0, 1.0)")
+
+
 _SIGNS = {"add": "+", "sub": "-", "mul": "*"}
 _NAMES = "abs exp exp2 log log2 sqrt rsqrt tanh sigmoid erf sin cos floor ceil round trunc pow"
 
@@ -116,6 +147,19 @@ OF_FLOATS: dict[str, Term] = {
     "expm1": lambda a: _near_zero(a, (1 / 2, 1 / 6, 1 / 24), f"exp({a}) - 1.0"),
     "log10": lambda a: f"(log2({a}) * {math.log10(2)})",
     "tan": lambda a: f"(sin({a}) / cos({a}))",
+    "atan2": _angle,
+    "atan": lambda a: _angle(a, "1.0"),
+    "asin": lambda a: _angle(a, _other_leg(a)),
+    "acos": lambda a: _angle(_other_leg(a), a),
+    "sinh": lambda a: _near_zero(a, (0, 1 / 6, 0), f"(exp({a}) - exp(-{a})) * 0.5"),
+    "cosh": lambda a: f"((exp({a}) + exp(-{a})) * 0.5)",
+    "asinh": _asinh,
+    "acosh": lambda a: f"log({a} + sqrt(({a} - 1.0) * ({a} + 1.0)))",
+    "atanh": lambda a: _near_zero(a, (0, 1 / 3, 0), f"log((1.0 + {a}) / (1.0 - {a})) * 0.5"),
+    "hypot": lambda a, b: f"sqrt({a} * {a} + {b} * {b})",
+    "copysign": lambda a, b: f"select({_has_sign(b)}, -abs({a}), abs({a}))",
+    "fmax": lambda a, b: f"select({a} != {a}, {b}, {_larger(a, b)})",
+    "fmin": lambda a, b: f"select({a} != {a}, {b}, {_smaller(a, b)})",
 }
 
 
@@ -141,8 +185,8 @@ def of_integers(dtype: torch.dtype) -> dict[str, Term]:
         "trunc_divide": _truncated_quotient,
         "remainder": lambda a, b: f"({a} % {_nonzero(b)})",
         "fmod": lambda a, b: f"({a} - {_truncated_quotient(a, b)} * {b})",
-        **dict.fromkeys(("maximum", "clamp_min"), _function("max")),
-        **dict.fromkeys(("minimum", "clamp_max"), _function("min")),
+        **dict.fromkeys(("maximum", "fmax", "clamp_min"), _function("max")),
+        **dict.fromkeys(("minimum", "fmin", "clamp_max"), _function("min")),
         "relu": lambda a: f"max({a}, 0)",
         "sign": lambda a: f"min(max({a}, -1), 1)",
         "bitwise_and": _infix("&"),

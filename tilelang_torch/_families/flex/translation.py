@@ -36,7 +36,8 @@ _FILLING = {"new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "ful
 _MOVING = {"alias", "clone", "view", "_unsafe_view", "unsqueeze", "squeeze", "expand", "select"}
 _MOVING |= {"slice", "permute", "t", "transpose", "broadcast_in_dim", "lift_fresh", "view_of"}
 _FOLDS = {"sum": "add", "any": "bitwise_or", "all": "bitwise_and"}
-_FOLDS |= {"amax": "clamp_min", "amin": "clamp_max"}
+_FOLDS |= {"amax": "clamp_min", "amin": "clamp_max", "prod": "mul"}
+_FOLDS |= {"max": "maximum", "min": "minimum"}
 
 
 class Symbolic(Tensor):
