@@ -14,6 +14,7 @@ from sequences import (
     one_each,
     page_size,
     q_length,
+    scales_type,
 )
 from sequences import kv_length as slots
 
@@ -22,7 +23,7 @@ from tilelang_torch.language.aborts import abort_unless
 
 HEADS = 4  # That a block takes, of one token.
 
-dtype, angle_dtype = T.const("dtype, angle_dtype", "type")
+dtype, cache_dtype, angle_dtype = T.const("dtype, cache_dtype, angle_dtype", "type")
 interleaved = T.const("interleaved", "bool")
 head_size, value_size, pairs = T.const("head_size, value_size, pairs")
 tokens, positions = T.dynamic("tokens, positions")
@@ -39,6 +40,11 @@ def turned(x: Any, row: Any, column: Any, cosines: Any, sines: Any, position: An
     own = T.float32(x[(*row, column)])
     partner = -x[(*row, column + gap)] if column // gap % 2 == 0 else x[(*row, column - gap)]
     return own * cosines[angle] + partner * sines[angle] if column < 2 * pairs else own
+
+
+def stored(value: Any, scales: Any, number: Any, head: Any) -> Any:
+    """The store to an 8-bit cache then rounds it, and saturates."""
+    return T.if_then_else(T.is_given(scales), value / scales[number, head], value)
 
 
 @T.macro
@@ -100,8 +106,8 @@ def check_positions(number: Any, length: Any, count: Any) -> None:
 def append_to_cache(
     k: T.StridedTensor((batch, kv_heads, tokens, head_size), dtype=dtype),
     v: T.StridedTensor((batch, kv_heads, tokens, value_size), dtype=dtype),
-    k_cache: T.StridedTensor((cache_items, kv_heads, slots, head_size), dtype=dtype),
-    v_cache: T.StridedTensor((cache_items, kv_heads, slots, value_size), dtype=dtype),
+    k_cache: T.StridedTensor((cache_items, kv_heads, slots, head_size), dtype=cache_dtype),
+    v_cache: T.StridedTensor((cache_items, kv_heads, slots, value_size), dtype=cache_dtype),
     lengths: one_each("lengths"),
     items: one_each("items"),
     pages: Pages,
@@ -110,6 +116,8 @@ def append_to_cache(
     cosines: Angles,
     sines: Angles,
     pads: one_each("pads"),
+    k_scales: scales_type("k_scales"),
+    v_scales: scales_type("v_scales"),
     query_step: T.int32,
     appended: T.int32,
     reach: T.int32,
@@ -136,9 +144,14 @@ def append_to_cache(
                 slot = position % page_size if is_paged else position
                 for i, j in T.Parallel(HEADS, head_size):
                     key = turned(k, (number, first_head + i, token), j, cosines, sines, position)
-                    k_cache[item, first_head + i, slot, j] = key
+                    k_cache[item, first_head + i, slot, j] = stored(
+                        key, k_scales, number, first_head + i
+                    )
                 for i, j in T.Parallel(HEADS, value_size):
-                    v_cache[item, first_head + i, slot, j] = v[number, first_head + i, token, j]
+                    value = v[number, first_head + i, token, j]
+                    v_cache[item, first_head + i, slot, j] = stored(
+                        value, v_scales, number, first_head + i
+                    )
             if pairs > 0:
                 for i, j in T.Parallel(HEADS, head_size):
                     query, turn = (number, first_head + i, token), length + token * query_step

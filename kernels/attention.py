@@ -6,7 +6,6 @@ from typing import Any
 from cache_checks import check_cache
 from routes import bits_type, in_order, order_type, route_type, visit
 from scores import (
-    SMALL_SHIFT,
     Keys,
     Kinds,
     Mask,
@@ -24,12 +23,10 @@ from scores import (
     block_v,
     change_scores,
     dtype,
-    fuses_shift,
     has_dropout,
     in_base_two,
     is_kept,
     key_steps,
-    late_scale,
     rows_are_heads,
     sink_dtype,
     stages,
@@ -52,6 +49,7 @@ from sequences import (
     q_length,
     store,
 )
+from softmax import add_sinks, exponentiate, gain_of
 from splits import is_split, pieces, share_of, splits
 
 import tilelang_torch.language as T
@@ -64,18 +62,8 @@ SplitTotals = T.StridedTensor((planes, splits, q_length, value_size), dtype=T.fl
 SplitRows = T.StridedTensor((planes, splits, q_length), (None, None, 1), T.float32)
 
 
-@T.macro
-def add_sinks(
-    row_max: Any, row_sum: Any, factor: Any, sinks: Any, head: Any, first_row: Any, rules: Rules
-) -> None:
-    """A sink is one more score, with no value. What was summed before it needs `factor`."""
-    for i in T.Parallel(*row_max.shape):
-        sink = T.float32(sinks[0, head, first_row + i if rows_are_heads else 0])
-        score = sink / rules.scale if late_scale else sink
-        shift = T.max(row_max[i], score)
-        factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
-        row_sum[i] = row_sum[i] * factor[i] + T.exp2(in_base_two(score - shift, rules))
-        row_max[i] = shift
+def sinks_of(sinks: Any, head: Any, first_row: Any) -> Any:
+    return lambda i: sinks[0, head, T.if_then_else(rows_are_heads, first_row + i, 0)]
 
 
 def first_row_of(block: Any) -> Any:
@@ -86,54 +74,6 @@ def first_row_of(block: Any) -> Any:
     """
     lead = (T.ceildiv(q_length, block_m) * block_m - q_length) // 64 * 64
     return T.if_then_else(ends_flush, T.max(block * block_m - lead, 0), block * block_m)
-
-
-def gain_of(row_sum: Any, kept_gain: Any) -> Any:
-    """A row that sees no key gives zeros."""
-    return T.if_then_else(row_sum == 0, 0.0, kept_gain / row_sum)
-
-
-def is_fused(shift: Any, rules: Rules) -> Any:
-    """Whether a shift goes after the gain."""
-    return T.if_then_else(fuses_shift, T.abs(in_base_two(shift, rules)) < SMALL_SHIFT, False)
-
-
-@T.macro
-def exponentiate(
-    scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, slack: Any, rules: Rules
-) -> None:
-    """Turns scores into weights. What was summed under the earlier shift needs `factor`.
-
-    A row's shift follows its largest score only when that passes it by `slack`, so most steps
-    change nothing. Under `fuses_shift`, a row whose shift is too large to fuse has no such limit,
-    and subtracts it on that same rare path.
-    """
-    tile_max = T.alloc_fragment((block_m,), T.float32)
-    unfused = T.alloc_fragment((block_m,), T.float32)
-    T.fill(factor, 1.0)
-    T.clear(unfused)
-    T.reduce_max(scores, tile_max, dim=1)
-    for i in T.Parallel(block_m):
-        if tile_max[i] > limit[i]:
-            shift = T.max(tile_max[i], row_max[i])
-            factor[i] = T.exp2(in_base_two(row_max[i] - shift, rules))
-            row_max[i] = shift
-            fused[i] = in_base_two(shift, rules) if is_fused(shift, rules) else 0.0
-            unfused[i] = 0.0 if is_fused(shift, rules) else shift
-    if fuses_shift:
-        for i, j in T.Parallel(block_m, block_n):
-            if tile_max[i] > limit[i]:
-                scores[i, j] -= unfused[i]
-    for i in T.Parallel(block_m):
-        if tile_max[i] > limit[i]:
-            has_limit = not fuses_shift or is_fused(row_max[i], rules)
-            limit[i] = row_max[i] + slack if has_limit else -T.infinity(T.float32)
-
-    for i, j in T.Parallel(block_m, block_n):
-        if fuses_shift:
-            scores[i, j] = T.exp2(in_base_two(scores[i, j], rules) - fused[i])
-        else:
-            scores[i, j] = T.exp2(in_base_two(scores[i, j] - row_max[i], rules))
 
 
 @T.macro
@@ -249,7 +189,7 @@ def flash_attn(
                 store(row_sum, split_sums, plane, split, first_row)
         else:
             if has_sinks:
-                add_sinks(row_max, row_sum, factor, sinks, head, first_row, rules)
+                add_sinks(row_max, row_sum, factor, sinks_of(sinks, head, first_row), rules)
             for i in T.Parallel(block_m):
                 factor[i] = gain_of(row_sum[i], kept_gain * factor[i] if has_sinks else kept_gain)
             for i, j in T.Parallel(block_m, block_v):
@@ -296,7 +236,7 @@ def flash_attn(
                     totals[i, j] *= shifts[i]
                 T.reduce_sum(totals, total, dim=0)
                 if has_sinks:
-                    add_sinks(top, row_sum, factor, sinks, head, row, rules)
+                    add_sinks(top, row_sum, factor, sinks_of(sinks, head, row), rules)
                 for j in T.Parallel(block_v):
                     gain = gain_of(row_sum[0], kept_gain * factor[0] if has_sinks else kept_gain)
                     out[item, head, row, first_column + j] = total[j] * gain

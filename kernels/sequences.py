@@ -15,9 +15,12 @@ from typing import Any
 import tilelang_torch.language as T
 
 is_packed, is_cached, lower_right = T.const("is_packed, is_cached, lower_right", "bool")
-# A tile of keys is loaded in pieces of `piece_rows`, which divides a page.
+is_paged = T.const("has_pages", "bool")
+# A tile of keys is loaded in pieces of `piece_rows`, which divides a page. Smaller ones than these
+# are gathered row by row.
 page_size, piece_rows = T.const("page_size, piece_rows")
-is_paged = page_size > 1
+FEWEST_PIECE_ROWS = 16
+whole_steps = T.const("whole_steps")  # A step's keys where results must not depend on the batch.
 
 batch, heads, kv_heads, q_length, kv_length = T.dynamic(
     "batch, heads, kv_heads, q_length, kv_length"
@@ -33,6 +36,11 @@ Pages = T.Optional[T.StridedTensor((paged_sequences, most_pages), dtype=T.int32)
 
 def plan_type(name: str) -> Any:
     return T.Optional[T.Tensor((T.dynamic(f"{name}_slots"), FIELDS), T.int32)]
+
+
+def scales_type(name: str) -> Any:
+    """What an 8-bit cache is multiplied by, for each sequence and KV head."""
+    return T.Optional[T.StridedTensor((T.dynamic(f"{name}_count"), kv_heads), dtype=T.float32)]
 
 
 def one_each(name: str) -> Any:
@@ -57,6 +65,7 @@ class Sequence:
     keys: Span
     diagonal: Any  # Query i stands at key i + diagonal.
     skipped: Any = 0  # The keys before `keys`, in pages that a window has left behind.
+    first_page: Any = 0  # That `keys` may read, if it starts before its window.
 
 
 @dataclass
@@ -123,13 +132,16 @@ def find_keys(
 ) -> Any:
     """The sequence with its keys in a cache, if it has one.
 
-    They start after the padding, and at most `reach` before the first of its `tokens` queries.
+    They start after the padding, and about `reach` before the first of its `tokens` queries. With
+    `whole_steps` they skip a multiple of that, so that a key's place in its step never changes.
     """
     number, given = sequence.number, sequence.keys
     stored = cache.length_of(number) + appended if is_cached else given.length
     end = T.min(stored, cache.capacity)
     oldest = T.clamp(T.max(pads[number], end - tokens - reach), 0, end)
-    start = oldest // piece_rows * piece_rows if is_paged else oldest
+    pad = T.min(pads[number], oldest) if whole_steps > 0 else 0
+    unit = whole_steps if whole_steps > 0 else piece_rows if is_paged else 1
+    start = T.max(pad + (oldest - pad) // unit * unit, 0)
     length = T.max(end - start, 0)
 
     uses_cache = is_cached or is_paged
@@ -140,7 +152,9 @@ def find_keys(
         ends_early=uses_cache or is_packed,
     )
     diagonal = length - tokens if uses_cache else sequence.diagonal
-    return replace(sequence, keys=keys, diagonal=diagonal, skipped=start if is_paged else 0)
+    skipped = start if is_paged else 0
+    first_page = oldest // page_size if whole_steps > 0 else 0
+    return replace(sequence, keys=keys, diagonal=diagonal, skipped=skipped, first_page=first_page)
 
 
 @T.macro
@@ -155,11 +169,20 @@ def load(tensor: Any, span: Span, head: Any, row: Any, tile: Any, column: Any = 
 def load_keys(
     tensor: Any, sequence: Sequence, pages: Any, head: Any, row: Any, tile: Any, column: Any = 0
 ) -> None:
-    if is_paged:
+    if is_paged and piece_rows < FEWEST_PIECE_ROWS:
+        first, left = sequence.keys.start + row, sequence.keys.length - row
+        for i, j in T.Parallel(*tile.shape):
+            entry, slot = (first + i) // page_size, (first + i) % page_size
+            is_used = (i < left) & (entry >= sequence.first_page)
+            tile[i, j] = tensor[
+                pages[sequence.number, entry] if is_used else -1, head, slot, column + j
+            ]
+    elif is_paged:
         for piece in T.unroll(tile.shape[0] // piece_rows):
             top = piece * piece_rows
             slot, left = sequence.keys.start + row + top, sequence.keys.length - row - top
-            page = pages[sequence.number, slot // page_size] if left > 0 else -1
+            is_used = (left > 0) & (slot // page_size >= sequence.first_page)
+            page = pages[sequence.number, slot // page_size] if is_used else -1
             target = tile[top : top + piece_rows, :]
             T.copy(tensor[page, head, slot % page_size, column], target, rows=left)
     else:

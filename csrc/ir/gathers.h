@@ -4,6 +4,7 @@
 //     copy x[index[$tile_row()] - $tile_row() +: 128, 0 +: 64] -> tile
 //
 // As in any region, a row's number is added to its start, so row i of the tile is x[index[i], :].
+// A scatter has such a target.
 #pragma once
 
 #include "ir/stmt.h"

@@ -40,7 +40,8 @@ const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
   };
   const For* loop = threads.scopes.empty() ? nullptr : threads.scopes.back().loop;
   const Expr by_step = loop != nullptr ? substitute(index, lets_of(*loop, threads)) : index;
-  if (loop == nullptr || loop->condition || mentions(by_step, declared_names(loop->body))) {
+  if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->condition ||
+      mentions(by_step, declared_names(loop->body))) {
     append(look_ups_, fill(places, index));
     return places;
   }

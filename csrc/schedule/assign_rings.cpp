@@ -249,12 +249,17 @@ void spare_slots(Kernel& kernel, Context& context) {
 
 void deepen_rings(Kernel& kernel, Context& context) {
   if (!suits_persistence(kernel)) return;
-  for (const Stmt& stmt : kernel.body) {
-    const auto* copy = stmt.as<Copy>();
-    if (copy == nullptr || kernel.buffer(copy->target.buffer).ring != 1) continue;
-    Buffer& tile = kernel.own_buffer(copy->target.buffer);
-    if (tile.bytes() <= spare_shared_bytes(kernel, context)) tile.ring = 2;
-  }
+  const std::function<void(const Block&)> deepen = [&](const Block& block) {
+    for (const Stmt& stmt : block) {
+      const auto* loop = stmt.as<For>();
+      if (loop != nullptr && loop->kind == For::Kind::Serial) deepen(loop->body);
+      const auto* copy = stmt.as<Copy>();
+      if (copy == nullptr || kernel.buffer(copy->target.buffer).ring != 1) continue;
+      Buffer& tile = kernel.own_buffer(copy->target.buffer);
+      if (tile.bytes() <= spare_shared_bytes(kernel, context)) tile.ring = 2;
+    }
+  };
+  deepen(kernel.body);
 }
 
 }  // namespace tlt

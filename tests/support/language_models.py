@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 
 from support.helpers import DTYPES
+from tilelang_torch._base import accuracy
 from tilelang_torch._families.gemm.formulas import plain_gemm
 
 
@@ -57,6 +58,15 @@ def attend_each(sequences, sinks=None, alibi_slopes=None, keeps=None, **options)
         for sequence, slope, keep in zip(sequences, slopes, keeps, strict=True)
     ]
     return tuple(zip(*results, strict=True))
+
+
+def check_sequences(out, sequences, sinks=None, **options):
+    """Returns the log-sum-exps in float64."""
+    plain, _ = attend_each(sequences, sinks, **options)
+    wide = [[tensor.double() for tensor in sequence] for sequence in sequences]
+    exact, lse = attend_each(wide, accuracy.in_float64(sinks), **options)
+    accuracy.check_result(out.flatten(0, -3), torch.cat(plain), torch.cat(exact))
+    return lse
 
 
 def offsets_of(lengths, place):

@@ -68,6 +68,8 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     *,
     sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """Attention within each sequence of tensors of (tokens, heads, head size), with gradients.
 
@@ -78,8 +80,8 @@ def flash_attn_varlen_func(
     layout = _PACKED if block_table is None else _PAGED
     _check_shapes("flash_attn_varlen_func", q, k, v, _PACKED, layout)
     q, k, v = (
-        autocast.cast(tensor if tensor.dim() == 4 else tensor.unsqueeze(0)).transpose(1, 2)
-        for tensor in (q, k, v)
+        (x if x.element_size() == 1 else autocast.cast(x)).transpose(1, 2)
+        for x in (tensor if tensor.dim() == 4 else tensor.unsqueeze(0) for tensor in (q, k, v))
     )
     options: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = seeded_forward(
@@ -88,6 +90,8 @@ def flash_attn_varlen_func(
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=_longest(max_seqlen_q, q.shape[2]),
         block_table=block_table,
+        k_descale=k_descale,
+        v_descale=v_descale,
         sinks=sinks,
         deterministic=deterministic,
         **options,
@@ -208,6 +212,8 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """One step of decoding: writes `k` and `v` into the caches at `cache_seqlens`, and attends.
 
@@ -219,7 +225,8 @@ def flash_attn_with_kvcache(
         _check_length(length, k_cache, k, rotary_cos, block_table)
         cache_seqlens = q.new_full(q.shape[:1], length, dtype=torch.int32)
     if torch._C._is_any_autocast_enabled():  # The caches cannot be cast, so the rest follow them.
-        q, k, v = (_cast_to(k_cache.dtype, tensor) for tensor in (q, k, v))
+        is_narrow = k_cache.element_size() == 1
+        q, k, v = (autocast.cast(x) if is_narrow else _cast_to(k_cache.dtype, x) for x in (q, k, v))
     options: dict[str, Any] = {"softcap": softcap, "alibi_slopes": alibi_slopes}
     out, maxima, sums = attention_cache.flash_attn_with_kvcache(
         *(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin),
@@ -227,6 +234,8 @@ def flash_attn_with_kvcache(
         window_size=_window(window_size),
         rotary_interleaved=rotary_interleaved,
         num_splits=num_splits,
+        k_descale=k_descale,
+        v_descale=v_descale,
         sinks=sinks,
         **options,
     )

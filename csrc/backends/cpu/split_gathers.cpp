@@ -10,13 +10,14 @@ namespace tlt::cpu {
 void split_gathers(Kernel& kernel, Context& /*context*/) {
   replace_all<Copy>(kernel.body, [&](Stmt stmt) -> Block {
     Copy& copy = *stmt.as<Copy>();
-    if (!is_gathered(copy.source)) return {std::move(stmt)};
+    Region& tensor = is_gathered(copy.source) ? copy.source : copy.target;
+    if (!is_gathered(tensor)) return {std::move(stmt)};
     For rows{kernel.fresh_name("row"), 0, copy.source.shape()[0]};
     for (Region* side : {&copy.source, &copy.target}) {
       Range& range = side->ranges[side->dimensions()[0]];
       range = {range.start + rows.variable()};
     }
-    for (Range& range : copy.source.ranges) {
+    for (Range& range : tensor.ranges) {
       if (!varies_by_row(range.start)) continue;
       const Let place{kernel.fresh_name("place"), at_row(range.start, rows.variable())};
       rows.body.push_back({place});

@@ -8,6 +8,7 @@
 #include "analysis/steps.h"
 #include "analysis/vectors.h"
 #include "backends/cuda/matrices.h"
+#include "ir/gathers.h"
 #include "layout/standard.h"
 #include "passes/placement/passes.h"
 #include "schedule/passes.h"
@@ -35,7 +36,7 @@ class StoreStager {
     const Buffer& tensor = kernel_.buffer(copy.target.buffer);
     const int64_t columns =
         columns_of_warp(kernel_.buffer(copy.source.buffer), context_.warps(kernel_));
-    if (columns == 0) return;  // It is no accumulator.
+    if (columns == 0 || is_gathered(copy.target)) return;  // No accumulator, or no box.
     const int64_t panel = panel_columns(copy, kernel_);
 
     const auto decline = [&](std::string_view why) {

@@ -1,14 +1,16 @@
 #include "families/attention/calls.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "backends/cpu/tasks.h"
+#include "families/attention/arguments.h"
 #include "families/attention/captured.h"
+#include "families/attention/packed.h"
 #include "families/attention/routes.h"
+#include "families/attention/serving.h"
 #include "families/attention/splits.h"
 #include "families/attention/tuning.h"
 #include "jit/spills.h"
@@ -16,8 +18,6 @@
 #include "jit/warming.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
-#include "kernels/bound_sequences.h"
-#include "kernels/plan_tiles.h"
 #include "kernels/scores.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
@@ -26,9 +26,6 @@ namespace tlt::jit {
 namespace {
 
 constexpr int kDropoutLevels = 65536;
-/// Before a row's shift must follow its largest score. Rounding a weight that is no power of two
-/// shows in the gradients of a row that is almost one-hot, so this cannot be much larger.
-constexpr double kLargestWeight = 256;
 
 constexpr int64_t kManyQueries = 1024;
 
@@ -70,13 +67,6 @@ AttentionOperands with_heads_as_rows(AttentionOperands operands) {
   return operands;
 }
 
-/// Lengths change from call to call, so whether one is a multiple of a vector stays out of the key.
-Operand classified_input(const TensorArgument& tensor) {
-  Operand input = classified(tensor);
-  if (input.known.unit_dimension == kLength) input.known.whole_vectors = false;
-  return input;
-}
-
 /// A mask's strides follow the lengths, so its class says little. An aligned one has a second only
 /// where that is worth a kernel: AMD's loop then starts wide loads early, and TMA brings its tiles.
 std::array<TensorClass, 2> mask_classes(const Operand& mask, const Target& target) {
@@ -93,22 +83,13 @@ std::array<TensorClass, 2> mask_classes(const Operand& mask, const Target& targe
 
 /// Sets what the forward and the backward both take.
 void fill(auto& call, const AttentionOperands& operands, const Device& device, bool heads_as_rows) {
-  call.q = classified_input(operands.q);
-  call.k = classified_input(operands.k);
-  call.v = classified_input(operands.v);
-  call.maxima = {operands.maxima, {.unit_dimension = kLength}};
-  call.sums = {operands.sums, {.unit_dimension = kLength}};
+  fill_common(call, operands, device);
   if (operands.mask) {
     call.mask = classified(broadcast(*operands.mask, operands.scores_shape()));
     const auto [any, aligned] = mask_classes(call.mask, *device.target);
     const TensorClass& own = call.mask.known;
     call.mask.known = own.aligned && (own.whole_vectors || !aligned.whole_vectors) ? aligned : any;
   }
-  if (const auto& window = operands.window) {
-    call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
-    call.window_end = {{&kernels::scores::kWindowRight, {.integer = window->right}}};
-  }
-  call.change_score = operands.score_options;
   if (operands.flex != nullptr) call.captures = operands.flex->declared();
   if (operands.lists() != nullptr) call.keeps = {{&operands.flex->functions->keeps}};
 
@@ -117,21 +98,12 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.drop_below = std::llround(operands.dropout * kDropoutLevels);
   call.kept_gain = operands.dropout < 1 ? 1 / (1 - operands.dropout) : 0;
 
-  call.scale = static_cast<float>(operands.scale);  // As the kernel will see it.
-  call.late_scale = call.scale > 0 && operands.score_options.empty() &&
-                    (!operands.mask || operands.mask->dtype == DType::Bool);
-  call.fuses_shift = is_half(operands.q.dtype) && device.target->platform != Platform::Cpu;
-
   const int64_t tokens = heads_as_rows ? 1 : operands.q.sizes[kLength];
-  call.causal = operands.causal;
   call.diagonal = operands.lower_right ? operands.k.sizes[kLength] - tokens : 0;
   call.rows_are_heads =
       heads_as_rows && (operands.window || !operands.score_options.empty() || operands.sinks ||
                         operands.cache || operands.flex != nullptr);
-  call.is_packed = operands.packed.has_value();
   call.lower_right = operands.packed && operands.lower_right;
-  call.is_cached = operands.cache.has_value();
-  call.page_size = operands.pages ? operands.k.sizes[kLength] : 1;
 }
 
 /// Small tiles pay only if each processor gets several. And decoding must not change its kernel as
@@ -194,45 +166,6 @@ Configuration configure(auto& call, const TiledCall& tiled, int splits) {
   return tiling;
 }
 
-/// A packed batch's offsets, made safe.
-Operand bound_sequences(const AttentionOperands& operands, Executor& executor) {
-  const PackedBatch& batch = *operands.packed;
-  kernels::bound_sequences::BoundSequences call{
-      .query_offsets = batch.query_offsets,
-      .key_offsets = batch.key_offsets,
-      .bounds = executor.workspace(DType::Int32, {2, batch.planned_sequences() + 1}),
-      .pages = operands.pages,
-      .query_rows = operands.q.sizes[kLength],
-      .key_rows = operands.pages ? kMaxSize : operands.k.sizes[kLength]};
-  if (operands.pages) {
-    call.page_size = operands.k.sizes[kLength];
-    call.pool = operands.k.sizes[kBatch];
-    call.reach = operands.window.value_or(Window{}).left;
-  }
-  call.launch(executor);
-  return call.bounds;
-}
-
-enum class Side : uint8_t { Queries, Keys };
-
-/// The plan by which blocks find their `tile_rows` rows of a packed batch. Their tiles also cover
-/// `overhang` rows after each sequence.
-Operand plan_tiles(const AttentionOperands& operands, const Operand& bounds, Side side,
-                   int64_t tile_rows, int64_t overhang, Executor& executor) {
-  using namespace kernels::plan_tiles;
-  const int64_t most_rows = (side == Side::Keys ? operands.k : operands.q).sizes[kLength] +
-                            operands.packed->planned_sequences() * (overhang + tile_rows - 1);
-  const Operand plan =
-      executor.workspace(DType::Int32, {round_up(most_rows / tile_rows, 2), kFields});
-  PlanTiles{.bounds = bounds,
-            .plan = plan,
-            .tile_rows = tile_rows,
-            .overhang = overhang,
-            .owns_keys = side == Side::Keys}
-      .launch(executor);
-  return plan;
-}
-
 void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled,
                      Splitting splitting, Executor& executor) {
   const AttentionOperands& operands = tiled.operands;
@@ -248,8 +181,7 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
   call.order = route.order;
   call.key_bits = planner.bits(walk);
   planner.add_kinds(call, {walk});
-  call.slack =
-      std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
+  call.slack = slack_of(call);
   if (operands.flex != nullptr && operands.flex->has_exact_maxima) call.slack = 0;
   call.ends_flush = call.causal && tiled.device.target->warpgroup_gemm &&
                     tiling.block_m > tiling.block_n && !call.is_split && !operands.packed &&
@@ -353,15 +285,9 @@ void launch(auto& call, const AttentionOperands& operands, Problem problem, Exec
 }
 
 void launch_forward(const AttentionOperands& operands, bool heads_as_rows, Executor& executor) {
-  const CacheUse cache = operands.cache.value_or(CacheUse{});
   kernels::attention::FlashAttn call{.out = classified_row_major(operands.out),
-                                     .sinks = operands.sinks,
-                                     .pages = operands.pages,
-                                     .lengths = cache.lengths,
-                                     .items = cache.items,
-                                     .pads = cache.pads,
-                                     .appended = cache.appended,
-                                     .checks_cache = operands.cache && !cache.is_checked};
+                                     .sinks = operands.sinks};
+  fill_cache(call, operands);
   fill(call, operands, executor.device(), heads_as_rows);
   const bool has_diagonal = operands.causal || (operands.window && !heads_as_rows);
   launch(call, operands, problem_of(call, operands, executor.device(), has_diagonal), executor);
@@ -375,6 +301,7 @@ int64_t usual_keys(const AttentionOperands& operands) {
 }
 
 void attention_forward(const AttentionOperands& operands, Executor& executor) {
+  if (suits_serving(operands, *executor.device().target)) return serve(operands, executor);
   check_captured(operands, executor);
   if (suits_heads_as_rows(operands))
     return launch_forward(with_heads_as_rows(operands), true, executor);

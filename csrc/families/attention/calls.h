@@ -89,6 +89,9 @@ struct AttentionOperands {
   std::optional<CacheUse> cache{};
   /// int32, (sequences, pages). The items of k and v are then pages.
   std::optional<TensorArgument> pages{};
+  /// float32, (sequences, KV heads): what 8-bit k and v are multiplied by.
+  std::optional<TensorArgument> k_scales{};
+  std::optional<TensorArgument> v_scales{};
   int64_t splits = 0;  ///< If positive, the blocks that share a tile's keys where several would.
 
   [[nodiscard]] std::array<int64_t, 4> scores_shape() const {

@@ -44,7 +44,6 @@ void add_captured_gradients(const kernels::attention_backward::FlashAttnBackward
                                            .change_score = backward.change_score,
                                            .keeps = backward.keeps,
                                            .scale = backward.scale,
-                                           .page_size = 1,
                                            .fuses_shift = backward.fuses_shift,
                                            .block_k = backward.block_k,
                                            .block_v = backward.block_v,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "analysis/accesses.h"
 #include "analysis/ahead.h"
 #include "analysis/effects.h"
 #include "ir/gathers.h"
@@ -25,12 +26,15 @@ std::optional<Store> only_store(const Parallel& loop) {
   return std::nullopt;
 }
 
-/// The rows that a load reads, if it steps through `column` in one of its indices.
-std::optional<Region> rows_of(const Expr& element, const Index& row, const Index& column,
+/// The rows of a tensor that an access touches, if it steps through the loop's second index in one
+/// of its own.
+std::optional<Region> rows_of(const ElementAccess& access, const Parallel& loop,
                               const Kernel& kernel) {
-  Region region{element->name, {}};
+  const Index& row = loop.indices[0];
+  const Index& column = loop.indices[1];
+  Region region{access.buffer, {}};
   std::vector<std::string> spanned;
-  for (const Expr& index : element->operands) {
+  for (const Expr& index : access.indices) {
     Range range{index};
     if (mentions(index, {column.name})) {
       range = {index - column.variable(), column.extent};
@@ -44,33 +48,45 @@ std::optional<Region> rows_of(const Expr& element, const Index& row, const Index
     range.start = substitute(range.start, {{row.name, tile_row()}});
     region.ranges.push_back(range);
   }
-  const bool fits = spanned == std::vector{row.name, column.name} && is_gathered(region);
+  const bool fits = kernel.space(region) == Space::Global &&
+                    spanned == std::vector{row.name, column.name} && is_gathered(region);
   return fits ? std::optional(region) : std::nullopt;
 }
 
-std::optional<Copy> gather_of(const Parallel& loop, const Kernel& kernel) {
+/// The tile, if the loop goes through all of it in order.
+std::optional<Region> tile_of(const ElementAccess& access, const Parallel& loop,
+                              const Kernel& kernel) {
+  const Buffer& tile = kernel.buffer(access.buffer);
+  const bool fits =
+      (tile.space == Space::Shared || tile.space == Space::Fragment) &&
+      access.indices == Exprs{loop.indices[0].variable(), loop.indices[1].variable()} &&
+      tile.shape() == loop.shape() && std::ranges::min(loop.shape()) > 1;
+  return fits ? std::optional(tile.whole()) : std::nullopt;
+}
+
+std::optional<Copy> copy_of(const Parallel& loop, const Kernel& kernel) {
   const std::optional<Store> store = only_store(loop);
   if (!store || store->atomic || loop.layout || loop.indices.size() != 2) return std::nullopt;
-  const Buffer& tile = kernel.buffer(store->buffer);
-  const Index& row = loop.indices[0];
-  const Index& column = loop.indices[1];
-  const Expr& element = store->value->op == Op::Cast ? store->value.operand(0) : store->value;
-  if ((tile.space != Space::Shared && tile.space != Space::Fragment) ||
-      store->indices != Exprs{row.variable(), column.variable()} || tile.shape() != loop.shape() ||
-      std::ranges::min(loop.shape()) < 2 || element->op != Op::Load || !is_stable(element, kernel))
-    return std::nullopt;
-  const std::optional<Region> source = rows_of(element, row, column, kernel);
-  return source ? std::optional(Copy{*source, tile.whole()}) : std::nullopt;
+  const bool converts = store->value->op == Op::Cast;
+  const Expr& element = converts ? store->value.operand(0) : store->value;
+  if (element->op != Op::Load) return std::nullopt;
+  const ElementAccess from{element->name, element->operands};
+  const ElementAccess to{store->buffer, store->indices};
+  const bool gathers = is_stable(element, kernel);
+  const std::optional<Region> source = (gathers ? rows_of : tile_of)(from, loop, kernel);
+  const std::optional<Region> target = (gathers ? tile_of : rows_of)(to, loop, kernel);
+  return source && target ? std::optional(Copy{*source, *target}) : std::nullopt;
 }
 
 }  // namespace
 
 void find_gathers(Kernel& kernel, Context& context) {
   replace_all<Parallel>(kernel.body, [&](const Stmt& stmt) -> Block {
-    const std::optional<Copy> gather = gather_of(*stmt.as<Parallel>(), kernel);
-    if (!gather) return {stmt};
-    context.note(stmt.location, "this loop gathers whole rows into `", gather->target.buffer, "`");
-    return {{*gather}};
+    const std::optional<Copy> copy = copy_of(*stmt.as<Parallel>(), kernel);
+    if (!copy) return {stmt};
+    context.note(stmt.location, "this loop ", is_gathered(copy->source) ? "gathers" : "scatters",
+                 " whole rows into `", copy->target.buffer, "`");
+    return {{*copy}};
   });
 }
 

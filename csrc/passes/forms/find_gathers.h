@@ -12,7 +12,7 @@ namespace tlt {
 ///     }
 ///
 /// Ensures: it is so wherever such a loop fills a whole tile, and the places come from
-/// tensors that the kernel only reads.
+/// tensors that the kernel only reads. The same holds the other way, for a scatter.
 void find_gathers(Kernel& kernel, Context& context);
 
 }  // namespace tlt

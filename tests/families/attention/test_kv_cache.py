@@ -8,17 +8,7 @@ import torch
 
 import tilelang_torch as tlt
 from support.helpers import each, on, our_kernels_into_nan
-from support.language_models import Kind, attend_each, check_lse, integers, offsets_of
-from tilelang_torch._base import accuracy
-
-
-def check_sequences(out, sequences, sinks=None, **options):
-    """Returns the log-sum-exps in float64."""
-    plain, _ = attend_each(sequences, sinks, **options)
-    wide = [[tensor.double() for tensor in sequence] for sequence in sequences]
-    exact, lse = attend_each(wide, accuracy.in_float64(sinks), **options)
-    accuracy.check_result(out.flatten(0, -3), torch.cat(plain), torch.cat(exact))
-    return lse
+from support.language_models import Kind, check_lse, check_sequences, integers, offsets_of
 
 
 def rotated(x, positions, cos, sin, interleaved):
@@ -259,9 +249,9 @@ BAD = {
     "rotary_sin has shape": {**STEP, "rotary_cos": ANGLES, "rotary_sin": ANGLES[1:]},
     "block_table has shape": {"block_table": TABLE[:1]},
     "cache_batch_idx is given with": {"block_table": TABLE, "cache_batch_idx": TABLE[:, 0]},
-    "a page has 24 slots": {
+    "a page has 0 slots": {
         "block_table": TABLE,
-        **dict.fromkeys(["k_cache", "v_cache"], torch.zeros(2, 24, 2, 8)),
+        **dict.fromkeys(["k_cache", "v_cache"], torch.zeros(2, 0, 2, 8)),
     },
     "cache_seqlens=-1 is negative": {**STEP, "cache_seqlens": -1},
     "cache_seqlens=16 and 1 new tokens exceed": {**STEP, "cache_seqlens": 16},

@@ -34,6 +34,7 @@ SCORES_AT_ONCE = 2**24
 ROUNDING_OF_SUMS = 5e-7  # Of a float32 log-sum-exp, relative to its size.
 
 _BY_QUERY = "q", "out", "grad_out", "maxima", "sums", "grad_sums"
+_SCALES = "k_descale", "v_descale"
 
 # ---- Attention ----
 
@@ -62,23 +63,39 @@ def _sequences(call: Call, with_dropout: bool = True) -> Iterator[tuple[Any, Any
 
 
 def _options_of(call: Call, sequence: int) -> Call:
-    given = {name: call[name] for name in PER_HEAD if call[name] is not None}
-    return {name: each[sequence] if each.dim() == 2 else each for name, each in given.items()}
+    given = {name: call[name] for name in (*PER_HEAD, *_SCALES) if call.get(name) is not None}
+    return {name: x[sequence % len(x)] if x.dim() == 2 else x for name, x in given.items()}
+
+
+def _scale_of(call: Call, name: str) -> Any:
+    """Of one sequence's 8-bit keys or values, as (KV heads, 1)."""
+    scale = call.get(f"{name}_descale")
+    return 1.0 if scale is None else scale.double().view(-1, 1)
+
+
+def _dequantised(call: Call, name: str, dtype: torch.dtype) -> Tensor:
+    """From (1, KV heads, keys, size)."""
+    values: Tensor = call[name]
+    if values.element_size() == 1:
+        values = (values.double().transpose(1, 2) * _scale_of(call, name)).transpose(1, 2)
+    return values.to(dtype)
 
 
 def _from_pages(pool: Tensor, pages: Tensor, length: int) -> Tensor:
     """A page that a window leaves behind need not be there. It then holds zeros."""
     pages = pages[: -(-length // pool.shape[2])]
     exists = (pages >= 0) & (pages < len(pool))
-    gathered = pool[pages.where(exists, 0)].where(exists[:, None, None, None], 0)
+    gathered = (
+        pool[pages.where(exists, 0)].float().where(exists[:, None, None, None], 0).to(pool.dtype)
+    )
     return gathered.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
 
 def _row_blocks(call: Call, precision: Precision) -> Iterator[tuple[slice, list[Any], Call]]:
     """For each block of queries: its rows, then q, k, v and the mask, and the scores' options."""
-    q, k, v, mask = (call[name] for name in ("q", "k", "v", "attn_mask"))
-    (batch, heads, q_length), kv_length = q.shape[:3], k.shape[2]
-    k, v = precision(k), precision(v)
+    q, mask = call["q"], call["attn_mask"]
+    (batch, heads, q_length), kv_length = q.shape[:3], call["k"].shape[2]
+    k, v = (_dequantised(call, name, precision(q[:0]).dtype) for name in "kv")
     if mask is not None:
         mask = with_rank(mask, 4)
     step = max(1, SCORES_AT_ONCE // max(1, batch * heads * kv_length))
@@ -246,6 +263,12 @@ def _step(call: Call, precision: Precision) -> Results:
         tensors = {"q": _turned(call, q[number], position, advances), "k": k, "v": v}
         dense = call | fixed | {name: x.transpose(0, 1)[None] for name, x in tensors.items()}
         dense |= _options_of(call, number)
+        for name, tokens in new.items():
+            if k.element_size() == 1:
+                stored = tokens[number] / _scale_of(dense, name)
+                largest = torch.finfo(k.dtype).max
+                stored = stored.clamp(-largest, largest)
+                tokens[number] = stored if q.dtype == torch.float64 else stored.to(k.dtype).double()
         own_out, own_lse = _forward(dense, precision).values()
         out[number], lse[number] = own_out[0].transpose(0, 1), own_lse[0]
     appended = {f"the appended {name}": tensor for name, tensor in new.items()}
@@ -256,7 +279,7 @@ def _observed_step(call: Call, results: Sequence[Tensor]) -> Sequence[Tensor]:
     new = [torch.empty_like(call[name]) for name in "kv" if call[name] is not None]
     for number, (_, *held) in enumerate(_cached_sequences(call)):
         for tokens, slots in zip(new, held, strict=False):
-            tokens[number] = slots[len(slots) - tokens.shape[1] :]
+            tokens[number] = slots[len(slots) - tokens.shape[1] :].float()
     return *_observed_forward(call, results), *new
 
 

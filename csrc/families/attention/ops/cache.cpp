@@ -54,6 +54,7 @@ AppendToCache empty_append(const jit::AttentionOperands& step, const jit::CacheU
   const auto no_tokens = [&](TensorArgument cache) {
     cache.sizes[kBatch] = step.q.sizes[kBatch];
     cache.sizes[kLength] = 0;
+    cache.dtype = step.q.dtype;
     return cache;
   };
   return {.k = no_tokens(step.k),
@@ -65,6 +66,8 @@ AppendToCache empty_append(const jit::AttentionOperands& step, const jit::CacheU
           .pages = step.pages,
           .q = step.q,
           .pads = use.pads,
+          .k_scales = step.k_scales,
+          .v_scales = step.v_scales,
           .query_step = 1,
           .appended = use.appended,
           .reach = step.window.value_or(jit::Window{}).left,
@@ -111,7 +114,7 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
     const OptionalTensor& cache_batch_idx, const OptionalTensor& cache_leftpad,
     const OptionalTensor& block_table, std::optional<double> scale, bool causal,
     const WindowSize& window_size, bool rotary_interleaved, int64_t num_splits,
-    const OptionalTensor& sinks) {
+    const OptionalTensor& sinks, const OptionalTensor& k_descale, const OptionalTensor& v_descale) {
   AttentionInputs inputs(kName, {.q = q,
                                  .k = k_cache,
                                  .v = v_cache,
@@ -122,6 +125,8 @@ std::tuple<Tensor, Tensor, Tensor> flash_attn_with_kvcache(
                                  .window_size = window_size,
                                  .sinks = sinks,
                                  .block_table = block_table,
+                                 .k_descale = k_descale,
+                                 .v_descale = v_descale,
                                  .is_cached = true});
   require(k.has_value() == v.has_value(), kName, ": only one of k and v is given. Pass both.");
   require(rotary_cos.has_value() == rotary_sin.has_value(), kName,
@@ -172,7 +177,8 @@ const Operator kOperator = with_score_options<flash_attn_with_kvcache>(
     "Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_seqlens, "
     "Tensor? cache_batch_idx, Tensor? cache_leftpad, Tensor? block_table, float? scale, "
     "bool causal, SymInt[]? window_size, float softcap, bool rotary_interleaved, "
-    "Tensor? alibi_slopes, int num_splits, Tensor? sinks) "
+    "Tensor? alibi_slopes, int num_splits, Tensor? sinks, Tensor? k_descale=None, "
+    "Tensor? v_descale=None) "
     "-> (Tensor out, Tensor maxima, Tensor sums)");
 
 }  // namespace

@@ -9,6 +9,13 @@
 namespace tlt::ops {
 namespace {
 
+constexpr DTypes kCachedTypes{DType::Float16, DType::BFloat16, DType::Float32, DType::Float8,
+                              DType::Float8Z};
+
+DTypes dtypes_of_keys(const AttentionArguments& arguments) {
+  return arguments.is_cached || arguments.block_table ? kCachedTypes : kFloats;
+}
+
 void check_inputs(const Input& q, const Input& k, const Input& v, const AttentionArguments& options,
                   int64_t largest_head) {
   const int heads_at = options.is_cached ? kLength : kHeads;
@@ -23,10 +30,12 @@ void check_inputs(const Input& q, const Input& k, const Input& v, const Attentio
                         " (dimension ", dimension, ").");
   };
   for (const Input* input : {&q, &k, &v}) {
-    input->require_same_kind_as(q);
+    input->require_same_place_as(q);
     input->require_shape(input->rank == kRank, ". Give it 4 dimensions: (batch, ",
                          options.is_cached ? "length, heads" : "heads, length", ", head size).");
   }
+  if (!is_float8(k.dtype)) k.require_same_kind_as(q);
+  v.require_same_kind_as(k);
   if (!options.is_cached && !options.block_table) require_equal(kBatch, k, q);
   require_equal(kHeadSize, k, q);
   for (const int dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);
@@ -98,8 +107,10 @@ void execute(const AttentionInputs& inputs, const auto& operation) {
 AttentionInputs::AttentionInputs(const char* operator_name, const AttentionArguments& arguments,
                                  int64_t largest_head)
     : q(operator_name, "q", arguments.q),
-      k(operator_name, arguments.is_cached ? "k_cache" : "k", arguments.k),
-      v(operator_name, arguments.is_cached ? "v_cache" : "v", arguments.v) {
+      k(operator_name, arguments.is_cached ? "k_cache" : "k", arguments.k,
+        dtypes_of_keys(arguments)),
+      v(operator_name, arguments.is_cached ? "v_cache" : "v", arguments.v,
+        dtypes_of_keys(arguments)) {
   check_inputs(q, k, v, arguments, largest_head);
   if (arguments.is_cached) {
     for (TensorArgument* input : {&q, &k, &v}) *input = with_heads_and_length_swapped(*input);

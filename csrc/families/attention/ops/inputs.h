@@ -34,6 +34,8 @@ struct AttentionArguments {
   const OptionalTensor& cu_seqlens_k = kNone;
   int64_t max_seqlen_q = 0;
   const OptionalTensor& block_table = kNone;
+  const OptionalTensor& k_descale = kNone;
+  const OptionalTensor& v_descale = kNone;
   /// The tensors are (batch, length, heads, head size), and k and v are caches of any batch size.
   bool is_cached = false;
 };

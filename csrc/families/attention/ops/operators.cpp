@@ -12,10 +12,12 @@ Results flash_attn_forward(const ScoreOptions& scores, const Tensor& q, const Te
                            bool lower_right, const WindowSize& window_size,
                            const OptionalTensor& cu_seqlens_q, const OptionalTensor& cu_seqlens_k,
                            int64_t max_seqlen_q, const OptionalTensor& block_table,
-                           const OptionalTensor& sinks, bool /*deterministic*/) {
+                           const OptionalTensor& sinks, bool /*deterministic*/,
+                           const OptionalTensor& k_descale, const OptionalTensor& v_descale) {
   AttentionInputs inputs(
-      "flash_attn", {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores,
-                     window_size, sinks, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table});
+      "flash_attn",
+      {q, k, v, mask, dropout_p, seed, is_causal, scale, lower_right, scores, window_size, sinks,
+       cu_seqlens_q, cu_seqlens_k, max_seqlen_q, block_table, k_descale, v_descale});
   return inputs.forward();
 }
 
@@ -101,7 +103,7 @@ const Operator kForward = with_score_options<flash_attn_forward>(
     "Tensor? seed, bool is_causal, float? scale, bool lower_right=False, SymInt[]? "
     "window_size=None, float softcap=0.0, Tensor? alibi_slopes=None, Tensor? cu_seqlens_q=None, "
     "Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, Tensor? block_table=None, Tensor? "
-    "sinks=None, bool deterministic=False) "
+    "sinks=None, bool deterministic=False, Tensor? k_descale=None, Tensor? v_descale=None) "
     "-> (Tensor out, Tensor maxima, Tensor sums)");
 const Operator kBackward = with_score_options<flash_attn_backward>(
     "flash_attn_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "

@@ -7,8 +7,6 @@
 namespace tlt::ops {
 namespace {
 
-constexpr int64_t kSmallestPage = 16;
-
 /// A bound on the right makes the call causal, with its diagonal moved by that much.
 void add_window(const std::vector<int64_t>& size, const Input& q,
                 jit::AttentionOperands& operands) {
@@ -63,6 +61,28 @@ jit::Closure checked_option(const ScoreOption& option, int64_t sequences, const 
   return {.function = option.function, .tensor = for_each_query(values, sequences, q)};
 }
 
+/// As (sequences, KV heads).
+std::optional<TensorArgument> checked_scales(const char* name, const OptionalTensor& tensor,
+                                             int64_t sequences, const TensorArgument& cache,
+                                             const Input& q) {
+  if (!tensor) return std::nullopt;
+  require(is_float8(cache.dtype), q.operator_name, ": ", name, " is given for a cache of dtype ",
+          cache.dtype, ". Pass it only with one of 8-bit floats.");
+  const Input given = q.sibling(name, *tensor, {DType::Float32});
+  TensorArgument scales{.data = given.data,
+                        .dtype = given.dtype,
+                        .rank = 2,
+                        .sizes = {sequences, cache.sizes[kHeads]}};
+  bool broadcasts = given.rank <= 2;
+  for (int from = 0, to = 2 - given.rank; broadcasts && to < 2; ++from, ++to) {
+    broadcasts = given.sizes[from] == scales.sizes[to] || given.sizes[from] == 1;
+    scales.strides[to] = given.sizes[from] == 1 ? 0 : given.strides[from];
+  }
+  given.require_shape(broadcasts, ". Give it one that broadcasts to (batch, KV heads), which is ",
+                      Shape{scales.used_sizes()}, " here.");
+  return scales;
+}
+
 }  // namespace
 
 void add_options(const AttentionArguments& options, const Input& q,
@@ -81,14 +101,16 @@ void add_options(const AttentionArguments& options, const Input& q,
     operands.sinks = for_each_query(
         checked_input(q, "sinks", *options.sinks, kFloats, {q.sizes[kHeads]}, "(heads)"), 1, q);
   }
+  operands.k_scales = checked_scales("k_descale", options.k_descale, sequences, operands.k, q);
+  operands.v_scales = checked_scales("v_descale", options.v_descale, sequences, operands.v, q);
+  require(!is_float8(operands.k.dtype) || operands.dropout == 0, q.operator_name,
+          ": dropout_p is given with an 8-bit cache. Pass 0.");
   if (options.block_table) {
     require(options.is_cached || (operands.packed && operands.lower_right), q.operator_name,
             ": block_table is given without lengths. Pass cu_seqlens_k, and lower_right=True.");
     operands.pages = checked_input(q, "block_table", *options.block_table, {DType::Int32},
                                    {sequences, -1}, "(batch, pages)");
-    const int64_t page_size = operands.k.sizes[kLength];
-    require(page_size > 0 && page_size % kSmallestPage == 0, q.operator_name, ": a page has ",
-            page_size, " slots. Give it a multiple of ", kSmallestPage, ".");
+    require(operands.k.sizes[kLength] > 0, q.operator_name, ": a page has 0 slots. Give it some.");
   }
   if (operands.window || operands.packed || options.is_cached) {
     const int64_t longest = std::max(q.sizes[kLength], operands.capacity());

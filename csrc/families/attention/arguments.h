@@ -1,0 +1,60 @@
+// The arguments that all of attention's programs take alike.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "families/attention/calls.h"
+#include "jit/tensor_class.h"
+#include "kernels/scores.h"
+
+namespace tlt::jit {
+
+/// Lengths change from call to call, so whether one is a multiple of a vector stays out of the key.
+inline Operand classified_input(const TensorArgument& tensor) {
+  Operand input = classified(tensor);
+  if (input.known.unit_dimension == kLength) input.known.whole_vectors = false;
+  return input;
+}
+
+void fill_common(auto& call, const AttentionOperands& operands, const Device& device) {
+  call.q = classified_input(operands.q);
+  call.k = classified_input(operands.k);
+  call.v = classified_input(operands.v);
+  call.maxima = {operands.maxima, {.unit_dimension = kLength}};
+  call.sums = {operands.sums, {.unit_dimension = kLength}};
+  if (const auto& window = operands.window) {
+    call.window_start = {{&kernels::scores::kWindowLeft, {.integer = window->left}}};
+    call.window_end = {{&kernels::scores::kWindowRight, {.integer = window->right}}};
+  }
+  call.change_score = operands.score_options;
+  call.scale = static_cast<float>(operands.scale);  // As the kernel will see it.
+  call.late_scale = call.scale > 0 && operands.score_options.empty() &&
+                    (!operands.mask || operands.mask->dtype == DType::Bool);
+  call.fuses_shift = is_half(operands.q.dtype) && device.target->platform != Platform::Cpu;
+  call.causal = operands.causal;
+  call.is_packed = operands.packed.has_value();
+}
+
+/// What a forward takes of its cache, if it has one.
+void fill_cache(auto& call, const AttentionOperands& operands) {
+  const CacheUse cache = operands.cache.value_or(CacheUse{});
+  call.is_cached = operands.cache.has_value();
+  call.pages = operands.pages;
+  call.page_size = operands.pages ? operands.k.sizes[kLength] : 1;
+  call.lengths = cache.lengths;
+  call.items = cache.items;
+  call.pads = cache.pads;
+  call.appended = cache.appended;
+  call.checks_cache = operands.cache && !cache.is_checked;
+}
+
+/// By how much a score may pass its row's shift. Rounding a weight that is no power of two shows in
+/// the gradients of a row that is almost one-hot, so the largest weight cannot be much larger.
+double slack_of(const auto& call) {
+  constexpr double kLargestWeight = 256;
+  return std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
+}
+
+}  // namespace tlt::jit
