@@ -126,3 +126,29 @@ def test_the_reference_reads_a_text_with_names():
     with tlt.enabled(verify=True):
         out = tlt.flex_attention(q, q, q, score_mod)
     torch.testing.assert_close(out, plain_flex(q, q, q, score_mod))
+
+
+# Each start waits a while for a second one, and notes whether it came.
+WAITING_COMPILER = """#!/bin/sh
+touch {folder}/started.$$
+for turn in $(seq 100); do
+  [ "$(ls {folder} | grep -c started)" -gt 1 ] && exec c++ "$@"
+  sleep 0.1
+done
+touch {folder}/alone
+exec c++ "$@"
+"""
+
+
+def test_a_new_functions_programs_compile_side_by_side(tmp_path, monkeypatch):
+    """They are attention and the check of its indices."""
+    compiler = tmp_path / "compiler"
+    compiler.write_text(WAITING_COMPILER.format(folder=tmp_path))
+    compiler.chmod(0o755)
+    monkeypatch.setenv("TILELANG_TORCH_CXX", str(compiler))
+    q = torch.randn(1, 1, 9, 16)
+    score_mod, _ = chasing(3, torch.randn(9), torch.randperm(9))
+    out = tlt.flex_attention(q, q, q, score_mod)
+    torch.testing.assert_close(out, plain_flex(q, q, q, score_mod))
+    assert len(list(tmp_path.glob("started.*"))) == 2
+    assert not (tmp_path / "alone").exists()
