@@ -148,8 +148,9 @@ def adjust_scores(scores: Any, rows: Rows, first_key: Any, rules: Rules) -> None
     if T.is_given(rules.change_score):
         for i, j in T.Parallel(block_m, block_n):
             distance = T.float32(rows.place(i) - first_key) - j
-            score = scores[i, j] * rules.scale
-            scores[i, j] = rules.change_score(score, distance, number, rows.head(i), 0)
+            scores[i, j] = rules.change_score(
+                scores[i, j] * rules.scale, distance, number, rows.head(i), 0
+            )
     elif not late_scale:
         for i, j in T.Parallel(block_m, block_n):
             scores[i, j] *= rules.scale

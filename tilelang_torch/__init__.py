@@ -7,7 +7,7 @@ It makes no call to a GPU's driver, so a process may fork afterwards.
 
 from . import autotuner, distributed, language, layout, math, profiler, testing, transform
 from ._base import tuning_file
-from ._base.state import Stats, offload, simulate, stats
+from ._base.state import Stats, offload, set_batch_invariant, simulate, stats
 from ._commands.tune import Tuning, tune
 from ._commands.warm import warm
 from ._integrations.flash_attn import (
@@ -66,6 +66,7 @@ __all__ = [
     "offload",
     "profiler",
     "scaled_dot_product_attention",
+    "set_batch_invariant",
     "simulate",
     "stats",
     "testing",

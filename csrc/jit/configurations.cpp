@@ -1,5 +1,6 @@
 #include "jit/configurations.h"
 
+#include <atomic>
 #include <mutex>
 #include <shared_mutex>
 #include <unordered_map>
@@ -44,12 +45,13 @@ Answers& answers() {
 }
 
 Task as_tuned(Task task) {
-  task.problem.is_brief = task.problem.is_upright = false;
+  task.problem.is_brief = task.problem.is_upright = task.problem.is_invariant = false;
   task.problem.function_parts = 0;
   return task;
 }
 
 thread_local Trial* trial = nullptr;
+std::atomic<bool> batch_invariant = false;
 
 }  // namespace
 
@@ -61,17 +63,18 @@ Choice look_up_choice(const Problem& problem, const Device& device) {
     if (trial->configuration && trial->only.value_or(task) == task)
       return {{{*trial->configuration}, 1}, Origin::OnTrial};
   }
-  const Task question = task.rounded();
+  Task question = task.rounded();
+  question.problem.is_invariant = is_batch_invariant();
   {
     const std::shared_lock reading(table_mutex());
     const auto& known = answers().known;
-    if (question != as_tuned(question)) {
+    if (question != as_tuned(question) && !question.problem.is_invariant) {
       const auto found = known.find(as_tuned(question));
       if (found != known.end() && found->second.origin == Origin::Tuned) return found->second;
     }
     if (const auto found = known.find(question); found != known.end()) return found->second;
   }
-  const Shortlist shortlist = recommend(task);
+  const Shortlist shortlist = recommend(question);
   const std::scoped_lock writing(table_mutex());
   return answers().remember(question, shortlist);
 }
@@ -89,6 +92,9 @@ void forget_tuned_configurations() {
   const std::scoped_lock writing(table_mutex());
   answers().known.clear();
 }
+
+bool is_batch_invariant() { return batch_invariant.load(std::memory_order_relaxed); }
+bool exchange_batch_invariant(bool mode) { return batch_invariant.exchange(mode); }
 
 Trial* current_trial() { return trial; }
 Trial* exchange_trial(Trial* next) { return std::exchange(trial, next); }

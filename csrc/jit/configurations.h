@@ -26,6 +26,11 @@ Configuration choose_configuration(const Problem& problem, const Device& device)
 void set_tuned_configuration(const Task& task, const Configuration& configuration);
 void forget_tuned_configurations();
 
+/// The process's setting under which no result of a sequence or a row depends on the rest of a
+/// call.
+bool is_batch_invariant();
+bool exchange_batch_invariant(bool mode);
+
 /// A call whose first configuration has scratch under the vendor's compiler.
 struct Spill {
   Task task;

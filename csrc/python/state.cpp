@@ -1,4 +1,5 @@
 #include "jit/bundle.h"
+#include "jit/configurations.h"
 #include "jit/disk_cache.h"
 #include "jit/launch.h"
 #include "jit/simulation.h"
@@ -26,6 +27,7 @@ void bind_state(py::module_& module) {
                     "launches"_a = launches.load());
   });
 
+  module.def("exchange_batch_invariant", jit::exchange_batch_invariant);
   module.def("exchange_simulated_target", [](const std::optional<std::string>& name) {
     const Target* previous = jit::exchange_simulated_target(name ? &target_named(*name) : nullptr);
     return previous == nullptr ? std::nullopt : std::optional(previous->name);

@@ -30,6 +30,9 @@ struct Problem {
   bool is_brief = false;    ///< Its loop has so few steps that a tile's start and end matter most.
   bool is_upright = false;  ///< Its tiles would load or store slowly if their gemms were turned.
   int function_parts = 0;   ///< The size of a caller's own function on each element, if it has one.
+  /// Its sums must go in the same order for any `batch` and `m`, so it takes no tuned
+  /// configuration.
+  bool is_invariant = false;
 
   bool operator==(const Problem&) const = default;
 

@@ -38,6 +38,21 @@ std::vector<Candidate> halves_of(Configuration tile, const Task& task) {
   return halves;
 }
 
+/// The best configuration that gives the bits of the standard problem's.
+Configuration invariant_configuration(const Task& task) {
+  const Tunable& program = *task.problem.program;
+  const auto is_whole = [](const Candidate& each) { return each.configuration.splits == 1; };
+  const std::vector<Candidate> standards =
+      rank_configurations({program.standard_for(task.problem), task.target, task.processors});
+  const Configuration standard = std::ranges::find_if(standards, is_whole)->configuration;
+  for (const Candidate& each : rank_configurations(task)) {
+    if (is_whole(each) && each.estimate.objection.empty() &&
+        program.sum_alike(each.configuration, standard, task))
+      return each.configuration;
+  }
+  return standard;
+}
+
 }  // namespace
 
 std::vector<Candidate> rank_configurations(const Task& given) {
@@ -67,6 +82,7 @@ std::vector<Candidate> rank_configurations(const Task& given) {
 }
 
 Shortlist recommend(const Task& task) {
+  if (task.problem.is_invariant) return {{invariant_configuration(task)}, 1};
   std::vector<Candidate> others = rank_configurations(task);
   Candidate last = others.front();
   Shortlist list{{last.configuration}, 1};

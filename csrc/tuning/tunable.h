@@ -57,6 +57,20 @@ class Tunable {
   [[nodiscard]] virtual Habits habits(const Problem& problem, const Configuration& configuration,
                                       const Target& target) const = 0;
 
+  /// The problem whose order of sums this one keeps, if it is invariant. Neither `batch` nor `m`
+  /// may show in it.
+  [[nodiscard]] virtual Problem standard_for(Problem problem) const {
+    constexpr int64_t kUsualRows = 256;
+    problem.batch = 1;
+    problem.m = kUsualRows;
+    return problem;
+  }
+  /// Whether two configurations, neither of them split, give the same bits.
+  [[nodiscard]] virtual bool sum_alike(const Configuration& one, const Configuration& other,
+                                       const Task& /*task*/) const {
+    return one == other;
+  }
+
   std::string_view name;
   std::span<const KnobRange> knobs;
   std::array<std::string_view, 3> traits;  ///< Of a Problem, as the tuning file spells them.

@@ -1,4 +1,4 @@
-"""The process's counters, and each thread's switches for running CPU tensors' calls elsewhere."""
+"""The process's counters and its setting, and each thread's switches for where calls run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -28,6 +28,14 @@ class Stats:
 def stats() -> Stats:
     """A snapshot of the counters."""
     return Stats(**_compiler.counters(), fallbacks=fallbacks.count())
+
+
+def set_batch_invariant(mode: bool) -> bool:
+    """Whether a sequence's attention, and a row's product, have the same bits in any batch.
+
+    It holds for every thread, and costs speed where a batch is small. Gives the earlier mode.
+    """
+    return _compiler.exchange_batch_invariant(mode)
 
 
 @contextmanager

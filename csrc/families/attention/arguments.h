@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "families/attention/calls.h"
+#include "jit/configurations.h"
 #include "jit/tensor_class.h"
 #include "kernels/scores.h"
 
@@ -48,6 +49,12 @@ void fill_cache(auto& call, const AttentionOperands& operands) {
   call.pads = cache.pads;
   call.appended = cache.appended;
   call.checks_cache = operands.cache && !cache.is_checked;
+}
+
+/// See `find_keys` in kernels/sequences.py.
+inline int64_t whole_steps(const AttentionOperands& operands, const Configuration& tiling) {
+  const bool skips_keys = operands.window && (operands.cache || operands.pages);
+  return skips_keys && is_batch_invariant() ? tiling.block_n : 0;
 }
 
 /// By how much a score may pass its row's shift. Rounding a weight that is no power of two shows in

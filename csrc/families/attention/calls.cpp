@@ -111,7 +111,7 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
 bool may_be_brief(const Problem& problem, const AttentionOperands& operands, const Device& device) {
   constexpr int64_t kFewestRows = 256;  // For each processor.
   return device.target->warpgroup_gemm && problem.is_plain() && problem.m > kFewQueries &&
-         !operands.cache &&
+         !operands.cache && !is_batch_invariant() &&
          problem.batch * round_up(problem.m, 64) >= kFewestRows * device.processors;
 }
 
@@ -188,6 +188,7 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
                     !route.stops.is_given();
   call.planes = operands.q.sizes[kBatch] * operands.q.sizes[kHeads];
 
+  call.whole_steps = whole_steps(operands, tiling);
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
   if (operands.packed) {
     const Operand bounds = bound_sequences(operands, executor);

@@ -74,7 +74,7 @@ void serve(const AttentionOperands& operands, Executor& executor) {
   call.entries = operands.packed ? operands.packed->planned_sequences() : operands.q.sizes[kBatch];
   call.group = group_of(operands);
   call.slack = slack_of(call);
-  call.cuts_tiles = target.platform != Platform::Cpu;
+  call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
   call.lands_narrow = is_float8(operands.k.dtype) && target.tensor_copies;
 
   const auto launch = [&](Configuration tiling, Executor& destination) {
@@ -82,6 +82,7 @@ void serve(const AttentionOperands& operands, Executor& executor) {
     call.configure(tiling);
     call.block_k = tiling.block_k;
     call.block_v = tiling.block_v;
+    call.whole_steps = whole_steps(operands, tiling);
     call.piece_rows = std::gcd(operands.pages ? call.page_size : 0, tiling.block_n);
     const int64_t in_a_lane =
         operands.k.sizes[kHeads] *

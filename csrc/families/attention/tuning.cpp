@@ -273,6 +273,23 @@ class TunableAttention final : public Tunable {
     return {.register_growth = 1 + (runs_late ? 0.5 : 0) + (problem.elaborate ? 0.6 : 0)};
   }
 
+  /// A long causal prefill.
+  [[nodiscard]] Problem standard_for(Problem problem) const override {
+    constexpr int64_t kHeads = 256;
+    problem.batch = kHeads;
+    problem.m = 4 * kFewestKeys;
+    problem.variant = true;
+    problem.is_brief = false;
+    return problem;
+  }
+
+  /// A warpgroup treats its 64 rows alike, however many others share its keys.
+  [[nodiscard]] bool sum_alike(const Configuration& one, const Configuration& other,
+                               const Task& task) const override {
+    if (backward_) return true;  // Gradients are not promised.
+    return task.target->warpgroup_gemm ? one.block_n == other.block_n : one == other;
+  }
+
  private:
   bool backward_;
 };

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "families/gemm/tuning.h"
+#include "jit/configurations.h"
 #include "jit/tensor_class.h"
 #include "kernels/realign.h"
 
@@ -75,6 +76,7 @@ bool pays(const Matrices& matrices, const Device& device, int64_t most_bytes) {
   const TensorArgument& out = matrices[kOut];
   if (device.target->platform == Platform::Cpu || !is_narrow_float(a.dtype) || a.sizes[2] == 0)
     return false;
+  if (is_batch_invariant()) return false;  // The answer depends on m, and changes the kernel.
   const Problem problem =
       Problem{&tunable_gemm(), a.dtype, out.sizes[0], out.sizes[1], out.sizes[2], a.sizes[2]}
           .rounded();

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "jit/configurations.h"
 #include "kernels/gemm.h"
 #include "kernels/grouped.h"
 #include "support/arithmetic.h"
@@ -212,6 +213,13 @@ class TunableGemm final : public Tunable {
     count(problem.k, tile.block_k, true);
     return habits;
   }
+
+  /// wgmma adds up k in one order, whatever the tile. An 8-bit sum may be promoted after each step.
+  [[nodiscard]] bool sum_alike(const Configuration& one, const Configuration& other,
+                               const Task& task) const override {
+    if (!task.target->warpgroup_gemm || !task.problem.is_plain()) return one == other;
+    return is_half(task.problem.dtype) || one.block_k == other.block_k;
+  }
 };
 
 // Never destroyed, since other threads may call while the process exits.
@@ -257,6 +265,11 @@ class TunableGrouped final : public Tunable {
     return habits;
   }
 
+  [[nodiscard]] bool sum_alike(const Configuration& one, const Configuration& other,
+                               const Task& task) const override {
+    return !cuts_rows_ || instance.sum_alike(one, other, task);
+  }
+
  private:
   bool cuts_rows_;  ///< Otherwise the groups cut the sum.
 };
@@ -271,6 +284,7 @@ const Tunable& tunable_grouped_gemm() { return grouped_rows; }
 const Tunable& tunable_grouped_sums() { return grouped_sums; }
 
 bool prefers_transpose(const Problem& problem, const Target& target) {
+  if (is_float8(problem.dtype) && is_batch_invariant()) return false;  // Scales would trade places.
   return target.warpgroup_gemm && problem.is_plain() && problem.m <= kFewColumns &&
          problem.n > kFewColumns;
 }

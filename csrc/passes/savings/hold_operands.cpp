@@ -63,27 +63,28 @@ int count_left_uses(const Stmt& stmt, const Buffer& tile, bool in_loop = false) 
 }
 
 /// TMA writes only shared memory, so the tile stays, and a copy takes it on to registers.
-void hold_after_landing(Kernel& kernel, size_t position, const Buffer& tile) {
+void hold_after_landing(Kernel& kernel, Block& block, size_t position, const Buffer& tile) {
   const Region held = kernel.add_buffer_like(tile.whole(), "_held", Space::Fragment).whole();
-  update(kernel.body, [&](Stmt& stmt) {
+  update(block, [&](Stmt& stmt) {
     if (auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->a == tile.whole()) gemm->a = held;
   });
-  kernel.body.insert(kernel.body.begin() + static_cast<ptrdiff_t>(position) + 1,
-                     {Copy{tile.whole(), held}, kernel.body[position].location});
+  block.insert(block.begin() + static_cast<ptrdiff_t>(position) + 1,
+               {Copy{tile.whole(), held}, block[position].location});
 }
 
-}  // namespace
-
-void hold_operands(Kernel& kernel, Context& context) {
+void hold_within(Block& block, Kernel& kernel, Budget& budget, Context& context) {
   const bool lands = context.target.tensor_copies;
-  Budget budget(kernel, context);
-  for (size_t position = 0; position < kernel.body.size(); ++position) {
-    const Stmt& stmt = kernel.body[position];
+  for (size_t position = 0; position < block.size(); ++position) {
+    Stmt& stmt = block[position];
+    // A pipelined loop's own tiles are loaded steps ahead.
+    if (const auto* loop = stmt.as<For>(); loop == nullptr || loop->kind != For::Kind::Pipelined) {
+      for (Block* inner : blocks_of(stmt)) hold_within(*inner, kernel, budget, context);
+    }
     const Copy* copy = kernel.copy_between(stmt, Space::Global, Space::Shared);
     if (copy == nullptr) continue;
     Buffer& tile = kernel.own_buffer(copy->target.buffer);
     int uses = 0;
-    for (const Stmt& other : kernel.body) uses += count_left_uses(other, tile);
+    for (const Stmt& other : block) uses += count_left_uses(other, tile);
     if (uses == 0 || repeats_operands(tile.dtype(), context.target)) continue;
     if ((!lands && uses != count_readers(kernel.body, tile.name)) ||
         count_writers(kernel.body, tile.name) != 1 || copy->target != tile.whole()) {
@@ -94,7 +95,7 @@ void hold_operands(Kernel& kernel, Context& context) {
     if (budget.spend(tile)) {
       context.note(stmt.location, "`", tile.name, "` stays in registers");
       if (lands) {
-        hold_after_landing(kernel, position, tile);
+        hold_after_landing(kernel, block, position, tile);
       } else {
         tile.space = Space::Fragment;
       }
@@ -103,6 +104,13 @@ void hold_operands(Kernel& kernel, Context& context) {
                    budget.registers_for(tile), " a thread");
     }
   }
+}
+
+}  // namespace
+
+void hold_operands(Kernel& kernel, Context& context) {
+  Budget budget(kernel, context);
+  hold_within(kernel.body, kernel, budget, context);
 }
 
 }  // namespace tlt

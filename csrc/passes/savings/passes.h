@@ -21,7 +21,8 @@ void hoist_loads(Kernel& kernel, Context& context);
 ///
 ///     shared q_tile: bfloat16[256, 128]  =>  fragment q_tile: bfloat16[256, 128]
 ///
-/// Ensures: a tile that is loaded once, and is then a in a loop's gemms, is so held if it is small.
+/// Ensures: a tile that is loaded before a loop, and is a in that loop's gemms, is so held if it is
+/// small.
 void hold_operands(Kernel& kernel, Context& context);
 
 /// Moves the cross-thread part of a running sum out of its loop:
