@@ -1,4 +1,4 @@
-"""Packed batches, paged decoding and sliding windows, each beside what it is measured against."""
+"""Packed batches, windows and the options of decoding, each beside what it is measured against."""
 
 import argparse
 import random
@@ -86,7 +86,7 @@ def paged(randn: Random, shrink: int) -> Iterator[Case]:
         k, v = (randn(batch, keys, kv_heads, HEAD_SIZE) for _ in "kv")
         lengths = q.new_full((batch,), keys, dtype=torch.int32)
         step = partial(tlt.flash_attn_with_kvcache, q, cache_seqlens=lengths)
-        for page_size in (16, 64, 256):
+        for page_size in (1, 16, 64, 256):
             order = torch.randperm(batch * keys // page_size, device=q.device)
             pools = (each.view(-1, page_size, kv_heads, HEAD_SIZE)[order] for each in (k, v))
             ours = partial(step, *pools, block_table=order.argsort().view(batch, -1).int())
@@ -94,6 +94,57 @@ def paged(randn: Random, shrink: int) -> Iterator[Case]:
             work = 4 * q.numel() * keys
             rivals: Rivals = {"ours": (ours, work), "contiguous": (partial(step, k, v), work)}
             yield f"paged {batch} x {keys}, pages of {page_size}", rivals
+
+
+def narrow(randn: Random, shrink: int) -> Iterator[Case]:
+    """Decoding from pages of 64 in E4M3, beside the same values in bfloat16."""
+    for batch, keys in ((1, 131072), (16, 16384), (64, 8192)):
+        batch, keys = max(batch // shrink, 1), keys // shrink
+        q = randn(batch, 1, 32, HEAD_SIZE)
+        pools = [randn(batch * keys // 64, 64, 8, HEAD_SIZE).to(torch.float8_e4m3fn) for _ in "kv"]
+        table = torch.randperm(len(pools[0]), device=q.device).view(batch, -1).int()
+        lengths = q.new_full((batch,), keys, dtype=torch.int32)
+        step = partial(tlt.flash_attn_with_kvcache, q, cache_seqlens=lengths, block_table=table)
+        ones, wide = torch.ones(batch, 8, device=q.device), [each.bfloat16() for each in pools]
+        ours = partial(step, *pools, k_descale=ones, v_descale=ones)
+        check(ours()[-1], q[-1], *(each[table[-1]].flatten(0, 1) for each in wide))
+        work = 4 * q.numel() * keys
+        rivals: Rivals = {"ours": (ours, work), "bfloat16": (partial(step, *wide), work)}
+        yield f"E4M3 cache {batch} x {keys}", rivals
+
+
+def batch_invariant(call: timing.Call) -> Any:
+    before = tlt.set_batch_invariant(True)
+    try:
+        return call()
+    finally:
+        tlt.set_batch_invariant(before)
+
+
+def invariant(randn: Random, shrink: int) -> Iterator[Case]:
+    """Prefill, decoding and a layer's product under `set_batch_invariant`, beside the default."""
+
+    def case(label: str, call: Callable[[], Any], work: float) -> Case:
+        ours = partial(batch_invariant, call)
+        accuracy.check_against(batch_invariant(call), call())
+        return f"invariant {label}", {"ours": (ours, work), "default": (call, work)}
+
+    for batch, tokens, keys in (
+        (4, 4096, 4096),
+        (1, 512, 8192),
+        (1, 1, 8192),
+        (16, 1, 4096),
+        (128, 1, 2048),
+    ):
+        batch, tokens, keys = (max(each // shrink, 1) for each in (batch, tokens, keys))
+        q, (k, v) = randn(batch, tokens, 32, HEAD_SIZE), randn(2, batch, keys, 8, HEAD_SIZE)
+        step = partial(tlt.flash_attn_with_kvcache, q, k, v, causal=True)
+        yield case(f"{batch} x {tokens} over {keys}", step, 4 * q.numel() * (keys - tokens / 2))
+    for n, k_size in (4096, 4096), (28672, 4096), (4096, 14336):
+        weight = randn(n // shrink, k_size // shrink)
+        for m in 1, 128, 4096 // shrink:
+            product = partial(torch.ops.tilelang.gemm, randn(m, weight.shape[1]), weight.T)
+            yield case(f"{m} x {len(weight)} x {weight.shape[1]}", product, 2 * m * weight.numel())
 
 
 def window(randn: Random, shrink: int) -> Iterator[Case]:
@@ -121,7 +172,13 @@ def window(randn: Random, shrink: int) -> Iterator[Case]:
     yield f"window {width} of {length}", {"ours": (ours, work), name: (rival, work)}
 
 
-SUITES = {"packed": packed, "paged": paged, "window": window}
+SUITES = {
+    "packed": packed,
+    "paged": paged,
+    "narrow": narrow,
+    "invariant": invariant,
+    "window": window,
+}
 
 
 def main() -> None:

@@ -64,7 +64,8 @@ import tilelang_torch.language as T
 
 CHECKED_PAGES = 2048  # By one block.
 
-cache_dtype, group = T.const("cache_dtype", "type"), T.const("group")
+cache_dtype, weight_dtype = T.const("cache_dtype, weight_dtype", "type")
+group = T.const("group")
 checks_cache = T.const("checks_cache", "bool")
 lands_narrow = T.const("lands_narrow", "bool")  # Whether 8-bit keys pass through shared memory.
 value_parts = T.max(T.ceildiv(value_size, block_v), 1)
@@ -239,9 +240,9 @@ def serve(
     with T.Kernel(kv_heads * value_parts, lanes, threads=threads) as (block, lane):
         q_tile = T.alloc_shared((block_m, block_k), dtype)
         k_tile = T.alloc_shared((block_n, block_k), dtype)
-        v_tile = T.alloc_shared((block_n, block_v), dtype)
+        v_tile = T.alloc_shared((block_n, block_v), weight_dtype)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
-        weights = T.alloc_fragment((block_m, block_n), dtype)
+        weights = T.alloc_fragment((block_m, block_n), weight_dtype)
         total = T.alloc_fragment((block_m, block_v), T.float32)
         row_max, limit, fused, row_sum, factor = (
             T.alloc_fragment((block_m,), T.float32) for _ in range(5)

@@ -22,6 +22,26 @@ Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
   return block;
 }
 
+/// Whether values are casts of E4M3 numbers that lie two by two in halves of registers. NVIDIA
+/// widens such a pair at once.
+bool widens_pairs(int64_t count, const std::function<Expr(const Expr&)>& value,
+                  const Threads& threads) {
+  const Target& target = threads.target;
+  if (target.platform != Platform::Cuda || !target.float8()) return false;
+  for (int64_t i = 0; i < count; i += 2) {
+    const Expr first = value(i);
+    if (first->op != Op::Cast) return false;
+    const Expr& held = first.operand(0);
+    if (held->op != Op::Load || held->type != DType::Float8 || held->operands.size() != 1)
+      return false;
+    const Space space = threads.kernel.buffer(held->name).space;
+    if (space == Space::Global || space == Space::Shared || !held.operand(0).is_multiple_of(2) ||
+        value(i + 1) != cast(load(held->name, held->type, {held.operand(0) + 1}), first->type))
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 Block lower_block(const Block& block, Threads& threads, const Extension& extension) {
@@ -49,6 +69,14 @@ Block assign_registers(Threads& threads, const Buffer& to, const Expr& at, int64
                        const std::function<Expr(const Expr&)>& value) {
   const auto converted = [&](const Expr& i) { return cast(value(i), to.dtype()); };
   const Expr sample = converted(0);
+  if (is_half(to.dtype()) && count % 2 == 0 && at.is_multiple_of(2) &&
+      widens_pairs(count, converted, threads)) {
+    return threads.unrolled("r", count / 2, [&](const Expr& i) -> Block {
+      const Expr first = converted(i * 2).operand(0);
+      return {evaluate("widen_pair",
+                       {address(to.name, at + i * 2), address(first->name, first.operand(0))})};
+    });
+  }
   const bool in_pairs = is_half(to.dtype()) && sample->op == Op::Cast && count % 2 == 0 &&
                         sample.operand(0)->type == DType::Float32 && at.is_multiple_of(2);
   if (!in_pairs) {

@@ -94,7 +94,7 @@ def test_products(place, dtype, layout):
         assert_same_bits(gemm(a[first : first + rows].clone(), b, bias), whole[first:][:rows])
 
 
-@pytest.mark.sweep(keep=2, per=[])
+@pytest.mark.sweep(keep=1, per=[])
 def test_an_expert_layer(place):
     x, up, down = place.randn(150, 128), place.randn(4, 128, 128), place.randn(4, 64, 128)
     weights, index = place.randn(150, 4, dtype=torch.float32).topk(2)

@@ -1,4 +1,4 @@
-"""A real model on our kernels, through examples/gpt2.py."""
+"""A real model on our kernels, through examples/gpt2.py and examples/serve.py."""
 
 import copy
 
@@ -19,6 +19,15 @@ def example(transformers, lacking):
     return gpt2
 
 
+def downloaded(example, lacking):
+    try:
+        tokenizer = example.transformers.AutoTokenizer.from_pretrained(example.MODEL)
+        model = example.transformers.AutoModelForCausalLM.from_pretrained(example.MODEL).eval()
+    except OSError as error:
+        lacking(f"{example.MODEL} cannot be downloaded: {error}")
+    return tokenizer, model
+
+
 def launches_a_step(model):
     """Four products and an attention in each layer, and the product that gives the logits."""
     return 5 * model.config.n_layer + 1
@@ -26,11 +35,7 @@ def launches_a_step(model):
 
 @on("cpu")
 def test_greedy_tokens_equal_pytorchs(place, example, lacking):
-    try:
-        tokenizer = example.transformers.AutoTokenizer.from_pretrained(example.MODEL)
-        model = example.transformers.AutoModelForCausalLM.from_pretrained(example.MODEL).eval()
-    except OSError as error:
-        lacking(f"{example.MODEL} cannot be downloaded: {error}")
+    tokenizer, model = downloaded(example, lacking)
     prompt = tokenizer("The history of the compiler began", return_tensors="pt").input_ids
     expected = example.generate(model, prompt, 24)
 
@@ -75,3 +80,14 @@ def test_a_small_random_copy_matches_in_bfloat16(place, example):
     # A call that splits its work launches a second kernel, to merge it.
     assert 1 <= (tlt.stats().launches - before) / ((1 + steps) * launches_a_step(model)) <= 2
     accuracy.check(result, pytorch_logits, result.new_empty(0))
+
+
+@on("cpu", "gpu")
+def test_continuous_batching_gives_the_tokens_of_transformers(place, example, lacking):
+    """The pool holds two requests at most, and a step less than one prompt."""
+    from examples import serve
+
+    tokenizer, model = downloaded(example, lacking)
+    prompts = tokenizer(list(serve.PROMPTS)).input_ids
+    server = serve.Server(model.to(place.device), pages=10, page_size=3, budget=5)
+    assert server.generate(prompts, 6) == serve.one_by_one(model, prompts, 6)

@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kFewSlots = 2048;
 /// From so many tokens in each sequence, the tiles of one head are full and many.
 constexpr int64_t kManyTokens = 256;
+/// From so many tokens on average, a packed batch's prefill hides its decoding.
+constexpr int64_t kMostlyPrefill = 1024;
 
 int64_t group_of(const AttentionOperands& operands) {
   return operands.q.sizes[kHeads] / operands.k.sizes[kHeads];
@@ -45,7 +47,9 @@ Problem problem_of(const kernels::serve::Serve& call, const AttentionOperands& o
           .aligned = is_vectorizable(call.q.known) && is_vectorizable(call.k.known) &&
                      is_vectorizable(call.v.known),
           .variant = operands.causal && rows > kFewQueries,
-          .elaborate = !call.change_score.empty() || is_float8(operands.k.dtype)};
+          .elaborate = !call.change_score.empty() || is_float8(operands.k.dtype),
+          // One block of a processor widens its keys while another multiplies.
+          .is_brief = is_short && is_float8(operands.k.dtype) && !is_batch_invariant()};
 }
 
 }  // namespace
@@ -57,8 +61,8 @@ bool suits_serving(const AttentionOperands& operands, const Target& target) {
     return false;
   const int64_t tokens = operands.q.sizes[kLength];
   const bool may_be_uneven = operands.q.sizes[kBatch] > 1 && operands.capacity() > kFewSlots;
-  return operands.packed ||
-         (tokens < kManyTokens && (may_be_uneven || (tokens > 1 && group_of(operands) > 1)));
+  if (operands.packed) return tokens < kMostlyPrefill * operands.packed->sequences();
+  return tokens < kManyTokens && (may_be_uneven || (tokens > 1 && group_of(operands) > 1));
 }
 
 void serve(const AttentionOperands& operands, Executor& executor) {
@@ -73,6 +77,9 @@ void serve(const AttentionOperands& operands, Executor& executor) {
   if (operands.packed) call.bounds = bound_sequences(operands, executor);
   call.entries = operands.packed ? operands.packed->planned_sequences() : operands.q.sizes[kBatch];
   call.group = group_of(operands);
+  // float16 holds 8-bit values and any weight, and one instruction widens two of them to it.
+  const bool widens = is_float8(operands.k.dtype) && is_half(operands.q.dtype);
+  call.weight_dtype = widens ? DType::Float16 : operands.q.dtype;
   call.slack = slack_of(call);
   call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
   call.lands_narrow = is_float8(operands.k.dtype) && target.tensor_copies;

@@ -100,6 +100,11 @@ DEVICE void convert_pair(T* to, f32 first, f32 second, SITE) {
   to[0].bits = simulator::block().narrow(simulator::element_of(to), first, site);
   to[1].bits = simulator::block().narrow(simulator::element_of(to), second, site);
 }
+DEVICE f32 to_f32(f8 x);
+template <class T>
+DEVICE void widen_pair(T* to, const f8* from, SITE) {
+  convert_pair(to, to_f32(from[0]), to_f32(from[1]), site);
+}
 
 DEVICE f32 exp2_f32(f32 x) { return simulator::block().exp2(x); }
 DEVICE f32 reciprocal_f32(f32 x) { return 1 / x; }

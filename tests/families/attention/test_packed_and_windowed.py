@@ -343,7 +343,7 @@ def test_a_gradient_that_we_lack_is_never_dropped():
 
 
 @pytest.mark.sweep(keep=1, per=["place"])
-@each("suite", ["packed", "paged", "window"])
+@each("suite", ["packed", "paged", "narrow", "invariant", "window"])
 @on("cpu", "gpu")
 def test_the_benchmarks(place, suite):
     options = f"--device {place.device} --shrink 64 --rounds 1".split()

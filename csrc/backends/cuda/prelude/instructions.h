@@ -104,6 +104,21 @@ DEVICE void convert_pair(bf16* to, f32 first, f32 second) {
       : "=r"(*reinterpret_cast<u32*>(to))
       : "f"(second), "f"(first));
 }
+#if __CUDA_ARCH__ >= 890
+DEVICE void widen_pair(f16* to, const f8* from) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
+      : "=r"(*reinterpret_cast<u32*>(to))
+      : "h"(*reinterpret_cast<const u16*>(from)));
+}
+DEVICE void widen_pair(bf16* to, const f8* from) {
+  alignas(4) f16 halves[2];
+  widen_pair(halves, from);
+  // Nothing is rounded, so the upper halves of two float32 will do.
+  asm("prmt.b32 %0, %1, %2, 0x7632;"
+      : "=r"(*reinterpret_cast<u32*>(to))
+      : "r"(bit_cast<u32>(to_f32(halves[0]))), "r"(bit_cast<u32>(to_f32(halves[1]))));
+}
+#endif
 
 DEVICE f32 exp2_f32(f32 x) {
   f32 y;
