@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "families/experts/calls.h"
+#include "families/gemm/experts.h"
 #include "families/gemm/runs.h"
 #include "kernels/activations.h"
 #include "kernels/gates.h"

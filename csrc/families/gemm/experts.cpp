@@ -1,4 +1,4 @@
-#include "families/experts/calls.h"
+#include "families/gemm/experts.h"
 
 #include "families/gemm/grouped.h"
 #include "jit/tensor_class.h"
