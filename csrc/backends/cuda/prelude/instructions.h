@@ -390,9 +390,13 @@ DEFINE_MMA(mma_m16n8k8_tf32, f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32"
 // Describes a swizzled operand. Adding n to the result moves it by 16 n bytes.
 template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
-  constexpr u64 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
-  return (address_of(start) & 0x3FFFF) >> 4 | u64{LeadingBytes >> 4} << 16 |
-         u64{StrideBytes >> 4} << 32 | mode << 62;
+  constexpr u32 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
+  // Only the last term differs from step to step, and no carry leaves the lower word.
+  const u32 low = ((address_of(Shared<T>{0}) & 0x3FFFF) >> 4) + (u32{LeadingBytes >> 4} << 16) +
+                  (start.offset >> 4);
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(StrideBytes >> 4 | mode << 30));
+  return descriptor;
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
