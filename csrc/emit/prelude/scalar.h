@@ -88,10 +88,12 @@ DEVICE u32 to_e4m3_magnitude(f32 size) {
 }
 DEVICE f32 to_f32(f8 x) { return (x.bits & 0x7f) == 0x7f ? NAN_F32 : widen_e4m3_f32<7>(x.bits); }
 DEVICE f32 to_f32(f8z x) { return x.bits == 0x80 ? NAN_F32 : widen_e4m3_f32<8>(x.bits); }
+#ifndef ROUNDS_TO_F8  // Otherwise the target has an instruction.
 DEVICE f8 to_f8(f32 x) {
   const u32 magnitude = x != x ? 0x7f : to_e4m3_magnitude<7>(minimum(absolute(x), 448.F));
   return {static_cast<u8>(bit_cast<u32>(x) >> 31 << 7 | magnitude)};
 }
+#endif
 DEVICE f8z to_f8z(f32 x) {
   const u32 magnitude = to_e4m3_magnitude<8>(minimum(absolute(x), 240.F));
   return {static_cast<u8>(x != x ? 0x80 : x < 0 && magnitude != 0 ? magnitude | 0x80 : magnitude)};

@@ -96,6 +96,14 @@ DEVICE bf16 to_bf16(f32 x) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
   return y;
 }
+#if __CUDA_ARCH__ >= 890
+#define ROUNDS_TO_F8
+DEVICE f8 to_f8(f32 x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return {static_cast<u8>(pair)};
+}
+#endif
 DEVICE void convert_pair(f16* to, f32 first, f32 second) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(to)) : "f"(second), "f"(first));
 }
