@@ -37,6 +37,10 @@ Knob knob_named(std::string_view name, const Problem& problem, const Target& tar
   Knob knob = *found;
   for (const KnobRange& declared : problem.program->knobs) {
     if (declared.name != name) continue;
+    // A program may declare a side that is shorter than an instruction's, if its gemms are turned.
+    const bool is_short =
+        target.warpgroup_gemm && declared.least > 1 && declared.least < knob.multiple;
+    if (is_short) knob.least = knob.multiple = declared.least;
     knob.least = std::max(knob.least, declared.least);
     knob.most = std::min(knob.most, declared.most);
   }

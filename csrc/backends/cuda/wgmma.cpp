@@ -15,9 +15,10 @@ class SharedOperand {
  public:
   /// This warpgroup's part starts at `first` along m or n.
   /// A tile of one panel may have its second in `next`.
-  SharedOperand(const Buffer& tile, int k_dimension, const Expr& first, Threads& threads,
-                Block& block, const Gemm* next = nullptr)
+  SharedOperand(const Buffer& tile, const Region& part, int k_dimension, const Expr& first,
+                Threads& threads, Block& block, const Gemm* next = nullptr)
       : layout_(*tile.layout),
+        first_k_(part.ranges[k_dimension].start),
         k_dimension_(k_dimension),
         element_(size_in_bytes(tile.dtype())),
         panel_(panel_of(layout_)) {
@@ -25,7 +26,7 @@ class SharedOperand {
     // The descriptor's leading byte offset is the distance between panels. Only a transposed
     // operand has an instruction that spans several.
     const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
-    const Expr start = address(tile.name, offset_of(first, 0));
+    const Expr start = address(tile.name, offset_of(part.ranges[1 - k_dimension].start + first, 0));
     Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
             call("matrix_descriptor", {start},
                  {panel_bytes, next != nullptr ? 0 : leading, 8 * panel_bytes}, DType::UInt64)};
@@ -39,7 +40,7 @@ class SharedOperand {
 
   [[nodiscard]] int64_t transposed() const { return panel_.dimension == k_dimension_ ? 0 : 1; }
   [[nodiscard]] Expr descriptor(const Expr& outer, const Expr& k) const {
-    return descriptor_ + offset_of(outer, k) / (16 / element_);
+    return descriptor_ + offset_of(outer, first_k_ + k) / (16 / element_);
   }
 
  private:
@@ -49,6 +50,7 @@ class SharedOperand {
   }
 
   const Layout& layout_;
+  Expr first_k_;
   int k_dimension_;
   int element_;
   Run panel_;
@@ -124,9 +126,10 @@ Block lower_wgmma(const std::vector<const Gemm*>& gemms, Threads& threads) {
   Block block;
   std::optional<SharedOperand> shared_a;
   if (a.space == Space::Shared)
-    shared_a.emplace(a, gemm.k_of_a(), group % groups_m * kRows, threads, block);
-  const SharedOperand b(kernel.buffer(gemm.b.buffer), gemm.k_of_b(), group / groups_m * columns,
-                        threads, block, gemms.size() > 1 ? gemms.back() : nullptr);
+    shared_a.emplace(a, gemm.a, gemm.k_of_a(), group % groups_m * kRows, threads, block);
+  const SharedOperand b(kernel.buffer(gemm.b.buffer), gemm.b, gemm.k_of_b(),
+                        group / groups_m * columns, threads, block,
+                        gemms.size() > 1 ? gemms.back() : nullptr);
   if (!shared_a) block.push_back(pin(a));
   for (const Gemm* each : gemms) block.push_back(pin(kernel.buffer(each->c.buffer)));
   block.push_back(evaluate("wgmma_fence"));

@@ -10,10 +10,27 @@ namespace {
 
 constexpr int kWarpgroup = 4;
 
+/// Whether part of a tile starts where a descriptor can: on a whole pattern of the swizzle, or
+/// along k on any 32 bytes of one.
+bool is_box_of_panels(const Region& part, const Buffer& tile, int k_dimension) {
+  const int element = size_in_bytes(tile.dtype());
+  if (tile.rank() != 2 || part.shape().size() != 2 || !tile.layout ||
+      !lies_in_panels(*tile.layout, tile.shape(), element))
+    return false;
+  const Run panel = panel_of(*tile.layout);
+  return std::ranges::all_of(std::array{0, 1}, [&](int i) {
+    const int64_t unit = i != panel.dimension ? 8 : i == k_dimension ? 32 / element : panel.width;
+    const Expr& start = part.ranges[i].start;
+    return start.constant() && start.is_multiple_of(unit);
+  });
+}
+
 /// Whether wgmma can read a shared operand, of which each warpgroup takes `share` rows or columns.
 bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, int64_t share) {
   const Buffer& tile = kernel.buffer(operand.buffer);
-  if (tile.space != Space::Shared || operand != tile.whole()) return false;
+  if (tile.space != Space::Shared ||
+      (operand != tile.whole() && !is_box_of_panels(operand, tile, k_dimension)))
+    return false;
   const bool transposes = is_half(tile.dtype());
   // Its layout is chosen later, so assume the worst: transposed, in the narrowest panels.
   if (!tile.layout) return transposes && share % 16 == 0;
@@ -83,6 +100,11 @@ bool repeats_operands(DType operands, const Target& target) {
   return row != nullptr && !replica_digits(row->a, Axis::Lane, target.lanes).empty();
 }
 
+bool turns_held_operand(const Gemm& gemm, const Kernel& kernel, const Target& target) {
+  return target.warpgroup_gemm && gemm.split == Gemm::Split::Columns &&
+         kernel.space(gemm.a) == Space::Shared && kernel.space(gemm.b) == Space::Fragment;
+}
+
 std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target) {
   const DType dtype = kernel.dtype(gemm.a);
   std::vector<int64_t> smallest;
@@ -92,7 +114,10 @@ std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Targe
       smallest = shape;
   }
   if (smallest.empty()) return cat(target.name, " has none for ", dtype);
-  if (!gemm_plans(gemm, kernel, target).empty()) return "";
+  if (!gemm_plans(gemm, kernel, target).empty() ||
+      (turns_held_operand(gemm, kernel, target) &&
+       !gemm_plans(gemm.turned(), kernel, target).empty()))
+    return "";
   return cat("m, n and k are ", shape_text({gemm.m(), gemm.n(), gemm.k()}),
              "; pad them to multiples of ", shape_text(smallest));
 }

@@ -28,6 +28,10 @@ const MatrixInstruction& instruction_of(const Gemm::Plan& plan, const Target& ta
 /// Whether several lanes need each element of such operands, which then do not suit registers.
 bool repeats_operands(DType operands, const Target& target);
 
+/// wgmma takes only its left operand from registers. So where warps are to divide a right operand
+/// that they hold, the gemm may be computed as its transpose.
+bool turns_held_operand(const Gemm& gemm, const Kernel& kernel, const Target& target);
+
 /// Why none of the target's instructions fits the gemm, or nothing if one does.
 std::string matrix_objection(const Gemm& gemm, const Kernel& kernel, const Target& target);
 

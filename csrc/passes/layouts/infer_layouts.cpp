@@ -187,6 +187,8 @@ class Inference {
       return std::ranges::any_of(gemm_plans(each, kernel_, context_.target),
                                  &Gemm::Plan::asynchronous);
     };
+    if (!gemm.plan && turns_held_operand(gemm, kernel_, context_.target))
+      return suits_wgmma(gemm.turned()) || gemm_plans(gemm, kernel_, context_.target).empty();
     return context_.target.warpgroup_gemm && !gemm.plan && wanted_split(gemm) == Gemm::Split::Any &&
            kernel_.space(gemm.b) == Space::Shared && !suits_wgmma(gemm) &&
            suits_wgmma(gemm.turned());
@@ -194,8 +196,11 @@ class Inference {
 
   void seed_gemm(Stmt& stmt) {
     Gemm& gemm = *stmt.as<Gemm>();
-    const Gemm::Split split = wanted_split(gemm);
-    if (should_turn(gemm)) gemm = gemm.turned();
+    Gemm::Split split = wanted_split(gemm);
+    if (should_turn(gemm)) {
+      gemm = gemm.turned();
+      if (split == Gemm::Split::Columns) split = gemm.split = Gemm::Split::Rows;
+    }
     const auto merit = [&](const Gemm::Plan& plan) {
       int conflicts = 0;
       for (const auto& [name, layout] : needs(gemm, plan)) {
