@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "analysis/unpacking.h"
 #include "ir/visit.h"
 #include "support/arithmetic.h"
 
@@ -97,8 +98,17 @@ class Counter {
       varies_[index.name] = 1U << held_.size();
       held_.push_back(along(Axis::Register, *loop.layout, static_cast<int>(held_.size())));
     }
-    Cost cost = of(loop.body);
+    Cost cost = unpacked_value(loop, kernel_, target_) ? of_unpacking(loop) : of(loop.body);
     cost.stall += rates_.chain;
+    return cost;
+  }
+
+  /// A pair takes a shift, a mask, an offset and a scale, and a word that is read holds four pairs.
+  [[nodiscard]] Cost of_unpacking(const Parallel& loop) const {
+    const double pairs = static_cast<double>(loop.layout->size(Axis::Register)) / 2;
+    Cost cost{.stall = rates_.shared_latency};
+    issue(4.5 * pairs, cost);
+    cost.cycles[kShared] += pairs / 4 * threads_ / target_.lanes;
     return cost;
   }
 

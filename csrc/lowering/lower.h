@@ -34,4 +34,7 @@ Block lower_uniform(const Stmt& effect, Threads& threads);
 Block assign_registers(Threads& threads, const Buffer& to, const Expr& at, int64_t count,
                        const std::function<Expr(const Expr&)>& value);
 
+/// Sets all of a fragment's registers to an `unpacked_value`, two at a time.
+Block assign_pairs(const Buffer& to, const std::function<Expr(const Expr&)>& value);
+
 }  // namespace tlt

@@ -6,11 +6,28 @@
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
 #include "analysis/effects.h"
+#include "analysis/unpacking.h"
 #include "ir/linear.h"
 #include "lowering/lower.h"
 
 namespace tlt {
 namespace {
+
+/// An element's address. Multiples of the swizzle's span are added after it, so that neighbouring
+/// reads can share a register and differ in their instructions.
+Expr with_plain_offset(const Buffer& tile, const Exprs& index) {
+  const Swizzle& swizzle = tile.layout->swizzle();
+  if (swizzle.phases == 1) return Threads::shared_address(tile, index);
+  Linear low = Linear::of(position_on(Axis::Offset, *tile.layout, index));
+  Expr high = low.constant / swizzle.span() * swizzle.span();
+  low.constant %= swizzle.span();
+  std::erase_if(low.terms, [&](const Linear::Term& term) {
+    const bool is_whole = term.coefficient % swizzle.span() == 0;
+    if (is_whole) high = high + term.atom * term.coefficient;
+    return is_whole;
+  });
+  return address(tile.name, swizzled(low.expr(), swizzle) + high);
+}
 
 /// Lowers the loads and stores of one iteration, or of code outside any parallel loop.
 class Elements {
@@ -32,7 +49,7 @@ class Elements {
                     {}, expr->type);
       }
       if (buffer.space == Space::Shared)
-        return call("read_shared", {Threads::shared_address(buffer, index)}, {}, expr->type);
+        return call("read_shared", {with_plain_offset(buffer, index)}, {}, expr->type);
       return load(buffer.name, expr->type, {register_of(buffer, index)});
     });
   }
@@ -121,6 +138,7 @@ class ParallelLowering {
           threads_, threads_.kernel.buffer(store->buffer), 0, count,
           [&](const Expr& r) { return elements_at(r, boolean(true)).lower(store->value); });
     }
+    if (std::optional<Block> pairs = in_pairs()) return *std::move(pairs);
     // Each replica of an iteration updates its own registers, but only the first writes memory.
     const bool writes_registers =
         std::ranges::any_of(effects_of(loop_.body).writes, [&](const std::string& name) {
@@ -151,6 +169,28 @@ class ParallelLowering {
     return !uses_index && elements.registers.at(store->buffer) == r ? store : nullptr;
   }
 
+  /// The same for a loop that unpacks 16-bit floats, which may use its indices and shared tiles.
+  [[nodiscard]] std::optional<Block> in_pairs() const {
+    const Expr value = unpacked_value(loop_, threads_.kernel, threads_.target);
+    if (!value) return {};
+    const Buffer& fragment = threads_.kernel.buffer(loop_.body.back().as<Store>()->buffer);
+    const Expr any = variable("r", DType::Int32, Facts::below(layout_.size(Axis::Register)));
+    if (elements_at(any, boolean(true)).registers.at(fragment.name) != any ||
+        !Threads::is_inside(threads_.index_of(layout_, any).sum(), loop_.shape()).is(1))
+      return {};
+    return assign_pairs(fragment, [&](const Expr& r) {
+      return elements_at(r, boolean(true)).lower(substitute(value, indices_at(r)));
+    });
+  }
+
+  /// Substituted, not bound by a let, so that they simplify against the body's `//` and `%`.
+  [[nodiscard]] Substitution indices_at(const Expr& r) const {
+    const Exprs index = threads_.index_of(layout_, r).sum();
+    Substitution values;
+    for (size_t i = 0; i < index.size(); ++i) values[loop_.indices[i].name] = index[i];
+    return values;
+  }
+
   [[nodiscard]] Elements elements_at(const Expr& r, const Expr& may_store) const {
     Elements elements(threads_, may_store);
     const Exprs constant = threads_.index_of(layout_, r).constant;
@@ -167,10 +207,7 @@ class ParallelLowering {
 
   Block iteration(const Expr& r, const Expr& may_store) {
     const Exprs index = threads_.index_of(layout_, r).sum();
-    // Substituted, not bound by a let, so that it simplifies against the body's `//` and `%`.
-    Substitution values;
-    for (size_t i = 0; i < index.size(); ++i) values[loop_.indices[i].name] = index[i];
-    Block block = elements_at(r, may_store).lower(substitute(loop_.body, values));
+    Block block = elements_at(r, may_store).lower(substitute(loop_.body, indices_at(r)));
     rewrite_exprs(block, [&](const Expr& expr) { return with_literal_side(expr, r); });
     return when(Threads::is_inside(index, loop_.shape()), std::move(block));
   }

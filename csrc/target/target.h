@@ -106,7 +106,8 @@ struct Target {
   bool buffer_loads = false;    ///< A load or a store can check its own bounds.
   bool integer_max3 =
       false;  ///< One instruction takes the largest of three integers, but not of floats.
-  bool rounds_bfloat16 = true;  ///< One instruction rounds a float32 to a bfloat16.
+  bool pair_arithmetic = false;  ///< One instruction multiplies and adds two 16-bit floats.
+  bool rounds_bfloat16 = true;   ///< One instruction rounds a float32 to a bfloat16.
 
   // CPUs
   int vector_bytes = 16;

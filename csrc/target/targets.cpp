@@ -233,6 +233,7 @@ Target sm_90a() {
                                     {byte_mma(DType::Int8), byte_mma(DType::Float8)});
   target.async_copies = true;
   target.matrix_loads = true;
+  target.pair_arithmetic = true;
   target.warpgroup_gemm = true;
   target.tensor_copies = true;
   target.integer_max3 = true;

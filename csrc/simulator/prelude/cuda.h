@@ -25,6 +25,32 @@ DEVICE void grow_registers(SITE) {
   SIMULATOR.set_registers(Registers, true);
 }
 
+// ---- Pairs of 16-bit floats ----
+
+DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+template <class T>
+DEVICE u32 to_pair(T low, T high) {
+  return low.bits | u32{high.bits} << 16;
+}
+template <class T>
+DEVICE void write_pair(T* to, u32 pair) {
+  to[0].bits = static_cast<u16>(pair);
+  to[1].bits = static_cast<u16>(pair >> 16);
+}
+// It rounds twice, which is right for a plain product or a plain sum.
+template <int IsBrainFloat>
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) -> u32 {
+    const auto wide = [&](u32 pair) {
+      const auto bits = static_cast<u16>(pair >> shift);
+      return IsBrainFloat ? to_f32(bf16{bits}) : to_f32(f16{bits});
+    };
+    const f32 result = fma_f32(wide(a), wide(b), wide(c));
+    return IsBrainFloat ? to_bf16(result).bits : to_f16(result).bits;
+  };
+  return half(0) | half(16) << 16;
+}
+
 // ---- Shared memory ----
 
 template <class T>

@@ -127,6 +127,32 @@ DEVICE void widen_pair(bf16* to, const f8* from) {
       : "r"(bit_cast<u32>(to_f32(halves[0]))), "r"(bit_cast<u32>(to_f32(halves[1]))));
 }
 #endif
+// a * b + c in each half, for bfloat16 or else float16.
+template <int IsBrainFloat>
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (IsBrainFloat) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+// value & mask | bits, in one instruction. Given two constants, the compiler would take two.
+DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+template <class T>
+DEVICE u32 to_pair(T low, T high) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low.bits), "h"(high.bits));
+  return pair;
+}
+template <class T>
+DEVICE void write_pair(T* to, u32 pair) {
+  *reinterpret_cast<u32*>(to) = pair;
+}
 
 DEVICE f32 exp2_f32(f32 x) {
   f32 y;
