@@ -13,17 +13,37 @@ int count_with(Names Effects::* kind, const Block& block, const std::string& buf
   return count;
 }
 
-/// The copies into a tensor, if fixed positions keep every two of them apart. Otherwise 0.
+/// The variables that differ between two runs of a statement which could see each other's stores.
+Names variables_of_steps(const Kernel& kernel) {
+  Names stepping;
+  walk(kernel.body, [&](const Stmt& stmt) {
+    const auto* let = stmt.as<Let>();
+    const auto* loop = stmt.as<For>();
+    if (let != nullptr && (mentions(let->value, stepping) || !own_effects(stmt).reads.empty()))
+      stepping.insert(let->name);
+    if (loop != nullptr && loop->kind != For::Kind::Independent) stepping.insert(loop->name);
+  });
+  return stepping;
+}
+
+/// The copies into a tensor, if positions that are fixed for a tile of the grid keep every two of
+/// them apart. Otherwise 0.
 int count_apart(const Buffer& tensor, const Kernel& kernel) {
+  const Names stepping = variables_of_steps(kernel);
+  const auto is_fixed = [&](const Expr& start) {
+    bool loads = false;
+    walk(start, [&](const Expr& part) { loads |= part->op == Op::Load; });
+    return !loads && !mentions(start, stepping);
+  };
   std::vector<const Region*> boxes;
   for (const Copy* copy : find_all<Copy>(kernel.body)) {
     if (copy->target.buffer != tensor.name) continue;
     for (const Region* other : boxes) {
-      const auto may_meet = [](const Range& a, const Range& b) {
+      const auto may_meet = [&](const Range& a, const Range& b) {
         const auto ends_before = [](const Range& first, const Range& second) {
           return at_most(first.start + (first.extent ? first.extent : 1), second.start).is(1);
         };
-        return !a.start.constant() || !b.start.constant() ||
+        return !is_fixed(a.start) || !is_fixed(b.start) ||
                !(ends_before(a, b) || ends_before(b, a));
       };
       if (std::ranges::equal(copy->target.ranges, other->ranges, may_meet)) return 0;

@@ -91,7 +91,7 @@ void delay_releases(Block& block, const Names& tiles) {
   for (auto position = std::ssize(block); position-- > 0;) {
     const Stmt stmt = block[position];
     const auto* loop = stmt.as<For>();
-    if (loop != nullptr && loop->kind == For::Kind::Serial)
+    if (loop != nullptr && loop->kind != For::Kind::Pipelined)
       delay_releases(block[position].as<For>()->body, tiles);
     if (is_handoff(stmt, Handoff::Kind::Release) && tiles.contains(stmt.as<Handoff>()->buffer) &&
         place_behind_gemm(block, block.begin() + position + 1, stmt))

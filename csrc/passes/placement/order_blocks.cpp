@@ -135,7 +135,7 @@ class Orderer {
     };
     const Expr turns = on_host(tiles_ / maximum(round, 1) * takes) + is_left_over(first) +
                        (trend_ == 0 ? 0 : is_left_over(second));
-    For loop{kernel_.fresh_name("turn"), 0, turns};
+    For loop{kernel_.fresh_name("turn"), 0, turns, For::Kind::Independent};
     Block outside = std::exchange(lets_, {});
 
     const Expr turn = loop.variable();
