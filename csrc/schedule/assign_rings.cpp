@@ -38,7 +38,7 @@ std::optional<Layout> ring_layout(const Buffer& tile, int contiguous, const Kern
     return panel_layout(shape, contiguous, widest_panel(std::gcd(row_bytes, span * element)),
                         element);
   }
-  if (rows < 8 && shape[contiguous] <= 256 && row_bytes % 128 == 0)
+  if (rows < 8 && shape[contiguous] <= 256 && row_bytes % 64 == 0 && rows * row_bytes % 128 == 0)
     return Layout::dense(shape, {contiguous, 1 - contiguous});
   return std::nullopt;
 }

@@ -139,10 +139,13 @@ int64_t planned_shared_bytes(const Kernel& kernel) {
 
 int64_t spare_shared_bytes(const Kernel& kernel, const Context& context) {
   int64_t spare = usable_bytes(kernel, context) - kBarrierBytes;
+  int64_t unpadded = 0;  // A ring that is smaller than any swizzle's pattern comes last.
   for (const Buffer& tile : kernel.buffers) {
-    if (tile.space == Space::Shared) spare -= round_up(tile.bytes(), 1024);
+    if (tile.space != Space::Shared) continue;
+    spare -= round_up(tile.bytes(), 1024);
+    if (tile.ring > 0 && tile.bytes() < 1024) unpadded = 1024 - tile.bytes();
   }
-  return spare;
+  return spare + unpadded;
 }
 
 }  // namespace tlt
