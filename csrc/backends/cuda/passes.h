@@ -81,6 +81,21 @@ void stagger_groups(Kernel& kernel, Context& context);
 /// The thread-level form of one of those three steps, or nothing for another statement.
 std::optional<Block> lower_turn(const Stmt& stmt, const Threads& threads);
 
+/// Where threads add up each step's product, a warpgroup leaves the matrix cores to the other only
+/// for as long as that takes. The loop's branch and its wait for a slot would add half as much
+/// again, so they move to where a gemm is in flight:
+///
+///     for step in 0 .. n {              acquire tile; ...; gemm tile, b -> part
+///       acquire tile              =>    for step in 1 .. n {
+///       ...                               acquire tile
+///       gemm tile, b -> part              await 0; total += part
+///       await 0; total += part            ...; gemm tile, b -> part
+///     }                                 }
+///                                       await 0; total += part
+///
+/// Requires: `insert_fences`. Acts on loops with several gemms, which all start from zero.
+void rotate_steps(Kernel& kernel, Context& context);
+
 /// Works around ptxas 12.8 to 13.0, which can free a wgmma's register operand although the loop's
 /// next step multiplies it again: attention's weights then overwrite its queries. ptxas does keep a
 /// value that an ordinary instruction reads later, so such an operand gets a read that never runs:
