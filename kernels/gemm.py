@@ -3,7 +3,9 @@
 from typing import Any
 
 from epilogue import Epilogue, finish
+from float8 import is_relabelled, restore
 from splits import MERGED, add_up, is_split, merged_tiles, pieces, splits
+from strips import Strip, cleared_strips, multiply_strips
 
 import tilelang_torch.language as T
 
@@ -29,6 +31,12 @@ def start_of(tile: Any, side: Any, size: Any) -> Any:
     step = T.if_then_else((dtype == T.float16) | (dtype == T.bfloat16), 8, 16)
     last = T.max(T.ceildiv(size - side, step), 0) * step
     return T.if_then_else(stays_inside, T.min(tile * side, last), tile * side)
+
+
+@T.macro
+def add_step(strip: Strip, product: Any) -> None:
+    for i, j in T.Parallel(*product.shape):
+        strip.total[i, j] += product[i, j]
 
 
 @T.prim_func
@@ -59,9 +67,7 @@ def gemm(
         a_tile = T.alloc_shared((block_m, block_k), dtype)
         b_tile = T.alloc_shared((block_k, block_n), dtype)
         up_tile = T.alloc_shared((block_k, block_n), dtype)
-        total = T.alloc_fragment((block_m, block_n), T.float32)
         up_total = T.alloc_fragment((block_m, block_n), T.float32)
-        step_total = T.alloc_fragment((block_m, block_n), T.float32)
         row = 0 if has_few_rows else start_of(tile_m, block_m, m)
         column = start_of(tile_n, block_n, n)
         item, split = item_split // pieces, item_split % pieces
@@ -69,7 +75,7 @@ def gemm(
         share = T.ceildiv(steps, pieces)
         T.use_swizzle(band)
 
-        T.clear(total)
+        strips = cleared_strips(block_m, block_n)
         if is_gated:
             T.clear(up_total)
         for step in T.Pipelined(
@@ -80,20 +86,22 @@ def gemm(
             if is_gated:
                 T.copy(up[item, step * block_k, column], up_tile)
             if promotes:  # Hopper sums float8 products in only about 14 bits.
-                T.gemm(a_tile, b_tile, step_total, clear_accum=True)
-                for i, j in T.Parallel(block_m, block_n):
-                    total[i, j] += step_total[i, j]
+                multiply_strips(a_tile, b_tile, slice(0, block_k), strips, add_step)
             else:
-                T.gemm(a_tile, b_tile, total)
+                T.gemm(a_tile, b_tile, strips[0].total)
             if is_gated:
                 T.gemm(a_tile, up_tile, up_total)
 
-        if is_split:
-            T.copy(total, partials[item, split, row, column])
-            if is_gated:
-                T.copy(up_total, up_partials[item, split, row, column])
-        else:
-            finish(total, up_total, epilogue, (item, row, column))
+        for _, exists, first, sums in strips:
+            if exists:
+                if is_relabelled:
+                    restore(sums)
+                if is_split:
+                    T.copy(sums, partials[item, split, row, column + first])
+                    if is_gated:
+                        T.copy(up_total, up_partials[item, split, row, column])
+                else:
+                    finish(sums, up_total, epilogue, (item, row, column + first))
 
     # With too few tiles to fill the device, several blocks have shared each one's k.
     if is_split:

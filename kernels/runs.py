@@ -15,7 +15,8 @@ groups, slots = T.dynamic("groups, slots")
 
 Offsets = T.StridedTensor((groups,), dtype=T.int32)
 # The first tile has one more field: the number of tiles that have a group.
-Plan = T.Workspace[T.Tensor((slots, FIELDS + 1), T.int32)]
+Tiles = T.Tensor((slots, FIELDS + 1), T.int32)
+Plan = T.Workspace[Tiles]
 
 
 def run_of(offs: Any, group: Any, rows: Any) -> tuple[Any, Any]:

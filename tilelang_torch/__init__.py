@@ -10,6 +10,7 @@ from ._base import tuning_file
 from ._base.state import Stats, offload, set_batch_invariant, simulate, stats
 from ._commands.tune import Tuning, tune
 from ._commands.warm import warm
+from ._families.quantized.checkpoints import repack_4bit, repack_float8
 from ._integrations.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -65,6 +66,8 @@ __all__ = [
     "next_power_of_2",
     "offload",
     "profiler",
+    "repack_4bit",
+    "repack_float8",
     "scaled_dot_product_attention",
     "set_batch_invariant",
     "simulate",

@@ -107,6 +107,7 @@ class Estimator {
  private:
   /// A step of the blocks that share a processor, and its busiest unit.
   [[nodiscard]] Load roofline_step(int processors) const {
+    if (habits_.fitted_step > 0) return {"the vector units", habits_.fitted_step};
     const double sharing = std::min<double>(chosen_.occupancy, std::ceil(blocks() / processors));
     const double products = is_narrow_float(problem_.dtype)
                                 ? rates_.products * 2 / size_in_bytes(problem_.dtype)

@@ -20,6 +20,8 @@ struct Habits {
   double slow_load_cycles = 0;  ///< That TMA loses in a step, to narrow panels and to overhangs.
   double store_slowdown = 1;    ///< From a result's narrow panels.
   double slowdown = 1;          ///< Of a step, from what the model leaves out.
+  /// If known from timings: the cycles of a step of all the blocks that a processor has room for.
+  double fitted_step = 0;
   bool only_accumulates = false;  ///< Its loop is TMA and wgmma alone, which wait for no thread.
   /// The share of a step's products that lies inside the tensors, on average and in the fullest
   /// block. A CPU leaves out the rest.

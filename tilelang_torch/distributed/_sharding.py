@@ -16,6 +16,8 @@ from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 from .._base.library import named
 from .._families.attention.options import PER_HEAD
 from .._families.attention.seeds import BATCH, HEADS, keeps_groups_whole, shards_along
+from .._families.gemm.formulas import BLOCK
+from .._families.gemm.operators import are_block_scales
 
 Split = dict[str, Placement]
 Arguments = dict[str, Any]
@@ -33,7 +35,7 @@ def _register() -> None:
         operators.flash_attn_sinks_backward.default: _sinks_splits,
         operators.gemm.default: _product_splits,
         operators.gemm_forward.default: _product_splits,
-        operators.scaled_gemm.default: _product_splits,
+        operators.scaled_gemm.default: _scaled_splits,
         operators.grouped_gemm.default: _grouped_splits,
     }
     for operator, splits in rules.items():
@@ -114,6 +116,21 @@ def _product_splits(call: Arguments) -> Iterator[Split]:
             **dict.fromkeys(scales, Replicate()),
         }
         yield with_results({**split, **dict.fromkeys(addends, Partial())}, Partial())
+
+
+def _scaled_splits(call: Arguments) -> Iterator[Split]:
+    """Block scales are divided with their operands, and no shard may end inside a block."""
+    a, b, of_a, of_b = (call[name] for name in ("a", "b", "scale_a", "scale_b"))
+    has_blocks = are_block_scales(of_a.shape, of_b.shape, b.shape[-1])
+    for split in _product_splits(call):
+        cuts_a, cuts_b = split["a"] == Shard(a.ndim - 1), split["b"] == Shard(b.ndim - 1)
+        if not has_blocks:
+            yield split
+        elif not (cuts_a or cuts_b):
+            yield split if split["a"] != Shard(a.ndim - 2) else {**split, "scale_b": Replicate()}
+        elif (a if cuts_a else b).shape[-1] % (BLOCK * a.mesh.size()) == 0:
+            along_k = {"scale_a": _lined_up(of_a, -1), "scale_b": _lined_up(of_b, -2)}
+            yield split | (along_k if cuts_a else {"scale_a": Replicate()})
 
 
 def _grouped_splits(call: Arguments) -> Iterator[Split]:

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "families/gemm/block_scales.h"
 #include "families/gemm/realign.h"
 #include "families/gemm/tuning.h"
+#include "families/gemm/weight_tiles.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
 #include "kernels/epilogue.h"
@@ -39,18 +41,16 @@ void transpose(Operand& matrices) {
     tensor_class.unit_dimension = static_cast<int8_t>(3 - tensor_class.unit_dimension);
 }
 
-/// How an operand of the epilogue varies over the result.
-int form_of(const TensorArgument& matrices, bool transposed) {
-  using namespace kernels::epilogue;
-  if (matrices.rank == 0) return kAbsent;
-  if (matrices.strides[transposed ? 1 : 2] == 0) return kByRow;
-  return matrices.strides[transposed ? 2 : 1] == 0 ? kByColumn : kByElement;
-}
-
-void check_float8(DType dtype, const Target& target) {
-  if (!is_float8(dtype) || target.float8().value_or(dtype) == dtype) return;
-  fail("scaled_gemm: a has dtype ", dtype, ", but ", target.name, " multiplies ", *target.float8(),
-       ". Quantise a and b to that format.");
+/// Where the device's float8 is FNUZ, E4M3 operands are replaced by copies of half their values.
+/// Returns whether they were.
+bool adapt_float8(Matrices& matrices, Executor& executor) {
+  const Target& target = *executor.device().target;
+  const DType dtype = matrices[kA].dtype;
+  if (!is_float8(dtype) || target.float8().value_or(dtype) == dtype) return false;
+  require(dtype == DType::Float8, "scaled_gemm: a has dtype ", dtype, ", but ", target.name,
+          " multiplies ", *target.float8(), ". Quantise a and b to that format.");
+  for (const auto name : {kA, kB}) matrices[name] = relabelled(matrices[name], executor);
+  return true;
 }
 
 /// Takes into `inner` the dimension just outside it, if together they step evenly.
@@ -67,7 +67,10 @@ bool absorb(Dimension& inner, const Dimension& outer) {
   return true;
 }
 
-void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& executor) {
+void launch_one(const Matrices& matrices, const GemmOperands& given, bool is_relabelled,
+                Executor& executor) {
+  if (matrices[kBlockScaleA].rank > 0)
+    return launch_block_gemm(matrices, {}, is_relabelled, executor);
   const Device& device = executor.device();
   std::array<Operand, kCount> operands;
   for (int name = 0; name < kCount; ++name) {
@@ -110,6 +113,7 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
                            .up_product = operands[kUpProduct],
                            .promotes = promotes};
   const Problem problem = describe();
+  call.is_relabelled = is_relabelled;
   call.stays_inside = device.target->tensor_copies && problem.is_plain();
   const auto add = [&](GemmOperands::Name name, Operand& operand, int64_t& form) {
     operand = operands[name];
@@ -129,6 +133,7 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
     call.configure(configuration);
     call.splits = configuration.splits;
     call.is_split = configuration.splits > 1;
+    call.strip_count = promotes ? strip_count(configuration) : 1;
     call.has_few_rows = call.stays_inside && problem.rounded().m < configuration.block_m;
     call.launch(destination);
   };
@@ -140,7 +145,6 @@ void launch_one(const Matrices& matrices, const GemmOperands& given, Executor& e
 void launch_gemm(const GemmOperands& given, Executor& executor) {
   const auto& tensors = given.tensors;
   const TensorArgument& out = *tensors[kOut];
-  check_float8(tensors[kA]->dtype, *executor.device().target);
   const auto dimension_at = [&](int place) {
     Dimension dimension{.size = size_from_end(out, place)};
     for (int name = 0; name < kCount; ++name) {
@@ -151,21 +155,21 @@ void launch_gemm(const GemmOperands& given, Executor& executor) {
   };
 
   Dimension rows = dimension_at(2);
-  rows.strides[kB] = rows.strides[kUp] = 0;  // Every row meets the same b.
-  std::array<Dimension, kMaxRank> outer;     // Calls step through these. Unused ones have size 1.
+  rows.strides[kB] = rows.strides[kUp] = rows.strides[kBlockScaleB] =
+      0;                                  // Every row meets the same b.
+  std::array<Dimension, kMaxRank> outer;  // Calls step through these. Unused ones have size 1.
   size_t used = 0;
   for (int place = 3; place <= out.rank; ++place) {
     const Dimension next = dimension_at(place);
     if (next.size == 1) continue;
-    const bool merged = used == 0
-                            ? next.strides[kB] == 0 && next.strides[kUp] == 0 && absorb(rows, next)
-                            : absorb(outer[used - 1], next);
+    const bool shares_b =
+        next.strides[kB] == 0 && next.strides[kUp] == 0 && next.strides[kBlockScaleB] == 0;
+    const bool merged = used == 0 ? shares_b && absorb(rows, next) : absorb(outer[used - 1], next);
     if (!merged) outer[used++] = next;
   }
   const Dimension batch = std::exchange(*std::ranges::max_element(outer, {}, &Dimension::size), {});
 
   const int64_t n = size_from_end(out, 1);
-  const int64_t k = size_from_end(*tensors[kA], 1);
   int64_t calls = 1;
   for (const Dimension& dimension : outer) calls *= dimension.size;
   for (int64_t index = 0; index < calls; ++index) {
@@ -176,20 +180,29 @@ void launch_gemm(const GemmOperands& given, Executor& executor) {
       int64_t offset = 0;
       for (int64_t i = 0, rest = index; rest > 0 && tensor.data; rest /= outer[i++].size)
         offset += rest % outer[i].size * outer[i].strides[name];
-      const bool is_right = name == kB || name == kUp;
-      const int64_t columns = name == kA ? k : n;
+      const bool is_right = GemmOperands::is_right(name);
+      const bool has_own_width = name == kA || name >= kBlockScaleA;
+      const int64_t columns = has_own_width ? size_from_end(tensor, 1) : n;
       matrices[name] = {
           .data = static_cast<std::byte*>(tensor.data) + offset * size_in_bytes(tensor.dtype),
           .dtype = tensor.dtype,
           .rank = 3,
-          .sizes = {batch.size, is_right ? k : rows.size, columns},
+          .sizes = {batch.size, is_right ? size_from_end(tensor, 2) : rows.size, columns},
           .strides = {batch.strides[name],
                       is_right ? stride_from_end(tensor, 2) : rows.strides[name],
                       broadcast_stride(tensor, 1, columns)}};
     }
-    const auto launch = [&](const Matrices& part) { launch_one(part, given, executor); };
+    const bool is_relabelled = adapt_float8(matrices, executor);
+    const auto launch = [&](const Matrices& part) {
+      launch_one(part, given, is_relabelled, executor);
+    };
     with_aligned_rows(matrices, executor, std::cref(launch));
   }
+}
+
+void launch_scaled_runs(Matrices matrices, const TensorArgument& offs, Executor& executor) {
+  const bool is_relabelled = adapt_float8(matrices, executor);
+  launch_block_gemm(matrices, offs, is_relabelled, executor);
 }
 
 }  // namespace tlt::jit

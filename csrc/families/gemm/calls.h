@@ -21,7 +21,8 @@ constexpr int64_t size_from_end(const TensorArgument& tensor, int place) {
 /// out = activation(a @ b * scale_a * scale_b + bias) * (a @ up + up_bias) + residual.
 /// `out` is (..., M, N), contiguous and not empty. The other tensors broadcast against it.
 struct GemmOperands {
-  /// `kProduct` and `kUpProduct` take the two sums with their biases.
+  /// `kProduct` and `kUpProduct` take the two sums with their biases. Block scales stand in for
+  /// the others, and have their own last two sizes: (M, K / 128), and (K / 128, N / 128 or N).
   enum Name : uint8_t {
     kA,
     kB,
@@ -34,8 +35,15 @@ struct GemmOperands {
     kUpProduct,
     kScaleA,
     kScaleB,
+    kBlockScaleA,
+    kBlockScaleB,
     kCount
   };
+
+  /// Whether it is the same for every row of the result.
+  static constexpr bool is_right(int name) {
+    return name == kB || name == kUp || name == kBlockScaleB;
+  }
 
   /// Null for one that is absent.
   std::array<const TensorArgument*, kCount> tensors{};
@@ -48,5 +56,8 @@ using Matrices = std::array<TensorArgument, GemmOperands::kCount>;
 
 /// Throws a UserError if the device does not multiply the operands' kind of float8.
 void launch_gemm(const GemmOperands& given, Executor& executor);
+
+/// The same for runs of a's rows, each with its own b, scales of b and bias. All have rank 3.
+void launch_scaled_runs(Matrices matrices, const TensorArgument& offs, Executor& executor);
 
 }  // namespace tlt::jit

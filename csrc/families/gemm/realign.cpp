@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "families/gemm/tuning.h"
+#include "families/gemm/weight_tiles.h"
 #include "jit/configurations.h"
 #include "jit/tensor_class.h"
+#include "kernels/float8.h"
 #include "kernels/realign.h"
 
 namespace tlt::jit {
@@ -62,7 +64,7 @@ class Copy {
 Matrices rows_of(Matrices matrices, int64_t first, int64_t count) {
   for (int name = 0; name < kCount; ++name) {
     TensorArgument& each = matrices[name];
-    if (each.rank == 0 || name == kB || name == kUp) continue;
+    if (each.rank == 0 || GemmOperands::is_right(name)) continue;
     const int64_t skipped = first * each.strides[1] * size_in_bytes(each.dtype);
     if (each.data != nullptr) each.data = static_cast<std::byte*>(each.data) + skipped;
     each.sizes[1] = count;
@@ -91,17 +93,38 @@ bool pays(const Matrices& matrices, const Device& device, int64_t most_bytes) {
 
 }  // namespace
 
-TensorArgument copy_to_rows(const TensorArgument& matrix, Executor& executor) {
-  const auto as_batch = [](TensorArgument one) {
-    one.rank = 3;
-    one.sizes = {1, one.sizes[0], one.sizes[1]};
-    one.strides = {0, one.strides[0], one.strides[1]};
-    return classified(one);
-  };
-  const Operand rows =
-      executor.workspace(matrix.dtype, {matrix.sizes[0], matrix.sizes[1]}, Rows::Aligned);
-  kernels::realign::Realign{.source = as_batch(matrix), .target = as_batch(rows)}.launch(executor);
+TensorArgument copy_to_rows(const TensorArgument& matrices, Executor& executor) {
+  TensorArgument source = as_batch(matrices);
+  source.sizes[0] = items_of(source);
+  TensorArgument rows = executor.workspace(
+      source.dtype, {source.sizes[0], source.sizes[1], source.sizes[2]}, Rows::Aligned);
+  kernels::realign::Realign{.source = classified(source), .target = classified(rows)}.launch(
+      executor);
+  if (matrices.rank == 2) {
+    return {.data = rows.data,
+            .dtype = rows.dtype,
+            .rank = 2,
+            .sizes = matrices.sizes,
+            .strides = {rows.strides[1], 1}};
+  }
+  if (rows.sizes[0] != matrices.sizes[0]) rows.strides[0] = 0;
+  rows.sizes[0] = matrices.sizes[0];
   return rows;
+}
+
+TensorArgument relabelled(const TensorArgument& matrices, Executor& executor) {
+  const bool by_columns = classified(matrices).known.unit_dimension == 1;
+  TensorArgument source = matrices.transposed_if(by_columns);
+  source.dtype = DType::UInt8;
+  source.sizes[0] = std::min(items_of(matrices), matrices.sizes[0]);
+  TensorArgument target = executor.workspace(
+      DType::UInt8, {source.sizes[0], source.sizes[1], source.sizes[2]}, Rows::Aligned);
+  kernels::float8::Relabel{.source = classified(source), .target = classified_row_major(target)}
+      .launch(executor);
+  target.dtype = DType::Float8Z;
+  if (target.sizes[0] != matrices.sizes[0]) target.strides[0] = 0;
+  target.sizes[0] = matrices.sizes[0];
+  return target.transposed_if(by_columns);
 }
 
 void with_aligned_rows(const Matrices& given, Executor& executor,

@@ -12,8 +12,11 @@ namespace tlt::jit {
 /// The most that one operand's copy takes. A larger `a` goes through it in runs of rows.
 inline constexpr int64_t kMostRealignedBytes = int64_t{1} << 30;
 
-/// A workspace with the matrix's values, in aligned rows.
-TensorArgument copy_to_rows(const TensorArgument& matrix, Executor& executor);
+/// A workspace with the values of a matrix, or of a batch of them, in aligned rows.
+TensorArgument copy_to_rows(const TensorArgument& matrices, Executor& executor);
+
+/// A workspace with a batch of E4M3 matrices in FNUZ, at half their values. It lies as they do.
+TensorArgument relabelled(const TensorArgument& matrices, Executor& executor);
 
 /// Calls `launch` with the same product, or with parts that make it up.
 void with_aligned_rows(const Matrices& matrices, Executor& executor,

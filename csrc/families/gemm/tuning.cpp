@@ -19,9 +19,7 @@ using Values = SearchSpace::Values;
 /// is transposed.
 constexpr int kFewColumns = 32;
 
-Configuration gemm(int m, int n, int k, int threads) {
-  return {.block_m = m, .block_n = n, .block_k = k, .threads = threads};
-}
+constexpr auto gemm = tile_of;
 
 /// Each product of a gated pair takes half of a GPU tile's columns.
 bool is_pair(const Problem& problem) { return problem.elaborate && !is_float8(problem.dtype); }
@@ -116,6 +114,14 @@ void add_slow_copies(Habits& habits, const Problem& problem, const Configuration
                                           : 1 + 0.08 * further_rows(2 * stored);
 }
 
+/// Where threads add up each step's product, two warpgroups hide that best in long steps. The
+/// factors are fitted to an H100's timings.
+double share_of_long_steps(const Configuration& tile) {
+  if (tile.threads != 256 || tile.block_m != 128 || tile.block_n * tile.block_k < 256 * 128)
+    return 1;
+  return strip_count(tile) > 1 ? 0.92 : 0.87;
+}
+
 /// Neighbouring blocks should share the larger operand. Where groups cut the rows, a band that
 /// spans several would read the b of each.
 int band_for(const Configuration& tile, const Problem& problem, bool cuts_rows) {
@@ -181,7 +187,7 @@ class TunableGemm final : public Tunable {
   }
 
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
-                                                      const Configuration& /*tile*/,
+                                                      const Configuration& tile,
                                                       const Target& target) const override {
     const bool is_narrow = is_float8(problem.dtype);
     return {{"dtype", static_cast<int64_t>(target.multiplied_as(problem.dtype))},
@@ -190,6 +196,7 @@ class TunableGemm final : public Tunable {
             {"n", problem.n},
             {"k", problem.k},
             {"out_dtype", static_cast<int64_t>(is_narrow ? DType::BFloat16 : problem.dtype)},
+            {"strip_count", is_narrow && problem.elaborate ? strip_count(tile) : 1},
             {is_narrow ? "promotes" : "has_up", problem.elaborate}};
   }
 
@@ -202,6 +209,8 @@ class TunableGemm final : public Tunable {
     if (target.tensor_copies && problem.is_plain()) {
       habits.only_accumulates = !problem.elaborate;
       add_slow_copies(habits, problem, tile);
+      if (problem.elaborate && is_float8(problem.dtype))
+        habits.slowdown = share_of_long_steps(tile);
     }
     const auto count = [&](int64_t size, int side, bool is_summed) {
       const double tiles = static_cast<double>(std::max<int64_t>(size, 1)) / side;
@@ -282,6 +291,12 @@ const Tunable& grouped_sums = *new TunableGrouped(kernels::grouped::GroupedSums{
 const Tunable& tunable_gemm() { return instance; }
 const Tunable& tunable_grouped_gemm() { return grouped_rows; }
 const Tunable& tunable_grouped_sums() { return grouped_sums; }
+
+int strip_count(const Configuration& tile) {
+  constexpr int kMostResults = 96;  // Of each thread, beside as many of a step.
+  return tile.block_n % 32 == 0 && tile.block_m * tile.block_n > kMostResults * tile.threads ? 2
+                                                                                             : 1;
+}
 
 bool prefers_transpose(const Problem& problem, const Target& target) {
   if (is_float8(problem.dtype) && is_batch_invariant()) return false;  // Scales would trade places.

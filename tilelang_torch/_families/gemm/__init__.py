@@ -1,6 +1,7 @@
 """Matrix products, with their epilogues."""
 
 import math
+from typing import Any
 
 import torch
 from torch import float16, float32
@@ -10,7 +11,7 @@ from ..._base.family import Family
 from ..._base.flops import Count
 from ..._base.library import Call
 from . import autograd, vmap  # noqa: F401
-from .operators import FLOAT8_FORMATS, grouped_gemm
+from .operators import FLOAT8_FORMATS, grouped_gemm, scaled_gemm
 from .references import REFERENCES
 from .samples import GEMM, GROUPED_GEMM, SCALED_GEMM
 
@@ -28,21 +29,25 @@ def _grouped_flops(call: Call) -> Count:
     return _flops(call) if call["offs"] is None else 2 * math.prod(a.shape[-2:]) * b.shape[-1]
 
 
-def _in_float8(*shape: int) -> list[Sample]:
-    formats = FLOAT8_FORMATS.items()
-    return [Sample(SCALED_GEMM, shape, target=target, operands=dtype) for target, dtype in formats]
+def _in_float8(*shape: int, **options: Any) -> list[Sample]:
+    return [
+        Sample(SCALED_GEMM, shape, target=target, operands=dtype, **options)
+        for target, dtype in FLOAT8_FORMATS.items()
+    ]
 
 
 FAMILY = Family(
     references=REFERENCES,
-    flops=dict.fromkeys(REFERENCES, _flops) | {grouped_gemm: _grouped_flops},
-    subjects=[GEMM, GROUPED_GEMM],
+    flops=dict.fromkeys(REFERENCES, _flops)
+    | dict.fromkeys([grouped_gemm, scaled_gemm], _grouped_flops),
+    subjects=[GEMM, GROUPED_GEMM, SCALED_GEMM],
     quick=[
         Sample(GEMM, (70, 136, 200), bias=True),
         Sample(GEMM, (33, 50, 41), float32, transposed=False),
         Sample(GEMM, (70, 136, 200), bias=True, gated=True),
         *(Sample(GROUPED_GEMM, (5, 150, 72, 136), sums=sums) for sums in (False, True)),
         *_in_float8(70, 136, 208),
+        *_in_float8(70, 136, 208, blocks=True, experts=3),
     ],
     large=[
         Sample(GEMM, (4000, 4088, 520)),
@@ -53,6 +58,7 @@ FAMILY = Family(
         Sample(GEMM, (1000, 1000, 1000), float32),
         *(Sample(GROUPED_GEMM, (8, 8000, 2040, 520), sums=sums) for sums in (False, True)),
         *_in_float8(4000, 4088, 528),
+        *_in_float8(4000, 4088, 528, blocks=True),
     ],
     timed=[Sample(GEMM, (size, size, size)) for size in (4096, 8192)],
     crowded=[Sample(GEMM, (8192, 8192, 8192))],

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+BLOCK = 128  # The values along K that share a scale.
+ALIGNED = 4  # The scales in 16 bytes.
+
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
@@ -75,18 +78,39 @@ def plain_fused_gemm(
     return out if residual is None else out + residual
 
 
+def bias_of_runs(bias: Tensor | None, offs: Tensor, rows: int) -> Tensor | None:
+    """That of each row's group, and zero after the last."""
+    groups = torch.searchsorted(
+        offs.contiguous(), torch.arange(rows, device=offs.device), right=True
+    )
+    return None if bias is None else F.pad(bias, (0, 0, 0, 1))[groups]
+
+
+def _times_scales(operand: Tensor, scales: Tensor) -> Tensor:
+    """A dimension of the scales that does not broadcast has one for each block."""
+    for dimension in range(-min(scales.dim(), 2), 0):
+        size = operand.shape[dimension]
+        if scales.shape[dimension] not in (1, size):
+            scales = scales.repeat_interleave(BLOCK, dimension).narrow(dimension, 0, size)
+    return operand.to(scales.dtype) * scales
+
+
 def plain_scaled_gemm(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
     bias: Tensor | None = None,
+    offs: Tensor | None = None,
     *,
     out_dtype: torch.dtype,
 ) -> Tensor:
     """Works in the dtype of the scales, and rounds to `out_dtype` unless that is float64."""
     wide = scale_a.dtype
-    out = a.to(wide) @ b.to(wide) * scale_a * scale_b + (0 if bias is None else bias)
+    left, right = _times_scales(a, scale_a), _times_scales(b, scale_b)
+    out = plain_grouped_gemm(left, right, offs)
+    bias = bias if offs is None else bias_of_runs(bias, offs, len(a))
+    out = out if bias is None else out + bias
     if out_dtype.itemsize == 1:
         out = out.clamp(torch.finfo(out_dtype).min, torch.finfo(out_dtype).max)
     return out if wide == torch.float64 else out.to(out_dtype)

@@ -1,5 +1,7 @@
 """The matrix products' operators, and their fake kernels for tracing."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -36,8 +38,28 @@ def _fake_gemm_forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return out, torch.empty_like(out), out.new_empty(0 if call["up"] is None else out.shape)
 
 
+def are_block_scales(of_a: Sequence[int], of_b: Sequence[int], n: int) -> bool:
+    """Whether scales of these shapes vary along K, or by blocks of columns."""
+    of_a, of_b = (shape if len(shape) > 1 else (1, 1) for shape in (of_a, of_b))
+    return of_a[-1] != 1 or of_b[-2] != 1 or of_b[-1] not in (1, n)
+
+
+def has_block_scales(call: Call) -> bool:
+    """Whether a call of `scaled_gemm` runs the kernel for blocks, as one with `offs` does."""
+    shapes = call["scale_a"].shape, call["scale_b"].shape
+    return call["offs"] is not None or are_block_scales(*shapes, call["b"].shape[-1])
+
+
 def _fake_scaled_gemm(call: Call) -> Tensor:
-    out = _empty_product("scaled_gemm", call["a"], call["b"])
+    a, b, offs = call["a"], call["b"], call["offs"]
+    out = _empty_product("scaled_gemm", a, b)
+    if offs is not None:
+        if (a.dim(), b.dim()) != (2, 3) or offs.shape != b.shape[:1]:
+            raise RuntimeError(
+                f"scaled_gemm: a has shape {tuple(a.shape)}, b {tuple(b.shape)} and offs "
+                f"{tuple(offs.shape)}. Give (T, K), (G, K, N) and (G,)."
+            )
+        out = out.new_empty(out.shape[1:])
     return torch.empty_like(out, dtype=call["out_dtype"])
 
 

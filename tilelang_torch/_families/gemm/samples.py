@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._base.cases import STEPS, Subject, Tensors
 from ..._base.library import Call
+from .formulas import BLOCK
 from .operators import gemm, grouped_gemm, scaled_gemm
 
 
@@ -30,11 +31,33 @@ def _product(
     return call | {"a": a / k**0.5, "activation": "silu", "residual": tensor(m, n), "up": b.flip(1)}
 
 
-def _scaled_product(tensor: Tensors, m: int, n: int, k: int, *, operands: torch.dtype) -> Call:
-    """With a scale for each row of `x` and of `w`."""
-    x, w = (tensor(size, k).to(operands) for size in (m, n))
-    scales = {"scale_a": tensor(m, 1).float().abs(), "scale_b": tensor(1, n).float().abs()}
-    return {"a": x, "b": w.T, **scales, "out_dtype": torch.bfloat16}
+def growing_runs(rows: int, groups: int, device: torch.device) -> Tensor:
+    ends = [rows * (group + 1) * (group + 2) // (groups * (groups + 1)) for group in range(groups)]
+    return torch.tensor(ends, dtype=torch.int32, device=device)
+
+
+def _scaled_product(
+    tensor: Tensors,
+    m: int,
+    n: int,
+    k: int,
+    *,
+    operands: torch.dtype = torch.float8_e4m3fn,
+    blocks: bool = False,
+    experts: int = 0,
+) -> Call:
+    """With a scale for each row of `x` and of `w`, or for each of their `blocks`."""
+    outer = [experts] * (experts > 0)
+    x, w = tensor(m, k).to(operands), tensor(*outer, n, k).to(operands)
+    depth, width = (-(-k // BLOCK), -(-n // BLOCK)) if blocks else (1, n)
+    return {
+        "a": x,
+        "b": w.mT,
+        "scale_a": tensor(depth, m).float().abs().T,
+        "scale_b": tensor(*outer, width, depth).float().abs().mT,
+        "out_dtype": torch.bfloat16,
+        "offs": growing_runs(m, experts, x.device) if experts else None,
+    }
 
 
 def _grouped_product(
@@ -42,8 +65,7 @@ def _grouped_product(
 ) -> Call:
     """Each expert's `x @ w.T`, or with `sums` the gradient of `w`. The groups grow in size."""
     x = tensor(rows, k)
-    ends = [rows * (group + 1) * (group + 2) // (groups * (groups + 1)) for group in range(groups)]
-    offs = torch.tensor(ends, dtype=torch.int32, device=x.device)
+    offs = growing_runs(rows, groups, x.device)
     a, b = (tensor(rows, n).T, x) if sums else (x, tensor(groups, n, k).mT)
     return {"a": a, "b": b, "offs": offs}
 
@@ -67,7 +89,9 @@ def _one_block(
 
 
 GEMM = Subject("gemm", gemm, "M,N,K", _product, {"bias": bool}, None, _by_pytorch, _one_block)
-SCALED_GEMM = Subject("scaled_gemm", scaled_gemm, "M,N,K", _scaled_product)
+SCALED_GEMM = Subject(
+    "scaled_gemm", scaled_gemm, "M,N,K", _scaled_product, {"blocks": bool, "experts": int}
+)
 GROUPED_GEMM = Subject(
     "grouped_gemm", grouped_gemm, "groups,rows,N,K", _grouped_product, {"sums": bool}
 )

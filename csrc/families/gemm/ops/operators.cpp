@@ -3,7 +3,9 @@
 
 #include "families/gemm/calls.h"
 #include "families/gemm/grouped.h"
+#include "families/gemm/weight_tiles.h"
 #include "kernels/activations.h"
+#include "kernels/float8.h"
 #include "ops/destination.h"
 #include "ops/operator.h"
 
@@ -14,6 +16,8 @@ using jit::size_from_end;
 using torch::headeronly::ScalarType;
 using Name = jit::GemmOperands::Name;
 using enum jit::GemmOperands::Name;
+
+constexpr DTypes kFormats{DType::Float8, DType::Float8Z};
 
 /// The contiguous (..., M, N) that a and b give. Throws a UserError if they give none.
 TensorArgument product_layout(const Input& a, const Input& b) {
@@ -38,6 +42,51 @@ TensorArgument product_layout(const Input& a, const Input& b) {
   return out;
 }
 
+/// Whether scales vary along K, or by blocks of columns. Otherwise they broadcast to the product.
+bool are_block_scales(const Tensor& scale_a, const Tensor& scale_b, int64_t n) {
+  const auto from_end = [](const Tensor& scale, int place) {
+    return scale.dim() < 2 ? 1 : scale.size(scale.dim() - place);
+  };
+  const int64_t columns = from_end(scale_b, 1);
+  return from_end(scale_a, 1) != 1 || from_end(scale_b, 2) != 1 || (columns != 1 && columns != n);
+}
+
+/// An operand's scales with `rows` and one of `columns` as their last two sizes.
+/// Sizes of 1 are expanded, and the others broadcast to the operand's.
+TensorArgument block_scales_of(const Input& operand, const Input& scales, int64_t rows,
+                               std::array<int64_t, 2> columns) {
+  TensorArgument expanded = scales;
+  if (scales.rank == 0 || (scales.rank == 1 && scales.sizes[0] == 1))
+    expanded = {.data = scales.data, .dtype = scales.dtype, .rank = 2, .sizes = {1, 1}};
+  const int last = expanded.rank - 1;
+  bool fits = last > 0 && expanded.rank <= operand.rank;
+  for (int place = 1; fits && place <= expanded.rank; ++place) {
+    int64_t& size = expanded.sizes[expanded.rank - place];
+    const int64_t wanted = place > 2    ? size_from_end(operand, place)
+                           : place == 2 ? rows
+                                        : columns[size == columns[1] ? 1 : 0];
+    if (size == 1) expanded.strides[expanded.rank - place] = 0;
+    fits = size == 1 || size == wanted;
+    size = wanted;
+  }
+  scales.require_shape(fits, " and ", operand.name, " has shape ", operand.shape(),
+                       ". For blocks of 128, give it the last sizes (", rows, ", ", columns[0], ")",
+                       columns[0] != columns[1] ? cat(" or (", rows, ", ", columns[1], ")") : "",
+                       ", after the others of ", operand.name, ".");
+  return expanded;
+}
+
+std::array<TensorArgument, 2> block_scales(const Input& a, const Input& b, const Tensor& scale_a,
+                                           const Tensor& scale_b) {
+  using kernels::float8::kBlock;
+  const int64_t blocks = ceil_div(size_from_end(a, 1), kBlock);
+  const int64_t n = size_from_end(b, 1);
+  return {block_scales_of(a, a.sibling("scale_a", scale_a, {DType::Float32}), size_from_end(a, 2),
+                          {blocks, blocks}),
+          block_scales_of(b, a.sibling("scale_b", scale_b, {DType::Float32}), blocks,
+                          {ceil_div(n, kBlock), n})};
+}
+
 /// Collects a product's tensors. Each method throws a UserError that names the argument at fault.
 class GemmInputs {
  public:
@@ -60,6 +109,12 @@ class GemmInputs {
     input.require_shape(broadcasts, " and the product has shape ", Shape{layout_.used_sizes()},
                         ". Give ", label, " a shape that broadcasts to the product's, such as (",
                         size_from_end(layout_, 1), ",).");
+  }
+
+  void add_block_scales(const Tensor& scale_a, const Tensor& scale_b) {
+    block_scales_ = block_scales(a(), *inputs_[kB], scale_a, scale_b);
+    operands_[kBlockScaleA] = &block_scales_.front();
+    operands_[kBlockScaleB] = &block_scales_.back();
   }
 
   void add_epilogue(const OptionalTensor& bias, const OptionalTensor& residual,
@@ -103,6 +158,7 @@ class GemmInputs {
 
   std::array<std::optional<Input>, kCount> inputs_;
   TensorArgument layout_;
+  std::array<TensorArgument, 2> block_scales_;
   std::array<TensorArgument, 3> results_;
   size_t result_count_ = 0;
   std::array<const TensorArgument*, kCount> operands_{};
@@ -152,25 +208,6 @@ DType result_dtype(ScalarType type) {
   return DType::Float32;
 }
 
-Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
-                   const OptionalTensor& bias, std::optional<ScalarType> out_dtype,
-                   bool use_fast_accum) {
-  GemmInputs inputs("scaled_gemm", a, b, {DType::Float8, DType::Float8Z});
-  // A vector would broadcast along the wrong dimension whenever M equals N.
-  require(scale_a.dim() == 0 || scale_a.size(scale_a.dim() - 1) == 1,
-          "scaled_gemm: scale_a has shape ", Shape{scale_a.sizes()},
-          ". Give it one element, or one for each row of a: (M, 1).");
-  require(scale_b.dim() < 2 || scale_b.size(scale_b.dim() - 2) == 1,
-          "scaled_gemm: scale_b has shape ", Shape{scale_b.sizes()},
-          ". Give it one element, or one for each column of b: (1, N).");
-  inputs.add(kScaleA, "scale_a", scale_a, {DType::Float32});
-  inputs.add(kScaleB, "scale_b", scale_b, {DType::Float32});
-  inputs.add(kBias, "bias", bias, kFloats);
-  Tensor out = inputs.add_result(kOut, out_dtype ? result_dtype(*out_dtype) : inputs.a().dtype);
-  inputs.launch(nullptr, use_fast_accum);
-  return out;
-}
-
 /// The contiguous result that a, b and offs give. Throws a UserError if they give none.
 TensorArgument grouped_layout(const Input& a, const Input& b, const Input& offs) {
   b.require_same_kind_as(a);
@@ -192,6 +229,64 @@ TensorArgument grouped_layout(const Input& a, const Input& b, const Input& offs)
   if (a.rank == b.rank)
     out = {.dtype = a.dtype, .rank = 3, .sizes = {offs.sizes[0], rows, columns}};
   set_contiguous_strides(out);
+  return out;
+}
+
+Tensor scaled_runs(const Input& a, const Input& b, const Tensor& scale_a, const Tensor& scale_b,
+                   const OptionalTensor& added, DType dtype, const Input& offs) {
+  a.require_shape(a.rank == 2 && b.rank == 3, " and b has shape ", b.shape(),
+                  ". With offs, give them the shapes (T, K) and (G, K, N).");
+  TensorArgument layout = grouped_layout(a, b, offs);
+  layout.dtype = dtype;
+  const int64_t groups = b.sizes[0];
+  const int64_t n = b.sizes[2];
+  const auto [of_a, of_b] = block_scales(a, b, scale_a, scale_b);
+  jit::Matrices matrices;
+  matrices[kA] = jit::as_batch(a);
+  matrices[kB] = b;
+  matrices[kBlockScaleA] = jit::as_batch(of_a);
+  matrices[kBlockScaleB] = jit::as_batch(of_b);
+  matrices[kBlockScaleB].sizes[0] = groups;
+  if (added) {
+    const Input bias = a.sibling("bias", *added, kFloats);
+    bias.require_shape(bias.rank == 2 && bias.sizes[0] == groups && bias.sizes[1] == n,
+                       ". With offs, give it the shape (", groups, ", ", n, ").");
+    matrices[kBias] = {.data = bias.data,
+                       .dtype = bias.dtype,
+                       .rank = 3,
+                       .sizes = {groups, a.sizes[0], n},
+                       .strides = {bias.strides[0], 0, bias.strides[1]}};
+  }
+  Tensor out = allocate(layout, a.place);
+  if (layout.is_empty()) return out;
+  matrices[kOut] = jit::as_batch(layout);
+  DeviceExecutor executor(a.place);
+  jit::launch_scaled_runs(matrices, offs, executor);
+  return out;
+}
+
+Tensor scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b,
+                   const OptionalTensor& bias, std::optional<ScalarType> out_dtype,
+                   bool use_fast_accum, const OptionalTensor& offs) {
+  GemmInputs inputs("scaled_gemm", a, b, kFormats);
+  const Input& left = inputs.a();
+  const DType dtype = out_dtype ? result_dtype(*out_dtype) : left.dtype;
+  if (offs) {
+    return scaled_runs(left, left.sibling("b", b, kFormats), scale_a, scale_b, bias, dtype,
+                       left.sibling("offs", *offs, {DType::Int32}));
+  }
+  // A vector would broadcast along the wrong dimension whenever M equals N.
+  require(scale_a.dim() != 1 || scale_a.size(0) == 1, "scaled_gemm: scale_a has shape ",
+          Shape{scale_a.sizes()}, ". Give it one element, or one for each row of a: (M, 1).");
+  if (are_block_scales(scale_a, scale_b, b.size(b.dim() - 1))) {
+    inputs.add_block_scales(scale_a, scale_b);
+  } else {
+    inputs.add(kScaleA, "scale_a", scale_a, {DType::Float32});
+    inputs.add(kScaleB, "scale_b", scale_b, {DType::Float32});
+  }
+  inputs.add(kBias, "bias", bias, kFloats);
+  Tensor out = inputs.add_result(kOut, dtype);
+  inputs.launch(nullptr, use_fast_accum);
   return out;
 }
 
@@ -228,7 +323,7 @@ const Operator kForward(
     TORCH_BOX(&gemm_forward));
 const Operator kScaled(
     "scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
-    "ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor",
+    "ScalarType? out_dtype=None, bool use_fast_accum=False, Tensor? offs=None) -> Tensor",
     TORCH_BOX(&scaled_gemm));
 const Operator kGrouped("grouped_gemm(Tensor a, Tensor b, Tensor? offs=None) -> Tensor",
                         TORCH_BOX(&grouped_gemm));
