@@ -90,7 +90,16 @@ def grouped_build(sums):
     return inspect.build_for(sample, "gfx942")
 
 
+def block_build(experts):
+    options = {"operands": torch.float8_e4m3fnuz, "blocks": True, "experts": experts}
+    return inspect.build_for(
+        Sample(SUBJECTS["scaled_gemm"], (16384, 7168, 2048), **options), "gfx942"
+    )
+
+
 SHARES = {
+    "block scales": (lambda: block_build(0), 0.75),
+    "grouped block scales": (lambda: block_build(8), 0.75),
     "grouped": (lambda: grouped_build(False), 0.90),
     "grouped sums": (lambda: grouped_build(True), 0.90),
     "gemm": (lambda: inspect.build_for(table_sample("gemm", torch.bfloat16), "gfx942"), 0.95),

@@ -428,6 +428,17 @@ def sharded_float8(place):
         assert out.placements == placements(result)
         torch.testing.assert_close(whole(out), product(*inputs), atol=1e-2, rtol=1e-2)
 
+    # Of three blocks of columns, a shard would get one and a half.
+    for n, layout, result in [
+        *((256, "0 R 0 R R", "0"), (256, "R 1 R 1 0", "1"), (256, "1 0 1 0 R", "P")),
+        (384, "R 1 R 1 0", None),
+    ]:
+        inputs = randn(6, 256), randn(256, n), randn(6, 2), randn(2, n // 128), randn(n)
+        shards = map(placements, layout.split())
+        out = product(*map(distribute_tensor, inputs, itertools.repeat(mesh), shards))
+        assert result is None or out.placements == placements(result)
+        torch.testing.assert_close(whole(out), product(*inputs), atol=1e-2, rtol=1e-2)
+
 
 def sharded_groups(place):
     mesh, randn = mesh_of(place), partial(place.randn, dtype=torch.float32)

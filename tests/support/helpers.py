@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from tilelang_torch._base import accuracy
+from tilelang_torch import _compiler
+from tilelang_torch._base import accuracy, ranking
 from tilelang_torch._families.attention.formulas import plain_attention
 from tilelang_torch._families.gemm.formulas import plain_gemm
 
@@ -94,6 +95,11 @@ def deterministic_algorithms(mode=True):
 def our_kernels_into_nan():
     with our_kernels(), deterministic_algorithms():
         yield
+
+
+def configured(call, configuration):
+    """A context in which such a call gets this configuration."""
+    return ranking.trial(_compiler.Trial(ranking.task_of(call), configuration))
 
 
 def check_attention(q, k, v, **options):

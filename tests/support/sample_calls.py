@@ -57,6 +57,12 @@ def gemm_calls(target):
         scale = meta(2048, 1, dtype=torch.float32)
         a = a.to(FLOAT8_FORMATS[target])
         yield "float8", operators.scaled_gemm, (a, a.T, scale, scale.T, None, torch.bfloat16)
+        blocks = meta(a.shape[1] // 128, 2048, dtype=torch.float32).T
+        of_b = meta(16, a.shape[1] // 128, dtype=torch.float32).T
+        yield "block scales", operators.scaled_gemm, (a, a.T, blocks, of_b, None, torch.bfloat16)
+    for rows, scales in [(16, meta(16, 2048)), (2048, meta(64, 2048, dtype=torch.uint8))]:
+        call = meta(rows, 2048), meta(2048, 256, dtype=torch.int32), scales
+        yield f"{rows} rows of 4 bits", operators.gemm_4bit, call
 
 
 def grouped_calls(groups, rows, n, k):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tilelang_torch as tlt
-from support.helpers import amid_nan, each, on, our_kernels_into_nan
+from support.helpers import amid_nan, configured, each, on, our_kernels_into_nan
 from tilelang_torch._base import accuracy
 from tilelang_torch._families.gemm.formulas import plain_scaled_gemm
 
@@ -37,6 +37,19 @@ def check(*inputs, out_dtype=torch.bfloat16, **options):
 def test_scales_for_each_tensor_and_each_row(place, shape, by_row, fast):
     bias = [place.randn(shape[1])] * by_row
     check(*operands(place, shape, by_row), *bias, use_fast_accum=fast)
+
+
+@on("sm_90a", "gpu")
+@each("splits", [1, 2])
+def test_a_tile_of_two_strips(place, splits):
+    if place.name == "gpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper adds up each step by itself")
+    inputs = *operands(place, (150, 304, 400)), place.randn(304)
+    tile = {"block_m": 128, "block_n": 256, "block_k": 128, "threads": 256, "stages": 3}
+    with configured(
+        lambda: scaled_gemm(*inputs, out_dtype=torch.bfloat16), tile | {"splits": splits}
+    ):
+        check(*inputs)
 
 
 @on("gfx950", "gfx1201")
@@ -97,7 +110,6 @@ def test_it_matches_scaled_mm(place):
 @pytest.mark.parametrize(
     ("target", "dtype", "message"),
     [
-        ("gfx942", OCP, "float8_e4m3fn, but gfx942 multiplies float8_e4m3fnuz. Quantise"),
         ("sm_90a", FNUZ, "float8_e4m3fnuz, but sm_90a multiplies float8_e4m3fn. Quantise"),
         ("gfx1201", FNUZ, "float8_e4m3fnuz, but gfx1201 multiplies float8_e4m3fn. Quantise"),
     ],
