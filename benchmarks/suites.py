@@ -14,6 +14,7 @@ from expert_cases import ExpertCase
 from flex_cases import VARIANTS, FlexCase
 from gemm_cases import GroupedCase, ProductCase
 from model_cases import ModelCase
+from quantized_cases import QuantizedCase
 
 Shape = tuple[int, ...]
 
@@ -50,6 +51,10 @@ def grouped_products(shape: Shape) -> list[Case]:
 
 def products(kinds: Sequence[Any], shape: Shape) -> list[Case]:
     return [ProductCase(shape[0], shape[1], shape[2], kind) for kind in kinds]
+
+
+def quantized(kinds: Sequence[Any], shape: Shape) -> list[Case]:
+    return [QuantizedCase(shape[0], shape[1], shape[2], kind) for kind in kinds]
 
 
 def of_16384_tokens(sizes: Shape, lengths: Shape = (1024, 4096, 16384)) -> list[Shape]:
@@ -106,6 +111,19 @@ SHAPED = {
         partial(products, ["float8", "float8 fast"]),
         [CUBES[-1], CUBES[-2], (16, 14336, 4096)],
         [(256, 256, 256)],
+    ),
+    "float8-rows": ShapedSuite(
+        partial(quantized, ["rows"]), [CUBES[-1], CUBES[-2], (16, 14336, 4096)], [(256, 256, 256)]
+    ),
+    "float8-blocks": ShapedSuite(
+        partial(quantized, ["blocks"]),
+        [(4096, 7168, 16384), (4096, 24576, 1536), (4096, 4096, 7168), (64, 7168, 16384)],
+        [(256, 256, 256)],
+    ),
+    "4bit": ShapedSuite(
+        partial(quantized, ["int4", "int4 with zeros", "mxfp4"]),
+        [(rows, 8192, 8192) for rows in (1, 8, 16, 64, 4096)],
+        [(1, 2048, 2048), (256, 1024, 1024)],
     ),
     "grouped": ShapedSuite(  # Experts, rows, N and K.
         grouped_products,
