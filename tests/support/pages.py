@@ -5,7 +5,17 @@ import runpy
 
 from support.helpers import ROOT, our_kernels
 
-TESTED = ["README", "api", "drop_in", "flex", "kernels", "language_models", "tuning", "tutorial"]
+TESTED = [
+    "README",
+    "api",
+    "drop_in",
+    "flex",
+    "kernels",
+    "language_models",
+    "quantized",
+    "tuning",
+    "tutorial",
+]
 
 
 def code_in(text, language="python"):
