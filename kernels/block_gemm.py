@@ -117,7 +117,7 @@ def block_gemm(
             for strip, own in zip(strips, scales, strict=True):
                 if strip.exists:
                     of_b = T.alloc_fragment((T.ceildiv(width, b_span),), T.float32)
-                    own_spans = run_from((column + strip.first) // b_span, of_b.shape[0])
+                    own_spans = run_from(strip.start(column) // b_span, of_b.shape[0])
                     T.copy(scale_b[matrix, block, own_spans], of_b)
                     for i in T.Parallel(block_m):
                         own.rows[i] = of_a[i] if by_column else of_a[i] * of_b[0]
@@ -160,5 +160,5 @@ def block_gemm(
             if strip.exists:
                 if is_relabelled:
                     restore(strip.total)
-                store(strip.total, bias, out, partials, share, column + strip.first)
+                store(strip.total, bias, out, partials, share, strip.start(column))
     merge_if_split(bias, out, partials)

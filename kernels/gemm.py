@@ -92,16 +92,16 @@ def gemm(
             if is_gated:
                 T.gemm(a_tile, up_tile, up_total)
 
-        for _, exists, first, sums in strips:
-            if exists:
+        for strip in strips:
+            if strip.exists:
                 if is_relabelled:
-                    restore(sums)
+                    restore(strip.total)
                 if is_split:
-                    T.copy(sums, partials[item, split, row, column + first])
+                    T.copy(strip.total, partials[item, split, row, strip.start(column)])
                     if is_gated:
                         T.copy(up_total, up_partials[item, split, row, column])
                 else:
-                    finish(sums, up_total, epilogue, (item, row, column + first))
+                    finish(strip.total, up_total, epilogue, (item, row, strip.start(column)))
 
     # With too few tiles to fill the device, several blocks have shared each one's k.
     if is_split:

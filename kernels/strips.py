@@ -20,6 +20,10 @@ class Strip(NamedTuple):
     first: Any  # Of the tile's columns.
     total: Any
 
+    def start(self, column: Any) -> Any:
+        """From the tile's. The first takes no new variable, which would split AMD's epilogue."""
+        return column + self.first if self.number else column
+
 
 @T.macro
 def cleared_strips(rows: Any, columns: Any) -> list[Strip]:
