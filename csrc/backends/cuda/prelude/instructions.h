@@ -96,6 +96,14 @@ DEVICE bf16 to_bf16(f32 x) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
   return y;
 }
+#if __CUDA_ARCH__ >= 890
+#define ROUNDS_TO_F8
+DEVICE f8 to_f8(f32 x) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return {static_cast<u8>(pair)};
+}
+#endif
 DEVICE void convert_pair(f16* to, f32 first, f32 second) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*reinterpret_cast<u32*>(to)) : "f"(second), "f"(first));
 }
@@ -119,6 +127,32 @@ DEVICE void widen_pair(bf16* to, const f8* from) {
       : "r"(bit_cast<u32>(to_f32(halves[0]))), "r"(bit_cast<u32>(to_f32(halves[1]))));
 }
 #endif
+// a * b + c in each half, for bfloat16 or else float16.
+template <int IsBrainFloat>
+DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 d;
+  if constexpr (IsBrainFloat) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+// value & mask | bits, in one instruction. Given two constants, the compiler would take two.
+DEVICE u32 mask_and_set(u32 value, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));
+  return value;
+}
+template <class T>
+DEVICE u32 to_pair(T low, T high) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(low.bits), "h"(high.bits));
+  return pair;
+}
+template <class T>
+DEVICE void write_pair(T* to, u32 pair) {
+  *reinterpret_cast<u32*>(to) = pair;
+}
 
 DEVICE f32 exp2_f32(f32 x) {
   f32 y;
@@ -390,9 +424,13 @@ DEFINE_MMA(mma_m16n8k8_tf32, f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32"
 // Describes a swizzled operand. Adding n to the result moves it by 16 n bytes.
 template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
-  constexpr u64 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
-  return (address_of(start) & 0x3FFFF) >> 4 | u64{LeadingBytes >> 4} << 16 |
-         u64{StrideBytes >> 4} << 32 | mode << 62;
+  constexpr u32 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
+  // Only the last term differs from step to step, and no carry leaves the lower word.
+  const u32 low = ((address_of(Shared<T>{0}) & 0x3FFFF) >> 4) + (u32{LeadingBytes >> 4} << 16) +
+                  (start.offset >> 4);
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(StrideBytes >> 4 | mode << 30));
+  return descriptor;
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
