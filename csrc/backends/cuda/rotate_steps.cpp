@@ -38,44 +38,30 @@ bool only_adds_up(const Stmt& stmt, const Kernel& kernel) {
           }));
 }
 
+/// The step before still holds a slot, and a third keeps the producer ahead.
+bool may_come_early(const Stmt& stmt, const Kernel& kernel) {
+  return is_handoff(stmt, Handoff::Kind::Acquire) && !stmt.as<Handoff>()->rows.end &&
+         kernel.buffer(stmt.as<Handoff>()->buffer).ring > 2;
+}
+
 /// Nothing unless the step begins with a gemm from rings, and ends by working on a gemm's result.
-/// A step with only one gemm is up to 6% slower if it is rotated, on an H100.
+/// On an H100, rotating a step of only one gemm costs up to 6%, and moving its later acquires 5%.
 std::optional<Step> parts_of(const For& loop, const Kernel& kernel) {
   const std::vector<const Gemm*> gemms = find_all<Gemm>(loop.body);
-  const auto is_plain = [](const Gemm* gemm) {
-    return gemm->clear && !gemm->plan->a_behind && !gemm->plan->b_behind;
-  };
   if (loop.kind != For::Kind::Pipelined || gemms.size() < 2 ||
-      !std::ranges::all_of(gemms, is_plain))
+      !std::ranges::all_of(gemms, &Gemm::clear))
     return std::nullopt;
-  Step step;
-  Names acquired;
-  for (const Stmt& stmt : without_lets(loop.body).value_or(Block{})) {
-    if (is_handoff(stmt, Handoff::Kind::Acquire)) {
-      const Handoff& acquire = *stmt.as<Handoff>();
-      // The step before still holds a slot, and a third keeps the producer ahead.
-      if (acquire.rows.end || kernel.buffer(acquire.buffer).ring < 3 ||
-          !acquired.insert(acquire.buffer).second ||
-          mentions(joined({step.start, step.finish}), {acquire.buffer}))
-        return std::nullopt;
-      step.acquires.push_back(stmt);
-      continue;
-    }
-    if (!blocks_of(stmt).empty() && contains<Handoff>(stmt)) return std::nullopt;
-    if (stmt.as<Await>() != nullptr) append(step.start, std::exchange(step.finish, {}));
-    (stmt.as<Await>() != nullptr || !step.finish.empty() ? step.finish : step.start)
-        .push_back(stmt);
-  }
-  if (step.acquires.empty() || step.finish.empty() ||
-      asynchronous_gemm(step.start.front()) == nullptr || mentions(step.finish, {loop.name}) ||
-      !std::all_of(step.finish.begin() + 1, step.finish.end(),
+  const Block body = without_lets(loop.body).value_or(Block{});
+  const auto start = std::ranges::find_if_not(
+      body, [&](const Stmt& stmt) { return may_come_early(stmt, kernel); });
+  const auto wait = std::find_if(body.rbegin(), body.rend(),
+                                 [](const Stmt& stmt) { return stmt.as<Await>() != nullptr; });
+  if (start == body.begin() || wait == body.rend() || asynchronous_gemm(*start) == nullptr ||
+      !std::all_of(wait.base(), body.end(),
                    [&](const Stmt& stmt) { return only_adds_up(stmt, kernel); }))
     return std::nullopt;
-  // The loop's own branch now keeps the work before the wait.
-  if (const auto* last = step.start.back().as<Evaluate>();
-      last != nullptr && last->call->name == "end_overlap")
-    step.start.pop_back();
-  return step;
+  Step step{{body.begin(), start}, {start, wait.base() - 1}, {wait.base() - 1, body.end()}};
+  return mentions(step.finish, {loop.name}) ? std::nullopt : std::optional(std::move(step));
 }
 
 }  // namespace
