@@ -1,21 +1,27 @@
 """What the loops of the quantised products need from the compiler on Hopper."""
 
+import pytest
 import torch
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
 from support.helpers import each, on
+from support.programs import meta, operators
 from tilelang_torch import _compiler
 from tilelang_torch._base.cases import Sample
 from tilelang_torch._commands import inspect
 from tilelang_torch._families import SUBJECTS
 
 
-def build(operator, shape, lacking, **options):
+@pytest.fixture
+def nvrtc(lacking):
     try:
         _compiler.toolchain("sm_90a")
     except RuntimeError as error:
         lacking(str(error))
+
+
+def build(operator, shape, **options):
     built = inspect.build_for(Sample(SUBJECTS[operator], shape, **options), "sm_90a")
     assert {kernel.resources.scratch_bytes for kernel in built.kernels} == {0}
     assert "declined" not in built.report.replace("declined TMA for `partials`", "")
@@ -23,16 +29,25 @@ def build(operator, shape, lacking, **options):
 
 
 @each("blocks", [False, True])
-def test_a_large_product_of_8_bits_is_rotated(lacking, blocks):
-    report = build("scaled_gemm", (8192, 8192, 8192), lacking, blocks=blocks).report
+def test_a_large_product_of_8_bits_is_rotated(nvrtc, blocks):
+    report = build("scaled_gemm", (8192, 8192, 8192), blocks=blocks).report
     assert "while the last gemm of the one before runs" in report
     assert "TMA stores to `out`" in report
     assert ("fills `a_scale_tile` by TMA" in report) == blocks
 
 
+@each("rows", [256, 4096])
+def test_a_scale_for_each_column_takes_no_scratch(nvrtc, rows):
+    a, b = (meta(size, 2048, dtype=torch.float8_e4m3fn) for size in (rows, 4096))
+    of_a, of_b = (meta(16, size, dtype=torch.float32) for size in (rows, 4096))
+    call = operators.scaled_gemm.default, a, b.T, of_a.T, of_b, None, torch.bfloat16
+    [program] = inspect.programs_for("sm_90a", *call)
+    assert _compiler.build(*program, "sm_90a").kernels[0].resources.scratch_bytes == 0
+
+
 @each("mxfp4", [False, True])
-def test_4_bit_weights_go_from_registers_to_wgmma(lacking, mxfp4):
-    report = build("gemm_4bit", (8, 8192, 8192), lacking, mxfp4=mxfp4).report
+def test_4_bit_weights_go_from_registers_to_wgmma(nvrtc, mxfp4):
+    report = build("gemm_4bit", (8, 8192, 8192), mxfp4=mxfp4).report
     assert "uses wgmma on 4 x 1 warps, as its transpose" in report
     assert "converted" not in report
 

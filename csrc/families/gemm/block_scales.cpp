@@ -27,11 +27,13 @@ Shapes warpgroup_tiles(const Problem& problem) {
     const int rows = problem.m <= 16 && !problem.elaborate ? 16 : 32;
     return {tile_of(rows, 128, 256, 256), tile_of(rows, 64, 256, 128)};
   }
-  Shapes shapes{tile_of(128, 128, 256, 256), tile_of(128, 128, 128, 256),
-                tile_of(128, 64, 256, 256), tile_of(64, 128, 256, 128), tile_of(64, 64, 256, 128)};
-  // A scale for each column takes the registers of the second half.
-  if (!problem.variant) shapes.insert(shapes.begin(), tile_of(128, 256, 128, 256));
-  return shapes;
+  // A scale for each column takes the registers of a second strip, or of a second block.
+  if (problem.variant) {
+    return {tile_of(128, 128, 128, 256), tile_of(128, 64, 256, 256), tile_of(64, 128, 128, 128),
+            tile_of(64, 64, 256, 128)};
+  }
+  return {tile_of(128, 256, 128, 256), tile_of(128, 128, 256, 256), tile_of(128, 128, 128, 256),
+          tile_of(128, 64, 256, 256),  tile_of(64, 128, 256, 128),  tile_of(64, 64, 256, 128)};
 }
 
 /// Vector instructions cannot work on AGPRs, so eight waves share a tile. With two strips, one is

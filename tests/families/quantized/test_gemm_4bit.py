@@ -75,6 +75,7 @@ def check(x, weight, exact, bias=None, offs=None):
     return out
 
 
+@pytest.mark.sweep(keep=2, per=["layout"])
 @on("cpu")
 @each("experts", [(), (2,)])
 @each("group", [32, 96, 128, 200])
