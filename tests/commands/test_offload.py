@@ -308,7 +308,7 @@ def test_the_quick_selftest(process, tmp_path):
     report = (tmp_path / "report").read_text()
     assert "gfx942, 304 processors" in report
     targets = [case.target for family in FAMILIES for case in family.quick]
-    assert report.count(": passed, ") == targets.count(None) + 1  # And one in FP8.
+    assert report.count(": passed, ") == targets.count(None) + targets.count("gfx942")
     assert "TFLOP/s" not in report
     assert re.search(r"- Compiler: .*clang version \d+(.|\n)*No kernel spills", report)
     launched = {line.split()[1] for line in journal("launch")}
