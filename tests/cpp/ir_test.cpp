@@ -96,6 +96,8 @@ TEST(what_each_pass_leaves_reads_back) {
                              {"has_product", 0},
                              {"has_up_product", 0},
                              {"promotes", 0},
+                             {"is_relabelled", 0},
+                             {"strip_count", 1},
                              {"stays_inside", 0},
                              {"has_few_rows", 0},
                              {"is_split", 0},

@@ -431,7 +431,7 @@ def sharded_float8(place):
     # Of three blocks of columns, a shard would get one and a half.
     for n, layout, result in [
         *((256, "0 R 0 R R", "0"), (256, "R 1 R 1 0", "1"), (256, "1 0 1 0 R", "P")),
-        (384, "R 1 R 1 0", None),
+        (384, "R R R 1 0", None),
     ]:
         inputs = randn(6, 256), randn(256, n), randn(6, 2), randn(2, n // 128), randn(n)
         shards = map(placements, layout.split())
