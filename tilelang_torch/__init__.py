@@ -19,6 +19,12 @@ from ._integrations.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from ._integrations.flash_mla import (
+    append_to_mla_cache,
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+)
 from ._integrations.flex.function import flex_attention
 from ._integrations.inductor.backend import inductor_options
 from ._integrations.sdpa import checkpoints as _checkpoints  # noqa: F401
@@ -40,6 +46,7 @@ __all__ = [
     "Stats",
     "TensorSupplyType",
     "Tuning",
+    "append_to_mla_cache",
     "autotune",
     "autotuner",
     "cdiv",
@@ -56,7 +63,10 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
     "flex_attention",
+    "get_mla_metadata",
     "inductor_options",
     "jit",
     "language",

@@ -106,6 +106,7 @@ KernelPlan compile_for_hip(Pipeline& pipeline) {
   pipeline.run("remove_unused", remove_unused);
   pipeline.optimize("interleave", interleave);
   pipeline.optimize("split_offsets", split_offsets);
+  pipeline.optimize("refresh_lanes", refresh_lanes);
 
   const Target& target = pipeline.context.target;
   const int64_t shared_bytes = planned_shared_bytes(pipeline.kernel);

@@ -27,6 +27,14 @@ void round_operands(Kernel& kernel, Context& context);
 /// gives the modelled step of each loop that multiplies, or the reason why it keeps its order.
 void interleave(Kernel& kernel, Context& context);
 
+/// Where a block loops over tiles, LLVM computes every address of a tile's start and end before that
+/// loop, and so holds them through each step. It cannot do that with a copy of the lane's number:
+///
+///     for tile { steps; store(lane) }  =>  for tile { steps; let own = $fresh(lane); store(own) }
+///
+/// Requires: `interleave`. Acts only on a kernel that has spilled, and so has a margin.
+void refresh_lanes(Kernel& kernel, Context& context);
+
 inline constexpr int kSimds = 4;
 /// The registers of a 32 x 32 MFMA, the shape that LLVM updates in place.
 inline constexpr int64_t kLargeResult = 16;

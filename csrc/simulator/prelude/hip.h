@@ -7,6 +7,7 @@ DEVICE void schedule_agprs() {}
 #define schedule_result(value)
 #define schedule_use(registers)
 #define schedule_scalar_copy(value) (value)
+#define schedule_fresh_lane(value) (value)
 #define schedule_vector_copy(value) (value)
 template <int Value>
 DEVICE i32 schedule_fresh() {

@@ -126,6 +126,11 @@ DEVICE i32 schedule_fresh() {
   asm volatile("" : "+s"(value));
   return value;
 }
+DEVICE i32 schedule_fresh_lane(i32 value) {
+  asm volatile("" : "+v"(value));
+  __builtin_assume(value >= 0 && value < kLanes);
+  return value;
+}
 DEVICE i32 schedule_vector_copy(i32 value) {
   asm("" : "+v"(value));
   return value;

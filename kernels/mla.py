@@ -1,0 +1,327 @@
+"""Multi-head latent attention over a cache (latent_cache.py), whose rows are each loaded once.
+
+A run of queries shares its keys: all heads of a sequence's tokens, or of one token, as with
+`indices`. Lanes of blocks take equal shares of the keys (lanes.py). A lane's blocks walk them
+`abreast`, each with its own rows of the run, so that all but one find them in the L2 cache.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cache_checks import LANES, check_pages
+from lanes import (
+    CHUNK,
+    Firsts,
+    Line,
+    cuts_tiles,
+    entries,
+    entries_of,
+    lanes,
+    place_on_line,
+    shared_tile,
+    stretch_of,
+)
+from latent_cache import (
+    MOST_SCALES,
+    SCALED_COLUMNS,
+    Latents,
+    Rotaries,
+    Scales,
+    cache_dtype,
+    is_slot,
+    place_of,
+    rotary_size,
+)
+from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
+from scores import (
+    Rules,
+    block_k,
+    block_m,
+    block_n,
+    block_v,
+    causal,
+    dtype,
+    in_base_two,
+    late_scale,
+    stages,
+    threads,
+    value_size,
+)
+from sequences import (
+    Pages,
+    Sequence,
+    Span,
+    batch,
+    cache_items,
+    load_keys,
+    most_pages,
+    one_each,
+    page_size,
+    q_length,
+)
+from softmax import exponentiate, gain_of
+
+import tilelang_torch.language as T
+from tilelang_torch.language.aborts import abort_unless
+
+CHECKED = 2048  # The pages or the indices that one block checks.
+
+query_heads, abreast = T.const("query_heads, abreast")
+is_sparse, checks_indices = T.const("has_indices, checks_indices", "bool")
+# Whether each part of the queries stays in registers, and not in shared memory.
+holds_latent, holds_rotary = T.const("holds_latent, holds_rotary", "bool")
+lands_narrow = T.const("lands_narrow", "bool")  # Whether 8-bit rows pass through shared memory.
+runs, run_rows, chosen = T.dynamic("runs, run_rows, chosen")
+
+tiles_in_run = T.ceildiv(run_rows, abreast * block_m)
+to_check = T.if_then_else(checks_indices, q_length * chosen, most_pages)
+checkers = T.max(T.ceildiv(to_check, CHECKED), 1)
+_, PartRows = parts_types(abreast, block_v)
+PartTotals = T.Workspace[T.StridedTensor((2 * lanes, abreast, part_rows, block_v), dtype=T.float32)]
+RowValues = T.StridedTensor((batch, q_length, query_heads), dtype=T.float32)
+
+
+@dataclass
+class Rows:
+    """Those of a block, from `first` on in their run."""
+
+    entry: Any
+    run: Any
+    first: Any
+    keys: Any  # Of the run.
+
+    @property
+    def count(self) -> Any:
+        return run_rows - self.first
+
+    def token(self, i: Any) -> Any:
+        return (self.run * run_rows + self.first + i) // query_heads
+
+    @property
+    def corner(self) -> tuple[Any, Any, Any, Any]:
+        """In the queries and the result."""
+        return self.entry, self.run, self.first, 0
+
+    def indices(self, i: Any) -> tuple[Any, Any, Any]:
+        """Into RowValues. A row past the last lies outside them."""
+        token = T.if_then_else(i < self.count, self.token(i), -1)
+        return self.entry, token, (self.first + i) % query_heads
+
+    def keys_of(self, i: Any) -> Any:
+        seen = T.clamp(self.keys - q_length + self.token(i) + 1, 0, self.keys)
+        return T.if_then_else(causal, seen, self.keys)
+
+
+@T.macro
+def queries_of(q: Any, rows: Rows, columns: Any, is_held: Any) -> Any:
+    """Loads them, and gives the function that multiplies them by a tile of keys."""
+    held = T.alloc_fragment((block_m, columns), dtype)
+    q_tile = T.alloc_shared((block_m, columns), dtype)
+    if columns > 0 and is_held:
+        T.copy(q[rows.corner], held)
+    elif columns > 0:
+        T.copy(q[rows.corner], q_tile)
+
+    @T.macro
+    def multiply(keys: Any, scores: Any, clears: Any) -> None:
+        if is_held:
+            T.gemm(held, keys, scores, transpose_B=True, clear_accum=clears)
+        else:
+            T.gemm(q_tile, keys, scores, transpose_B=True, clear_accum=clears)
+
+    return multiply
+
+
+@T.macro
+def rows_at(entry: Any, tile: Any, block: Any, row: Any, keys: Any) -> Any:
+    run, first = tile // tiles_in_run, (tile % tiles_in_run * abreast + block) * block_m + row
+    return Rows(entry, run, first, keys)
+
+
+@T.macro
+def check_sequence(lengths: Any, pages: Any, entry: Any, part: Any) -> None:
+    length, capacity = lengths[entry], most_pages * page_size
+    abort_unless(
+        0 <= length <= capacity,
+        "cache_seqlens is negative or exceeds the cache's capacity. Pass the slots in use.",
+        "cache_seqlens[{}] is {}, and the capacity is {}.",
+        *(entry, length, capacity),
+    )
+    end = T.ceildiv(T.clamp(length, 0, capacity), page_size)
+    check_pages(pages, entry, 0, end, cache_items, part, checkers)
+
+
+@T.macro
+def check_indices(indices: Any, entry: Any, part: Any) -> None:
+    for step in T.serial(T.ceildiv(q_length * chosen, checkers * LANES)):
+        for i in T.Parallel(LANES):
+            place = (step * checkers + part) * LANES + i
+            token, choice = place // T.max(chosen, 1), place % T.max(chosen, 1)
+            slot = indices[entry, token, choice]
+            abort_unless(
+                token >= q_length or slot == -1 or is_slot(slot),
+                "indices names a slot that does not exist. Give one of the cache, or -1 for none.",
+                "indices[{}, {}, {}] is {}.",
+                *(entry, token, choice, slot),
+            )
+
+
+@T.macro
+def load_rows(tile: Any, part: Any, rows: Rows, tables: Any, key: Any) -> None:
+    pages, indices = tables
+    if is_sparse:
+        for i, j in T.Parallel(*tile.shape):
+            slot = indices[rows.entry, rows.run, key + i] if key + i < chosen else -1
+            tile[i, j] = part[(*place_of(slot), j)]
+    else:
+        keys = Span(0, 0, rows.keys, True)
+        load_keys(part, Sequence(rows.entry, keys, keys, 0), pages, 0, key, tile)
+
+
+@T.macro
+def load_scaled(tile: Any, latents: Any, scales: Any, where: Any) -> None:
+    row_scales = T.alloc_shared((block_n, MOST_SCALES), T.float32)
+    numbers = T.alloc_fragment(tile.shape, cache_dtype)
+    exact, scaled = T.alloc_fragment(tile.shape, T.float16), T.alloc_fragment(tile.shape, dtype)
+    load_rows(row_scales, scales, *where)
+    if lands_narrow:
+        narrow = T.alloc_shared(tile.shape, cache_dtype)
+        load_rows(narrow, latents, *where)
+        T.copy(narrow, exact)
+    else:
+        load_rows(numbers, latents, *where)
+        T.copy(numbers, exact)
+    for i, j in T.Parallel(*tile.shape):
+        scaled[i, j] = exact[i, j] * row_scales[i, j // SCALED_COLUMNS]
+    T.copy(scaled, tile)
+
+
+@T.macro
+def hide_keys(scores: Any, rows: Rows, indices: Any, key: Any) -> None:
+    if is_sparse:
+        slots = T.alloc_fragment((block_n,), T.int32)
+        T.copy(indices[rows.entry, rows.run, key], slots)
+        for i, j in T.Parallel(block_m, block_n):
+            scores[i, j] = scores[i, j] if is_slot(slots[j]) else -T.infinity(T.float32)
+    for i, j in T.Parallel(block_m, block_n):
+        if key + j >= rows.keys_of(i):
+            scores[i, j] = -T.infinity(T.float32)
+
+
+@T.macro
+def finish(sums: Any, results: Any, rows: Rows, rules: Rules) -> None:
+    """As in FlashMLA, a row that sees no key has a log-sum-exp of +inf."""
+    (total, row_max, row_sum), (out, lse, maxima) = sums, results
+    gain = T.alloc_fragment(row_max.shape, T.float32)
+    for i in T.Parallel(*row_max.shape):
+        gain[i] = gain_of(row_sum[i], 1.0)
+    for i, j in T.Parallel(*total.shape):
+        total[i, j] *= gain[i]
+    T.copy(total, out[rows.corner])
+    for i in T.Parallel(*row_max.shape):
+        top, never = row_max[i] * (rules.scale if late_scale else 1.0), T.infinity(T.float32)
+        lse[rows.indices(i)] = never if row_sum[i] == 0 else top + T.log(row_sum[i])
+        if T.is_given(maxima):
+            maxima[rows.indices(i)] = -never if row_sum[i] == 0 else top
+
+
+@T.prim_func
+def mla(
+    q_latent: T.StridedTensor((batch, runs, run_rows, value_size), dtype=dtype),
+    q_rotary: T.StridedTensor((batch, runs, run_rows, rotary_size), dtype=dtype),
+    latents: Latents,
+    rotaries: Rotaries,
+    scales: Scales,
+    pages: Pages,
+    lengths: one_each("lengths"),
+    indices: T.Optional[T.StridedTensor((batch, q_length, chosen), dtype=T.int32)],
+    out: T.StridedTensor((batch, runs, run_rows, value_size), dtype=dtype),
+    lse: RowValues,
+    maxima: T.Optional[RowValues],
+    line: Line,
+    firsts: Firsts,
+    part_totals: PartTotals,
+    part_sums: PartRows,
+    scale: T.float32,
+    slack: T.float32,
+) -> None:
+    rules = Rules(None, None, scale, 0, 1, None, None, None, None, None)
+    parts, results = (part_totals, part_sums), (out, lse, maxima)
+
+    def keys_of(entry: Any) -> Any:
+        return T.if_then_else(is_sparse, chosen, T.clamp(lengths[entry], 0, most_pages * page_size))
+
+    def work_of(entry: Any) -> Any:
+        return runs * tiles_in_run, T.float32(T.ceildiv(keys_of(entry), block_n))
+
+    with T.Kernel(entries, 1 + checkers, threads=max(CHUNK, LANES), name="plan") as (entry, job):
+        if job == 0:
+            place_on_line(line, firsts, entry, work_of)
+        elif not is_sparse:
+            check_sequence(lengths, pages, entry, job - 1)
+        elif checks_indices:
+            check_indices(indices, entry, job - 1)
+
+    # `block_v` and `block_k` are the latent and the rotary size, rounded up.
+    with T.Kernel(abreast, lanes, threads=threads) as (block, lane):
+        latent = T.alloc_shared((block_n, block_v), dtype)
+        rotary = T.alloc_shared((block_n, block_k), dtype)
+        weights = T.alloc_shared((block_m, block_n), dtype)
+        scores = T.alloc_fragment((block_m, block_n), T.float32)
+        total = T.alloc_fragment((block_m, block_v), T.float32)
+        row_max, limit, fused, row_sum, factor = (
+            T.alloc_fragment((block_m,), T.float32) for _ in range(5)
+        )
+        for entry in T.serial(*entries_of(firsts, lane)):
+            keys, stretch = keys_of(entry), stretch_of(line, entry, lane)
+            for turn in T.serial(*stretch.turns):
+                rows = rows_at(entry, stretch.tile_at(turn), block, 0, keys)
+                seen = rows.keys_of(block_m - 1) if rows.count > 0 else 0
+                first, end = stretch.share_of(turn, 0, T.ceildiv(seen, block_n))
+                score_latent = queries_of(q_latent, rows, block_v, holds_latent)
+                score_rotary = queries_of(q_rotary, rows, block_k, holds_rotary)
+                T.clear(total)
+                T.clear(row_sum)
+                T.clear(fused)
+                T.fill(row_max, T.min_value(T.float32))
+                T.fill(limit, -T.infinity(T.float32))
+                for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
+                    where = rows, (pages, indices), step * block_n
+                    if block_k > 0:
+                        load_rows(rotary, rotaries, *where)
+                    if T.is_given(scales):
+                        load_scaled(latent, latents, scales, where)
+                    else:
+                        load_rows(latent, latents, *where)
+                    if block_k > 0:
+                        score_rotary(rotary, scores, True)
+                    score_latent(latent, scores, block_k == 0)
+                    if not late_scale:
+                        for i, j in T.Parallel(block_m, block_n):
+                            scores[i, j] *= scale
+                    hide_keys(scores, rows, indices, step * block_n)
+
+                    exponentiate(scores, row_max, limit, fused, factor, slack, rules)
+                    for i in T.Parallel(block_m):
+                        row_sum[i] *= factor[i]
+                    T.reduce_sum(scores, row_sum, dim=1, clear=False)
+                    T.copy(scores, weights)
+                    for i, j in T.Parallel(block_m, block_v):
+                        total[i, j] *= factor[i]
+                    T.gemm(weights, latent, total, policy=T.GemmWarpPolicy.FullCol)
+
+                if stretch.comes_in(turn) or stretch.goes_on(turn):
+                    store_part(parts, stretch.slot_of(turn), block, total, row_max, row_sum)
+                else:
+                    finish((total, row_max, row_sum), results, rows, rules)
+
+    if cuts_tiles:
+        grid = T.ceildiv(part_rows, ROWS), abreast, lanes - 1
+        with T.Kernel(*grid, threads=256, name="merge") as (x, block, lane):
+            entry, tile, count = shared_tile(line, firsts, lane)
+            rows = rows_at(entry, tile, block, x * ROWS, 0)
+            if count > 0 and rows.count > 0:
+                merged = merge_parts(
+                    parts, lane, count, block, x * ROWS, lambda x: in_base_two(x, rules)
+                )
+                finish(merged, results, rows, rules)
