@@ -234,7 +234,7 @@ def mla(
     scales: Scales,
     pages: Pages,
     lengths: one_each("lengths"),
-    indices: T.Optional[T.StridedTensor((batch, q_length, chosen), dtype=T.int32)],
+    indices: T.Optional[T.StridedTensor((batch, runs, chosen), dtype=T.int32)],
     out: T.StridedTensor((batch, runs, run_rows, value_size), dtype=dtype),
     lse: RowValues,
     maxima: T.Optional[RowValues],

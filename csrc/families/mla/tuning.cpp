@@ -9,16 +9,41 @@
 namespace tlt::jit {
 namespace {
 
-Configuration tile_of(int rows, int keys, int threads) {
-  return {.block_m = rows, .block_n = keys, .threads = threads};
+constexpr int kFewest = 16;  // The rows or the keys of a matrix instruction.
+
+/// Registers take the queries where there are AGPRs, or two waves' worth of others.
+bool holds_queries(const Target& target) { return target.agprs > 0; }
+
+int64_t shared_bytes_of(const Configuration& tile, const Problem& problem, const Target& target) {
+  const int rows = (holds_queries(target) ? 0 : tile.block_m) +
+                   tile.block_n * (target.async_copies ? tile.stages : 1);
+  return (int64_t{rows} * (tile.block_k + tile.block_v) + int64_t{tile.block_m} * tile.block_n) *
+         size_in_bytes(problem.dtype);
 }
 
-Configuration tile_for(const Problem& problem, const Target& target) {
-  if (target.platform == Platform::Cpu) return tile_of(problem.m <= 16 ? 16 : 64, 64, 1);
-  if (!problem.is_plain()) return tile_of(16, 16, 256);
-  if (target.warpgroup_gemm) return tile_of(64, 64, 256);
-  if (target.agprs == 0) return tile_of(16, 16, 256);
-  return tile_of(64, 32, 512);
+/// Shrinks the tile until it fits: its keys to 32, and then its longer side.
+void fit(Configuration& tile, const Problem& problem, const Target& target) {
+  constexpr int kForRows = 2048;  // Bytes, for barriers and for each row's maximum and sum.
+  while (shared_bytes_of(tile, problem, target) + kForRows > target.shared_bytes) {
+    int& side = tile.block_n > kFewest && tile.block_n >= tile.block_m ? tile.block_n : tile.block_m;
+    if (side < kFewest) return;
+    side /= 2;
+  }
+}
+
+/// A result of 64 x 512 takes half of the registers of two warpgroups, or of eight waves.
+Configuration largest_tile(const Problem& problem, const Target& target) {
+  const int rows = problem.m <= kFewest ? kFewest : problem.m <= 32 ? 32 : 64;
+  if (target.platform == Platform::Cpu) return {.block_m = rows, .block_n = 64};
+  const auto tile = [](int m, int n, int threads) -> Configuration {
+    return {.block_m = m, .block_n = n, .threads = threads, .stages = 2};
+  };
+  if (!problem.is_plain()) return tile(kFewest, kFewest, 256);
+  if (target.warpgroup_gemm) return tile(64, 64, 256);
+  if (target.platform == Platform::Cuda) return tile(rows, 32, 256);
+  if (!holds_queries(target)) return tile(kFewest, kFewest, 256);
+  // The places of gathered rows, or an 8-bit tile on its way, take the registers of 32 rows.
+  return tile(problem.variant || problem.elaborate ? std::min(rows, 32) : rows, 32, 512);
 }
 
 class TunableMla final : public Tunable {
@@ -27,7 +52,10 @@ class TunableMla final : public Tunable {
 
   [[nodiscard]] std::vector<Configuration> tile_shapes(const Problem& problem,
                                                        const Target& target) const override {
-    return {tile_for(problem, target)};
+    Configuration tile = largest_tile(problem, target);
+    complete(tile, problem, target);
+    if (target.platform != Platform::Cpu) fit(tile, problem, target);
+    return {tile};
   }
 
   void offer(SearchSpace& space) const override {
@@ -74,7 +102,7 @@ const Tunable& tunable_mla() { return tunable; }
 Places places_of(const Configuration& tile, const Problem& /*problem*/, const Target& target) {
   if (const char* e = std::getenv("MLA_PLACES"); e != nullptr && *e != 0)  // SCRATCH
     return {e[0] == '1', e[1] == '1', e[2] == '1'};
-  const bool holds = target.agprs > 0;
+  const bool holds = holds_queries(target);
   return {holds, holds, target.tensor_copies};
 }
 
