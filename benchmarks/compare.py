@@ -26,6 +26,7 @@ import latency
 import real_models
 import torch
 from contest import FA4, Case, Setting, summary_of
+from mla_cases import MLA
 from report import Results
 from suites import EXPERTS, FLEX, LISTED, SHAPED, WHOLE_MODELS
 
@@ -34,7 +35,7 @@ from tilelang_torch._base.timing import Call
 from tilelang_torch._commands import demo
 
 BY_DEFAULT = [*SHAPED, *LISTED, "drawn", "host", "first"]
-NAMES = [*BY_DEFAULT, *FLEX, "flex-first", "experts", *WHOLE_MODELS]
+NAMES = [*BY_DEFAULT, *FLEX, "flex-first", "experts", "mla", *WHOLE_MODELS]
 
 
 def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
@@ -48,7 +49,8 @@ def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
         cases = [case for shape in shapes for case in shaped.cases(shape)]
     else:
         drawn = real_models.drawn(arguments.draw, arguments.seed)
-        cases = {**LISTED, **FLEX, **WHOLE_MODELS, "experts": EXPERTS, "drawn": drawn}[suite]
+        others = {"experts": EXPERTS, "mla": MLA, "drawn": drawn}
+        cases = {**LISTED, **FLEX, **WHOLE_MODELS, **others}[suite]
         is_tiny = is_tiny or not on_gpu
     chosen = [case for case in cases if any(word in case.label for word in arguments.only or [""])]
     forms = [case.tiny() for case in chosen] if is_tiny else chosen
