@@ -101,7 +101,9 @@ class DecodingCase(CallCase):
             if self.chosen:
                 return lambda: [plain_attention(q.flatten(0, 1), rows)[0].unflatten(0, q.shape[:2])]
             later = torch.ones(self.tokens, self.keys, dtype=torch.bool, device=q.device)
-            return partial(plain_attention, q, rows, later.triu(self.keys - self.tokens + 1)[:, None])
+            return partial(
+                plain_attention, q, rows, later.triu(self.keys - self.tokens + 1)[:, None]
+            )
 
         def check(results: Sequence[Tensor]) -> object:
             last = [x[-1:] if isinstance(x, Tensor) and x is not cache else x for x in arguments]

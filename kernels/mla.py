@@ -64,6 +64,7 @@ from softmax import exponentiate, gain_of
 import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
 
+WIDENED_ROWS = 16  # Of an 8-bit tile in shared memory, those that pass through registers at once.
 CHECKED = 2048  # The pages or the indices that one block checks.
 
 query_heads, abreast = T.const("query_heads, abreast")
@@ -179,21 +180,29 @@ def load_rows(tile: Any, part: Any, rows: Rows, tables: Any, key: Any) -> None:
 
 
 @T.macro
+def widen(numbers: Any, row_scales: Any, tile: Any, top: Any) -> None:
+    exact, scaled = (T.alloc_fragment(numbers.shape, each) for each in (T.float16, T.float32))
+    T.copy(numbers, exact)  # NVIDIA widens two at a time to float16.
+    for i, j in T.Parallel(*numbers.shape):
+        scaled[i, j] = exact[i, j] * row_scales[top + i, j // SCALED_COLUMNS]
+    T.copy(scaled, tile[top, 0])
+
+
+@T.macro
 def load_scaled(tile: Any, latents: Any, scales: Any, where: Any) -> None:
     row_scales = T.alloc_shared((block_n, MOST_SCALES), T.float32)
-    numbers = T.alloc_fragment(tile.shape, cache_dtype)
-    exact, scaled = T.alloc_fragment(tile.shape, T.float16), T.alloc_fragment(tile.shape, dtype)
     load_rows(row_scales, scales, *where)
     if lands_narrow:
         narrow = T.alloc_shared(tile.shape, cache_dtype)
+        piece = T.alloc_fragment((WIDENED_ROWS, block_v), cache_dtype)
         load_rows(narrow, latents, *where)
-        T.copy(narrow, exact)
+        for number in T.serial(block_n // WIDENED_ROWS):
+            T.copy(narrow[number * WIDENED_ROWS, 0], piece)
+            widen(piece, row_scales, tile, number * WIDENED_ROWS)
     else:
+        numbers = T.alloc_fragment(tile.shape, cache_dtype)
         load_rows(numbers, latents, *where)
-        T.copy(numbers, exact)
-    for i, j in T.Parallel(*tile.shape):
-        scaled[i, j] = exact[i, j] * row_scales[i, j // SCALED_COLUMNS]
-    T.copy(scaled, tile)
+        widen(numbers, row_scales, tile, 0)
 
 
 @T.macro

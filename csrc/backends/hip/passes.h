@@ -27,8 +27,9 @@ void round_operands(Kernel& kernel, Context& context);
 /// gives the modelled step of each loop that multiplies, or the reason why it keeps its order.
 void interleave(Kernel& kernel, Context& context);
 
-/// Where a block loops over tiles, LLVM computes every address of a tile's start and end before that
-/// loop, and so holds them through each step. It cannot do that with a copy of the lane's number:
+/// Where a block loops over tiles, LLVM computes every address of a tile's start and end before
+/// that loop, and so holds them through each step. It cannot do that with a copy of the lane's
+/// number:
 ///
 ///     for tile { steps; store(lane) }  =>  for tile { steps; let own = $fresh(lane); store(own) }
 ///

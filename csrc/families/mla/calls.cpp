@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "families/mla/tuning.h"
+#include "jit/configurations.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
 #include "kernels/lanes.h"
@@ -83,7 +84,8 @@ int64_t blocks_abreast(int64_t tiles) { return tiles <= 6 ? tiles : 4; }
 }  // namespace
 
 LatentCache LatentCache::of(const TensorArgument& rows, int64_t value_size, DType dtype) {
-  if (rows.dtype == dtype) return {first_columns(rows, value_size), columns_after(rows, value_size)};
+  if (rows.dtype == dtype)
+    return {first_columns(rows, value_size), columns_after(rows, value_size)};
   const int64_t taken = scaled_row_bytes(value_size, value_size, dtype);
   return {columns_of(rows, 0, value_size, DType::Float8),
           columns_of(rows, taken, (rows.sizes[kColumns] - taken) / size_in_bytes(dtype), dtype),
@@ -101,15 +103,16 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
   const bool shares_keys = !operands.indices && has_even_rows(operands.q);
   const TensorArgument q = shares_keys ? in_one_run(operands.q) : operands.q;
   const int64_t value_size = operands.cache.latents.sizes[kColumns];
-  kernels::mla::Mla call{.q_latent = classified(first_columns(q, value_size)),
-                         .q_rotary = classified(columns_after(q, value_size)),
-                         .pages = operands.pages,
-                         .lengths = operands.lengths,
-                         .indices = operands.indices,
-                         .out = classified_row_major(shares_keys ? in_one_run(operands.out) : operands.out),
-                         .lse = operands.lse,
-                         .maxima = operands.maxima,
-                         .scale = static_cast<float>(operands.scale)};
+  kernels::mla::Mla call{
+      .q_latent = classified(first_columns(q, value_size)),
+      .q_rotary = classified(columns_after(q, value_size)),
+      .pages = operands.pages,
+      .lengths = operands.lengths,
+      .indices = operands.indices,
+      .out = classified_row_major(shares_keys ? in_one_run(operands.out) : operands.out),
+      .lse = operands.lse,
+      .maxima = operands.maxima,
+      .scale = static_cast<float>(operands.scale)};
   LatentCache cache = operands.cache;
   if (operands.indices) flatten_pages(cache);
   fill_cache(call, cache);
@@ -118,8 +121,8 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
     call.slack =
         std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
   }
-  call.cuts_tiles = target.platform != Platform::Cpu;
-  call.fuses_shift = call.cuts_tiles && is_half(q.dtype);
+  call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
+  call.fuses_shift = target.platform != Platform::Cpu && is_half(q.dtype);
   call.causal = operands.causal && operands.q.sizes[kTokens] > 1;
   call.checks_indices = operands.checks_indices;
   call.entries = q.sizes[0];
@@ -135,14 +138,14 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
                                    is_vectorizable(call.q_latent.known),
                         .variant = operands.indices.has_value(),
                         .elaborate = operands.cache.scales.has_value()};
+  const Places places = places_of(problem, target);
+  call.holds_latent = places.holds_latent;
+  call.holds_rotary = places.holds_rotary;
+  call.lands_narrow = places.lands_narrow;
   const auto launch = [&](const Configuration& tile, Executor& destination) {
     call.configure(tile);
     call.block_k = tile.block_k;
     call.block_v = tile.block_v;
-    const Places places = places_of(tile, problem, target);
-    call.holds_latent = places.holds_latent;
-    call.holds_rotary = places.holds_rotary;
-    call.lands_narrow = places.lands_narrow;
     call.piece_rows = std::gcd<int64_t>(call.page_size, tile.block_n);
     call.abreast = blocks_abreast(ceil_div(rows, tile.block_m));
     call.lanes = std::clamp<int64_t>(int64_t{device.processors} * tile.occupancy / call.abreast, 1,

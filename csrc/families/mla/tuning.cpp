@@ -21,13 +21,19 @@ int64_t shared_bytes_of(const Configuration& tile, const Problem& problem, const
          size_in_bytes(problem.dtype);
 }
 
-/// Shrinks the tile until it fits: its keys to 32, and then its longer side.
+/// Halves the tile's longer side until it fits. The smallest tile gives up its second stage.
 void fit(Configuration& tile, const Problem& problem, const Target& target) {
-  constexpr int kForRows = 2048;  // Bytes, for barriers and for each row's maximum and sum.
+  constexpr int kForRows = 2048;  // Bytes, for barriers and for the maxima and sums of rows.
   while (shared_bytes_of(tile, problem, target) + kForRows > target.shared_bytes) {
-    int& side = tile.block_n > kFewest && tile.block_n >= tile.block_m ? tile.block_n : tile.block_m;
-    if (side < kFewest) return;
-    side /= 2;
+    if (tile.block_n > kFewest && tile.block_n >= tile.block_m) {
+      tile.block_n /= 2;
+    } else if (tile.block_m == kFewest && tile.stages > 1 && target.async_copies) {
+      tile.stages = 1;
+    } else if (tile.block_m >= kFewest) {
+      tile.block_m /= 2;
+    } else {
+      return;
+    }
   }
 }
 
@@ -59,7 +65,8 @@ class TunableMla final : public Tunable {
   }
 
   void offer(SearchSpace& space) const override {
-    space.offer("stages", [](const Configuration&) { return SearchSpace::Values{2}; });
+    space.offer("stages",
+                [](const Configuration& tile) { return SearchSpace::Values{tile.stages}; });
     if (space.target.platform == Platform::Hip)
       space.offer("mfma_size", [](const Configuration&) { return SearchSpace::Values{0}; });
   }
@@ -75,7 +82,7 @@ class TunableMla final : public Tunable {
   [[nodiscard]] std::map<std::string, int64_t> values(const Problem& problem,
                                                       const Configuration& tile,
                                                       const Target& target) const override {
-    const Places places = places_of(tile, problem, target);
+    const Places places = places_of(problem, target);
     return {{"abreast", ceil_div(problem.m, tile.block_m)},
             {"lanes", 1},
             {"cache_dtype", static_cast<int64_t>(problem.dtype)},
@@ -99,11 +106,16 @@ const Tunable& tunable = *new TunableMla;
 
 const Tunable& tunable_mla() { return tunable; }
 
-Places places_of(const Configuration& tile, const Problem& /*problem*/, const Target& target) {
+Places places_of(const Problem& problem, const Target& target) {
   if (const char* e = std::getenv("MLA_PLACES"); e != nullptr && *e != 0)  // SCRATCH
     return {e[0] == '1', e[1] == '1', e[2] == '1'};
-  const bool holds = holds_queries(target);
-  return {holds, holds, target.tensor_copies};
+  // That makes room for a second tile of weights, which saves a barrier. Gathers and 8-bit tiles
+  // need the registers more.
+  const bool has_registers =
+      target.warpgroup_gemm && problem.is_plain() && !problem.variant && !problem.elaborate;
+  return {.holds_latent = holds_queries(target),
+          .holds_rotary = holds_queries(target) || has_registers,
+          .lands_narrow = target.tensor_copies};
 }
 
 }  // namespace tlt::jit

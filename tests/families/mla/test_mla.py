@@ -165,8 +165,22 @@ def test_an_8_bit_row_has_flash_mla_s_layout(place):
     groups = row[0, :512].float().view(4, 128)
     expected = groups.abs().amax(1, keepdim=True) / 448
     assert torch.equal(scales.view(torch.float32), expected[:, 0])
-    assert torch.equal(numbers, (groups / expected).to(torch.float8_e4m3fn).view(torch.uint8).ravel())
+    assert torch.equal(
+        numbers, (groups / expected).to(torch.float8_e4m3fn).view(torch.uint8).ravel()
+    )
     assert torch.equal(rotary.view(torch.bfloat16), row[0, 512:])
+
+
+@pytest.mark.sweep(keep=1, per=[])
+def test_invariant_bits_depend_on_neither_the_batch_nor_the_tokens(place):
+    (q, cache, table, lengths, size), _ = Model(20).step(place, [90, 700, 300], tokens=4)
+    before = tlt.set_batch_invariant(True)
+    try:
+        out, lse = check(mla_decode, q, cache, table, lengths, size, None, True)
+        alone = mla_decode(q[1:2, 1:2], cache, table[1:2], lengths[1:2] - 2, size)
+    finally:
+        tlt.set_batch_invariant(before)
+    torch.testing.assert_close(alone, (out[1:2, 1:2], lse[1:2, :, 1:2]), rtol=0, atol=0)
 
 
 @pytest.mark.sweep(keep=1, per=[])

@@ -16,8 +16,8 @@ using kernels::latent_cache::kScaledColumns;
 constexpr int64_t kMostValueSize = 512;
 constexpr int64_t kMostHeadSize = 576;
 
-constexpr DTypes kCacheTypes{DType::Float16,    DType::BFloat16, DType::Float32,
-                             DType::Float8, DType::UInt8,    DType::Int8};
+constexpr DTypes kCacheTypes{DType::Float16, DType::BFloat16, DType::Float32,
+                             DType::Float8,  DType::UInt8,    DType::Int8};
 
 /// The last dimension of `model` is the head size.
 void check_sizes(const Input& model, const char* name, int64_t value_size) {
@@ -37,10 +37,11 @@ void check_scaled(const Input& cache, const Input& model, int64_t value_size) {
   const int64_t bytes = jit::scaled_row_bytes(head_size, value_size, model.dtype);
   cache.require_shape(cache.sizes[3] == bytes, ". Give an 8-bit cache rows of ", bytes, " bytes.");
   const auto is_aligned = [&](int i) { return cache.sizes[i] <= 1 || cache.strides[i] % 4 == 0; };
-  require(cache.strides[3] == 1 && is_aligned(0) && is_aligned(1) &&
-              reinterpret_cast<uintptr_t>(cache.data) % 4 == 0,
-          cache.operator_name,
-          ": k_cache has 8 bits, so each row must be contiguous and start on a multiple of 4 bytes.");
+  require(
+      cache.strides[3] == 1 && is_aligned(0) && is_aligned(1) &&
+          reinterpret_cast<uintptr_t>(cache.data) % 4 == 0,
+      cache.operator_name,
+      ": k_cache has 8 bits, so each row must be contiguous and start on a multiple of 4 bytes.");
 }
 
 jit::LatentCache checked_cache(const Input& model, const Tensor& tensor, int64_t value_size) {
@@ -111,8 +112,9 @@ std::tuple<Tensor, Tensor> mla_decode(const Tensor& q_tensor, const Tensor& k_ca
     operands.indices = chosen;
     operands.checks_indices = true;
   } else {
-    require(block_table && cache_seqlens, "mla_decode: ",
-            block_table ? "cache_seqlens" : "block_table", " is None. Pass it, or indices.");
+    require(block_table && cache_seqlens,
+            "mla_decode: ", block_table ? "cache_seqlens" : "block_table",
+            " is None. Pass it, or indices.");
     const Input pages = checked_input(q, "block_table", *block_table, {DType::Int32}, {batch, -1},
                                       "(batch, pages of a sequence)");
     pages.require_shape(pages.sizes[1] * operands.cache.latents.sizes[2] <= jit::kMaxSize,
@@ -121,8 +123,9 @@ std::tuple<Tensor, Tensor> mla_decode(const Tensor& q_tensor, const Tensor& k_ca
     operands.lengths =
         checked_input(q, "cache_seqlens", *cache_seqlens, {DType::Int32}, {batch}, "(batch)");
   }
-  std::tuple results{allocate_as(operands.out, q.dtype, {batch, tokens, heads, head_dim_v}, q.place),
-                     allocate_as(operands.lse, DType::Float32, {batch, heads, tokens}, q.place)};
+  std::tuple results{
+      allocate_as(operands.out, q.dtype, {batch, tokens, heads, head_dim_v}, q.place),
+      allocate_as(operands.lse, DType::Float32, {batch, heads, tokens}, q.place)};
   operands.lse = operands.lse.transposed_if(true);
   attend(operands, q);
   return results;
@@ -162,8 +165,9 @@ void mla_append(const Tensor& k_cache, const Tensor& rows_tensor, const Tensor& 
   rows.require_shape(rows.rank == 2, ". Give it (tokens, head size).");
   const jit::LatentCache cache = checked_cache(rows, k_cache, head_dim_v);
   for (int i = 0; i < cache.latents.rank; ++i) {
-    require(cache.latents.strides[i] != 0 || cache.latents.sizes[i] <= 1,
-            "mla_append: k_cache is expanded, so appending would write one element twice. Clone it.");
+    require(
+        cache.latents.strides[i] != 0 || cache.latents.sizes[i] <= 1,
+        "mla_append: k_cache is expanded, so appending would write one element twice. Clone it.");
   }
   const Input slots = checked_input(rows, "slots", slots_tensor, {DType::Int32, DType::Int64},
                                     {rows.sizes[0]}, "(tokens)");
