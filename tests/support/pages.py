@@ -13,6 +13,7 @@ TESTED = [
     "kernels",
     "language_models",
     "quantized",
+    "mla",
     "tuning",
     "tutorial",
 ]

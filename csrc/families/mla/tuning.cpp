@@ -1,7 +1,6 @@
 #include "families/mla/tuning.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/mla.h"
 #include "support/arithmetic.h"
@@ -11,7 +10,7 @@ namespace {
 
 constexpr int kFewest = 16;  // The rows or the keys of a matrix instruction.
 
-/// Registers take the queries where there are AGPRs, or two waves' worth of others.
+/// CDNA's shared memory has room only for the keys, but its registers are many.
 bool holds_queries(const Target& target) { return target.agprs > 0; }
 
 int64_t shared_bytes_of(const Configuration& tile, const Problem& problem, const Target& target) {
@@ -45,7 +44,8 @@ Configuration largest_tile(const Problem& problem, const Target& target) {
     return {.block_m = m, .block_n = n, .threads = threads, .stages = 2};
   };
   if (!problem.is_plain()) return tile(kFewest, kFewest, 256);
-  if (target.warpgroup_gemm) return tile(64, 64, 256);
+  // On an H100, 16 heads read 2.8 TB/s with wgmma or without. From 8 bits they read 1.26 and 1.61.
+  if (target.warpgroup_gemm) return tile(problem.elaborate && rows == kFewest ? rows : 64, 64, 256);
   if (target.platform == Platform::Cuda) return tile(rows, 32, 256);
   if (!holds_queries(target)) return tile(kFewest, kFewest, 256);
   // The places of gathered rows, or an 8-bit tile on its way, take the registers of 32 rows.
@@ -107,10 +107,8 @@ const Tunable& tunable = *new TunableMla;
 const Tunable& tunable_mla() { return tunable; }
 
 Places places_of(const Problem& problem, const Target& target) {
-  if (const char* e = std::getenv("MLA_PLACES"); e != nullptr && *e != 0)  // SCRATCH
-    return {e[0] == '1', e[1] == '1', e[2] == '1'};
-  // That makes room for a second tile of weights, which saves a barrier. Gathers and 8-bit tiles
-  // need the registers more.
+  // On an H100 the rotary queries then leave room for a second tile of weights, which gains 1%.
+  // With gathers it loses 27%, since their producer needs the registers.
   const bool has_registers =
       target.warpgroup_gemm && problem.is_plain() && !problem.variant && !problem.elaborate;
   return {.holds_latent = holds_queries(target),

@@ -1,4 +1,4 @@
-"""Multi-head latent attention: all heads share one cache, whose rows are keys and values at once."""
+"""Multi-head latent attention: all heads share one cache, whose rows are keys and values."""
 
 import math
 
