@@ -131,6 +131,18 @@ void set_contiguous_strides(TensorArgument& tensor) {
   }
 }
 
+Input checked_input(const Input& first, const char* name, const Tensor& tensor, DTypes dtypes,
+                    std::initializer_list<int64_t> shape, const char* dimensions) {
+  const Input input = first.sibling(name, tensor, dtypes);
+  const auto suits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
+  if (!std::ranges::equal(input.used_sizes(), shape, suits)) {
+    const auto text = [](int64_t wanted) { return wanted < 0 ? "any" : cat(wanted); };
+    fail(first.operator_name, ": ", name, " has shape ", input.shape(), ". Give it ", dimensions,
+         ", which is (", join(std::span(shape), ", ", text), ") here.");
+  }
+  return input;
+}
+
 std::string take_string(StringHandle handle) {
   const char* characters = nullptr;
   TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));

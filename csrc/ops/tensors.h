@@ -58,6 +58,10 @@ struct Input : TensorArgument {
   Place place;
 };
 
+/// An input that must be on `first`'s device and have one of `dtypes`, and `shape`: -1 is any size.
+Input checked_input(const Input& first, const char* name, const Tensor& tensor, DTypes dtypes,
+                    std::initializer_list<int64_t> shape, const char* dimensions);
+
 /// Takes the string over. Until PyTorch 2.14, the stable ABI's own conversion leaks a copy of it.
 std::string take_string(StringHandle handle);
 

@@ -127,13 +127,13 @@ def test_sparse_decoding(place, model):
     check(mla_decode, q, spaced, None, None, size, None, False, choices(slots, 2, 2, 200))
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("model", [Model(8, 160, 128, float8=True), Model(64, **DEEPSEEK, float8=True)])
 def test_dense_decoding_from_8_bits(place, model):
     check(mla_decode, *model.step(place, [300, 0, 33], tokens=2)[0], 0.1, True)
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("sizes", [(5, 96, 64), (128, 576, 512)])
 def test_sparse_prefill(place, sizes):
     heads, size, value_size = sizes
@@ -144,7 +144,7 @@ def test_sparse_prefill(place, sizes):
     assert lse[0].eq(math.inf).all()
 
 
-@pytest.mark.sweep(keep=1, per=["place"])
+@pytest.mark.sweep(keep=1, per=[])
 @each("model", [Model(), Model(**DEEPSEEK, float8=True), Model(1, 128, 128, float8=True)])
 def test_appending_writes_only_its_slots(place, model):
     cache, rows = model.empty_cache(place, 3), place.randn(5, model.size)

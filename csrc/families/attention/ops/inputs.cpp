@@ -177,18 +177,6 @@ TensorArgument with_heads_and_length_swapped(TensorArgument tensor) {
   return tensor;
 }
 
-Input checked_input(const Input& q, const char* name, const Tensor& tensor, DTypes dtypes,
-                    std::initializer_list<int64_t> shape, const char* dimensions) {
-  const Input input = q.sibling(name, tensor, dtypes);
-  const auto suits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
-  if (!std::ranges::equal(input.used_sizes(), shape, suits)) {
-    const auto text = [](int64_t wanted) { return wanted < 0 ? "any" : cat(wanted); };
-    fail(q.operator_name, ": ", name, " has shape ", input.shape(), ". Give it ", dimensions,
-         ", which is (", join(std::span(shape), ", ", text), ") here.");
-  }
-  return input;
-}
-
 TensorArgument layout_like(const TensorArgument& model, int64_t columns) {
   std::array<Dimension, kRank> order{kBatch, kHeads, kLength, kHeadSize};
   const auto outer = std::span(order).first(kHeadSize);

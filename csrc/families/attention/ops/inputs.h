@@ -76,10 +76,6 @@ struct AttentionInputs {
 /// From (batch, length, heads, head size) to the programs' order, or back.
 TensorArgument with_heads_and_length_swapped(TensorArgument tensor);
 
-/// An input that must be on `q`'s device and have one of `dtypes`, and `shape`: -1 is any size.
-Input checked_input(const Input& q, const char* name, const Tensor& tensor, DTypes dtypes,
-                    std::initializer_list<int64_t> shape, const char* dimensions);
-
 /// Dense, with `columns` innermost and the other dimensions in `model`'s order, so that a caller
 /// who transposed an input can transpose the result back and view it. The fake kernels do the same.
 TensorArgument layout_like(const TensorArgument& model, int64_t columns);

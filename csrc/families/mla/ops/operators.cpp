@@ -1,7 +1,7 @@
 // The operators of multi-head latent attention: decoding, sparse prefill, and appending to a cache.
+#include <algorithm>
 #include <cmath>
 
-#include "families/attention/ops/inputs.h"
 #include "families/mla/calls.h"
 #include "kernels/latent_cache.h"
 #include "ops/destination.h"
@@ -18,6 +18,12 @@ constexpr int64_t kMostHeadSize = 576;
 
 constexpr DTypes kCacheTypes{DType::Float16, DType::BFloat16, DType::Float32,
                              DType::Float8,  DType::UInt8,    DType::Int8};
+
+TensorArgument swapped_with_next(TensorArgument tensor, int dimension) {
+  std::swap(tensor.sizes.at(dimension), tensor.sizes.at(dimension + 1));
+  std::swap(tensor.strides.at(dimension), tensor.strides.at(dimension + 1));
+  return tensor;
+}
 
 /// The last dimension of `model` is the head size.
 void check_sizes(const Input& model, const char* name, int64_t value_size) {
@@ -56,7 +62,7 @@ jit::LatentCache checked_cache(const Input& model, const Tensor& tensor, int64_t
     cache.require_shape(cache.sizes[3] == model.sizes[model.rank - 1], " and ", model.name,
                         " has shape ", model.shape(), ". Give them one head size.");
   }
-  return jit::LatentCache::of(with_heads_and_length_swapped(cache), value_size, model.dtype);
+  return jit::LatentCache::of(swapped_with_next(cache, 1), value_size, model.dtype);
 }
 
 double checked_scale(const Input& q, const char* name, double scale) {
@@ -140,13 +146,11 @@ std::tuple<Tensor, Tensor, Tensor> mla_sparse_prefill(const Tensor& q_tensor, co
   const auto [tokens, heads] = std::pair{q.sizes[0], q.sizes[1]};
   const Input rows =
       checked_input(q, "kv", kv, {q.dtype}, {-1, 1, q.sizes[2]}, "(keys, 1, head size)");
-  TensorArgument chosen =
+  const Input chosen =
       checked_input(q, "indices", indices, {DType::Int32}, {tokens, 1, -1}, "(tokens, 1, chosen)");
-  std::swap(chosen.sizes[0], chosen.sizes[1]);
-  std::swap(chosen.strides[0], chosen.strides[1]);
   jit::LatentAttention operands{.q = unsqueezed(q, 0),
                                 .cache = jit::LatentCache::of(unsqueezed(rows, 1), d_v, q.dtype),
-                                .indices = chosen,
+                                .indices = swapped_with_next(chosen, 0),
                                 .scale = checked_scale(q, "sm_scale", sm_scale)};
   TensorArgument maxima;
   std::tuple results{allocate_as(operands.out, q.dtype, {tokens, heads, d_v}, q.place),
