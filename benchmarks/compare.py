@@ -49,7 +49,7 @@ def cases_of(suite: str, arguments: argparse.Namespace) -> list[Case]:
         cases = [case for shape in shapes for case in shaped.cases(shape)]
     else:
         drawn = real_models.drawn(arguments.draw, arguments.seed)
-        others = {"experts": EXPERTS, "mla": MLA, "drawn": drawn}
+        others: dict[str, Sequence[Case]] = {"experts": EXPERTS, "mla": MLA, "drawn": drawn}
         cases = {**LISTED, **FLEX, **WHOLE_MODELS, **others}[suite]
         is_tiny = is_tiny or not on_gpu
     chosen = [case for case in cases if any(word in case.label for word in arguments.only or [""])]

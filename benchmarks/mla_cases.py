@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from contest import OURS, CallCase, Contest, Entry, Setting
+from contest import OURS, CallCase, Case, Contest, Entry, Setting
 from torch import Tensor
 
 import tilelang_torch as tlt
@@ -148,7 +148,7 @@ class PrefillCase(CallCase):
         )
 
 
-MLA = [
+MLA: list[Case] = [
     *(DecodingCase(128, tokens, heads, 8192) for heads in (16, 64, 128) for tokens in (1, 2)),
     DecodingCase(128, 1, 16, 8192, page=1),
     DecodingCase(128, 1, 16, 8192, float8=True),
