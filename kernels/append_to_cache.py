@@ -85,10 +85,11 @@ def check_run(cache: Cache, new: Any, number: Any, run: Any, runs: Any, first_he
         abort_unless(earliest[0] % runs == run and cache.length_of(twin) == length, *refusal)
         first = T.max(run * page_size - length % page_size, 0)
         for token in T.serial(first, first + end - start):
-            for x in new:
+            for x, scales in new:
                 for i, j in T.Parallel(HEADS, x.shape[3]):
-                    ours = T.float32(x[number, first_head + i, token, j])
-                    theirs = T.float32(x[twin, first_head + i, token, j])
+                    head = first_head + i
+                    ours = stored(T.float32(x[number, head, token, j]), scales, number, head)
+                    theirs = stored(T.float32(x[twin, head, token, j]), scales, twin, head)
                     abort_unless(ours == theirs or (T.isnan(ours) and T.isnan(theirs)), *refusal)
 
 
@@ -163,4 +164,5 @@ def append_to_cache(
                 turned_queries = T.min(q_length, 1 + (q_length - 1) * query_step)
                 check_positions(number, length, T.max(tokens, turned_queries))
         elif first_head < kv_heads:
-            check_run(cache, (k, v), number, row - 1, T.max(runs, 1), first_head)
+            new = (k, k_scales), (v, v_scales)
+            check_run(cache, new, number, row - 1, T.max(runs, 1), first_head)

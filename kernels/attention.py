@@ -5,6 +5,7 @@ from typing import Any
 
 from cache_checks import check_cache
 from routes import bits_type, in_order, order_type, route_type, visit
+from running_softmax import add_sinks, exponentiate, gain_of
 from scores import (
     Keys,
     Kinds,
@@ -49,7 +50,6 @@ from sequences import (
     q_length,
     store,
 )
-from softmax import add_sinks, exponentiate, gain_of
 from splits import is_split, pieces, share_of, splits
 
 import tilelang_torch.language as T

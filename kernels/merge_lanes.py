@@ -14,7 +14,7 @@ part_rows = T.dynamic("part_rows")  # The most rows that a tile really has.
 
 def parts_types(blocks: Any, columns: Any) -> tuple[Any, Any]:
     """For a lane of so many blocks: the unscaled totals, and each row's SHIFT and SUM."""
-    totals = T.Tensor((2 * lanes, blocks, part_rows, columns), T.float32)
+    totals = T.StridedTensor((2 * lanes, blocks, part_rows, columns), dtype=T.float32)
     return T.Workspace[totals], T.Workspace[T.Tensor((2 * lanes, blocks, 2, part_rows), T.float32)]
 
 

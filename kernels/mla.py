@@ -33,6 +33,7 @@ from latent_cache import (
     rotary_size,
 )
 from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
+from running_softmax import exponentiate, gain_of
 from scores import (
     Rules,
     block_k,
@@ -59,7 +60,6 @@ from sequences import (
     page_size,
     q_length,
 )
-from softmax import exponentiate, gain_of
 
 import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
@@ -77,8 +77,7 @@ runs, run_rows, chosen = T.dynamic("runs, run_rows, chosen")
 tiles_in_run = T.ceildiv(run_rows, abreast * block_m)
 to_check = T.if_then_else(checks_indices, q_length * chosen, most_pages)
 checkers = T.max(T.ceildiv(to_check, CHECKED), 1)
-_, PartRows = parts_types(abreast, block_v)
-PartTotals = T.Workspace[T.StridedTensor((2 * lanes, abreast, part_rows, block_v), dtype=T.float32)]
+PartTotals, PartRows = parts_types(abreast, block_v)
 RowValues = T.StridedTensor((batch, q_length, query_heads), dtype=T.float32)
 
 

@@ -22,6 +22,7 @@ from lanes import (
     stretch_of,
 )
 from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
+from running_softmax import add_sinks, exponentiate, gain_of
 from scores import (
     Outputs,
     Queries,
@@ -58,7 +59,6 @@ from sequences import (
     q_length,
     scales_type,
 )
-from softmax import add_sinks, exponentiate, gain_of
 
 import tilelang_torch.language as T
 

@@ -25,14 +25,15 @@ class Rehearsal final : public Executor {
   /// A null pointer is aligned as a real workspace is.
   void allocate(TensorArgument& /*workspace*/) override {}
   void launch(const Call& call) override {
-    if (call.key().program->name == name_) key_ = call.key();
+    if (key_.program == nullptr || key_.program->name != name_ || call.key().program->name == name_)
+      key_ = call.key();
     if (all_ != nullptr) all_->push_back(call.key());
   }
 
-  /// Of the program that the configuration is for.
+  /// Of the program that the configuration is for. One that borrows its tiles is launched last.
   const Key& key_for(const Configuration& configuration, const ConfiguredLaunch& launch) {
     launch(configuration, *this);
-    invariant(key_.program != nullptr, "a configured call never launches ", name_);
+    invariant(key_.program != nullptr, "a call configured for ", name_, " launches nothing");
     return key_;
   }
 

@@ -40,7 +40,7 @@ def check_gfx942(kernel, lacking):
     assert kernel.resources.shared_bytes <= 64 * 1024
     if find_objdump() is None:
         lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
-    multiplies = not kernel.name.endswith(("_merge", "_statistics", "_round_dq"))
+    multiplies = not kernel.name.endswith(("_merge", "_plan", "_statistics", "_round_dq"))
     assert ("v_mfma_f32" in disassemble(kernel.binary)) == multiplies
 
 
@@ -134,9 +134,14 @@ def test_appending_and_planning_with_their_checks(scratch_of, target):
     def calls():
         step = {"cache_seqlens": 0, "block_table": table}
         tlt.flash_attn_with_kvcache(q, pages, pages.clone(), q, q, *angles, **step)
+        tlt.flash_attn_varlen_func(q[0], q[0], q[0], offsets, offsets, 1, 1)
+
+    def served():
         tlt.flash_attn_varlen_func(q[0], pages, pages, offsets, offsets, 1, 1, block_table=table)
 
     assert scratch_of(target, calls) == 0
+    # With `mma.sync`, the serving kernel sets four values aside around its loop.
+    assert scratch_of(target, served) <= 16 * (target == "sm_80")
 
 
 @pytest.mark.sweep(keep=3, per=["compiler"])

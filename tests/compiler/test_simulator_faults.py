@@ -86,6 +86,9 @@ def test_every_synchronisation_is_needed_and_missed(sound_kernel, target):
         statements = [each for each in statements if loop.start() < each.start() < loop.end()]
         assert statements
 
+    # The one after the producer's work only brings its warp together again.
+    statements = [x for x in statements if not re.match(r"\s*}\n  } else {", body[x.end() :])]
+
     unnoticed = []
     for statement in statements:
         edited = body[: statement.start()] + body[statement.end() :]

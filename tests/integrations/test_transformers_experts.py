@@ -7,6 +7,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
 
 from support.helpers import each, on, our_kernels
 from tilelang_torch._integrations.transformers.gates import gate_of
@@ -177,3 +178,24 @@ def test_a_changed_gate_is_seen_and_the_layer_compiles_and_exports(place, transf
     layer.config._experts_implementation = "eager"
     for out in (compiled, exported.module()(*inputs)):
         torch.testing.assert_close(out, layer(*inputs), atol=1e-3, rtol=1e-4)
+
+
+@each("model_type", ["mixtral", "gpt_oss"])
+def test_compiled_layers_share_a_graph_until_a_gate_changes(transformers, model_type):
+    config = transformers.AutoConfig.for_model(model_type, **SIZES)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="tilelang")
+    layers = [each.mlp.experts for each in model.model.layers]
+    arguments = 9 * torch.randn(7, 32), torch.randint(6, (7, 2)), torch.rand(7, 2)
+    counter = CompileCounter()
+
+    def check(layer):
+        out = torch.compile(layer, backend=counter, fullgraph=True)(*arguments)
+        assert torch.equal(out, layer(*arguments))
+        return counter.frame_count
+
+    assert [check(layer) for layer in layers] == [1, 1]
+    if model_type == "gpt_oss":
+        layers[1].limit = 2.0
+    else:
+        layers[1].act_fn = torch.nn.ReLU()
+    assert [check(layer) for layer in layers] == [1, 2]

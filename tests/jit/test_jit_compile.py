@@ -194,3 +194,14 @@ def test_an_operator_must_declare_its_writes(place):
     assert torch.equal(both[0], 2 * x)
     with pytest.raises(TypeError, match="nested style"):
         tlt.custom_op("tests::nested", make_add)
+
+
+@each("as_operator", [False, True])
+def test_a_written_view_keeps_its_offset_under_dynamic_shapes(place, as_operator):
+    function = accumulate
+    if as_operator:
+        function = tlt.custom_op("tests::adds_to_a_view", accumulate, mutates_args=["total"])
+    both = randn(place, 2, 5, 12)
+    expected = torch.stack([both[0], both[0] + both[1]])
+    torch.compile(lambda x: function(x[1], x[0], 1), dynamic=True, fullgraph=True)(both)
+    assert torch.equal(both, expected)

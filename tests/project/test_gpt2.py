@@ -1,4 +1,4 @@
-"""A real model on our kernels, through examples/gpt2.py and examples/serve.py."""
+"""A real model on our kernels, through examples/gpt2.py and examples/continuous_batching.py."""
 
 import copy
 
@@ -85,7 +85,7 @@ def test_a_small_random_copy_matches_in_bfloat16(place, example):
 @on("cpu", "gpu")
 def test_continuous_batching_gives_the_tokens_of_transformers(place, example, lacking):
     """The pool holds two requests at most, and a step less than one prompt."""
-    from examples import serve
+    from examples import continuous_batching as serve
 
     tokenizer, model = downloaded(example, lacking)
     prompts = tokenizer(list(serve.PROMPTS)).input_ids

@@ -68,8 +68,8 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     *,
     sinks: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
 ) -> Any:
     """Attention within each sequence of tensors of (tokens, heads, head size), with gradients.
 
@@ -77,6 +77,10 @@ def flash_attn_varlen_func(
     likewise. With a `block_table`, `k` and `v` are (pages, page size, heads, head size).
     With `return_attn_probs` it gives `(out, lse, None)`, where `lse` is (heads, tokens).
     """
+    if block_table is None and k.element_size() == 1 and k.is_floating_point():
+        raise RuntimeError(
+            "flash_attn_varlen_func: 8-bit keys must lie in pages. Pass block_table."
+        )
     layout = _PACKED if block_table is None else _PAGED
     _check_shapes("flash_attn_varlen_func", q, k, v, _PACKED, layout)
     q, k, v = (
@@ -90,8 +94,8 @@ def flash_attn_varlen_func(
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=_longest(max_seqlen_q, q.shape[2]),
         block_table=block_table,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        k_descale=_scale(k_descale, q),
+        v_descale=_scale(v_descale, q),
         sinks=sinks,
         deterministic=deterministic,
         **options,
@@ -212,8 +216,8 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     sinks: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
+    k_descale: Tensor | float | None = None,
+    v_descale: Tensor | float | None = None,
 ) -> Any:
     """One step of decoding: writes `k` and `v` into the caches at `cache_seqlens`, and attends.
 
@@ -234,8 +238,8 @@ def flash_attn_with_kvcache(
         window_size=_window(window_size),
         rotary_interleaved=rotary_interleaved,
         num_splits=num_splits,
-        k_descale=k_descale,
-        v_descale=v_descale,
+        k_descale=_scale(k_descale, q),
+        v_descale=_scale(v_descale, q),
         sinks=sinks,
         **options,
     )
@@ -247,6 +251,12 @@ def flash_attn_with_kvcache(
 _BATCHED = "batch", "length", "heads", "head size"
 _PACKED = "tokens", "heads", "head size"
 _PAGED = "pages", "page size", "heads", "head size"
+
+
+def _scale(scale: Tensor | float | None, q: Tensor) -> Tensor | None:
+    if scale is None or isinstance(scale, Tensor):
+        return scale
+    return q.new_full((), scale, dtype=torch.float32)
 
 
 def _check_shapes(

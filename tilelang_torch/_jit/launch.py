@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._base.library import define, library
+from .._base.library import define, library, pin_offsets
 from . import no_derivative
 
 run_program = torch.ops.tilelang._run_program.default
@@ -39,6 +39,7 @@ def encode(ir: str) -> str:
 
 def _fake(program: str, read: list[Tensor], written: list[Tensor], *others: object) -> None:
     """The caller allocates the results. A single meta tensor among real ones comes here too."""
+    pin_offsets(*written)
     devices = {str(tensor.device) for tensor in (*read, *written)}
     if len(devices) > 1:
         places = " and ".join(sorted(devices))

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <utility>
 
+#include "analysis/effects.h"
 #include "backends/cuda/barriers.h"
 #include "backends/cuda/gathers.h"
 #include "backends/cuda/matrices.h"
@@ -19,6 +21,18 @@ struct RegisterSplit {
   int64_t consumer = 0;
 };
 
+/// Whether a step of the producer looks up more places than 24 registers hold, as of small pages.
+bool looks_up_many(const Kernel& kernel) {
+  constexpr int kFewPlaces = 2;
+  const auto loads = [](const Stmt& stmt) {
+    return stmt.as<Let>() != nullptr && !own_effects(stmt).reads.empty();
+  };
+  return std::ranges::any_of(find_all<For>(kernel.producer), [&](const For* loop) {
+    return loop->kind != For::Kind::Independent &&
+           std::ranges::count_if(loop->body, loads) > kFewPlaces;
+  });
+}
+
 /// Each role's registers a thread, for setmaxnreg, which takes multiples of 8 from 24 on. Absent
 /// where the consumers can have the hardware's limit of 255 anyway.
 std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context& context) {
@@ -36,6 +50,7 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   // One that gathers holds the places of its rows, and takes twice that.
   const int64_t given = gathered_tiles(kernel).empty() ? 8 : 16;
   if (groups < 3 && held + 64 <= most) return RegisterSplit{24 + given * groups, most - given};
+  if (groups < 3 && looks_up_many(kernel)) return RegisterSplit{24 + 8 * groups, most - 8};
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 

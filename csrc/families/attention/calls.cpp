@@ -302,7 +302,13 @@ int64_t usual_keys(const AttentionOperands& operands) {
 }
 
 void attention_forward(const AttentionOperands& operands, Executor& executor) {
-  if (suits_serving(operands, *executor.device().target)) return serve(operands, executor);
+  const Device& device = executor.device();
+  // A bundle must serve a cache of any capacity.
+  const auto [least, most] = fills_bundle(device)
+                                 ? std::pair(int64_t{0}, kLongestSequence)
+                                 : std::pair(operands.capacity(), operands.capacity());
+  if (suits_serving(operands, *device.target, most)) serve(operands, executor);
+  if (suits_serving(operands, *device.target, least)) return;
   check_captured(operands, executor);
   if (suits_heads_as_rows(operands))
     return launch_forward(with_heads_as_rows(operands), true, executor);

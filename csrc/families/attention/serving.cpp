@@ -54,13 +54,13 @@ Problem problem_of(const kernels::serve::Serve& call, const AttentionOperands& o
 
 }  // namespace
 
-bool suits_serving(const AttentionOperands& operands, const Target& target) {
+bool suits_serving(const AttentionOperands& operands, const Target& target, int64_t capacity) {
   if (is_float8(operands.k.dtype)) return true;
   if ((!operands.cache && !operands.pages) || operands.dropout > 0 || operands.splits > 0 ||
       target.platform == Platform::Cpu)
     return false;
   const int64_t tokens = operands.q.sizes[kLength];
-  const bool may_be_uneven = operands.q.sizes[kBatch] > 1 && operands.capacity() > kFewSlots;
+  const bool may_be_uneven = operands.q.sizes[kBatch] > 1 && capacity > kFewSlots;
   if (operands.packed) return tokens < kMostlyPrefill * operands.packed->sequences();
   return tokens < kManyTokens && (may_be_uneven || (tokens > 1 && group_of(operands) > 1));
 }

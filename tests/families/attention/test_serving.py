@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -138,6 +139,36 @@ def test_packed_queries_over_an_8_bit_cache_under_autocast(place):
         out = tlt.flash_attn_varlen_func(q, *pools, *layout, block_table=table, causal=True)
     sequences = sequences_of(q.bfloat16().split(tokens), pools, table, lengths)
     check_sequences(out, sequences, causal=True)
+
+
+def test_rows_that_share_a_slot_must_share_their_scales():
+    q, cache = torch.ones(2, 1, 1, 8), torch.zeros(1, 4, 1, 8, dtype=E4M3)
+    step = {"cache_seqlens": 0, "cache_batch_idx": torch.zeros(2).int(), "k_descale": 0.5}
+    append = partial(tlt.flash_attn_with_kvcache, q, cache, cache.clone(), q, q, **step)
+    assert torch.equal(append(v_descale=torch.full((2, 1), 0.25)), q)
+    with pytest.raises(RuntimeError, match="two different new tokens go to one slot"):
+        append(v_descale=torch.tensor([[1], [0.25]]))
+
+
+@on("cpu", "gpu")
+def test_caches_that_are_views_of_one_tensor_compile_with_dynamic_shapes(place):
+    (q, k, v), joint = place.randn(3, 2, 1, 2, 64), place.randn(2, 2, 16, 2, 64)
+    step = partial(tlt.flash_attn_with_kvcache, cache_seqlens=integers([3, 9], place))
+    expected = joint.clone()
+    out = torch.compile(step, dynamic=True, fullgraph=True)(q, *joint, k, v)
+    assert torch.equal(out, step(q, *expected, k, v))
+    assert torch.equal(joint, expected)
+
+
+def test_a_bundle_serves_a_table_of_any_width(tmp_path):
+    def kernels_after(pages):
+        q, pool = torch.zeros(2, 1, 2, 64).bfloat16(), torch.zeros(4, 16, 2, 64).bfloat16()
+        with tlt.warm(tmp_path, "MI300X"):
+            table = torch.zeros(2, pages).int()
+            tlt.flash_attn_with_kvcache(q, pool, pool, cache_seqlens=1, block_table=table)
+        return set(tmp_path.rglob("*"))
+
+    assert kernels_after(8) == kernels_after(4096)
 
 
 NARROW, WIDE = torch.zeros(2, 16, 2, 8, dtype=E4M3), torch.zeros(2, 16, 2, 8)

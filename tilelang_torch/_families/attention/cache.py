@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from ..._base.autograd import refuse_derivatives
-from ..._base.library import Call, library, register_fake
+from ..._base.library import Call, library, pin_offsets, register_fake
 
 flash_attn_with_kvcache = torch.ops.tilelang.flash_attn_with_kvcache.default
 
 
 def _fake(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     q, v_cache = call["q"], call["v_cache"]
+    pin_offsets(call["k_cache"], v_cache)
     batch, length, heads, _ = q.shape
     maxima = q.new_empty((batch, heads, length), dtype=torch.float32)
     return q.new_empty(batch, length, heads, v_cache.shape[3]), maxima, torch.empty_like(maxima)

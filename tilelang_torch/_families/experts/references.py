@@ -34,7 +34,7 @@ def _wanted(call: Call) -> dict[str, int]:
     return {name: bit for name, bit in given.items() if call["wanted"] >> bit & 1}
 
 
-@torch.enable_grad()  # type: ignore[untyped-decorator]
+@torch.enable_grad()
 def _backward(call: Call, precision: Precision) -> Results:
     """At the products that the forward kept, since a limit's slope jumps as they round."""
     call = {name: precision(value) for name, value in call.items()}

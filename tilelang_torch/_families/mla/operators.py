@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._base.autograd import refuse_derivatives
-from ..._base.library import Call, library, register_fake
+from ..._base.library import Call, library, pin_offsets, register_fake
 
 mla_decode = torch.ops.tilelang.mla_decode.default
 mla_sparse_prefill = torch.ops.tilelang.mla_sparse_prefill.default
@@ -44,7 +44,7 @@ def _count_writes(k_cache: Tensor, *arguments: Any) -> None:
 
 register_fake(mla_decode, _fake_decode)
 register_fake(mla_sparse_prefill, _fake_prefill)
-register_fake(mla_append, lambda call: None)
+register_fake(mla_append, lambda call: pin_offsets(call["k_cache"]))
 library.impl(mla_append, _count_writes, "ADInplaceOrView")
 for _operator in (mla_decode, mla_sparse_prefill):
     refuse_derivatives(

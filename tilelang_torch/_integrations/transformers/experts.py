@@ -48,7 +48,7 @@ def _in_parts(module: Any, *arguments: Any) -> Tensor:
         results = module._apply_post_expert_norm(results, owners)
     by_token = torch.empty_like(results).index_copy(0, order, results).unflatten(0, index.shape)
     shares = weights.where(index < len(up), 0)
-    return (by_token * shares[..., None]).sum(1)
+    return torch.sum(by_token * shares[..., None], 1)
 
 
 after_import(

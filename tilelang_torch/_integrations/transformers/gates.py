@@ -35,13 +35,52 @@ class Gate(NamedTuple):
 _known: WeakKeyDictionary[Any, tuple[list[Any], tuple[Any, ...] | None]] = WeakKeyDictionary()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+_traced: list[Any] = []  # Of the layer that Dynamo is tracing: its gate, and its numbers.
+
+
 def gate_of(module: Any) -> tuple[Any, ...] | None:
     """A `Gate`'s fields, or None if the kernels lack this one."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _probe(module)
+    from torch._dynamo.comptime import comptime
+
+    # Layers that are alike must share a graph, so the guards go on what decides the gate. Passing
+    # the module to a constant function would guard on its identity.
+    comptime(_probe_traced)
+    gate, numbers = _last_traced()
+    parts = {"": module, **module._modules}
+    is_same = all(type(part) is not None for part in parts.values())
+    is_same &= all(getattr(parts[part], name) == value for part, name, value in numbers)
+    return gate if is_same else None
+
+
+def _probe_traced(context: Any) -> None:
+    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    module = variable.realize().value
+    _traced[:] = _probe(module), _numbers_of(module)
+
+
+def _last_traced() -> tuple[tuple[Any, ...] | None, tuple[Any, ...]]:
+    return _traced[0], _traced[1]
+
+
+# What `torch.compiler.assume_constant_result` does, without its import of Dynamo.
+vars(_last_traced)["_dynamo_marked_constant"] = True
+
+
+def _numbers_of(module: Any) -> tuple[tuple[str, str, float], ...]:
+    return tuple(
+        (part, name, value)
+        for part, owner in {"": module, **module._modules}.items()
+        for name, value in vars(owner).items()
+        if isinstance(value, int | float) and name != "layer_idx"
+    )
+
+
+def _probe(module: Any) -> tuple[Any, ...] | None:
     function = module._apply_gate if module.has_gate else module.act_fn
-    parts = [module, *module._modules.values()]
     settings = [getattr(function, "__func__", function), getattr(module, "act_fn", None)]
-    settings += [x for part in parts for x in vars(part).values() if isinstance(x, int | float)]
+    settings += _numbers_of(module)
     if module not in _known or _known[module][0] != settings:
         tensors = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
         with _disable_current_modes(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():

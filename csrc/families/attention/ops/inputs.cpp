@@ -35,7 +35,7 @@ void check_inputs(const Input& q, const Input& k, const Input& v, const Attentio
                          options.is_cached ? "length, heads" : "heads, length", ", head size).");
   }
   if (!is_float8(k.dtype)) k.require_same_kind_as(q);
-  v.require_same_kind_as(k);
+  v.require_same_kind_as(is_float8(k.dtype) ? k : q);
   if (!options.is_cached && !options.block_table) require_equal(kBatch, k, q);
   require_equal(kHeadSize, k, q);
   for (const int dimension : {kBatch, kHeads, kLength}) require_equal(dimension, v, k);

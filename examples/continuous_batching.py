@@ -1,6 +1,6 @@
 """A language model answers many prompts at once, from a paged cache, with continuous batching.
 
-    python examples/serve.py "The history of the compiler began" "A tile is"
+    python examples/continuous_batching.py "The history of the compiler began" "A tile is"
 
 Each step packs a chunk of a new prompt beside the latest token of every running request, and a
 finished request gives its pages to the next. It needs `transformers`, and downloads
