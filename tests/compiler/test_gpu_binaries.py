@@ -132,7 +132,7 @@ def test_appending_and_planning_with_their_checks(scratch_of, target):
     offsets = torch.zeros(3).int()
 
     def calls():
-        step = {"cache_seqlens": 0, "block_table": table}
+        step = {"cache_seqlens": 0, "block_table": table, "num_splits": 2}
         tlt.flash_attn_with_kvcache(q, pages, pages.clone(), q, q, *angles, **step)
         tlt.flash_attn_varlen_func(q[0], q[0], q[0], offsets, offsets, 1, 1)
 

@@ -147,7 +147,7 @@ DEFINE_MATRIX_INSTRUCTION(mma_m16n8k8_tf32, f32, MmaM16N8K8)
 
 // ---- wgmma ----
 
-template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
+template <int SwizzleBytes, int LeadingBytes, int StrideBytes, int AsSum = 0, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
   static_assert(SwizzleBytes == 32 || SwizzleBytes == 64 || SwizzleBytes == 128);
   static_assert(LeadingBytes % 16 == 0 && StrideBytes % 16 == 0);

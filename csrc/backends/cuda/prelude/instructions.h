@@ -422,9 +422,13 @@ DEFINE_MMA(mma_m16n8k8_tf32, f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32"
 // ---- wgmma ----
 
 // Describes a swizzled operand. Adding n to the result moves it by 16 n bytes.
-template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
+template <int SwizzleBytes, int LeadingBytes, int StrideBytes, int AsSum = 0, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
   constexpr u32 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
+  if constexpr (!AsSum) {
+    return (address_of(start) & 0x3FFFF) >> 4 | u64{LeadingBytes >> 4} << 16 |
+           u64{StrideBytes >> 4} << 32 | u64{mode} << 62;
+  }
   // Only the last term differs from step to step, and no carry leaves the lower word.
   const u32 low = ((address_of(Shared<T>{0}) & 0x3FFFF) >> 4) + (u32{LeadingBytes >> 4} << 16) +
                   (start.offset >> 4);
