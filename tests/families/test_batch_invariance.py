@@ -102,3 +102,25 @@ def test_an_expert_layer(place):
     for rows in slice(149, 150), slice(20, 60):
         part = torch.ops.tilelang.experts(x[rows], index[rows], weights[rows], up, down)
         assert_same_bits(part, whole[rows])
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("scales", ["rows", "blocks", "4 bits"])
+def test_quantised_products(place, scales):
+    ops, m, n, k = torch.ops.tilelang, 150, 128, 1024
+    x, w = place.randn(m, k), place.randn(n, k)
+    codes = torch.randint(256, (n, k // 32, 16), dtype=torch.uint8)
+    packed = tlt.repack_4bit("mxfp4", codes, torch.full((n, k // 32), 120, dtype=torch.uint8))
+    narrow = torch.float8_e4m3fnuz if place.name == "gfx942" else torch.float8_e4m3fn
+    of_w = torch.rand((k // 128, 1) if scales == "blocks" else (1, n)).to(place.device)
+
+    def product(rows):
+        if scales == "4 bits":
+            return ops.gemm_4bit(rows.float(), *packed.to(place.device))
+        a, of_a = ops.quantize_float8(rows, narrow)
+        of_a = of_a if scales == "blocks" else of_a[:, :1]
+        return ops.scaled_gemm(a, w.to(narrow).T, of_a, of_w, out_dtype=torch.float32)
+
+    whole = product(x)
+    for rows in slice(149, 150), slice(20, 60):
+        assert_same_bits(product(x[rows]), whole[rows])
