@@ -116,6 +116,14 @@ def test_inspect_shows_the_ranking_and_its_reasons(capsys):
 # ---- The tuner ----
 
 
+def test_each_product_of_a_call_is_tuned(tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "MOST_TILES", 1)
+    monkeypatch.setattr(tune, "MOST_VARIANTS", 1)
+    path = tmp_path / "tuning.json"
+    main(["tune", "experts", "--shape", "32,64,16,2,2", "--device", "cpu", "--file", str(path)])
+    assert sorted(each["shape"][3] for each in json.loads(path.read_text())["entries"]) == [16, 64]
+
+
 @on("cpu", "gpu")
 def test_a_later_process_uses_the_winner(place, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(tune, "MOST_TILES", 3)
