@@ -123,6 +123,17 @@ class Streamer {
 void stream_tiles(Kernel& kernel, Context& context) {
   Streamer streamer(kernel, context);
   replace_all<For>(kernel.body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
+  // The scheduler starts an inner loop's first copies in the outer step before, even in the last.
+  const auto streams = [&](const For* loop) {
+    return std::ranges::any_of(find_all<Copy>(loop->body), [&](const Copy* copy) {
+      return kernel.buffer(copy->target.buffer).ahead > 0;
+    });
+  };
+  const auto has_inner_stream = [&](const For* outer) {
+    return std::ranges::any_of(find_all<For>(outer->body), streams);
+  };
+  if (std::ranges::any_of(find_all<For>(kernel.body), has_inner_stream))
+    kernel.body.push_back(evaluate("copy_async_wait", {}, {0}));
 }
 
 }  // namespace tlt

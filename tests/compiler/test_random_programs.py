@@ -53,3 +53,8 @@ def test_ptxas_keeps_the_register_operands_of_random_programs(nvrtc, first_seed)
             assert wgmma_operands.faults_in(source) == [], f"seed {seed}"
             compared += wgmma_operands.has_operands(source)
     assert compared > 0
+
+
+@on("sm_90a", "sm_80")
+def test_a_block_waits_for_copies_that_its_last_outer_step_started(place):
+    assert check_seed(place, 3435)["programs"] == 1
