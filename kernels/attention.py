@@ -5,7 +5,7 @@ from typing import Any
 
 from cache_checks import check_cache
 from routes import bits_type, in_order, order_type, route_type, visit
-from running_softmax import add_sinks, exponentiate, gain_of
+from running_softmax import add_sinks, exponentiate, gain_of, start_rows
 from scores import (
     Keys,
     Kinds,
@@ -154,11 +154,7 @@ def flash_attn(
         key = seed[0]
 
         load(q, queries, head, first_row, q_tile)
-        T.clear(total)
-        T.clear(row_sum)
-        T.clear(fused)
-        T.fill(row_max, T.min_value(T.float32))
-        T.fill(limit, -T.infinity(T.float32))
+        start_rows(total, row_sum, row_max, limit, fused)
         for step in T.Pipelined(*share_of(first, end, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
             tile = Tile(sequence, head, first_row, number * block_n, (block_m, block_n))

@@ -33,7 +33,7 @@ from latent_cache import (
     rotary_size,
 )
 from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
-from running_softmax import exponentiate, gain_of
+from running_softmax import exponentiate, gain_of, start_rows
 from scores import (
     Rules,
     block_k,
@@ -288,11 +288,7 @@ def mla(
                 first, end = stretch.share_of(turn, 0, T.ceildiv(seen, block_n))
                 score_latent = queries_of(q_latent, rows, block_v, holds_latent)
                 score_rotary = queries_of(q_rotary, rows, block_k, holds_rotary)
-                T.clear(total)
-                T.clear(row_sum)
-                T.clear(fused)
-                T.fill(row_max, T.min_value(T.float32))
-                T.fill(limit, -T.infinity(T.float32))
+                start_rows(total, row_sum, row_max, limit, fused)
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
                     where = rows, (pages, indices), step * block_n
                     if block_k > 0:

@@ -18,6 +18,16 @@ def is_fused(shift: Any, rules: Rules) -> Any:
 
 
 @T.macro
+def start_rows(total: Any, row_sum: Any, row_max: Any, limit: Any, fused: Any) -> None:
+    """As before any key."""
+    T.clear(total)
+    T.clear(row_sum)
+    T.clear(fused)
+    T.fill(row_max, T.min_value(T.float32))
+    T.fill(limit, -T.infinity(T.float32))
+
+
+@T.macro
 def exponentiate(
     scores: Any, row_max: Any, limit: Any, fused: Any, factor: Any, slack: Any, rules: Rules
 ) -> None:

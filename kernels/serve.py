@@ -22,7 +22,7 @@ from lanes import (
     stretch_of,
 )
 from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
-from running_softmax import add_sinks, exponentiate, gain_of
+from running_softmax import add_sinks, exponentiate, gain_of, start_rows
 from scores import (
     Outputs,
     Queries,
@@ -257,11 +257,7 @@ def serve(
                 first, end = stretch.share_of(turn, *steps_of(rows, rules))
                 for i, j in T.Parallel(block_m, block_k):
                     q_tile[i, j] = q[(*rows.indices(i), j)]
-                T.clear(total)
-                T.clear(row_sum)
-                T.clear(fused)
-                T.fill(row_max, T.min_value(T.float32))
-                T.fill(limit, -T.infinity(T.float32))
+                start_rows(total, row_sum, row_max, limit, fused)
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
                     load_cached(k, rows, pages, step * block_n, k_tile, 0)
                     T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)

@@ -65,6 +65,7 @@ Choice look_up_choice(const Problem& problem, const Device& device) {
   }
   Task question = task.rounded();
   question.problem.is_invariant = is_batch_invariant();
+  question.problem.is_brief &= !question.problem.is_invariant;  // That depends on the batch.
   {
     const std::shared_lock reading(table_mutex());
     const auto& known = answers().known;

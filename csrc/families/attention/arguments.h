@@ -1,10 +1,6 @@
 // The arguments that all of attention's programs take alike.
 #pragma once
 
-#include <algorithm>
-#include <cfloat>
-#include <cmath>
-
 #include "families/attention/calls.h"
 #include "jit/configurations.h"
 #include "jit/tensor_class.h"
@@ -55,13 +51,6 @@ void fill_cache(auto& call, const AttentionOperands& operands) {
 inline int64_t whole_steps(const AttentionOperands& operands, const Configuration& tiling) {
   const bool skips_keys = operands.window && (operands.cache || operands.pages);
   return skips_keys && is_batch_invariant() ? tiling.block_n : 0;
-}
-
-/// By how much a score may pass its row's shift. Rounding a weight that is no power of two shows in
-/// the gradients of a row that is almost one-hot, so the largest weight cannot be much larger.
-double slack_of(const auto& call) {
-  constexpr double kLargestWeight = 256;
-  return std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
 }
 
 }  // namespace tlt::jit

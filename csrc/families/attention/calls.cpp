@@ -13,6 +13,7 @@
 #include "families/attention/serving.h"
 #include "families/attention/splits.h"
 #include "families/attention/tuning.h"
+#include "families/running_softmax.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
 #include "jit/warming.h"
@@ -111,7 +112,7 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
 bool may_be_brief(const Problem& problem, const AttentionOperands& operands, const Device& device) {
   constexpr int64_t kFewestRows = 256;  // For each processor.
   return device.target->warpgroup_gemm && problem.is_plain() && problem.m > kFewQueries &&
-         !operands.cache && !is_batch_invariant() &&
+         !operands.cache &&
          problem.batch * round_up(problem.m, 64) >= kFewestRows * device.processors;
 }
 

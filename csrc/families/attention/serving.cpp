@@ -6,6 +6,7 @@
 #include "families/attention/arguments.h"
 #include "families/attention/packed.h"
 #include "families/attention/tuning.h"
+#include "families/running_softmax.h"
 #include "jit/spills.h"
 #include "kernels/lanes.h"
 #include "kernels/serve.h"
@@ -49,7 +50,7 @@ Problem problem_of(const kernels::serve::Serve& call, const AttentionOperands& o
           .variant = operands.causal && rows > kFewQueries,
           .elaborate = !call.change_score.empty() || is_float8(operands.k.dtype),
           // One block of a processor widens its keys while another multiplies.
-          .is_brief = is_short && is_float8(operands.k.dtype) && !is_batch_invariant()};
+          .is_brief = is_short && is_float8(operands.k.dtype)};
 }
 
 }  // namespace

@@ -279,7 +279,6 @@ class TunableAttention final : public Tunable {
     problem.batch = kHeads;
     problem.m = 4 * kFewestKeys;
     problem.variant = true;
-    problem.is_brief = false;
     return problem;
   }
 

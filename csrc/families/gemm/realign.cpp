@@ -28,6 +28,13 @@ int64_t items_of(const TensorArgument& matrices) {
   return matrices.strides[0] == 0 ? 1 : matrices.sizes[0];
 }
 
+/// A copy of those items, as the whole batch again.
+TensorArgument as_many_as(const TensorArgument& matrices, TensorArgument copy) {
+  if (copy.sizes[0] != matrices.sizes[0]) copy.strides[0] = 0;
+  copy.sizes[0] = matrices.sizes[0];
+  return copy;
+}
+
 int64_t bytes_of_row(const TensorArgument& matrices) {
   return items_of(matrices) * matrices.sizes[2] * size_in_bytes(matrices.dtype);
 }
@@ -50,9 +57,7 @@ class Copy {
     Operand target{room_, {.unit_dimension = 2}};
     target.sizes = source.sizes;
     kernels::realign::Realign{.source = source, .target = target}.launch(executor_);
-    if (target.sizes[0] != matrices.sizes[0]) target.strides[0] = 0;
-    target.sizes[0] = matrices.sizes[0];
-    return target.transposed_if(by_columns_);
+    return as_many_as(matrices, target).transposed_if(by_columns_);
   }
 
  private:
@@ -96,7 +101,7 @@ bool pays(const Matrices& matrices, const Device& device, int64_t most_bytes) {
 TensorArgument copy_to_rows(const TensorArgument& matrices, Executor& executor) {
   TensorArgument source = as_batch(matrices);
   source.sizes[0] = items_of(source);
-  TensorArgument rows = executor.workspace(
+  const TensorArgument rows = executor.workspace(
       source.dtype, {source.sizes[0], source.sizes[1], source.sizes[2]}, Rows::Aligned);
   kernels::realign::Realign{.source = classified(source), .target = classified(rows)}.launch(
       executor);
@@ -107,9 +112,7 @@ TensorArgument copy_to_rows(const TensorArgument& matrices, Executor& executor) 
             .sizes = matrices.sizes,
             .strides = {rows.strides[1], 1}};
   }
-  if (rows.sizes[0] != matrices.sizes[0]) rows.strides[0] = 0;
-  rows.sizes[0] = matrices.sizes[0];
-  return rows;
+  return as_many_as(matrices, rows);
 }
 
 TensorArgument relabelled(const TensorArgument& matrices, Executor& executor) {
@@ -122,9 +125,7 @@ TensorArgument relabelled(const TensorArgument& matrices, Executor& executor) {
   kernels::float8::Relabel{.source = classified(source), .target = classified_row_major(target)}
       .launch(executor);
   target.dtype = DType::Float8Z;
-  if (target.sizes[0] != matrices.sizes[0]) target.strides[0] = 0;
-  target.sizes[0] = matrices.sizes[0];
-  return target.transposed_if(by_columns);
+  return as_many_as(matrices, target).transposed_if(by_columns);
 }
 
 void with_aligned_rows(const Matrices& given, Executor& executor,

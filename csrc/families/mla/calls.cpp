@@ -1,12 +1,11 @@
 #include "families/mla/calls.h"
 
 #include <algorithm>
-#include <cfloat>
-#include <cmath>
 #include <numeric>
 #include <utility>
 
 #include "families/mla/tuning.h"
+#include "families/running_softmax.h"
 #include "jit/configurations.h"
 #include "jit/spills.h"
 #include "jit/tensor_class.h"
@@ -23,7 +22,6 @@ constexpr int kTokens = 1;
 constexpr int kHeads = 2;
 constexpr int kSlots = 2;
 constexpr int kColumns = 3;
-constexpr double kLargestWeight = 256;
 
 /// So many elements of each row, from its element `first` on. Rows of bytes may take another type.
 TensorArgument columns_of(TensorArgument rows, int64_t first, int64_t count, DType dtype) {
@@ -117,10 +115,7 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
   if (operands.indices) flatten_pages(cache);
   fill_cache(call, cache);
   call.late_scale = call.scale > 0;
-  if (!operands.maxima) {
-    call.slack =
-        std::min<double>(std::log(kLargestWeight) / (call.late_scale ? call.scale : 1), FLT_MAX);
-  }
+  if (!operands.maxima) call.slack = slack_of(call);
   call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
   call.fuses_shift = target.platform != Platform::Cpu && is_half(q.dtype);
   call.causal = operands.causal && operands.q.sizes[kTokens] > 1;

@@ -48,6 +48,7 @@ def gate_of(module: Any) -> tuple[Any, ...] | None:
     # the module to a constant function would guard on its identity.
     comptime(_probe_traced)
     gate, numbers = _last_traced()
+    # These always hold while tracing. Dynamo guards on whatever they read.
     parts = {"": module, **module._modules}
     is_same = all(type(part) is not None for part in parts.values())
     is_same &= all(getattr(parts[part], name) == value for part, name, value in numbers)
