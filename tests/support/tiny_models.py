@@ -57,6 +57,8 @@ NEEDED = {
     "bamba": {"attn_layer_indices": [1]},
     "granitemoehybrid": _HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "bailing_hybrid": {"num_expert_group": 1, "num_experts_per_token": 2},
     "codegen": {"n_head": 4, "n_embd": 128},
     "dory": {"initializer_range": 1.0},  # Its scores grow with the inverse square of this.
     "gemma3n_text": {"num_kv_shared_layers": 0},

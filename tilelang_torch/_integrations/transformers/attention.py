@@ -18,7 +18,9 @@ from ..._families.attention.formulas import causal_mask
 from .. import reasons
 from ..flash_attn import flash_attn_varlen_func
 from ..sdpa.function import attend, attend_with_rules
+from . import absorbed as absorbed
 from . import keywords as keywords
+from .latents import Unexpanded
 from .masks import DeferredMask, deferring, sequence_numbers
 from .models import NAME, WITH_EAGER_MASKS, check_on_loading
 
@@ -26,8 +28,8 @@ from .models import NAME, WITH_EAGER_MASKS, check_on_loading
 def attention(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | Unexpanded,
+    value: Tensor | Unexpanded,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -37,6 +39,12 @@ def attention(
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, head size), and gives (batch, length, heads, head size)."""
     keywords.check(module, options, getattr(module, "_tilelang_words", None))
+    if isinstance(key, Unexpanded):
+        is_plain = not dropout and position_bias is None
+        if is_plain and absorbed.serves(module, query, key, attention_mask, options):
+            return absorbed.attend(module, query, key, attention_mask, scaling, options), None
+        key, value = key.expand(module, key.latents, key.rotaries)
+    assert not isinstance(value, Unexpanded)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     takes_offsets = getattr(module, "_tilelang_takes_offsets", is_causal)
@@ -100,8 +108,8 @@ def attention(
 def attention_with_eager_masks(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | Unexpanded,
+    value: Tensor | Unexpanded,
     attention_mask: Tensor | None,
     *arguments: Any,
     **options: Any,

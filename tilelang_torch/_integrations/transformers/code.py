@@ -2,7 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -59,6 +60,21 @@ def reads_variable(owner: type, method: str, word: str) -> bool:
     instructions = dis.get_instructions(inspect.unwrap(getattr(owner, method)))
     loads = (each for each in instructions if "LOAD_FAST" in each.opname)
     return any(word in each.argrepr for each in loads)
+
+
+def uses_of_variables(function: Callable[..., Any]) -> list[tuple[str, str]]:
+    """In the order of its code: "store", "load" or, to read only that, "shape"; and the name."""
+    uses: list[tuple[str, str]] = []
+    follows_load = False
+    for each in dis.get_instructions(function):
+        if follows_load and (each.opname, each.argval) == ("LOAD_ATTR", "shape"):
+            uses[-1] = "shape", uses[-1][1]
+        # From Python 3.13, one instruction may take two variables.
+        actions = re.findall("(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)", each.opname)
+        names = each.argval if isinstance(each.argval, tuple) else [each.argval]
+        uses += zip(map(str.lower, actions), names, strict=False)
+        follows_load = actions[-1:] == ["LOAD"]
+    return uses
 
 
 def _parts(constant: Any) -> Iterator[Any]:

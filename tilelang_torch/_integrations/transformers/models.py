@@ -16,6 +16,7 @@ from torch.nn import Conv1d, Module
 
 from . import keywords as keywords
 from .code import Mentions, mentions, reads_variable
+from .latents import defer_expansion
 
 NAME = "tilelang"
 """Gives SDPA's masks: of bools, or None where `is_causal` says it all."""
@@ -117,6 +118,8 @@ def _settle(parts: list[_Part], base: type[Any]) -> None:
     for part in ours:
         _check_keywords(part)
         _tell_layers(part, parts[0].config)
+        for kind in {type(layer) for layer in part.attention_layers}:
+            defer_expansion(kind, (NAME, WITH_EAGER_MASKS))
         if _mask_makers(part) and any(_may_get_masks_from(part, other) for other in parts):
             part.config._attn_implementation_internal = WITH_EAGER_MASKS
 
