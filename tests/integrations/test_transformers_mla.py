@@ -157,6 +157,7 @@ def test_a_mask_of_the_callers_own_is_obeyed(place, models, kind):
 
 @each("name", [DENSE, SPARSE])
 @on("cpu", "gpu")
+@torch.no_grad()
 def test_a_step_neither_expands_nor_waits_nor_compiles(place, models, name, monkeypatch):
     def attend(*arguments):
         with calls:
@@ -168,21 +169,28 @@ def test_a_step_neither_expands_nor_waits_nor_compiles(place, models, name, monk
                 if place.name == "gpu":
                     torch.cuda.set_sync_debug_mode("default")
 
-    def steps(prompt):
-        in_steps(ours, batch(place, length=prompt + 4), [prompt, 1, 1, 2])
-        stats = tlt.stats()
-        return stats.compiles + stats.disk_hits
+    def programs():
+        return tlt.stats().compiles + tlt.stats().disk_hits
 
-    ours, calls, unwatched = models(name)[0], Calls(), absorbed.attend
-    programs = steps(40)
+    def step():
+        real = batch(place, length=cache.get_seq_length() + 1)["attention_mask"]
+        ours(inputs["input_ids"][:, :1], real, past_key_values=cache)
+
+    ours, inputs, calls, unwatched = models(name)[0], batch(place), Calls(), absorbed.attend
+    cache = ours(**inputs, use_cache=True).past_key_values
+    step()
+    before = programs()
     monkeypatch.setattr(absorbed, "attend", attend)
-    with Calls() as everything:
-        assert steps(45) == programs
-    assert everything.counts["flash_attn"] == len(layers_of(ours)) * (name == DENSE)
+    for layer in layers_of(ours):
+        monkeypatch.setattr(layer, "v_head_dim", 0)  # Then nothing can expand.
+    for _ in range(3):
+        step()
+    assert programs() == before
     assert calls.counts["mla_decode"] == 3 * len(layers_of(ours))
     assert not calls.counts.keys() & {"mm", "bmm", "_local_scalar_dense", "nonzero"}
 
 
+@pytest.mark.sweep(keep=1, per=["name"])
 @each("static", [False, True])
 @each("name", [DENSE, SPARSE])
 @on("cpu", "gpu")
@@ -206,6 +214,10 @@ def test_compiled_steps(place, models, transformers, name, static):
     assert_close(logits(ours, step), logits(eager))
     assert "tilelang.mla_decode.default" in targets
     assert not any("flash_attn" in target for target in targets)
+    if name == DENSE:
+        for model in (ours, eager):
+            with_another_forward(layers_of(model)[0])
+        assert_close(logits(ours, step), logits(eager))
 
 
 @each("autocast", [False, True])
@@ -309,6 +321,19 @@ def test_a_changed_layer_expands_and_the_others_do_not(place, models, name, chan
         counts = check_generation(ours, eager, batch(place))
         assert counts["mla_decode"] == 3 * (len(layers_of(ours)) - 1)
         ours.set_attn_implementation("tilelang")
+
+
+@on("cpu", "gpu")
+def test_a_layer_that_accelerate_only_places_is_routed(place, models):
+    def new_forward(module, *arguments, **options):
+        return module._old_forward(*arguments, **options)
+
+    new_forward.__module__ = "accelerate.hooks"
+    ours, eager = models(DENSE)
+    for module in (layer := layers_of(ours)[0], layer.kv_b_proj):
+        module._hf_hook, module._old_forward = type("AlignDevicesHook", (), {})(), module.forward
+        module.forward = partial(new_forward, module)
+    assert check_generation(ours, eager, batch(place))["mla_decode"] == 3 * len(layers_of(ours))
 
 
 @each("settings", [{"kv_lora_rank": 520}, {"kv_lora_rank": 512, "qk_rope_head_dim": 80}])

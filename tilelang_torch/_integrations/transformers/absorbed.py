@@ -101,7 +101,7 @@ def attend(
     out = _by_head(out, weight[:, unrotated:].mT)
     if options.get("s_aux") is not None:  # A sink takes its share of the weight, and has no value.
         out = (out * torch.sigmoid(lse - options["s_aux"].flatten())[..., None]).to(out.dtype)
-    return out.unflatten(0, (batch, tokens)).contiguous()
+    return out.contiguous().view(batch, tokens, heads, out.shape[2])
 
 
 def _by_head(rows: Tensor, matrices: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, wraps
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -44,14 +44,15 @@ def defer_expansion(kind: type[Any], implementations: Container[str]) -> None:
     forward = kind.forward
 
     def expand_kv(layer: Any, *arguments: Tensor, **options: Tensor) -> tuple[Any, Any]:
-        is_as_judged = (
-            type(layer) is kind
+        defers = (
+            layer.config._attn_implementation in implementations
+            and not layer.training
+            and type(layer) is kind
             and kind.expand_kv is expand_kv
             and "expand_kv" not in layer.__dict__
             and runs(layer, forward)
         )
-        is_wanted = not layer.training and layer.config._attn_implementation in implementations
-        if options or not (is_wanted and is_as_judged):
+        if options or not defers:
             return expand(layer, *arguments, **options)
         latents, rotaries = arguments
         widths = layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.v_head_dim
@@ -67,7 +68,8 @@ def runs(module: Any, forward: Callable[..., Any]) -> bool:
     """Whether that is still its method. accelerate may wrap it, to move tensors between devices."""
     if type(module).forward is not forward:
         return False
-    if "forward" not in module.__dict__:
+    # Dynamo guards on reading the attribute, and not on looking in `__dict__`.
+    if isinstance(module.forward, MethodType) and "forward" not in module.__dict__:
         return True
     hook = getattr(module, "_hf_hook", None)
     return (
