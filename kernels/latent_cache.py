@@ -8,7 +8,7 @@ view of its own.
 from typing import Any
 
 from scores import dtype, value_size
-from sequences import cache_items, kv_length, page_size
+from sequences import cache_items, page_size
 
 import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
@@ -19,9 +19,9 @@ MOST_SCALES = 4  # Of a row.
 cache_dtype, rotary_size = T.const("cache_dtype", "type"), T.const("rotary_size")
 scale_count, new_rows = T.dynamic("scale_count, new_rows")
 
-Latents = T.StridedTensor((cache_items, 1, kv_length, value_size), dtype=cache_dtype)
-Rotaries = T.StridedTensor((cache_items, 1, kv_length, rotary_size), dtype=dtype)
-Scales = T.Optional[T.StridedTensor((cache_items, 1, kv_length, scale_count), dtype=T.float32)]
+Latents = T.StridedTensor((cache_items, 1, page_size, value_size), dtype=cache_dtype)
+Rotaries = T.StridedTensor((cache_items, 1, page_size, rotary_size), dtype=dtype)
+Scales = T.Optional[T.StridedTensor((cache_items, 1, page_size, scale_count), dtype=T.float32)]
 
 
 def place_of(slot: Any) -> tuple[Any, Any, Any]:

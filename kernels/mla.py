@@ -6,6 +6,7 @@ A run of queries shares its keys: all heads of a sequence's tokens, or of one to
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cache_checks import LANES, check_pages
@@ -16,9 +17,9 @@ from lanes import (
     cuts_tiles,
     entries,
     entries_of,
+    lane_of_cut,
     lanes,
     place_on_line,
-    shared_tile,
     stretch_of,
 )
 from latent_cache import (
@@ -32,7 +33,7 @@ from latent_cache import (
     place_of,
     rotary_size,
 )
-from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
+from merge_lanes import Merger, merge_lanes, parts_types, store_part
 from running_softmax import exponentiate, gain_of, start_rows
 from scores import (
     Rules,
@@ -42,7 +43,6 @@ from scores import (
     block_v,
     causal,
     dtype,
-    in_base_two,
     late_scale,
     stages,
     threads,
@@ -65,15 +65,22 @@ import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
 
 WIDENED_ROWS = 16  # Of an 8-bit tile in shared memory, those that pass through registers at once.
-CHECKED = 2048  # The pages or the indices that one block checks.
+CHECKED = 512  # The pages or the indices that one block checks.
+MOST_PIECES = 4
+# Few tiles have many parts each. Where the tiles are many, most have two.
+DEEP, WIDE = Merger(256, rows=4, depth=8), Merger(256, rows=8, depth=2, turns=4)
 
 query_heads, abreast = T.const("query_heads, abreast")
 is_sparse, checks_indices = T.const("has_indices, checks_indices", "bool")
 # Whether each part of the queries stays in registers, and not in shared memory.
 holds_latent, holds_rotary = T.const("holds_latent, holds_rotary", "bool")
 lands_narrow = T.const("lands_narrow", "bool")  # Whether 8-bit rows pass through shared memory.
+# A tile of latents comes in so many pieces of its columns. Where only one tile fits, the first
+# piece is then loaded again while the others are still multiplied.
+pieces = T.const("pieces")
 runs, run_rows, chosen = T.dynamic("runs, run_rows, chosen")
 
+piece_size = block_v // pieces
 tiles_in_run = T.ceildiv(run_rows, abreast * block_m)
 to_check = T.if_then_else(checks_indices, q_length * chosen, most_pages)
 checkers = T.max(T.ceildiv(to_check, CHECKED), 1)
@@ -97,10 +104,9 @@ class Rows:
     def token(self, i: Any) -> Any:
         return (self.run * run_rows + self.first + i) // query_heads
 
-    @property
-    def corner(self) -> tuple[Any, Any, Any, Any]:
+    def corner(self, column: Any = 0) -> tuple[Any, Any, Any, Any]:
         """In the queries and the result."""
-        return self.entry, self.run, self.first, 0
+        return self.entry, self.run, self.first, column
 
     def indices(self, i: Any) -> tuple[Any, Any, Any]:
         """Into RowValues. A row past the last lies outside them."""
@@ -113,21 +119,42 @@ class Rows:
 
 
 @T.macro
+def for_pieces(tiles: Any, work: Any) -> None:
+    """Calls it with each tile that is in use, and that piece's first column."""
+    for number, tile in enumerate(tiles):
+        if number < pieces:
+            work(tile, number * piece_size)
+
+
+@T.macro
+def rescale(total: Any, factor: Any) -> None:
+    for i, j in T.Parallel(*total.shape):
+        total[i, j] *= factor[i]
+
+
+@T.macro
 def queries_of(q: Any, rows: Rows, columns: Any, is_held: Any) -> Any:
     """Loads them, and gives the function that multiplies them by a tile of keys."""
     held = T.alloc_fragment((block_m, columns), dtype)
     q_tile = T.alloc_shared((block_m, columns), dtype)
     if columns > 0 and is_held:
-        T.copy(q[rows.corner], held)
+        T.copy(q[rows.corner()], held)
     elif columns > 0:
-        T.copy(q[rows.corner], q_tile)
+        T.copy(q[rows.corner()], q_tile)
 
     @T.macro
-    def multiply(keys: Any, scores: Any, clears: Any) -> None:
+    def multiply(scores: Any, is_first: Any, keys: Any, column: Any = 0) -> None:
+        clears = is_first and column == 0
         if is_held:
             T.gemm(held, keys, scores, transpose_B=True, clear_accum=clears)
         else:
-            T.gemm(q_tile, keys, scores, transpose_B=True, clear_accum=clears)
+            T.gemm(
+                q_tile[:, column : column + keys.shape[1]],
+                keys,
+                scores,
+                transpose_B=True,
+                clear_accum=clears,
+            )
 
     return multiply
 
@@ -167,15 +194,15 @@ def check_indices(indices: Any, entry: Any, part: Any) -> None:
 
 
 @T.macro
-def load_rows(tile: Any, part: Any, rows: Rows, tables: Any, key: Any) -> None:
-    pages, indices = tables
+def load_rows(part: Any, where: Any, tile: Any, column: Any = 0) -> None:
+    rows, pages, indices, key = where
     if is_sparse:
         for i, j in T.Parallel(*tile.shape):
             slot = indices[rows.entry, rows.run, key + i] if key + i < chosen else -1
-            tile[i, j] = part[(*place_of(slot), j)]
+            tile[i, j] = part[(*place_of(slot), column + j)]
     else:
         keys = Span(0, 0, rows.keys, True)
-        load_keys(part, Sequence(rows.entry, keys, keys, 0), pages, 0, key, tile)
+        load_keys(part, Sequence(rows.entry, keys, keys, 0), pages, 0, key, tile, column)
 
 
 @T.macro
@@ -190,17 +217,17 @@ def widen(numbers: Any, row_scales: Any, tile: Any, top: Any) -> None:
 @T.macro
 def load_scaled(tile: Any, latents: Any, scales: Any, where: Any) -> None:
     row_scales = T.alloc_shared((block_n, MOST_SCALES), T.float32)
-    load_rows(row_scales, scales, *where)
+    load_rows(scales, where, row_scales)
     if lands_narrow:
         narrow = T.alloc_shared(tile.shape, cache_dtype)
         piece = T.alloc_fragment((WIDENED_ROWS, block_v), cache_dtype)
-        load_rows(narrow, latents, *where)
+        load_rows(latents, where, narrow)
         for number in T.serial(block_n // WIDENED_ROWS):
             T.copy(narrow[number * WIDENED_ROWS, 0], piece)
             widen(piece, row_scales, tile, number * WIDENED_ROWS)
     else:
         numbers = T.alloc_fragment(tile.shape, cache_dtype)
-        load_rows(numbers, latents, *where)
+        load_rows(latents, where, numbers)
         widen(numbers, row_scales, tile, 0)
 
 
@@ -217,20 +244,20 @@ def hide_keys(scores: Any, rows: Rows, indices: Any, key: Any) -> None:
 
 
 @T.macro
-def finish(sums: Any, results: Any, rows: Rows, rules: Rules) -> None:
+def finish(results: Any, rules: Rules, rows: Rows, sums: Any, column: Any = 0) -> None:
     """As in FlashMLA, a row that sees no key has a log-sum-exp of +inf."""
     (total, row_max, row_sum), (out, lse, maxima) = sums, results
     gain = T.alloc_fragment(row_max.shape, T.float32)
     for i in T.Parallel(*row_max.shape):
         gain[i] = gain_of(row_sum[i], 1.0)
-    for i, j in T.Parallel(*total.shape):
-        total[i, j] *= gain[i]
-    T.copy(total, out[rows.corner])
-    for i in T.Parallel(*row_max.shape):
-        top, never = row_max[i] * (rules.scale if late_scale else 1.0), T.infinity(T.float32)
-        lse[rows.indices(i)] = never if row_sum[i] == 0 else top + T.log(row_sum[i])
-        if T.is_given(maxima):
-            maxima[rows.indices(i)] = -never if row_sum[i] == 0 else top
+    rescale(total, gain)
+    T.copy(total, out[rows.corner(column)])
+    if column == 0:
+        for i in T.Parallel(*row_max.shape):
+            top, never = row_max[i] * (rules.scale if late_scale else 1.0), T.infinity(T.float32)
+            lse[rows.indices(i)] = never if row_sum[i] == 0 else top + T.log(row_sum[i])
+            if T.is_given(maxima):
+                maxima[rows.indices(i)] = -never if row_sum[i] == 0 else top
 
 
 @T.prim_func
@@ -272,14 +299,17 @@ def mla(
 
     # `block_v` and `block_k` are the latent and the rotary size, rounded up.
     with T.Kernel(abreast, lanes, threads=threads) as (block, lane):
-        latent = T.alloc_shared((block_n, block_v), dtype)
+        latent = [T.alloc_shared((block_n, piece_size), dtype) for _ in range(MOST_PIECES)]
+        totals = [T.alloc_fragment((block_m, piece_size), T.float32) for _ in range(MOST_PIECES)]
         rotary = T.alloc_shared((block_n, block_k), dtype)
         weights = T.alloc_shared((block_m, block_n), dtype)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
-        total = T.alloc_fragment((block_m, block_v), T.float32)
         row_max, limit, fused, row_sum, factor = (
             T.alloc_fragment((block_m,), T.float32) for _ in range(5)
         )
+        running = [(total, row_max, row_sum) for total in totals]
+        products = list(zip(latent, totals, strict=True))
+        by_columns = T.GemmWarpPolicy.FullCol
         for entry in T.serial(*entries_of(firsts, lane)):
             keys, stretch = keys_of(entry), stretch_of(line, entry, lane)
             for turn in T.serial(*stretch.turns):
@@ -288,18 +318,19 @@ def mla(
                 first, end = stretch.share_of(turn, 0, T.ceildiv(seen, block_n))
                 score_latent = queries_of(q_latent, rows, block_v, holds_latent)
                 score_rotary = queries_of(q_rotary, rows, block_k, holds_rotary)
-                start_rows(total, row_sum, row_max, limit, fused)
+                start_rows(totals[0], row_sum, row_max, limit, fused)
+                for_pieces(totals, lambda total, _: T.clear(total))
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
-                    where = rows, (pages, indices), step * block_n
+                    where = rows, pages, indices, step * block_n
                     if block_k > 0:
-                        load_rows(rotary, rotaries, *where)
+                        load_rows(rotaries, where, rotary)
                     if T.is_given(scales):
-                        load_scaled(latent, latents, scales, where)
+                        load_scaled(latent[0], latents, scales, where)
                     else:
-                        load_rows(latent, latents, *where)
+                        for_pieces(latent, partial(load_rows, latents, where))
                     if block_k > 0:
-                        score_rotary(rotary, scores, True)
-                    score_latent(latent, scores, block_k == 0)
+                        score_rotary(scores, True, rotary)
+                    for_pieces(latent, partial(score_latent, scores, block_k == 0))
                     if not late_scale:
                         for i, j in T.Parallel(block_m, block_n):
                             scores[i, j] *= scale
@@ -310,22 +341,23 @@ def mla(
                         row_sum[i] *= factor[i]
                     T.reduce_sum(scores, row_sum, dim=1, clear=False)
                     T.copy(scores, weights)
-                    for i, j in T.Parallel(block_m, block_v):
-                        total[i, j] *= factor[i]
-                    T.gemm(weights, latent, total, policy=T.GemmWarpPolicy.FullCol)
+                    for_pieces(totals, lambda total, _: rescale(total, factor))
+                    for_pieces(products, lambda pair, _: T.gemm(weights, *pair, policy=by_columns))
 
                 if stretch.comes_in(turn) or stretch.goes_on(turn):
-                    store_part(parts, stretch.slot_of(turn), block, total, row_max, row_sum)
+                    for_pieces(running, partial(store_part, parts, stretch.slot_of(turn), block))
                 else:
-                    finish((total, row_max, row_sum), results, rows, rules)
+                    for_pieces(running, partial(finish, results, rules, rows))
+
+    def rows_of(entry: Any, tile: Any, block: Any, row: Any) -> Any:
+        return rows_at(entry, tile, block, row, 0)
+
+    def store(merged: Any, rows: Rows, _: Any) -> None:
+        finish(results, rules, rows, merged)
 
     if cuts_tiles:
-        grid = T.ceildiv(part_rows, ROWS), abreast, lanes - 1
-        with T.Kernel(*grid, threads=256, name="merge") as (x, block, lane):
-            entry, tile, count = shared_tile(line, firsts, lane)
-            rows = rows_at(entry, tile, block, x * ROWS, 0)
-            if count > 0 and rows.count > 0:
-                merged = merge_parts(
-                    parts, lane, count, block, x * ROWS, lambda x: in_base_two(x, rules)
-                )
-                finish(merged, results, rows, rules)
+        tiles = entries * runs * tiles_in_run
+        are_few = T.clamp(lanes // 3 - tiles + 1, 0, 1)
+        work = (line, firsts), parts, rows_of, store, rules
+        merge_lanes(DEEP, tiles * are_few, *work, partial(lane_of_cut, line, runs * tiles_in_run))
+        merge_lanes(WIDE, (lanes - 1) * (1 - are_few), *work)

@@ -6,6 +6,7 @@ each KV head, and those read the same slots of the cache together.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from cache_checks import LANES, check_cache
@@ -18,10 +19,9 @@ from lanes import (
     entries_of,
     lanes,
     place_on_line,
-    shared_tile,
     stretch_of,
 )
-from merge_lanes import ROWS, merge_parts, part_rows, parts_types, store_part
+from merge_lanes import Merger, merge_lanes, parts_types, store_part
 from running_softmax import add_sinks, exponentiate, gain_of, start_rows
 from scores import (
     Outputs,
@@ -35,7 +35,6 @@ from scores import (
     causal,
     dtype,
     head_size,
-    in_base_two,
     late_scale,
     sink_dtype,
     stages,
@@ -63,11 +62,14 @@ from sequences import (
 import tilelang_torch.language as T
 
 CHECKED_PAGES = 2048  # By one block.
+HIGHEST_POWER = 14  # Of two, in a scaled query. float16's is 15.
 
-cache_dtype, weight_dtype = T.const("cache_dtype, weight_dtype", "type")
+cache_dtype, gemm_dtype = T.const("cache_dtype, gemm_dtype", "type")
 group = T.const("group")
 checks_cache = T.const("checks_cache", "bool")
 lands_narrow = T.const("lands_narrow", "bool")  # Whether 8-bit keys pass through shared memory.
+# Whether keys and values stay in the registers that widen them. Warps then divide the keys.
+holds_keys = T.const("holds_keys", "bool")
 value_parts = T.max(T.ceildiv(value_size, block_v), 1)
 PartTotals, PartRows = parts_types(kv_heads * value_parts, block_v)
 
@@ -132,14 +134,70 @@ def steps_of(rows: Rows, rules: Rules) -> Any:
     return before // block_n, T.ceildiv(keys, block_n)
 
 
+def scale_of(scales: Any, sequence: Sequence, kv_head: Any) -> Any:
+    return T.if_then_else(T.is_given(scales), scales[sequence.number, kv_head], 1.0)
+
+
+def power_of_two(biased_exponent: Any) -> Any:
+    return T.reinterpret(biased_exponent << 23, T.float32)
+
+
 @T.macro
-def load_cached(cache: Any, rows: Rows, pages: Any, first_key: Any, tile: Any, column: Any) -> None:
-    if lands_narrow:
-        narrow = T.alloc_shared(tile.shape, cache_dtype)
-        load_keys(cache, rows.sequence, pages, rows.kv_head, first_key, narrow, column)
-        T.copy(narrow, tile)
+def load_queries(q: Any, rows: Rows, tile: Any, gains: Any) -> None:
+    """If they change their type, each row is scaled to fit it, and its gain undoes that."""
+    if gemm_dtype == dtype:
+        for i, j in T.Parallel(block_m, block_k):
+            tile[i, j] = q[(*rows.indices(i), j)]
+        T.fill(gains, 1.0)
     else:
-        load_keys(cache, rows.sequence, pages, rows.kv_head, first_key, tile, column)
+        queries = T.alloc_fragment((block_m, block_k), T.float32)
+        largest = T.alloc_fragment((block_m,), T.float32)
+        exponents = T.alloc_shared((block_m,), T.int32)
+        for i, j in T.Parallel(block_m, block_k):
+            queries[i, j] = q[(*rows.indices(i), j)]
+        T.reduce_absmax(queries, largest, dim=1)
+        for i in T.Parallel(block_m):
+            exponents[i] = T.clamp(
+                (T.reinterpret(largest[i], T.int32) >> 23) - HIGHEST_POWER, 1, 253
+            )
+        for i, j in T.Parallel(block_m, block_k):
+            queries[i, j] *= power_of_two(254 - exponents[i])
+        T.copy(queries, tile)
+        for i in T.Parallel(block_m):
+            gains[i] = power_of_two(exponents[i])
+
+
+@T.macro
+def multiply(left: Any, load: Any, shape: Any, result: Any, **options: bool) -> None:
+    """By a tile of the cache, which `load` brings."""
+    narrow, tile = (T.alloc_shared(shape, each) for each in (cache_dtype, gemm_dtype))
+    raw, held = (T.alloc_fragment(shape, each) for each in (cache_dtype, gemm_dtype))
+    if lands_narrow:
+        load(narrow)
+    else:
+        load(tile)
+    if holds_keys:
+        T.copy(narrow, raw)
+        T.copy(raw, held)
+        T.gemm(left, held, result, policy=T.GemmWarpPolicy.FullCol, **options)
+    else:
+        if lands_narrow:
+            T.copy(narrow, tile)
+        T.gemm(left, tile, result, **options)
+
+
+@T.macro
+def add_values(scores: Any, factor: Any, load: Any, total: Any) -> None:
+    weights = T.alloc_fragment(scores.shape, gemm_dtype)
+    weights_tile = T.alloc_shared(scores.shape, gemm_dtype)
+    T.copy(scores, weights)
+    for i, j in T.Parallel(block_m, block_v):
+        total[i, j] *= factor[i]
+    if holds_keys:
+        T.copy(weights, weights_tile)
+        multiply(weights_tile, load, (block_n, block_v), total)
+    else:
+        multiply(weights, load, (block_n, block_v), total)
 
 
 @T.macro
@@ -215,19 +273,20 @@ def serve(
     change_score: T.Function,
 ) -> None:
     rules = Rules(None, None, scale, 0, 1, window_start, window_end, change_score, None, None)
-    cache, parts, results = (
-        Cache(lengths, items, pages),
-        (part_totals, part_sums),
-        (out, maxima, sums),
-    )
+    cache, parts = Cache(lengths, items, pages), (part_totals, part_sums)
 
     def sequence_of(entry: Any) -> Any:
         return sequence_at(entry, bounds, cache, pads, appended, rules)
 
-    def value_scale(rows: Rows) -> Any:
-        return T.if_then_else(
-            T.is_given(v_scales), v_scales[rows.sequence.number, rows.kv_head], 1.0
+    def rows_of(entry: Any, tile: Any, block: Any, row: Any) -> Rows:
+        return Rows(sequence_of(entry), block // value_parts, tile * block_m + row)
+
+    def store(running: Any, rows: Rows, block: Any) -> None:
+        gain, column = (
+            scale_of(v_scales, rows.sequence, rows.kv_head),
+            block % value_parts * block_v,
         )
+        finish(running, (out, maxima, sums), rows, column, sinks, gain, rules)
 
     checkers = T.max(T.ceildiv(most_pages, CHECKED_PAGES), 1) if checks_cache else 0
     with T.Kernel(entries, 1 + checkers, threads=max(CHUNK, LANES), name="plan") as (entry, job):
@@ -238,72 +297,49 @@ def serve(
             check_cache(cache, entry, appended, pads, used, job - 1, checkers)
 
     with T.Kernel(kv_heads * value_parts, lanes, threads=threads) as (block, lane):
-        q_tile = T.alloc_shared((block_m, block_k), dtype)
-        k_tile = T.alloc_shared((block_n, block_k), dtype)
-        v_tile = T.alloc_shared((block_n, block_v), weight_dtype)
+        q_tile = T.alloc_shared((block_m, block_k), gemm_dtype)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
-        weights = T.alloc_fragment((block_m, block_n), weight_dtype)
         total = T.alloc_fragment((block_m, block_v), T.float32)
-        row_max, limit, fused, row_sum, factor = (
-            T.alloc_fragment((block_m,), T.float32) for _ in range(5)
+        row_max, limit, fused, row_sum, factor, gains = (
+            T.alloc_fragment((block_m,), T.float32) for _ in range(6)
         )
+        running = total, row_max, row_sum
         kv_head, column = block // value_parts, block % value_parts * block_v
         for entry in T.serial(*entries_of(firsts, lane)):
             sequence, stretch = sequence_of(entry), stretch_of(line, entry, lane)
-            key_scale = k_scales[sequence.number, kv_head]
+            key_scale = scale_of(k_scales, sequence, kv_head)
             for turn in T.serial(*stretch.turns):
                 first_row = stretch.tile_at(turn) * block_m
                 rows = Rows(sequence, kv_head, first_row)
                 first, end = stretch.share_of(turn, *steps_of(rows, rules))
-                for i, j in T.Parallel(block_m, block_k):
-                    q_tile[i, j] = q[(*rows.indices(i), j)]
+                load_queries(q, rows, q_tile, gains)
                 start_rows(total, row_sum, row_max, limit, fused)
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
-                    load_cached(k, rows, pages, step * block_n, k_tile, 0)
-                    T.gemm(q_tile, k_tile, scores, transpose_B=True, clear_accum=True)
-                    if T.is_given(k_scales):
+                    where = sequence, pages, kv_head, step * block_n
+                    keys, values = (
+                        partial(load_keys, k, *where),
+                        partial(load_keys, v, *where, column=column),
+                    )
+                    multiply(
+                        q_tile, keys, (block_n, block_k), scores, transpose_B=True, clear_accum=True
+                    )
+                    if T.is_given(k_scales) or gemm_dtype != dtype:
                         for i, j in T.Parallel(block_m, block_n):
-                            scores[i, j] *= key_scale
+                            scores[i, j] *= gains[i] * key_scale
                     adjust_scores(scores, rows, step * block_n, rules)
 
                     exponentiate(scores, row_max, limit, fused, factor, slack, rules)
                     for i in T.Parallel(block_m):
                         row_sum[i] *= factor[i]
                     T.reduce_sum(scores, row_sum, dim=1, clear=False)
-                    T.copy(scores, weights)
-                    for i, j in T.Parallel(block_m, block_v):
-                        total[i, j] *= factor[i]
-                    load_cached(v, rows, pages, step * block_n, v_tile, column)
-                    T.gemm(weights, v_tile, total)
+                    add_values(scores, factor, values, total)
 
                 if stretch.comes_in(turn) or stretch.goes_on(turn):
-                    store_part(parts, stretch.slot_of(turn), block, total, row_max, row_sum)
+                    store_part(parts, stretch.slot_of(turn), block, running)
                 else:
-                    finish(
-                        (total, row_max, row_sum),
-                        results,
-                        rows,
-                        column,
-                        sinks,
-                        value_scale(rows),
-                        rules,
-                    )
+                    store(running, rows, block)
 
     if cuts_tiles:
-        grid = T.ceildiv(part_rows, ROWS), kv_heads * value_parts, lanes - 1
-        with T.Kernel(*grid, threads=128, name="merge") as (x, block, lane):
-            entry, tile, count = shared_tile(line, firsts, lane)
-            rows = Rows(sequence_of(entry), block // value_parts, tile * block_m + x * ROWS)
-            if count > 0 and rows.count > 0:
-                merged = merge_parts(
-                    parts, lane, count, block, x * ROWS, lambda x: in_base_two(x, rules)
-                )
-                finish(
-                    merged,
-                    results,
-                    rows,
-                    block % value_parts * block_v,
-                    sinks,
-                    value_scale(rows),
-                    rules,
-                )
+        merge_lanes(
+            Merger(128, rows=4, depth=8), lanes - 1, (line, firsts), parts, rows_of, store, rules
+        )

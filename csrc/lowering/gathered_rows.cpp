@@ -32,7 +32,6 @@ GatheredRows::GatheredRows(const Region& source, int64_t count,
 }
 
 const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
-  const Buffer& places = threads.add_registers(source_.buffer + "_places", index->type, count_);
   const auto fill = [&](const Buffer& registers, const Expr& value) {
     return threads.unrolled("number", count_, [&](const Expr& number) -> Block {
       return {{Store{registers.name, {number}, at_row(value, row_of_(number))}}};
@@ -40,12 +39,24 @@ const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
   };
   const For* loop = threads.scopes.empty() ? nullptr : threads.scopes.back().loop;
   const Expr by_step = loop != nullptr ? substitute(index, lets_of(*loop, threads)) : index;
+  const auto add_places = [&]() -> const Buffer& {
+    return threads.add_registers(source_.buffer + "_places", index->type, count_);
+  };
   if (loop == nullptr || loop->kind != For::Kind::Pipelined || loop->condition ||
       mentions(by_step, declared_names(loop->body))) {
+    const Buffer& places = add_places();
     append(look_ups_, fill(places, index));
     return places;
   }
-  Block& before = threads.scopes.back().before;
+  auto& [_, before, looked_up] = threads.scopes.back();
+  Exprs wanted;
+  for (int64_t number = 0; number < count_; ++number)
+    wanted.push_back(at_row(by_step, row_of_(number)));
+  for (const auto& [values, registers] : looked_up) {
+    if (values == wanted) return *registers;
+  }
+  const Buffer& places = add_places();
+  looked_up.emplace_back(std::move(wanted), &places);
   if (!mentions(by_step, {loop->name})) {
     append(before, fill(places, by_step));
     return places;

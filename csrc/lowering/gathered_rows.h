@@ -1,6 +1,6 @@
 // The places of a thread's rows in a gather (ir/gathers.h). It looks them all up before it uses
 // any, so that their loads wait together. In a pipelined loop it looks them up a step early, or
-// only once if they never change.
+// only once if they never change, and gathers of the same rows share them.
 #pragma once
 
 #include <map>

@@ -60,6 +60,8 @@ class Threads {
   struct Scope {
     const For* loop;  ///< Null for a branch.
     Block before{};   ///< What a loop's statements want done once, ahead of it.
+    /// The places that its gathers have looked up, each with the registers that hold them.
+    std::vector<std::pair<Exprs, const Buffer*>> looked_up{};
   };
   std::vector<Scope> scopes;  ///< The innermost is last.
 };

@@ -58,6 +58,7 @@ class AwaitPlacer {
       if (asynchronous_gemm(stmt) != nullptr) join_gemms(result, stmt);
       result.push_back(std::move(stmt));
       if (!left.empty()) queue = std::move(left);
+      free_single_slots(queue, result);
     }
     block = std::move(result);
     return queue;
@@ -84,6 +85,20 @@ class AwaitPlacer {
   }
 
  private:
+  /// A tile with one slot cannot be refilled while it is held. So where a product comes in pieces,
+  /// each is waited for once the next has started.
+  void free_single_slots(Queue& queue, Block& block) const {
+    if (queue.size() < 2 || asynchronous_gemm(block.back()) == nullptr) return;
+    const InFlight& before = queue[queue.size() - 2];
+    const auto is_single = [&](const Stmt& release) {
+      return release.as<Handoff>() != nullptr &&
+             kernel_.buffer(release.as<Handoff>()->buffer).ring == 1;
+    };
+    if (before.gemm.a == queue.back().gemm.a && !queue.back().joins_last &&
+        std::ranges::any_of(before.releases, is_single))
+      retire(queue, queue.size() - 1, block);
+  }
+
   /// Two gemms on one accumulator, or two that share their instructions, are issued as one if the
   /// second's acquires come before the first.
   void join_gemms(Block& block, const Stmt& second) const {
@@ -131,7 +146,8 @@ class AwaitPlacer {
     const auto is_plain_shared = [&](const Region& operand) {
       return kernel_.space(operand) == Space::Shared && kernel_.buffer(operand.buffer).ring == 0;
     };
-    if (contains<Barrier>(stmt) && (is_plain_shared(earlier.a) || is_plain_shared(earlier.b)))
+    if ((contains<Barrier>(stmt) || meets_warps(stmt)) &&
+        (is_plain_shared(earlier.a) || is_plain_shared(earlier.b)))
       return true;
     if (!blocks_of(stmt).empty() && (contains<Gemm>(stmt) || contains<Handoff>(stmt))) return true;
     return effects_of(stmt).conflicts_with(own_effects({earlier}));

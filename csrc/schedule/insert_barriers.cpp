@@ -42,6 +42,7 @@ class BarrierPlacer {
         result.push_back({Barrier{}, stmt.location});
         pending = {};
       }
+      if (meets_warps(stmt)) pending.reads.clear();
       pending.include(effects);
       Effects nothing;  // If its statements must wait for one another, the verifier objects.
       if (!is_leaf) place_inside(stmt, parts_warps ? nothing : pending);
@@ -88,6 +89,11 @@ class BarrierPlacer {
 };
 
 }  // namespace
+
+bool meets_warps(const Stmt& stmt) {
+  const auto* reduce = stmt.as<Reduce>();
+  return reduce != nullptr && !reduce->scratch.empty() && reduce->scope != Reduce::Scope::Within;
+}
 
 void insert_barriers(Kernel& kernel, Context& /*context*/) {
   Effects pending;

@@ -100,6 +100,9 @@ void split_roles(Kernel& kernel, Context& context);
 /// Ensures: no barrier is inside a branch that only some warps take.
 void insert_barriers(Kernel& kernel, Context& context);
 
+/// Whether a statement is a reduction with a barrier of its own, which also ends all earlier reads.
+bool meets_warps(const Stmt& stmt);
+
 /// An asynchronous gemm is waited for as late as its effects allow:
 ///
 ///     gemm q, k_tile -> scores        in flight: qk
@@ -113,7 +116,8 @@ void insert_barriers(Kernel& kernel, Context& context);
 /// Requires: `insert_barriers`.
 /// Ensures: nothing touches the registers of a gemm in flight, and no release or barrier lets its
 /// shared operands be overwritten. Gemms stay in flight from one iteration to the next only in a
-/// loop that does nothing but accumulate.
+/// loop that does nothing but accumulate. Of a product in pieces, each frees a tile with only one
+/// slot as soon as the next has started.
 void insert_awaits(Kernel& kernel, Context& context);
 
 /// Whether two asynchronous gemms, if they are neighbours, run as one of twice the width. They must

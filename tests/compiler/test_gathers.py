@@ -102,3 +102,43 @@ def test_an_index_that_the_kernel_writes_is_read_in_order(place):
     out = x.new_empty(3, 16, 32)
     chase()(x, index.int(), out)
     assert torch.equal(out, torch.stack([x[(index + 5 * step) % 16] for step in range(3)]))
+
+
+@tlt.jit
+def in_two_halves(shift):
+    """The second half of each key comes from the row that `index` names `shift` places later."""
+
+    @T.prim_func
+    def main(
+        q: T.Tensor((64, 64), T.float16),
+        pool: T.Tensor((50, 128), T.float16),
+        index: T.Tensor((STEPS * 32 + 1,), T.int32),
+        out: T.Tensor((64, 32), T.float32),
+    ):
+        with T.Kernel(1):
+            queries = T.alloc_shared((64, 64), T.float16)
+            left, right = (T.alloc_shared((32, 64), T.float16) for _ in range(2))
+            total = T.alloc_fragment((64, 32), T.float32)
+            T.copy(q, queries)
+            T.clear(total)
+            for step in T.Pipelined(STEPS, num_stages=2):
+                for i, j in T.Parallel(32, 64):
+                    left[i, j] = pool[index[step * 32 + i], j]
+                for i, j in T.Parallel(32, 64):
+                    right[i, j] = pool[index[step * 32 + i + shift], 64 + j]
+                T.gemm(queries, left, total, transpose_B=True)
+                T.gemm(queries, right, total, transpose_B=True)
+            T.copy(total, out)
+
+    return main
+
+
+@each("shift", [0, 1])
+def test_two_gathers_share_their_places_only_if_those_are_the_same(place, shift):
+    q, pool = (torch.randint(-1, 2, shape).half() for shape in [(64, 64), (50, 128)])
+    index, kernel = torch.randint(50, (STEPS * 32 + 1,)), in_two_halves(shift)
+    out = torch.empty(64, 32, device=place.device)
+    kernel(*(each.to(place.device) for each in (q, pool, index.int())), out)
+    keys = pool[index[:-1], :64] + pool[index[shift:][: STEPS * 32], 64:]
+    assert torch.equal(out.cpu(), q.float() @ keys.float().view(STEPS, 32, 64).sum(0).T)
+    assert kernel.explain("sm_90a").source.count("i32 pool_places") == 1 + shift

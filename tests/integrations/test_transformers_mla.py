@@ -106,8 +106,7 @@ def test_each_family_generates_as_eager_does(place, models, name):
     routed = sum(layer.kv_lora_rank <= 512 for layer in layers_of(ours))
     for options in ({}, {"cache_implementation": "static"}):
         counts = check_generation(ours, eager, batch(place), **options)
-        assert counts["mla_decode"] == 3 * routed > 0
-        assert counts["mla_sparse_prefill"] == routed * (name in SPARSE_MODELS)
+        assert counts["mla_decode"] == (3 + (name in SPARSE_MODELS)) * routed > 0
 
 
 @each("options", [{}, {"num_beams": 3}, {"num_beams": 2, "cache_implementation": "static"}])

@@ -75,6 +75,9 @@ class Frame:
             # A buffer belongs to the whole kernel, wherever it is allocated.
             self._bindings[name] = _Binding(value, [])
             return value
+        for each in value if isinstance(value, list) else ():
+            if isinstance(each, Buffer):
+                each.name.hint = each.name.hint or name
         if old and old.is_place and isinstance(old.value, Element):
             old.value.store(value)
             return old.value

@@ -49,7 +49,8 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
       kernel.cluster > 1 ? cat(" __cluster_dims__(", kernel.cluster, ")") : "";
   KernelPlan plan = emit_gpu_kernel(
       kernel, pipeline.written, planned_shared_bytes(kernel),
-      cat("#define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, ",
+      cat("#define IS_LONE_HOPPER_BLOCK ", has_tma && kernel.cluster == 1,
+          "\n#define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, ",
           options.occupancy, ")", cluster, " void\n",
           embedded_prelude("backends/cuda/prelude/instructions.h"), define_wgmma_wrappers(kernel)),
       embedded_prelude("backends/cuda/prelude/helpers.h"));

@@ -52,13 +52,13 @@ Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
   const Expr own_place =
       slot * tile.slot_elements() + Threads::shared_address(tile, {own_row, own_column}).operand(0);
   const auto copy_row = [&](const Expr& pass) {
+    // A row's panels lie at constant distances from one address, which saves registers.
+    const Expr start = tensor_offset(tensor, rows.indices(pass, own_column));
     return threads.unrolled("panel", tile.shape()[1] / width, [&](const Expr& panel) -> Block {
       const Exprs from = rows.indices(pass, panel * width + own_column);
       const Expr to = address(tile.name, own_place + (panel * height + pass * in_pass) * width);
-      return {
-          evaluate("copy_async",
-                   {to, address(tensor.name, tensor_offset(tensor, from)), in_range(tensor, from)},
-                   {vector})};
+      const Expr place = address(tensor.name, start + cast(panel, DType::Int64) * width);
+      return {evaluate("copy_async", {to, place, in_range(tensor, from)}, {vector})};
     });
   };
   return {rows.look_ups(), threads.unrolled("pass", passes, [&](const Expr& pass) {

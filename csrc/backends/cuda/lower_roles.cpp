@@ -100,7 +100,13 @@ Block with_producer(Kernel& kernel, Context& context, Threads& threads, Rings& r
   // `warp` is known to be below the consumers' count, so a test of it would fold to false. This is
   // the same variable without that range.
   const Expr beyond = variable(threads.warp.name, DType::Int32) - threads.warps;
-  if (!rings.has_gathers()) producer = in_one_producer(std::move(producer), threads);
+  // An elected thread keeps many places in uniform registers. With few, attention is 0.4% faster
+  // under a plain test of the lane.
+  const Expr is_first = both(equal(beyond, 0), equal(threads.lane.variable(), 0));
+  if (!rings.has_gathers()) {
+    producer = looks_up_many(kernel) ? in_one_producer(std::move(producer), threads)
+                                     : when(is_first, std::move(producer));
+  }
   if (!served.empty()) {
     const Expr serves = both(less(0, beyond), at_most(beyond, threads.warps / 4));
     append(producer, when(serves, lower_server(served, beyond - 1, threads)));
@@ -135,6 +141,7 @@ void lower_roles(Kernel& kernel, Context& context) {
   } else {
     body.insert(body.begin(), evaluate("follow_previous_kernel"));
   }
+  if (context.target.tensor_copies) body.insert(body.begin(), evaluate("check_shared_start"));
   kernel.body = joined({{{threads.lane}, {threads.warp}}, body});
   wide.join_accumulators(kernel.body);
   flatten_buffers(kernel);

@@ -143,7 +143,7 @@ Block Rings::set_up() const {
     append(block, {reset(ring.taken, ring.depth), reset(ring.released, ring.depth)});
     const int releases =
         threads_.warps * ring.sharers * (ring.leaving == Leaving::LaneByLane ? 32 : 1);
-    const int fillers = 1 + ring.gathers * kWarpgroupThreads;
+    const int fillers = (ring.slot_bytes > 0 ? 1 : 0) + ring.gathers * kWarpgroupThreads;
     for (int slot = 0; slot < ring.depth; ++slot) {
       once.push_back(evaluate("mbarrier_init", {full(ring, slot), fillers}));
       once.push_back(evaluate("mbarrier_init", {free(ring, slot), releases}));
@@ -177,7 +177,8 @@ Block Rings::fill(const Copy& copy) {
       std::ranges::all_of(copy.target.ranges,
                           [](const Range& range) { return range.start.is(0); })) {
     wait = take_next(ring, false);
-    expect = {evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes})};
+    if (ring.slot_bytes > 0)
+      expect = {evaluate("mbarrier_expect", {full(ring, slot), ring.slot_bytes})};
   }
   // A thread that no slot waits for could fall a lap behind, so it must keep away from the ring.
   if (ring.gathers == 0) return in_first_thread(joined({wait, expect, load_boxes(copy, ring)}));

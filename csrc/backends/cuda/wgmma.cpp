@@ -27,13 +27,9 @@ class SharedOperand {
     // operand has an instruction that spans several.
     const int64_t leading = transposed() != 0 ? tile.shape()[k_dimension] * panel_bytes : 16;
     const Expr start = address(tile.name, offset_of(part.ranges[1 - k_dimension].start + first, 0));
-    // A descriptor that is made as a sum takes fewer instructions in all, but more of them before
-    // the first wgmma. That suits a step of several short gemms.
-    const bool as_sum = element_ == 1 || part != tile.whole();
     Let let{threads.kernel.fresh_name(tile.name + "_descriptor"),
             call("matrix_descriptor", {start},
-                 {panel_bytes, next != nullptr ? 0 : leading, 8 * panel_bytes, as_sum ? 1 : 0},
-                 DType::UInt64)};
+                 {panel_bytes, next != nullptr ? 0 : leading, 8 * panel_bytes}, DType::UInt64)};
     if (next != nullptr) {
       let.value =
           let.value + call("leading_bytes", {start, address(next->b.buffer, 0)}, {}, DType::UInt64);

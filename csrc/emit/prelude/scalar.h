@@ -86,9 +86,9 @@ DEVICE u32 to_e4m3_magnitude(f32 size) {
   const u32 subnormal = bit_cast<u32>(size * (4 << Bias) + 0x1p23F) & 0xf;
   return size < 2.F / (1 << Bias) ? subnormal : normal;
 }
-DEVICE f32 to_f32(f8 x) { return (x.bits & 0x7f) == 0x7f ? NAN_F32 : widen_e4m3_f32<7>(x.bits); }
 DEVICE f32 to_f32(f8z x) { return x.bits == 0x80 ? NAN_F32 : widen_e4m3_f32<8>(x.bits); }
-#ifndef ROUNDS_TO_F8  // Otherwise the target has an instruction.
+#ifndef CONVERTS_F8  // Otherwise the target has instructions.
+DEVICE f32 to_f32(f8 x) { return (x.bits & 0x7f) == 0x7f ? NAN_F32 : widen_e4m3_f32<7>(x.bits); }
 DEVICE f8 to_f8(f32 x) {
   const u32 magnitude = x != x ? 0x7f : to_e4m3_magnitude<7>(minimum(absolute(x), 448.F));
   return {static_cast<u8>(bit_cast<u32>(x) >> 31 << 7 | magnitude)};

@@ -20,6 +20,8 @@ constexpr int64_t kFewSlots = 2048;
 constexpr int64_t kManyTokens = 256;
 /// From so many tokens on average, a packed batch's prefill hides its decoding.
 constexpr int64_t kMostlyPrefill = 1024;
+/// Of the keys and values that registers can hold.
+constexpr int64_t kMostHeldColumns = 128;
 
 int64_t group_of(const AttentionOperands& operands) {
   return operands.q.sizes[kHeads] / operands.k.sizes[kHeads];
@@ -80,13 +82,19 @@ void serve(const AttentionOperands& operands, Executor& executor) {
   call.group = group_of(operands);
   // float16 holds 8-bit values and any weight, and one instruction widens two of them to it.
   const bool widens = is_float8(operands.k.dtype) && is_half(operands.q.dtype);
-  call.weight_dtype = widens ? DType::Float16 : operands.q.dtype;
+  call.gemm_dtype = widens ? DType::Float16 : operands.q.dtype;
   call.slack = slack_of(call);
   call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
   call.lands_narrow = is_float8(operands.k.dtype) && target.tensor_copies;
+  // A few rows become the columns of wgmma, which then takes the keys from registers.
+  call.holds_keys =
+      call.lands_narrow && widens && !is_batch_invariant() &&
+      most_tokens(operands) * call.group <= kFewQueries &&
+      std::max(operands.q.sizes[kColumns], operands.v.sizes[kColumns]) <= kMostHeldColumns;
 
   const auto launch = [&](Configuration tiling, Executor& destination) {
     tiling.cluster_x = 1;
+    if (call.holds_keys) tiling.block_m = kFewQueries;
     call.configure(tiling);
     call.block_k = tiling.block_k;
     call.block_v = tiling.block_v;

@@ -46,7 +46,8 @@ int decide(const TiledCall& call, Splitting splitting, const auto& splits_at) {
 KeySplits key_splits(const TiledCall& call, Splitting splitting) {
   constexpr int kFewSplits = 16;
   const auto& [operands, problem, tiling, device] = call;
-  if (problem.m <= kFewQueries || tiling.splits > 1 || is_batch_invariant()) return {tiling.splits};
+  if (problem.m <= kFewQueries || tiling.splits > 1 || is_batch_invariant())
+    return {tiling.splits, tiling.splits <= kFewSplits ? kFewSplits : kMostSplits};
   const int64_t blocks = problem.batch * ceil_div(problem.m, tiling.block_m) *
                          ceil_div(std::max<int64_t>(problem.n, 1), tiling.block_v);
   const int most = blocks * kFewSplits < device.processors ? kMostSplits : kFewSplits;

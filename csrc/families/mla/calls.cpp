@@ -47,7 +47,6 @@ void fill_cache(auto& call, const LatentCache& cache) {
   call.latents = classified(cache.latents);
   call.rotaries = classified(cache.rotaries);
   if (cache.scales) call.scales = classified(*cache.scales);
-  call.page_size = cache.latents.sizes[kSlots];
 }
 
 /// Whether each token's heads follow the last one's, as if all were heads of one token.
@@ -58,7 +57,10 @@ bool has_even_rows(const TensorArgument& q) {
 /// The same slots in pages of one, if they lie evenly. An index then takes no division.
 void flatten_pages(LatentCache& cache) {
   const TensorArgument& whole = cache.latents;
-  if (whole.strides[0] != whole.sizes[kSlots] * whole.strides[kSlots] ||
+  const auto lies_evenly = [](const TensorArgument& part) {
+    return part.strides[0] == part.sizes[kSlots] * part.strides[kSlots];
+  };
+  if (!lies_evenly(cache.latents) || !lies_evenly(cache.rotaries) ||
       whole.sizes[0] * whole.sizes[kSlots] > kMaxSize)
     return;
   const auto flatten = [](TensorArgument& part) {
@@ -78,6 +80,19 @@ TensorArgument in_one_run(TensorArgument rows) {
 
 /// A few tiles of rows share their keys through the L2 cache. More would leave processors idle.
 int64_t blocks_abreast(int64_t tiles) { return tiles <= 6 ? tiles : 4; }
+
+/// A few less than there is `room` for, if the lanes then divide the tiles or the tiles the lanes.
+/// Equal sequences are then cut less often, and leave fewer parts to store and merge.
+int64_t lanes_for(int64_t room, int64_t tiles, int64_t most_keys) {
+  constexpr double kKeysForACut = 1024;
+  constexpr double kMostIdle = 0.05;
+  const int64_t lanes = std::clamp<int64_t>(room, 1, kernels::lanes::kMostLanes);
+  const int64_t fewer = tiles < lanes ? lanes / tiles * tiles : tiles / ceil_div(tiles, lanes);
+  const double idle = 1 - static_cast<double>(fewer) / static_cast<double>(lanes);
+  const double lost_keys = idle * static_cast<double>(ceil_div(tiles, lanes) * most_keys);
+  const bool divides = fewer % tiles == 0 || tiles % fewer == 0;
+  return divides && idle <= kMostIdle && lost_keys <= kKeysForACut ? fewer : lanes;
+}
 
 }  // namespace
 
@@ -114,6 +129,7 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
   LatentCache cache = operands.cache;
   if (operands.indices) flatten_pages(cache);
   fill_cache(call, cache);
+  const int64_t page_size = cache.latents.sizes[kSlots];
   call.late_scale = call.scale > 0;
   if (!operands.maxima) call.slack = slack_of(call);
   call.cuts_tiles = target.platform != Platform::Cpu && !is_batch_invariant();
@@ -133,18 +149,23 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
                                    is_vectorizable(call.q_latent.known),
                         .variant = operands.indices.has_value(),
                         .elaborate = operands.cache.scales.has_value()};
+  const int64_t most_keys =
+      operands.indices ? operands.indices->sizes[2] : operands.pages->sizes[1] * page_size;
   const Places places = places_of(problem, target);
   call.holds_latent = places.holds_latent;
   call.holds_rotary = places.holds_rotary;
   call.lands_narrow = places.lands_narrow;
   const auto launch = [&](const Configuration& tile, Executor& destination) {
     call.configure(tile);
+    call.pieces = pieces_of(tile, problem, target);
     call.block_k = tile.block_k;
     call.block_v = tile.block_v;
-    call.piece_rows = std::gcd<int64_t>(call.page_size, tile.block_n);
+    call.piece_rows = std::gcd<int64_t>(page_size, tile.block_n);
     call.abreast = blocks_abreast(ceil_div(rows, tile.block_m));
-    call.lanes = std::clamp<int64_t>(int64_t{device.processors} * tile.occupancy / call.abreast, 1,
-                                     kernels::lanes::kMostLanes);
+    const int64_t tiles =
+        q.sizes[0] * q.sizes[kTokens] * ceil_div(rows, call.abreast * tile.block_m);
+    call.lanes =
+        lanes_for(int64_t{device.processors} * tile.occupancy / call.abreast, tiles, most_keys);
     call.part_rows = call.cuts_tiles ? std::min<int64_t>(rows, tile.block_m) : 0;
     call.launch(destination);
   };

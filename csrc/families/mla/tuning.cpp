@@ -8,15 +8,18 @@
 namespace tlt::jit {
 namespace {
 
-constexpr int kFewest = 16;  // The rows or the keys of a matrix instruction.
+constexpr int kFewest = 16;   // The rows or the keys of a matrix instruction.
+constexpr int kWidest = 512;  // Of the latents.
 
 /// CDNA's shared memory has room only for the keys, but its registers are many.
 bool holds_queries(const Target& target) { return target.agprs > 0; }
 
 int64_t shared_bytes_of(const Configuration& tile, const Problem& problem, const Target& target) {
-  const int rows = (holds_queries(target) ? 0 : tile.block_m) +
-                   tile.block_n * (target.async_copies ? tile.stages : 1);
-  return (int64_t{rows} * (tile.block_k + tile.block_v) + int64_t{tile.block_m} * tile.block_n) *
+  const Places places = places_of(problem, target);
+  const int64_t keys = int64_t{tile.block_n} * (target.async_copies ? tile.stages : 1);
+  const int64_t for_a_query = tile.block_n + (places.holds_latent ? 0 : tile.block_v) +
+                              (places.holds_rotary ? 0 : tile.block_k);
+  return (keys * (tile.block_k + tile.block_v) + tile.block_m * for_a_query) *
          size_in_bytes(problem.dtype);
 }
 
@@ -44,6 +47,11 @@ Configuration largest_tile(const Problem& problem, const Target& target) {
     return {.block_m = m, .block_n = n, .threads = threads, .stages = 2};
   };
   if (!problem.is_plain()) return tile(kFewest, kFewest, 256);
+  // With fewer than 64 keys for each warpgroup, reading the queries outlasts multiplying them.
+  // Where memory sets the pace, a second stage is worth more.
+  const bool waits_for_memory = problem.m <= 64 && !problem.variant && !problem.is_invariant;
+  if (target.warpgroup_gemm && !problem.elaborate && problem.n == kWidest && !waits_for_memory)
+    return {.block_m = 64, .block_n = 128, .threads = 256, .stages = 1};
   // On an H100, 16 heads read 2.8 TB/s with wgmma or without. From 8 bits they read 1.26 and 1.61.
   if (target.warpgroup_gemm) return tile(problem.elaborate && rows == kFewest ? rows : 64, 64, 256);
   if (target.platform == Platform::Cuda) return tile(rows, 32, 256);
@@ -85,6 +93,7 @@ class TunableMla final : public Tunable {
     const Places places = places_of(problem, target);
     return {{"abreast", ceil_div(problem.m, tile.block_m)},
             {"lanes", 1},
+            {"pieces", pieces_of(tile, problem, target)},
             {"cache_dtype", static_cast<int64_t>(problem.dtype)},
             {"has_pages", 1},
             {"piece_rows", tile.block_n},
@@ -106,11 +115,14 @@ const Tunable& tunable = *new TunableMla;
 
 const Tunable& tunable_mla() { return tunable; }
 
+int pieces_of(const Configuration& tile, const Problem& problem, const Target& target) {
+  const bool is_single = target.warpgroup_gemm && tile.stages == 1 && tile.block_v == kWidest;
+  return is_single && problem.is_plain() && !problem.elaborate ? kernels::mla::kMostPieces : 1;
+}
+
 Places places_of(const Problem& problem, const Target& target) {
-  // On an H100 the rotary queries then leave room for a second tile of weights, which gains 1%.
-  // With gathers it loses 27%, since their producer needs the registers.
-  const bool has_registers =
-      target.warpgroup_gemm && problem.is_plain() && !problem.variant && !problem.elaborate;
+  // Their place in shared memory goes to keys. An 8-bit tile on its way needs the registers.
+  const bool has_registers = target.warpgroup_gemm && problem.is_plain() && !problem.elaborate;
   return {.holds_latent = holds_queries(target),
           .holds_rotary = holds_queries(target) || has_registers,
           .lands_narrow = target.tensor_copies};

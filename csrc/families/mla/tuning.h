@@ -17,4 +17,7 @@ struct Places {
 
 Places places_of(const Problem& problem, const Target& target);
 
+/// Those in which a tile of latents comes.
+int pieces_of(const Configuration& tile, const Problem& problem, const Target& target);
+
 }  // namespace tlt::jit

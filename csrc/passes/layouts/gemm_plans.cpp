@@ -43,7 +43,7 @@ bool fits_panels(const Kernel& kernel, const Region& operand, int k_dimension, i
 bool suits_warpgroups(const Gemm& gemm, const Gemm::Plan& plan, const Kernel& kernel, int warps) {
   const int64_t columns = gemm.n() / plan.warps_n;
   const bool a_fits = kernel.space(gemm.a) == Space::Fragment
-                          ? !gemm.transpose_a && is_half(kernel.dtype(gemm.a))
+                          ? (!gemm.transpose_a || gemm.transpose_c) && is_half(kernel.dtype(gemm.a))
                           : fits_panels(kernel, gemm.a, gemm.k_of_a(), 64);
   return is_narrow_float(kernel.dtype(gemm.a)) && plan.warps_m % kWarpgroup == 0 &&
          plan.warps_m * plan.warps_n == warps && columns <= 256 && a_fits &&

@@ -6,6 +6,7 @@
 
 DEVICE i32 block_count() { return simulator::block().block_count(); }
 DEVICE void follow_previous_kernel() {}
+DEVICE void check_shared_start() {}
 DEVICE void sync_cluster(SITE) { SIMULATOR.sync_cluster(); }
 DEVICE void sync_warp(SITE) { SIMULATOR.sync_warp(); }
 template <int Threads>
@@ -147,7 +148,7 @@ DEFINE_MATRIX_INSTRUCTION(mma_m16n8k8_tf32, f32, MmaM16N8K8)
 
 // ---- wgmma ----
 
-template <int SwizzleBytes, int LeadingBytes, int StrideBytes, int AsSum = 0, class T>
+template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
   static_assert(SwizzleBytes == 32 || SwizzleBytes == 64 || SwizzleBytes == 128);
   static_assert(LeadingBytes % 16 == 0 && StrideBytes % 16 == 0);

@@ -130,6 +130,20 @@ def test_an_8_bit_cache(place, number):
     check_sequences(out, sequences, **options)
 
 
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("tokens", [2, 20])
+def test_an_8_bit_cache_takes_queries_beyond_the_range_of_float16(place, tokens):
+    lengths, gains = [300, 70, 150], torch.tensor([2.0**70, 2.0**-70, 1], device=place.device)
+    q = place.randn(3, tokens, 4, 64)
+    q[2, 0, 0], q[2, 1, 1, :32] = 0, 2.0**-60
+    pools, table = pool_for(place, lengths, 16, Kind(), 2, E4M3)
+    step = {"cache_seqlens": integers(lengths, place), "block_table": table}
+    step["k_descale"] = 1 / gains[:, None]
+    with our_kernels_into_nan():
+        out = tlt.flash_attn_with_kvcache(q * gains.view(3, 1, 1, 1).to(q.dtype), *pools, **step)
+    check_sequences(out, sequences_of(q, pools, table, lengths))
+
+
 def test_packed_queries_over_an_8_bit_cache_under_autocast(place):
     tokens, lengths = [70, 1], [90, 300]
     q = place.randn(sum(tokens), 2, 64, dtype=torch.float32)

@@ -127,6 +127,25 @@ def test_sparse_decoding(place, model):
     check(mla_decode, q, spaced, None, None, size, None, False, choices(slots, 2, 2, 200))
 
 
+@pytest.mark.sweep(keep=2, per=["place"])
+@each("lengths", [[1500], [700, 700], [500] * 3, [500] * 6, [900, 1, 900, 300]])
+def test_few_long_sequences_and_equal_ones(place, lengths):
+    """They take both merges, or leave neither anything to do."""
+    scale = 1 if place.simulated else 11
+    check(mla_decode, *Model(20).step(place, [each * scale for each in lengths])[0])
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("is_sparse", [False, True])
+@each("model", [Model(), Model(page=1), Model(70, **DEEPSEEK)])
+def test_the_rotary_part_may_be_a_tensor_of_its_own(place, model, is_sparse):
+    (q, cache, table, lengths, size), slots = model.step(place, [200, 50])
+    indices = choices(slots, 2, 1, 150) if is_sparse else None
+    latents = cache[..., :size].contiguous()
+    rotaries = torch.stack([cache[..., size:]] * 2, 1)[:, 0]  # Its pages have gaps between them.
+    check(mla_decode, q, latents, table, lengths, size, None, False, indices, rotaries)
+
+
 @pytest.mark.sweep(keep=1, per=[])
 @each("model", [Model(8, 160, 128, float8=True), Model(64, **DEEPSEEK, float8=True)])
 def test_dense_decoding_from_8_bits(place, model):
@@ -225,6 +244,12 @@ def test_bad_arguments_are_named(place):
     }.items():
         with pytest.raises((RuntimeError, ValueError), match=message):
             tlt.flash_mla_with_kvcache(**good | {"head_dim_v": 64} | change)
+    for name, parts in {
+        "k_cache": (cache, cache[..., 64:]),
+        "k_rotary": (cache[..., :64], cache[1:, :, :, 64:]),
+    }.items():
+        with pytest.raises(RuntimeError, match=f"{name} has shape"):
+            mla_decode(q, parts[0], table, lengths, 64, k_rotary=parts[1])
     with pytest.raises(RuntimeError, match="k_cache is expanded"):
         tlt.append_to_mla_cache(cache[:1].expand(2, -1, -1, -1), q[:, 0, 0], lengths, 64)
     with pytest.raises(NotImplementedError, match="mla_decode has no gradient"):

@@ -52,6 +52,8 @@ def _attend(q: Tensor, rows: Tensor, is_seen: Tensor, scale: float, value_size: 
 
 def _decode(call: Call, precision: Precision) -> Results:
     q, cache, value_size = call["q"], call["k_cache"], call["head_dim_v"]
+    if call["k_rotary"] is not None:
+        cache = torch.cat([cache, call["k_rotary"]], -1)
     scale = q.shape[3] ** -0.5 if call["softmax_scale"] is None else call["softmax_scale"]
     if (slots := call["indices"]) is not None:
         is_seen = slots >= 0

@@ -1,4 +1,4 @@
-"""A transformers layer's attention over its latent rows, on our MLA operators.
+"""A transformers layer's attention over its latent rows, on our MLA operator.
 
 A head's key is `K @ latent` and its value `V @ latent`, where K and V are rows of `kv_b_proj`. So
 `query @ K` scores the latents themselves, and V can follow the weighted sum of them.
@@ -13,12 +13,12 @@ from torch.nn.modules import module as all_modules
 
 from ..._base import autocast
 from ..._families.gemm.operators import gemm
-from ..._families.mla.operators import mla_decode, mla_sparse_prefill
+from ..._families.mla.operators import mla_decode
 from .. import reasons
 from .latents import Unexpanded, runs
 from .masks import DeferredMask
 
-LARGEST_RANK, LARGEST_ROW = 512, 576  # The operators' limits.
+LARGEST_RANK, LARGEST_ROW = 512, 576  # The operator's limits.
 
 MOST_TOKENS = 16
 """Of a decoding step. Each token reads all the rows, of 576 numbers. Expanding one moves about 900
@@ -110,9 +110,9 @@ def _by_head(rows: Tensor, matrices: Tensor) -> Tensor:
     return product.transpose(0, 1)
 
 
-def _in_pages_of_one(latents: Tensor, rotaries: Tensor) -> Tensor:
-    """A copy, as the operators take a row in one piece. They are compiled for a page size."""
-    return torch.cat([latents, rotaries], -1).flatten(0, -2)[:, None, None]
+def _in_pages_of_one(part: Tensor) -> Tensor:
+    """The operator is compiled for a page size, so a growing length cannot be one."""
+    return part.flatten(0, 1)[:, None, None]
 
 
 def _over_shown(
@@ -129,8 +129,8 @@ def _over_shown(
         ranks = slots[0].expand_as(counts).contiguous()
         places = torch.searchsorted(counts.contiguous(), ranks, right=True, out_int32=True)
         table, lengths = (places + slots[:, :1, None]).flatten(0, 1), counts[..., -1].flatten()
-    rows = _in_pages_of_one(latents, rotaries)
-    out, lse = mla_decode(q[:, None], rows, table, lengths, rank, scale)
+    rows, rest = _in_pages_of_one(latents), _in_pages_of_one(rotaries)
+    out, lse = mla_decode(q[:, None], rows, table, lengths, rank, scale, k_rotary=rest)
     return out[:, 0], lse[..., 0]
 
 
@@ -139,18 +139,9 @@ def _over_chosen(
 ) -> tuple[Tensor, Tensor]:
     """An index that names no key fills an unused place. The layer's mask says nothing more."""
     batch, keys, rank = latents.shape
-    _, tokens, chosen = indices.shape
-    is_key = (indices >= 0) & (indices < keys)
     items = torch.arange(batch, dtype=torch.int32, device=q.device)[:, None, None]
-    if 2 * tokens * chosen <= keys:  # Then it moves less to pick the rows out before the copy.
-        places = items, indices.where(is_key, 0)
-        latents, rotaries = latents[places], rotaries[places]
-        slots = torch.arange(indices.numel(), dtype=torch.int32, device=q.device).view_as(indices)
-    else:
-        slots = indices.int() + items * keys
-    rows, slots = _in_pages_of_one(latents, rotaries), slots.where(is_key, -1)
-    if tokens > MOST_TOKENS:
-        out, _, lse = mla_sparse_prefill(q, rows[:, 0], slots.flatten(0, 1)[:, None], scale, rank)
-        return out, lse
-    out, lse = mla_decode(q.unflatten(0, (batch, -1)), rows, None, None, rank, scale, False, slots)
+    slots = (indices.int() + items * keys).where((indices >= 0) & (indices < keys), -1)
+    rows, rest = _in_pages_of_one(latents), _in_pages_of_one(rotaries)
+    q = q.unflatten(0, (batch, -1))
+    out, lse = mla_decode(q, rows, None, None, rank, scale, indices=slots, k_rotary=rest)
     return out.flatten(0, 1), lse.mT.flatten(0, 1)

@@ -97,7 +97,7 @@ DEVICE bf16 to_bf16(f32 x) {
   return y;
 }
 #if __CUDA_ARCH__ >= 890
-#define ROUNDS_TO_F8
+#define CONVERTS_F8
 DEVICE f8 to_f8(f32 x) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
@@ -117,6 +117,11 @@ DEVICE void widen_pair(f16* to, const f8* from) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;"
       : "=r"(*reinterpret_cast<u32*>(to))
       : "h"(*reinterpret_cast<const u16*>(from)));
+}
+DEVICE f32 to_f32(f8 x) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16{x.bits}));
+  return to_f32(f16{static_cast<u16>(pair)});
 }
 DEVICE void widen_pair(bf16* to, const f8* from) {
   alignas(4) f16 halves[2];
@@ -233,14 +238,25 @@ template <class T>
 DEVICE T atomic_add_shared(Shared<T> to, T value) {
   return atomic_add_anywhere(reinterpret_cast<T*>(shared_memory + to.offset), value);
 }
+// Where Hopper's shared memory starts. ptxas would read that from a special register, and what it
+// derives from such a value costs more instructions, most of all before a wgmma.
+constexpr u32 SHARED_START = 1024;
+DEVICE void check_shared_start() {
+  if ((__cvta_generic_to_shared(shared_memory) & 0x3FFFF) != SHARED_START) store_to_null();
+}
+template <class T>
+DEVICE void* pointer_to(Shared<T> place) {
+  // In a cluster, an address also has its block's rank.
+  if constexpr (IS_LONE_HOPPER_BLOCK) return __cvta_shared_to_generic(SHARED_START + place.offset);
+  return shared_memory + place.offset;
+}
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from) {
-  *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<Bits<T, N>*>(shared_memory + from.offset);
+  *reinterpret_cast<Bits<T, N>*>(to) = *reinterpret_cast<Bits<T, N>*>(pointer_to(from));
 }
 template <int N, class T>
 DEVICE void store_shared(Shared<T> to, const T* from) {
-  *reinterpret_cast<Bits<T, N>*>(shared_memory + to.offset) =
-      *reinterpret_cast<const Bits<T, N>*>(from);
+  *reinterpret_cast<Bits<T, N>*>(pointer_to(to)) = *reinterpret_cast<const Bits<T, N>*>(from);
 }
 
 template <class T>
@@ -422,16 +438,11 @@ DEFINE_MMA(mma_m16n8k8_tf32, f32, f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32"
 // ---- wgmma ----
 
 // Describes a swizzled operand. Adding n to the result moves it by 16 n bytes.
-template <int SwizzleBytes, int LeadingBytes, int StrideBytes, int AsSum = 0, class T>
+template <int SwizzleBytes, int LeadingBytes, int StrideBytes, class T>
 DEVICE u64 matrix_descriptor(Shared<T> start) {
   constexpr u32 mode = SwizzleBytes == 128 ? 1 : SwizzleBytes == 64 ? 2 : 3;
-  if constexpr (!AsSum) {
-    return (address_of(start) & 0x3FFFF) >> 4 | u64{LeadingBytes >> 4} << 16 |
-           u64{StrideBytes >> 4} << 32 | u64{mode} << 62;
-  }
   // Only the last term differs from step to step, and no carry leaves the lower word.
-  const u32 low = ((address_of(Shared<T>{0}) & 0x3FFFF) >> 4) + (u32{LeadingBytes >> 4} << 16) +
-                  (start.offset >> 4);
+  const u32 low = (SHARED_START >> 4) + (u32{LeadingBytes >> 4} << 16) + (start.offset >> 4);
   u64 descriptor;
   asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(low), "r"(StrideBytes >> 4 | mode << 30));
   return descriptor;

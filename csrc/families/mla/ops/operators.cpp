@@ -65,6 +65,21 @@ jit::LatentCache checked_cache(const Input& model, const Tensor& tensor, int64_t
   return jit::LatentCache::of(swapped_with_next(cache, 1), value_size, model.dtype);
 }
 
+/// A cache whose rows' latent and rotary parts are two tensors.
+jit::LatentCache checked_parts(const Input& q, const Tensor& k_cache, const Tensor& k_rotary,
+                               int64_t value_size) {
+  check_sizes(q, "head_dim_v", value_size);
+  const Input latents =
+      checked_input(q, "k_cache", k_cache, {q.dtype}, {-1, -1, 1, value_size},
+                    "(pages, page size, 1, head_dim_v), as k_rotary has the rest");
+  latents.require_shape(latents.sizes[1] > 0, ". Give it at least one slot in a page.");
+  const Input rotaries =
+      checked_input(q, "k_rotary", k_rotary, {q.dtype},
+                    {latents.sizes[0], latents.sizes[1], 1, q.sizes[3] - value_size},
+                    "(pages, page size, 1, head size - head_dim_v)");
+  return {swapped_with_next(latents, 1), swapped_with_next(rotaries, 1)};
+}
+
 double checked_scale(const Input& q, const char* name, double scale) {
   require(std::isfinite(static_cast<float>(scale)), q.operator_name, ": ", name, " is ",
           std::to_string(scale), ". Pass a finite number.");
@@ -101,11 +116,14 @@ std::tuple<Tensor, Tensor> mla_decode(const Tensor& q_tensor, const Tensor& k_ca
                                       const OptionalTensor& block_table,
                                       const OptionalTensor& cache_seqlens, int64_t head_dim_v,
                                       std::optional<double> softmax_scale, bool causal,
-                                      const OptionalTensor& indices) {
+                                      const OptionalTensor& indices,
+                                      const OptionalTensor& k_rotary) {
   const Input q("mla_decode", "q", q_tensor);
   q.require_shape(q.rank == 4, ". Give it (batch, tokens, heads, head size).");
   const auto [batch, tokens, heads] = std::tuple{q.sizes[0], q.sizes[1], q.sizes[2]};
-  jit::LatentAttention operands{.q = q, .cache = checked_cache(q, k_cache, head_dim_v)};
+  jit::LatentAttention operands{.q = q,
+                                .cache = k_rotary ? checked_parts(q, k_cache, *k_rotary, head_dim_v)
+                                                  : checked_cache(q, k_cache, head_dim_v)};
   operands.scale =
       checked_scale(q, "softmax_scale", softmax_scale.value_or(1 / std::sqrt(q.sizes[3])));
   operands.causal = causal;
@@ -181,7 +199,8 @@ void mla_append(const Tensor& k_cache, const Tensor& rows_tensor, const Tensor& 
 
 const Operator kDecode(
     "mla_decode(Tensor q, Tensor k_cache, Tensor? block_table, Tensor? cache_seqlens, "
-    "int head_dim_v, float? softmax_scale=None, bool causal=False, Tensor? indices=None) "
+    "int head_dim_v, float? softmax_scale=None, bool causal=False, Tensor? indices=None, "
+    "Tensor? k_rotary=None) "
     "-> (Tensor out, Tensor lse)",
     TORCH_BOX(&mla_decode));
 const Operator kSparsePrefill(
