@@ -124,3 +124,14 @@ def test_quantised_products(place, scales):
     whole = product(x)
     for rows in slice(149, 150), slice(20, 60):
         assert_same_bits(product(x[rows]), whole[rows])
+
+
+@pytest.mark.sweep(keep=1, per=["place"])
+@each("size", [96, 128])
+def test_few_queries_still_have_their_gradients(place, size):
+    q, k, v = (place.randn(1, 2, length, size).requires_grad_() for length in (5, 150, 150))
+    with tlt.enabled(verify=True):
+        gradients = torch.autograd.grad(F.scaled_dot_product_attention(q, k, v).sum(), (q, k, v))
+    torch.testing.assert_close(
+        gradients[2].float().sum(2), q.new_full((1, 2, size), 5).float(), rtol=0.01, atol=0
+    )

@@ -153,13 +153,27 @@ Shapes gpu_forward(const Problem& problem, const Configuration& sizes, const Tar
   return shapes;
 }
 
+/// Under batch invariance no sum is split, so few sequences leave most processors idle.
+bool leaves_most_idle(const Problem& problem) {
+  constexpr int64_t kFewBlocks = 64;
+  return problem.is_invariant && problem.is_plain() && problem.m <= kFewQueries &&
+         problem.batch <= kFewBlocks;
+}
+
+/// The blocks of a GPU that divide a result's columns. That changes none of wgmma's bits.
+int value_parts(const Problem& problem, const Target& target, bool backward) {
+  if (!backward && target.warpgroup_gemm && leaves_most_idle(problem))
+    return problem.batch <= 32 ? 4 : 2;
+  return problem.n > kMostColumns ? 2 : 1;
+}
+
 // ---- Knobs ----
 
 /// Splitting pays only while processors would stand idle.
 Values split_counts(const Configuration& tile, const Problem& problem, int processors) {
   const int64_t blocks = problem.batch * ceil_div(std::max<int64_t>(problem.n, 1), tile.block_v);
   const auto fill = static_cast<int>(std::min<int64_t>(processors / blocks, kMostSplits));
-  return problem.m <= kFewQueries && fill > 1 ? Values{fill} : Values{1};
+  return problem.m <= kFewQueries && fill > 1 && !problem.is_invariant ? Values{fill} : Values{1};
 }
 
 void offer_for_hopper(SearchSpace& space, bool backward) {
@@ -169,7 +183,8 @@ void offer_for_hopper(SearchSpace& space, bool backward) {
     const bool crowded = !plain || std::max(tile.block_k, tile.block_v) > 128;
     const bool fits_two = plain && tile.block_k + tile.block_v <= 320;
     if (backward) return Values{fits_two || !is_half(problem.dtype) ? 2 : 1};
-    return problem.m <= kFewQueries && !crowded ? Values{2, 3} : Values{2};
+    if (problem.m > kFewQueries || crowded) return Values{2};
+    return leaves_most_idle(problem) ? Values{3, 2} : Values{2, 3};
   });
   space.offer("occupancy", [=](const Configuration& tile) {
     if (tile.threads > 128) return Values{1};
@@ -238,7 +253,8 @@ class TunableAttention final : public Tunable {
       return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
     };
     tile.block_k = padded(problem.k);
-    tile.block_v = padded(ceil_div(problem.n, !on_cpu && problem.n > kMostColumns ? 2 : 1));
+    tile.block_v =
+        padded(ceil_div(problem.n, on_cpu ? 1 : value_parts(problem, target, backward_)));
     // With no registers to spare for the next step's tiles, a second block hides their loads.
     const int columns = std::max(tile.block_k, tile.block_v);
     if (backward_ && has_wmma(target) && columns > (problem.elaborate ? 128 : 192)) tile.stages = 1;
