@@ -168,10 +168,10 @@ def load_queries(q: Any, rows: Rows, tile: Any, gains: Any) -> None:
 
 
 @T.macro
-def multiply(left: Any, load: Any, shape: Any, result: Any, **options: bool) -> None:
+def multiply(left: Any, load: Any, tile: Any, result: Any, **options: bool) -> None:
     """By a tile of the cache, which `load` brings."""
-    narrow, tile = (T.alloc_shared(shape, each) for each in (cache_dtype, gemm_dtype))
-    raw, held = (T.alloc_fragment(shape, each) for each in (cache_dtype, gemm_dtype))
+    narrow = T.alloc_shared(tile.shape, cache_dtype)
+    raw, held = (T.alloc_fragment(tile.shape, each) for each in (cache_dtype, gemm_dtype))
     if lands_narrow:
         load(narrow)
     else:
@@ -190,14 +190,15 @@ def multiply(left: Any, load: Any, shape: Any, result: Any, **options: bool) -> 
 def add_values(scores: Any, factor: Any, load: Any, total: Any) -> None:
     weights = T.alloc_fragment(scores.shape, gemm_dtype)
     weights_tile = T.alloc_shared(scores.shape, gemm_dtype)
+    v_tile = T.alloc_shared((block_n, block_v), gemm_dtype)
     T.copy(scores, weights)
     for i, j in T.Parallel(block_m, block_v):
         total[i, j] *= factor[i]
     if holds_keys:
         T.copy(weights, weights_tile)
-        multiply(weights_tile, load, (block_n, block_v), total)
+        multiply(weights_tile, load, v_tile, total)
     else:
-        multiply(weights, load, (block_n, block_v), total)
+        multiply(weights, load, v_tile, total)
 
 
 @T.macro
@@ -298,6 +299,7 @@ def serve(
 
     with T.Kernel(kv_heads * value_parts, lanes, threads=threads) as (block, lane):
         q_tile = T.alloc_shared((block_m, block_k), gemm_dtype)
+        k_tile = T.alloc_shared((block_n, block_k), gemm_dtype)
         scores = T.alloc_fragment((block_m, block_n), T.float32)
         total = T.alloc_fragment((block_m, block_v), T.float32)
         row_max, limit, fused, row_sum, factor, gains = (
@@ -320,9 +322,7 @@ def serve(
                         partial(load_keys, k, *where),
                         partial(load_keys, v, *where, column=column),
                     )
-                    multiply(
-                        q_tile, keys, (block_n, block_k), scores, transpose_B=True, clear_accum=True
-                    )
+                    multiply(q_tile, keys, k_tile, scores, transpose_B=True, clear_accum=True)
                     if T.is_given(k_scales) or gemm_dtype != dtype:
                         for i, j in T.Parallel(block_m, block_n):
                             scores[i, j] *= gains[i] * key_scale

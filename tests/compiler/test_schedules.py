@@ -119,10 +119,10 @@ def test_the_report_draws_amds_instructions():
 def test_the_report_explains_a_loop_and_draws_each_unit():
     report = explained("plain", "sm_90a").report
     assert "The matrix unit bounds it at 2048" in report
-    assert re.search(r"Its longest wait, of \d+, is that of .*`total` .*spellings.py:\d+", report)
+    assert re.search(r"Its longest wait, of \d+, is that of .*`totals` .*spellings.py:\d+", report)
     rows = dict(re.findall(r"(?m)^ +(matrix|vector|special|shared|memory) +([\w.]{72})$", report))
     assert len(rows) == 5
-    late = re.search(r"(?m)^ +(\w) gemm into `total` .*, a step late", report)[1]
+    late = re.search(r"(?m)^ +(\w) gemm into `totals` .*, a step late", report)[1]
     exponentials = re.search(r"(?m)^ +(\w) statement that sets `scores`", report)[1]
     assert rows["special"].index(exponentials) <= rows["matrix"].rindex(late)
 

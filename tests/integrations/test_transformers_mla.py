@@ -133,7 +133,7 @@ def test_several_tokens_a_step(place, models, transformers, name, padding, stati
     with our_kernels(), Calls() as calls:
         result = logits(ours)
     assert_close(result, logits(eager))
-    assert calls.counts["mla_decode"] == 4 * len(layers_of(ours))
+    assert calls.counts["mla_decode"] == (6 if name == SPARSE else 4) * len(layers_of(ours))
 
 
 @each("kind", ["tree", "bias", "by head"])
@@ -234,7 +234,7 @@ def test_published_widths_in_bfloat16(place, models, name, autocast):
     ours, eager = models(name, **widths, **NO_EXPERTS, index_topk=32)
     with our_kernels(), Calls() as calls:
         result = logits(ours, torch.bfloat16)
-    assert calls.counts["mla_decode"] == 2 * len(layers_of(ours))
+    assert calls.counts["mla_decode"] == (3 if name == SPARSE else 2) * len(layers_of(ours))
     accuracy.check_result(result, logits(eager, torch.bfloat16), logits(eager, torch.float32))
 
 
@@ -318,7 +318,7 @@ def test_a_changed_layer_expands_and_the_others_do_not(place, models, name, chan
         change(layers_of(model)[0])
     for _ in range(2):
         counts = check_generation(ours, eager, batch(place))
-        assert counts["mla_decode"] == 3 * (len(layers_of(ours)) - 1)
+        assert counts["mla_decode"] == (4 if name == SPARSE else 3) * (len(layers_of(ours)) - 1)
         ours.set_attn_implementation("tilelang")
 
 
