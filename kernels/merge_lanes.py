@@ -90,11 +90,8 @@ def merge_lanes(
     """
     height = merger.rows * merger.turns
     grid = T.ceildiv(part_rows, height), parts[0].shape[1], jobs
-    with T.Kernel(*grid, threads=merger.threads, name=f"merge_by_{merger.depth}") as (
-        x,
-        block,
-        job,
-    ):
+    name = f"merge_by_{merger.depth}"
+    with T.Kernel(*grid, threads=merger.threads, name=name) as (x, block, job):
         lane = lane_of(job)
         entry, tile, count = shared_tile(*plan, lane)
         for turn in T.serial(merger.turns):

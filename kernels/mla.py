@@ -132,6 +132,11 @@ def rescale(total: Any, factor: Any) -> None:
         total[i, j] *= factor[i]
 
 
+def add_product(weights: Any, product: Any, _: Any) -> None:
+    values, total = product
+    T.gemm(weights, values, total, policy=T.GemmWarpPolicy.FullCol)
+
+
 @T.macro
 def queries_of(q: Any, rows: Rows, columns: Any, is_held: Any) -> Any:
     """Loads them, and gives the function that multiplies them by a tile of keys."""
@@ -309,7 +314,6 @@ def mla(
         )
         running = [(total, row_max, row_sum) for total in totals]
         products = list(zip(latent, totals, strict=True))
-        by_columns = T.GemmWarpPolicy.FullCol
         for entry in T.serial(*entries_of(firsts, lane)):
             keys, stretch = keys_of(entry), stretch_of(line, entry, lane)
             for turn in T.serial(*stretch.turns):
@@ -342,7 +346,7 @@ def mla(
                     T.reduce_sum(scores, row_sum, dim=1, clear=False)
                     T.copy(scores, weights)
                     for_pieces(totals, lambda total, _: rescale(total, factor))
-                    for_pieces(products, lambda pair, _: T.gemm(weights, *pair, policy=by_columns))
+                    for_pieces(products, partial(add_product, weights))
 
                 if stretch.comes_in(turn) or stretch.goes_on(turn):
                     for_pieces(running, partial(store_part, parts, stretch.slot_of(turn), block))

@@ -168,7 +168,7 @@ def load_queries(q: Any, rows: Rows, tile: Any, gains: Any) -> None:
 
 
 @T.macro
-def multiply(left: Any, load: Any, tile: Any, result: Any, **options: bool) -> None:
+def multiply(left: Any, load: Any, tile: Any, result: Any, **options: Any) -> None:
     """By a tile of the cache, which `load` brings."""
     narrow = T.alloc_shared(tile.shape, cache_dtype)
     raw, held = (T.alloc_fragment(tile.shape, each) for each in (cache_dtype, gemm_dtype))
