@@ -36,6 +36,7 @@ from ._integrations.transformers import experts as _experts  # noqa: F401
 from ._jit.custom_op import custom_op
 from ._jit.function import compile, jit
 from ._jit.kernel import JITKernel
+from ._switch import alias_tilelang
 from .autotuner import autotune
 from .math import cdiv, next_power_of_2
 from .profiler import TensorSupplyType
@@ -47,6 +48,7 @@ __all__ = [
     "Stats",
     "TensorSupplyType",
     "Tuning",
+    "alias_tilelang",
     "append_to_mla_cache",
     "autotune",
     "autotuner",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ._base.cases import Sample
-from ._commands import cache, demo, doctor, inspect, selftest, tune, warm
+from ._commands import cache, census, demo, doctor, inspect, selftest, tune, warm
 from ._families import SUBJECTS
 
 OPTIONS = {name: kind for subject in SUBJECTS.values() for name, kind in subject.options.items()}
@@ -80,6 +80,14 @@ def run_warm(arguments: argparse.Namespace) -> None:
     warm.run(partial(sample_of, arguments), arguments.shape, *where)
 
 
+def run_census(given: argparse.Namespace) -> None:
+    # The census forks, so it must not start the GPU's driver.
+    place = given.on or ("gpu" if torch.cuda.device_count() else None)
+    targets = tuple(given.target or (() if place else ("sm_90a",)))
+    options = given.binaries, given.scripts, given.cases, given.seconds, given.largest
+    census.run(given.path, census.Settings(place, targets, *options), given.jobs, given.out)
+
+
 def duration(text: str) -> float:
     if not float(text) >= 0:
         raise argparse.ArgumentTypeError(f"'{text}' is not 0 or more seconds")
@@ -146,6 +154,25 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--card", required=True, help="H100, MI300X, a target, or cpu (this one)")
     command.add_argument("--processors", type=count, help="SMs, compute units or threads")
     command.add_argument("--out", type=Path, required=True, help="the bundle to make or add to")
+
+    command = commands.add_parser(
+        "census",
+        help="run a TileLang project's own tests on this compiler; sort the failures by cause",
+        epilog="It runs the project's code. PYTEST_ADDOPTS selects tests, as in '-m smoke'.",
+    )
+    command.set_defaults(run=run_census)
+    command.add_argument("path", type=Path, nargs="+", help="a checkout, a folder in it, or a file")
+    command.add_argument("--scripts", action="store_true", help="run its scripts, not its tests")
+    command.add_argument("--on", help="gpu (if there is one), cpu, or a target to simulate")
+    command.add_argument("--target", action="append", help="compile each kernel for this too")
+    command.add_argument("--binaries", action="store_true", help="with the vendor's compiler")
+    command.add_argument("--cases", type=count, default=2, help="of each test (%(default)s)")
+    command.add_argument("--seconds", type=count, default=120, help="for a case (%(default)s)")
+    command.add_argument(
+        "--largest", type=count, default=2**21, help="elements of a tensor that run with no GPU"
+    )
+    command.add_argument("--jobs", type=count, default=1, help="files at a time (%(default)s)")
+    command.add_argument("--out", type=Path, help="a JSON file for every case and kernel")
 
     command = commands.add_parser("cache", help="list or clear the disk cache")
     command.set_defaults(

@@ -16,9 +16,11 @@ namespace tlt {
 namespace {
 
 KernelPlan compile_kernel(Pipeline& pipeline) {
+  pipeline.run("merge_roles", merge_roles);
   pipeline.run("accept_layouts", accept_layouts);
   pipeline.run("hoist_conditions", hoist_conditions);
   pipeline.run("read_first", read_first);
+  pipeline.run("converge_threads", converge_threads);
   pipeline.converges = pipeline.context.target.platform != Platform::Cpu;
   pipeline.run("spread_threads", spread_threads);
   pipeline.run("settle_atomics", settle_atomics);

@@ -95,6 +95,9 @@ class JITKernel:
         self._layouts_written = {place[each]: func.layouts.get(each.handle) for each in written}
         self._has_layouts = bool(func.layouts)
         self._ranks = [len(each.shape) for each in self.inputs]
+        self._coded = any(each.coded for each in self.inputs)
+        self._coded_results = [(place[x], x.coded.as_torch()) for x in results if x.coded]
+        self._lesser: dict[frozenset[Parameter], JITKernel] = {}
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if named or len(arguments) != len(self._ranks):
@@ -102,7 +105,11 @@ class JITKernel:
         for position in self._given_tensors:
             tensor = arguments[position]
             if not isinstance(tensor, Tensor) or tensor.dim() != self._ranks[position]:
+                if tensor is None:
+                    return self._call_without(arguments)
                 raise self._mismatch(position, tensor)
+        if self._coded:
+            arguments = tuple(map(_as_declared, self.inputs, arguments))
         sizes = {}
         for reading in self._readings:
             sizes[reading.key] = reading.read(arguments)
@@ -136,9 +143,21 @@ class JITKernel:
             tensor_layouts.note(self.prim_func.name, self._layouts_written, values)
         for position, message in self._statuses:
             torch._assert_async(values[position], message)
+        for position, dtype in self._coded_results:
+            values[position] = values[position].view(dtype)
         if len(self._results) == 1:
             return values[self._results[0]]
         return tuple([values[position] for position in self._results]) or None
+
+    def _call_without(self, arguments: Sequence[Any]) -> Any:
+        """None may stand for a tensor that the program never uses."""
+        pairs = list(zip(self.inputs, arguments, strict=True))
+        absent = frozenset(each for each, value in pairs if each.shape and value is None)
+        if absent not in self._lesser:
+            kept = [each for each in self.params if each not in absent]
+            out_idx = [kept.index(self.params[index]) for index in self.out_idx]
+            self._lesser[absent] = JITKernel(self.prim_func.without(absent), out_idx, self._target)
+        return self._lesser[absent](*(value for each, value in pairs if each not in absent))
 
     @property
     def behaviour(self) -> Hashable:
@@ -214,6 +233,17 @@ class JITKernel:
     def __repr__(self) -> str:
         results = ", ".join(repr(self.params[index]) for index in self.out_idx) or "None"
         return f"<kernel {self.prim_func.name}({', '.join(map(repr, self.inputs))}) -> {results}>"
+
+
+def _as_declared(parameter: Parameter, value: Any) -> Any:
+    """A tensor of a type that the IR lacks, as its bytes. Packed types also come in integers."""
+    if not parameter.coded:
+        return value
+    wanted = parameter.coded.as_torch()
+    is_packed = parameter.coded.bits < 8 and value.dtype in (torch.int8, torch.uint8)
+    if value.dtype != wanted and not is_packed:
+        raise RuntimeError(f"{parameter.name} has dtype {value.dtype}. Convert it to {wanted}.")
+    return value.view(torch.uint8)
 
 
 def _result_indices(

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_OURS = __name__.partition(".")[0]
+_OURS = __name__.partition(".")[0], "tilelang"  # The second under `alias_tilelang`.
 
 _CONTAINERS = (Mapping, Sequence, Set, deque, nn.ModuleDict, nn.ModuleList, nn.Sequential)
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -26,7 +26,7 @@ def _module_name(thing: Any) -> str:
 
 
 def is_our_module(value: object) -> bool:
-    return type(value) is ModuleType and value.__name__.partition(".")[0] == _OURS
+    return type(value) is ModuleType and value.__name__.partition(".")[0] in _OURS
 
 
 def count_as_users(function: object) -> None:
@@ -38,7 +38,7 @@ def is_users(thing: FunctionType | type | ModuleType) -> bool:
     """All but Python's own, ours, and installed packages that have nothing to do with kernels."""
     name = _module_name(thing)
     package = name.partition(".")[0]
-    if package in (_OURS, "torch") or package in sys.stdlib_module_names:
+    if package in (*_OURS, "torch") or package in sys.stdlib_module_names:
         return False
     scope = getattr(sys.modules.get(name) or sys.modules.get(package), "__dict__", {})
     return (

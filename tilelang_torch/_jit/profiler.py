@@ -91,6 +91,20 @@ def _draw(kind: TensorSupplyType, like: Tensor, generator: torch.Generator) -> T
     return values.uniform_(-1, 1, generator=generator)
 
 
+def get_tensor_supply(
+    supply_type: TensorSupplyType = TensorSupplyType.Integer,
+) -> Callable[[Any], Tensor]:
+    """A function that makes up a tensor for a parameter, from its `shape` and its `dtype`."""
+
+    def supply(parameter: Any) -> Tensor:
+        device, dtype = default_device(), DType(parameter.dtype).as_torch()
+        generator = torch.Generator(device).manual_seed(torch.initial_seed())
+        like = torch.empty(tuple(parameter.shape), dtype=dtype, device=device)
+        return like.copy_(_draw(supply_type, like, generator))
+
+    return supply
+
+
 class Profiler:
     """What `kernel.get_profiler()` returns. Each method makes up inputs unless it is given some.
 

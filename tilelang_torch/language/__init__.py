@@ -6,13 +6,37 @@ It traces Python into tile IR text, and imports neither torch nor the compiler.
 from typing import TYPE_CHECKING, Any
 
 from . import foreign
+from .allreduce import attr, comm_reducer, tvm_thread_allreduce
+from .branches import Else, If, Then, thread_return
 from .buffers import alloc_fragment, alloc_local, alloc_shared, alloc_var
 from .copies import atomic_add, atomic_addx2, atomic_addx4, copy
 from .debugging import device_assert, print
+from .derived import (
+    And,
+    Not,
+    Or,
+    bitwise_and,
+    bitwise_not,
+    bitwise_or,
+    bitwise_xor,
+    copysign,
+    exp10,
+    expm1,
+    ieee_add,
+    ieee_mul,
+    ieee_sub,
+    log1p,
+    log10,
+    popcount,
+    tan,
+    truncdiv,
+    truncmod,
+)
 from .eager import prim_func
 from .errors import TraceError as TraceError
 from .expressions import DType as dtype
 from .functions import Function, derivative, function, is_given
+from .grid_barriers import sync_grid
 from .jumps import loop_break
 from .layouts import Fragment, Layout
 from .loops import (
@@ -36,9 +60,27 @@ from .parameters import (
     alloc_buffer,
     empty,
 )
+from .pointers import access_ptr, call_extern, dp4a, ptx_cp_async
 from .program import PrimFunc, Ref, const, dynamic, knob, macro
+from .rearranging import im2col, index_to_coordinates, transpose
 from .reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
-from .reductions import cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from .reductions import (
+    cumsum,
+    reduce,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
+from .roles import (
+    alloc_barrier,
+    mbarrier_arrive,
+    mbarrier_wait_parity,
+    named_barrier_arrive,
+    tma_copy,
+    ws,
+)
 from .scalars import (
     Cast,
     abs,
@@ -76,8 +118,42 @@ from .scalars import (
     tanh,
     trunc,
 )
-from .threads import get_block_binding, get_thread_binding, get_thread_bindings, sync_threads
+from .streams import rng_init, rng_rand, rng_rand_float
+from .threads import (
+    get_block_binding,
+    get_block_bindings,
+    get_block_extent,
+    get_thread_binding,
+    get_thread_bindings,
+    get_thread_extent,
+    sync_threads,
+    thread_binding,
+)
 from .views import annotate_layout, reshape, view
+from .warps import (
+    all_sync,
+    any_sync,
+    ballot_sync,
+    get_lane_idx,
+    get_warp_group_idx,
+    get_warp_idx,
+    match_any_sync,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    shuffle_elect,
+    sync_warp,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+    tvm_warp_shuffle_xor,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
 
 # These also annotate scalar parameters, which a type checker allows only for `Any`.
 bool: Any = dtype("bool")
@@ -94,6 +170,10 @@ float8_e4m3fnuz: Any = dtype("float8_e4m3fnuz")
 float16: Any = dtype("float16")
 bfloat16: Any = dtype("bfloat16")
 float32: Any = dtype("float32")
+float8_e5m2: Any = dtype("float8_e5m2")
+float8_e8m0fnu: Any = dtype("float8_e8m0fnu")
+float4_e2m1fn: Any = dtype("float4_e2m1fn")
+int4: Any = dtype("int4")
 
 # TileLang's other spellings.
 Serial = parallel = serial
@@ -101,18 +181,33 @@ alloc_global = alloc_buffer
 Unroll, Vectorized, symbolic, cdiv, Select = unroll, vectorized, dynamic, ceildiv, if_then_else
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 int, half, float, tfloat32, float8_e4m3 = int32, float16, float32, float32, float8_e4m3fn
+uint, long, short = uint32, int64, int16
+Min, Max, FloorDiv, FloorMod, nearbyint = min, max, floordiv, floormod, round
+async_copy, c2d_im2col, wgmma_gemm, gemm_v1, gemm_v2 = copy, im2col, gemm, gemm, gemm
+barrier_arrive = cp_async_barrier_noinc = mbarrier_arrive
+barrier_wait, WarpSpecialize, address_of = mbarrier_wait_parity, ws, access_ptr
+ballot, get_warp_idx_sync, call_pure_extern = ballot_sync, get_warp_idx, call_extern
 
 __all__ = [
+    "And",
     "Buffer",
     "Cast",
+    "Else",
+    "FloorDiv",
+    "FloorMod",
     "Fragment",
     "FragmentBuffer",
     "Function",
     "GemmWarpPolicy",
+    "If",
     "Kernel",
     "Layout",
     "LocalBuffer",
+    "Max",
+    "Min",
+    "Not",
     "Optional",
+    "Or",
     "Parallel",
     "Persistent",
     "Pipelined",
@@ -123,11 +218,17 @@ __all__ = [
     "SharedBuffer",
     "StridedTensor",
     "Tensor",
+    "Then",
     "Unroll",
     "Vectorized",
+    "WarpSpecialize",
     "While",
     "Workspace",
     "abs",
+    "access_ptr",
+    "address_of",
+    "all_sync",
+    "alloc_barrier",
     "alloc_buffer",
     "alloc_fragment",
     "alloc_global",
@@ -136,35 +237,58 @@ __all__ = [
     "alloc_shared",
     "alloc_var",
     "annotate_layout",
+    "any_sync",
+    "async_copy",
     "atomic_add",
     "atomic_addx2",
     "atomic_addx4",
+    "attr",
+    "ballot",
+    "ballot_sync",
+    "barrier_arrive",
+    "barrier_wait",
     "bfloat16",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "bool",
+    "c2d_im2col",
+    "call_extern",
+    "call_pure_extern",
     "cast",
     "cdiv",
     "ceil",
     "ceildiv",
     "clamp",
     "clear",
+    "comm_reducer",
     "const",
     "copy",
+    "copysign",
     "cos",
+    "cp_async_barrier_noinc",
     "cumsum",
     "derivative",
     "device_assert",
+    "dp4a",
     "dtype",
     "dynamic",
     "empty",
     "erf",
     "exp",
     "exp2",
+    "exp10",
+    "expm1",
     "fill",
     "finalize_reducer",
     "float",
+    "float4_e2m1fn",
     "float8_e4m3",
     "float8_e4m3fn",
     "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e8m0fnu",
     "float16",
     "float32",
     "floor",
@@ -172,14 +296,29 @@ __all__ = [
     "floormod",
     "function",
     "gemm",
+    "gemm_v1",
+    "gemm_v2",
     "get_block_binding",
+    "get_block_bindings",
+    "get_block_extent",
+    "get_lane_idx",
     "get_thread_binding",
     "get_thread_bindings",
+    "get_thread_extent",
+    "get_warp_group_idx",
+    "get_warp_idx",
+    "get_warp_idx_sync",
     "grid",
     "half",
+    "ieee_add",
+    "ieee_mul",
+    "ieee_sub",
     "if_then_else",
+    "im2col",
+    "index_to_coordinates",
     "infinity",
     "int",
+    "int4",
     "int8",
     "int16",
     "int32",
@@ -190,17 +329,28 @@ __all__ = [
     "isnan",
     "knob",
     "log",
+    "log1p",
     "log2",
+    "log10",
+    "long",
     "loop_break",
     "macro",
+    "match_any_sync",
     "max",
     "max_value",
+    "mbarrier_arrive",
+    "mbarrier_wait_parity",
     "min",
     "min_value",
+    "named_barrier_arrive",
+    "nearbyint",
     "parallel",
+    "popcount",
     "pow",
     "prim_func",
     "print",
+    "ptx_cp_async",
+    "reduce",
     "reduce_absmax",
     "reduce_abssum",
     "reduce_max",
@@ -210,19 +360,43 @@ __all__ = [
     "reducer_update",
     "reinterpret",
     "reshape",
+    "rng_init",
+    "rng_rand",
+    "rng_rand_float",
     "round",
     "rsqrt",
     "serial",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
     "shift_left",
     "shift_right",
+    "short",
+    "shuffle_elect",
     "sigmoid",
     "sin",
     "sqrt",
     "symbolic",
+    "sync_grid",
     "sync_threads",
+    "sync_warp",
+    "tan",
     "tanh",
     "tfloat32",
+    "thread_binding",
+    "thread_return",
+    "tma_copy",
+    "transpose",
     "trunc",
+    "truncdiv",
+    "truncmod",
+    "tvm_thread_allreduce",
+    "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "tvm_warp_shuffle_xor",
+    "uint",
     "uint8",
     "uint16",
     "uint32",
@@ -231,6 +405,13 @@ __all__ = [
     "use_swizzle",
     "vectorized",
     "view",
+    "warp_reduce_bitand",
+    "warp_reduce_bitor",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
+    "wgmma_gemm",
+    "ws",
 ]
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.

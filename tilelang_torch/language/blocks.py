@@ -1,8 +1,8 @@
 """A kernel's statements, as a tree that stays open to changes until it is printed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .errors import Location
 from .expressions import Expr, Integer, all_of, is_literal, text_of
@@ -62,6 +62,8 @@ class Block:
         self.otherwise: Block | None = None  # Of an `if`.
         self.names: list[Name] = []  # Those that end with it.
         self.guards: list[Expr] = []  # The statements still to come run only while these hold.
+        self.afterwards: list[Callable[[], None]] = []  # Run once a kernel or a parallel loop ends.
+        self.count = 0  # Of the statements that were added.
         self._tail = self.body
 
     def header(self) -> Text:
@@ -74,6 +76,7 @@ class Block:
             self._tail.append(guarded)
             self._tail, self.guards = guarded.body, []
         self._tail.append(statement)
+        self.count += 1
 
     def lines(self, depth: int) -> Iterator[Line]:
         if not self.keyword:
@@ -156,6 +159,10 @@ class KernelBlock(Block):
         self.band: Text = ()
         self.buffers = Block()
         self.shapes: dict[Name, Sequence[Integer]] = {}  # Of those buffers.
+        self.tiles: list[Any] = []  # The buffers themselves.
+        self.later: list[KernelBlock] = []  # The launches that T.sync_grid has split off.
+        self.named_barriers: dict[int, Any] = {}  # Their arrivals, for each number of threads.
+        self.random_state: list[Any] = []
         self.add(self.buffers)
 
     def header(self) -> Text:

@@ -5,8 +5,20 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from .blocks import Line, Store
 from .builder import current
+from .codes import CODES
 from .errors import TraceError, not_built
-from .expressions import Expr, Integer, Scalar, as_integer, as_type, is_literal, simplified, text_of
+from .expressions import (
+    Expr,
+    Integer,
+    Scalar,
+    as_expr,
+    as_integer,
+    as_type,
+    is_coded,
+    is_literal,
+    simplified,
+    text_of,
+)
 from .text import Name, Text, commas, sketch
 
 Shape: TypeAlias = "Sequence[Integer] | Integer"
@@ -63,7 +75,8 @@ class Buffer:
     @property
     def declaration(self) -> Text:
         sizes = commas(map(text_of, self.shape))
-        return (f"{self.scope} ", self.name, ": ", *text_of(self.dtype), "[", *sizes, "]")
+        held = CODES[str(self.dtype)].holder if is_coded(self.dtype) else self.dtype
+        return (f"{self.scope} ", self.name, ": ", *text_of(held), "[", *sizes, "]")
 
     def load(self, indices: Indices) -> Expr:
         if self.alias:
@@ -74,6 +87,10 @@ class Buffer:
         if self.alias:
             self.alias.store(indices, value, operator)
         else:
+            if is_coded(self.dtype):
+                if operator != "=":
+                    raise not_built(f"T.atomic_add on a tile of {self.dtype}", "Sum in float32.")
+                value = self.dtype(current().let(as_expr(value)))
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
             store = Store(self.name, [(index, 1) for index in indices])
             current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
@@ -252,6 +269,7 @@ def declare(user: str, buffer: Buffer) -> None:
     buffer.declared = builder.line(buffer.declaration)
     kernel.buffers.add(buffer.declared)
     kernel.shapes[buffer.name] = buffer.shape
+    kernel.tiles.append(buffer)
     kernel.names.append(buffer.name)
 
 

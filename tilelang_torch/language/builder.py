@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from .blocks import Block, Branch, KernelBlock, Line, ParallelLoop, Store
 from .errors import Location, TraceError, caller
-from .expressions import ElementType, Expr, Integer, text_of
+from .expressions import DType, ElementType, Expr, Integer, text_of
 from .text import Name, Speller, Symbol, Text, commas, identifier, names_in
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
@@ -28,6 +28,8 @@ class Parameter:
     strides: tuple[Integer, ...] = ()
     role: Role = "argument"
     presence: Expr | bool = True
+    coded: DType | None = None
+    """The type that the program declares, if the IR sees only its bytes."""
 
     @property
     def name(self) -> str:

@@ -13,6 +13,7 @@ from .expressions import (
     Integer,
     Scalar,
     as_integer,
+    is_coded,
     is_literal,
     is_run_time,
     simplified,
@@ -96,13 +97,18 @@ def _add_run(target: Element, source: Element, length: int) -> None:
 def needs_a_loop(region: Region) -> bool:
     """Whether the IR's operations on whole tiles cannot take the region here."""
     is_ragged = any(map(is_run_time, region.shape))
-    return is_ragged or region.buffer.alias is not None or bool(current().parallel_loops)
+    is_disguised = region.buffer.alias is not None or is_coded(region.buffer.dtype)
+    return is_ragged or is_disguised or bool(current().parallel_loops)
 
 
 @contextmanager
 def declared(user: str, tile: object, scope: str, is_written: bool = False) -> Iterator[Region]:
     """The region itself, or for one of a view, a copy of it in a buffer that the IR knows."""
     region = as_region(user, tile)
+    if is_written and is_coded(region.buffer.dtype):
+        raise not_built(
+            f"{user} into a tile of {region.buffer.dtype}", "Use float32, and copy that."
+        )
     if region.buffer.alias is None:
         yield region
         return

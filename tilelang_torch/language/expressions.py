@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from .codes import CODES, filled
 from .errors import TraceError
 from .text import TYPES, Name, Symbol, Text, commas, names_in, sketch
 
@@ -17,6 +18,7 @@ _ATOM = _UNARY + 1
 _TYPE_ALIASES = {
     **{"float": "float32", "half": "float16", "int": "int32", "long": "int64", "short": "int16"},
     **{"uint": "uint32", "tfloat32": "float32", "float8_e4m3": "float8_e4m3fn"},
+    **{"float4_e2m1fn_x2": "float4_e2m1fn", "ulong": "uint64"},
 }
 
 Scalar: TypeAlias = "Expr | float"
@@ -33,14 +35,19 @@ class DType(str):
     def __new__(cls, name: object) -> "DType":
         text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
         text = _TYPE_ALIASES.get(text, text)
-        if text not in TYPES:
-            raise TraceError(f"{name!r} is not an element type. Use one of {', '.join(TYPES)}.")
+        if text not in TYPES and text not in CODES:
+            known = ", ".join([*TYPES, *CODES])
+            raise TraceError(f"{name!r} is not an element type. Use one of {known}.")
         dtype = super().__new__(cls, text)
         dtype._name = text
         return dtype
 
     def __call__(self, value: Scalar) -> "Expr":
-        return call("cast", value, self, dtype=self)
+        if self not in CODES:
+            return call("cast", value, self, dtype=self)
+        given = as_expr(value)
+        is_one = isinstance(given.known_type, DType) and given.known_type == self
+        return given if is_one else Expr(filled(CODES[self].rounding, given.text), dtype=self)
 
     @property
     def bits(self) -> int:
@@ -49,7 +56,7 @@ class DType(str):
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8
+        return max(self.bits // 8, 1)
 
     @property
     def is_float(self) -> bool:
@@ -58,7 +65,7 @@ class DType(str):
     def as_torch(self) -> Any:
         import torch  # Tracing must work without it.
 
-        return getattr(torch, self)
+        return getattr(torch, {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8"}.get(self, self))
 
 
 def _forward(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
@@ -99,7 +106,8 @@ class Expr:
 
     @property
     def reads_memory(self) -> bool:
-        return "[" in self.text
+        """Or another thread's value."""
+        return any(piece in self.text for piece in ("[", "$exchange(", "$ballot("))
 
     @property
     def is_constant(self) -> bool:
@@ -182,6 +190,11 @@ class TypeConstant(Expr):
 
 
 ElementType: TypeAlias = DType | TypeConstant
+
+
+def is_coded(dtype: object) -> bool:
+    """Whether it is one of the types that the IR lacks."""
+    return isinstance(dtype, DType) and dtype in CODES
 
 
 def as_type(dtype: object) -> ElementType:

@@ -13,17 +13,24 @@ HINTS = frozenset(
         *("disable_warp_group_reg_alloc", "no_set_max_nreg", "set_max_nreg"),
         *("annotate_producer_reg_dealloc", "annotate_consumer_reg_alloc"),
         *("inc_max_nreg", "dec_max_nreg", "fence_proxy_async", "func_attr", "evaluate"),
+        *("import_source", "pdl_sync", "pdl_trigger", "reads", "writes"),
+        # Each asynchronous operation is complete where it stands, so these wait for nothing.
+        *("ptx_commit_group", "ptx_wait_group", "tma_store_arrive", "tma_store_wait"),
+        *("wait_wgmma", "warpgroup_arrive", "warpgroup_commit_batch", "warpgroup_wait"),
+        "warpgroup_fence_operand",
     }
 )
 """They cannot change a result, so they are accepted and have no effect."""
 
 _REMEDIES = {
-    r"tma|cp_async|async_copy|im2col|(commit|wait)_group": "Use T.copy in a T.Pipelined loop.",
+    r"tma|cp_async|async_copy": "Use T.copy in a T.Pipelined loop.",
     r"gemm|mma|tcgen|tmem|dp4a": "Use T.gemm: the compiler picks the matrix instruction.",
-    r"barrier|^ws|^WS|_ws_": "Leave it out: the compiler derives roles, barriers and waits.",
-    r"[Cc]luster|sync_grid|Scheduler": "Use plain T.Kernel launches, one after another.",
+    r"^ws|^WS|_ws_": "Leave it out: the compiler derives a schedule.",
+    r"barrier": "Use T.alloc_barrier, T.mbarrier_arrive and T.mbarrier_wait_parity.",
+    r"[Cc]luster|Scheduler": "Use plain T.Kernel launches, one after another.",
     r"warp|shfl|shuffle|allreduce|comm_reducer|_sync$|lane": "Use T.reduce_sum and its kin.",
-    r"extern|import_source|ptx|ptr|address_of|make_tensor": "Write it as a @T.macro on buffers.",
+    r"^ptr$|^handle$|make_tensor": "A kernel reaches only the tensors that it is given. Pass each.",
+    r"extern|ptx|ptr": "Write it as a @T.macro on buffers.",
     r"^atomic": "Only T.atomic_add exists.",
     r"^(float|u?int|double)": "Pack the values into a type that docs/language.md lists.",
 }

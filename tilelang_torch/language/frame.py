@@ -16,6 +16,7 @@ from .errors import TraceError, caller, not_built
 from .expressions import DType, Expr, TypeConstant, all_of, binary, call, unary
 from .jumps import Loop
 from .loops import While, serial
+from .threads import ThreadBinding
 
 _MOST_UNROLLED = 10_000
 
@@ -136,7 +137,7 @@ class Frame:
         return serial(*arguments) if self._builder.in_kernel else builtins.range(*arguments)
 
     def loop(self, values: Iterable[object]) -> Loop:
-        if isinstance(values, Expr):
+        if isinstance(values, Expr) and not isinstance(values, ThreadBinding):
             raise TraceError(f"`{values}` is not a loop. Write `range({values})`.")
         return Loop(values)
 

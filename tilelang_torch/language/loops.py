@@ -70,6 +70,11 @@ def Kernel(
     builder.kernels.append(kernel)
     with builder.scope(kernel):
         yield _one_or_all([index.value for index in grid])
+        while kernel.afterwards:
+            kernel.afterwards.pop(0)()
+    for later in kernel.later:
+        later.thread = kernel.thread
+    builder.kernels += kernel.later
 
 
 def use_swizzle(panel_size: Integer, order: str = "row", enable: bool = True) -> None:
@@ -122,9 +127,11 @@ def parallel_nest(
             values[place] += step * piece
             inside.append(values[place] < extent)
         text = layout.annotation([extent for _, extent in indices], "T.Parallel") if layout else ()
-        stack.enter_context(builder.nested("T.Parallel", ParallelLoop(indices, text, is_inner)))
-        stack.enter_context(builder.branch(all_of(inside)))
-        yield values
+        loop = ParallelLoop(indices, text, is_inner)
+        with builder.nested("T.Parallel", loop), builder.branch(all_of(inside)):
+            yield values
+        while loop.afterwards:
+            loop.afterwards.pop(0)()
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """What a program takes: tensors, scalars, and the tensors that each call allocates for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .buffers import Buffer, Shape, allocate, as_shape, space_of
 from .builder import Parameter, Role, current
+from .coded_tensors import Coded
 from .errors import TraceError, not_built
 from .expressions import (
     DType,
@@ -15,6 +16,7 @@ from .expressions import (
     TypeConstant,
     as_type,
     call,
+    is_coded,
     is_literal,
 )
 from .text import Name, Symbol
@@ -32,6 +34,8 @@ class TensorType:
     is_workspace: Expr | bool = False
 
     def declare(self, name: str | None, role: Role = "argument") -> Buffer:
+        if is_coded(self.dtype):
+            return self._declare_bytes(name, role)
         buffer = Buffer(Name(name), "tensor", self.shape, self.dtype)
         if self.is_workspace is not False:
             role, buffer.presence = "workspace", self.is_workspace
@@ -45,6 +49,26 @@ class TensorType:
         )
         parameter = Parameter(buffer.name, self.dtype, self.shape, strides, role, buffer.presence)
         current().parameters.append(parameter)
+        return buffer
+
+    def _declare_bytes(self, name: str | None, role: Role) -> Buffer:
+        dtype, in_bytes = DType(self.dtype), replace(_changed(self), dtype=DType("uint8"))
+        in_bytes.is_optional, in_bytes.is_workspace = self.is_optional, self.is_workspace
+        if dtype.bits < 8:
+            *outer, width = self.shape
+            if (isinstance(width, int) and width % 2) or not is_literal(self.strides[-1], 1):
+                raise not_built(
+                    f"a tensor of {dtype} whose rows are not whole bytes",
+                    "Give its last dimension an even size and the stride 1.",
+                )
+            in_bytes.shape = (*outer, width // 2)
+            halves = (x // 2 if isinstance(x, int) else None for x in self.strides[:-1])
+            is_packed = isinstance(self, Tensor)
+            in_bytes.strides = Tensor(in_bytes.shape).strides if is_packed else [*halves, 1]
+        base, parameters = in_bytes.declare(name, role), current().parameters
+        parameters[-1] = replace(parameters[-1], coded=dtype)
+        buffer = Buffer(base.name, "tensor", self.shape, dtype)
+        buffer.alias, buffer.presence = Coded(dtype, base), base.presence
         return buffer
 
 
@@ -87,6 +111,9 @@ class StridedTensor(TensorType):
         if strides is not None and len(strides) != len(sizes):
             raise TraceError(f"shape {sizes} has strides {strides}. Give one for each dimension.")
         super().__init__(sizes, strides or [None] * len(sizes), as_type(dtype))
+
+    def __class_getitem__(cls, key: Any) -> "StridedTensor":
+        return cls(*key)
 
 
 class _Optional:

@@ -1,8 +1,9 @@
 """Programs, macros, and the symbols that programs are written in."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,21 @@ class PrimFunc:
     """The parameters that take a `T.Function`."""
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False, repr=False)
     """In the eager style, the choices of each `T.knob`."""
+
+    traced: Builder | None = field(default=None, compare=False, repr=False)
+
+    def without(self, tensors: Set[Parameter]) -> "PrimFunc":
+        """The program less some tensors that it never uses."""
+        builder = copy.copy(self.traced or Builder(self.name))
+        for each in tensors:
+            if any(
+                each.handle in line.text for kernel in builder.kernels for line in kernel.lines(0)
+            ):
+                raise TypeError(f"{self.name} uses `{each.name}`, but got None. Pass a tensor.")
+        builder.parameters = [each for each in self.parameters if each not in tensors]
+        builder.symbols = {}
+        results = (builder.parameters.index(self.parameters[each]) for each in self.results)
+        return finish(builder, tuple(results))
 
     def script(self) -> str:
         return self.ir
@@ -87,6 +103,7 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         tuple(builder.symbols.values()),
         tuple(str(name.hint) for name in builder.functions),
         builder.knobs,
+        builder,
     )
 
 

@@ -1,11 +1,12 @@
 """Reductions and prefix sums along one dimension of a tile."""
 
 import math
+from typing import Any
 
 from .buffers import Region, Tile, allocate, as_region
 from .builder import current
 from .copies import copy, declared
-from .errors import TraceError
+from .errors import TraceError, not_built
 from .expressions import DType, Integer
 from .loops import parallel_nest
 from .operations import flag
@@ -55,6 +56,14 @@ class Reduction:
 
 
 reduce_sum, reduce_max, reduce_min, reduce_absmax = map(Reduction, ("sum", "max", "min", "absmax"))
+
+
+def reduce(
+    buffer: Tile, out: Tile, reduce_type: str, dim: int = -1, clear: bool = True, **options: Any
+) -> None:
+    if reduce_type not in ("sum", "max", "min", "absmax"):
+        raise not_built(f"T.reduce with {reduce_type!r}", 'Use "sum", "max", "min" or "absmax".')
+    Reduction(reduce_type)(buffer, out, dim, clear, **options)
 
 
 def _temporary(user: str, shape: tuple[Integer, ...], dtype: object, hint: str) -> Region:

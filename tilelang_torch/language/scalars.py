@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from .codes import CODES, filled
 from .errors import not_built
-from .expressions import DType, Expr, Scalar, TypeConstant, as_type, call
+from .expressions import DType, Expr, Scalar, TypeConstant, as_type, call, is_coded
 
 
 def _is_symbolic(*values: object) -> bool:
@@ -82,7 +83,15 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
     """The same bits as another type of the same size. The type may also come first."""
     if isinstance(value, str | TypeConstant):
         value, dtype = dtype, value
+    if isinstance(dtype, str) and dtype == "handle":
+        return cast(value, "uint64")
     wanted = as_type(dtype)
+    if isinstance(value, Expr) and is_coded(value.known_type):
+        value = cast(Expr(filled(CODES[str(value.dtype)].encoding, value.text)), "uint8")
+    if is_coded(wanted):
+        byte = reinterpret(value, "uint8") if getattr(value, "known_type", None) else value
+        code = cast(byte, "uint8") & 2 ** DType(wanted).bits - 1
+        return Expr(filled(CODES[str(wanted)].decoding, code.text), dtype=wanted)
     is_computed = not isinstance(value, Expr) or value.known_type is None
     if is_computed and isinstance(wanted, DType) and wanted.is_float and wanted.bits < 32:
         value = cast(value, f"uint{wanted.bits}")  # Arithmetic has widened the bits to 32.
@@ -95,9 +104,13 @@ def infinity(dtype: object) -> Expr:
 
 def min_value(dtype: object) -> Expr:
     """The lowest finite value of a type."""
+    if is_coded(as_type(dtype)):
+        return cast(CODES[DType(dtype)].lowest, "float32")
     return call("lowest", as_type(dtype))
 
 
 def max_value(dtype: object) -> Expr:
     """The highest finite value of a type."""
+    if is_coded(as_type(dtype)):
+        return cast(CODES[DType(dtype)].highest, "float32")
     return call("highest", as_type(dtype))

@@ -5,6 +5,20 @@
 
 namespace tlt {
 
+/// Gives the work of hand-written roles to the whole block. A role is a branch on the thread's
+/// index that holds tile operations or mbarriers:
+///
+///     if thread < 128 {                    gemm a, b -> c
+///       gemm a, b -> c               =>    if thread < 128 { y[thread] = 1 }
+///       y[thread] = 1                      arrivals[0] = arrivals[0] + 128
+///       call $arrive(arrivals[0])
+///     }
+///
+/// Roles that wait for each other take turns, as `take_turns.h` describes.
+/// Ensures: no `$arrive`, `$wait` or `$meet` remains.
+/// Throws a UserError if threads of one role may disagree on one of those.
+void merge_roles(Kernel& kernel, Context& context);
+
 /// Checks the layouts that an author gave. They number threads, not knowing the size of a warp:
 ///
 ///     layout {(lane 128 @1)}  =>  layout {(lane 32 @1) (warp 4 @1)}
@@ -37,6 +51,18 @@ void hoist_conditions(Kernel& kernel, Context& context);
 /// tile operation or loop changes what its positions, bounds or value are loaded from.
 /// Throws a UserError where loads cannot go first: they are too many, or stand in an inner loop.
 void read_first(Kernel& kernel, Context& context);
+
+/// Brings all threads to each barrier, shuffle and vote. A branch around one becomes a mask, and a
+/// loop runs for as long as any thread needs it:
+///
+///     if thread < n {          taken[0] = thread < n
+///       t[thread] = 1    =>    if taken[0] { t[thread] = 1 }
+///       barrier                barrier
+///     }
+///
+/// Requires: `hoist_conditions`.
+/// Ensures: each `$exchange` and `$ballot` is the target's shuffle, or goes through a shared tile.
+void converge_threads(Kernel& kernel, Context& context);
 
 /// Code for single threads is a parallel loop over the block's threads:
 ///

@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "ir/printer.h"
 #include "passes/layouts/tile_loops.h"
+#include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
@@ -107,12 +108,12 @@ class Spreader {
     const Index thread{kernel_.fresh_name("t"), kernel_.threads};
     if (is_shared(stmt)) write_out(stmt, Spread::Parallel);
     if (auto* loop = stmt.as<Parallel>())
-      stmt.node = share_of(std::move(*loop), thread.variable(), kernel_.thread_count());
+      stmt.node = share_of(kernel_, std::move(*loop), thread.variable(), kernel_.thread_count());
 
     Block body{std::move(stmt)};
     update(body, [&](Stmt& inner) {
       write_out(inner, Spread::Serial);
-      if (auto* loop = inner.as<Parallel>()) inner.node = share_of(std::move(*loop), 0, 1);
+      if (auto* loop = inner.as<Parallel>()) inner.node = share_of(kernel_, std::move(*loop), 0, 1);
       require(is_scalar(inner), inner.location, "`", headline(kernel_, inner),
               "` needs the whole block, but depends on a single thread's values. Move it out of "
               "that branch or loop, "
@@ -132,21 +133,6 @@ class Spreader {
   void write_out(Stmt& stmt, Spread spread) {
     if (const auto* copy = stmt.as<Copy>()) stmt.node = loop_of(kernel_, *copy, spread).node;
     if (const auto* fill = stmt.as<Fill>()) stmt.node = loop_of(kernel_, *fill, spread).node;
-  }
-
-  /// The iterations that one of `count` threads takes, when they take them in turn.
-  For share_of(Parallel loop, const Expr& thread, int64_t count) {
-    const int64_t iterations = product(loop.shape());
-    For turns{kernel_.fresh_name("turn"), 0, ceil_div(iterations, count)};
-    const Expr position = turns.variable() * count + thread;
-    Substitution indices;
-    int64_t stride = iterations;
-    for (const auto& [name, extent] : loop.indices) {
-      stride /= extent->integer;
-      indices[name] = position / stride % extent;
-    }
-    turns.body = when(less(position, iterations), substitute(std::move(loop.body), indices));
-    return turns;
   }
 
   void index_arrays(Block& body, const Expr& thread) {

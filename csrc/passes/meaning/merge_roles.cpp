@@ -1,0 +1,106 @@
+#include <bit>
+#include <utility>
+
+#include "analysis/divergence.h"
+#include "passes/meaning/own_values.h"
+#include "passes/meaning/passes.h"
+#include "passes/meaning/take_turns.h"
+#include "support/error.h"
+
+namespace tlt {
+namespace {
+
+/// Leaves under a role's condition only what differs between its threads.
+class Merger {
+ public:
+  Merger(Kernel& kernel, const Roles& roles)
+      : kernel_(kernel), roles_(roles), divergent_(divergent_names(kernel)) {}
+
+  Block merged(Block block, const Role& role) {
+    Block result;
+    Substitution kept;
+    for (Stmt& original : block) {
+      Stmt stmt = substitute(Block{std::move(original)}, kept).front();
+      if (diverges(stmt, divergent_)) {
+        append(result, in_own_threads(std::move(stmt), role, kept));
+      } else if (is_signal(stmt)) {
+        append(result, counted(stmt, role));
+      } else {
+        const Role* inner_role = roles_.of(stmt);
+        for (Block* inner : blocks_of(stmt))
+          *inner = merged(std::move(*inner), inner_role != nullptr ? *inner_role : role);
+        result.push_back(std::move(stmt));
+      }
+    }
+    return result;
+  }
+
+ private:
+  Block in_own_threads(Stmt stmt, const Role& role, Substitution& kept) {
+    Block block{std::move(stmt)};
+    update(block, [&](Stmt& inner) {
+      require(!is_signal(inner), inner.location,
+              "the threads of a role may disagree on this barrier, or on whether they reach it. "
+              "Choose it by a branch on the thread's index alone.");
+      if (const Role* inner_role = roles_.of(inner))
+        inner.as<If>()->condition = inner_role->condition;
+    });
+    if (role.condition.is(1)) return block;
+    const Location location = block.front().location;
+    if (const auto* let = block.front().as<Let>()) {
+      const Cell cell(kernel_, let->name + "_own", let->value->type);
+      divergent_.insert(cell.name());
+      kept[let->name] = cell.get();
+      block.push_back(cell.set(let->variable(), location));
+    }
+    if (auto* loop = block.front().as<Parallel>(); loop != nullptr && role.is_range()) {
+      const Expr thread = kernel_.thread_variable() - role.first();
+      block.front().node = share_of(kernel_, std::move(*loop), thread, role.size());
+    }
+    return {{If{role.condition, std::move(block), {}}, location}};
+  }
+
+  /// A barrier is its number of arrivals so far. `count` of them end a phase.
+  Block counted(const Stmt& stmt, const Role& role) {
+    const Node& signal = *stmt.as<Evaluate>()->call;
+    const size_t arity = signal.name == "arrive" ? 1 : signal.name == "meet" ? 2 : 3;
+    require(signal.operands.size() == arity && signal.operands[0]->op == Op::Load, stmt.location,
+            "`$", signal.name, "` has the wrong operands");
+    const Expr& arrivals = signal.operands[0];
+    const Stmt arrive{Store{arrivals->name, arrivals->operands, arrivals + role.size()},
+                      stmt.location};
+    if (signal.name == "arrive") return {arrive};
+    const Expr& count = signal.operands[1];
+    const auto until = [&](const Expr& condition) {
+      return Stmt{Evaluate{call("until", {condition})}, stmt.location};
+    };
+    if (signal.name == "wait")
+      return {until(negation(equal(arrivals / count % 2, signal.operands[2] % 2)))};
+    if (count.is(role.size())) return {{Barrier{}, stmt.location}};
+    const Cell phase(kernel_, "phase", DType::Int32);
+    return {phase.set(arrivals / count), arrive, until(less(phase.get(), arrivals / count))};
+  }
+
+  Kernel& kernel_;
+  const Roles& roles_;
+  Names divergent_;
+};
+
+}  // namespace
+
+void merge_roles(Kernel& kernel, Context& context) {
+  const Roles roles(kernel);
+  if (!roles.any()) return;
+  context.note(kernel.location, "the whole block does the work of each hand-written role");
+  kernel.body = roles.body;
+  separate_locals(kernel, roles);
+  Block merged = Merger(kernel, roles).merged(kernel.body, roles.everyone());
+  kernel.body = take_turns(std::move(merged), kernel, roles);
+  // Tiles divide best among a power of two, and a producer's threads are no longer needed.
+  if (!names_in(kernel.body).contains(kernel.thread)) {
+    kernel.thread.clear();
+    kernel.threads = std::bit_floor(static_cast<uint32_t>(kernel.thread_count()));
+  }
+}
+
+}  // namespace tlt

@@ -1,0 +1,41 @@
+// What the passes over code for single threads share.
+#pragma once
+
+#include "ir/program.h"
+#include "ir/visit.h"
+
+namespace tlt {
+
+/// A new local of one element.
+class Cell {
+ public:
+  Cell(Kernel& kernel, const std::string& hint, DType type)
+      : name_(kernel.add_buffer(hint, Space::Local, type, {1}).name), type_(type) {}
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] Expr get() const { return load(name_, type_, {0}); }
+  [[nodiscard]] Stmt set(const Expr& value, const Location& location = {}) const {
+    return {Store{name_, {0}, cast(value, type_)}, location};
+  }
+
+ private:
+  std::string name_;
+  DType type_;
+};
+
+/// Whether a value can be computed anywhere: it has no load, no call, and no division that may fail.
+bool is_arithmetic(const Expr& value);
+
+/// Whether a value is short enough to repeat at each use.
+bool is_short(const Expr& value);
+
+/// Null unless the statement is a `call`, or a `let` of one, with that name.
+const Node* call_in(const Stmt& stmt, std::string_view name);
+
+/// Replaces variables in a statement's own expressions, and not in the statements inside it.
+void substitute_operands(Stmt& stmt, const Substitution& values);
+
+/// The iterations that one of `count` threads takes, when they take them in turn.
+For share_of(Kernel& kernel, Parallel loop, const Expr& thread, int64_t count);
+
+}  // namespace tlt
