@@ -419,7 +419,7 @@ def names_no_type(x, y, n):
 
 
 def calls_an_intrinsic(x, y, n):
-    T.tma_copy(x, y)  # here
+    T.tcgen05_gemm(x, y)  # here
 
 
 def misspells(x, y, n):
@@ -471,7 +471,7 @@ def allocates_a_result(x, y, n):
         (uses_the_builtin_max, r"`n < 1`.*T\.max"),
         (drops_an_index, "`x` has 3 dimensions"),
         (names_no_type, "'float8' is not an element type"),
-        (calls_an_intrinsic, r"T\.tma_copy is not supported\. Use T\.copy"),
+        (calls_an_intrinsic, r"T\.tcgen05_gemm is not supported\. Use T\.gemm"),
         (misspells, r"Did you mean T\.reduce_sum\?"),
         (leaves_a_tile, r"the index 8 leaves .* \(4, 8\)\. Use 0 to 7"),
         (adds_tiles, r"`y` is a whole buffer.*T\.Parallel"),

@@ -1,0 +1,128 @@
+"""Hand-written warp roles, mbarriers and named barriers."""
+
+import pytest
+import torch
+from support.helpers import on
+
+import tilelang_torch as tlt
+import tilelang_torch.language as T
+
+
+@tlt.jit
+def consumers_first(a, b):
+    """The consumers stand before their producer, and hand a row's maximum from one to the other."""
+    k = T.dynamic("k")
+    a: T.Tensor((64, k), T.float16)
+    b: T.Tensor((k, 64), T.float16)
+    out = T.empty((64, 64), T.float32)
+    with T.Kernel(1, threads=384):
+        a_ring = T.alloc_shared((2, 64, 32), T.float16)
+        b_ring = T.alloc_shared((2, 32, 64), T.float16)
+        peaks = T.alloc_shared((64,), T.float32)
+        left, right = (T.alloc_fragment((64, 32), T.float32) for _ in range(2))
+        peak = T.alloc_fragment((64,), T.float32)
+        full, free = T.alloc_barrier([129, 129]), T.alloc_barrier([256, 256])
+        turn = T.alloc_var(T.int32)  # Each role counts for itself.
+        t = T.get_thread_binding()
+        group = t // 128
+        if group == 0:
+            T.clear(left)
+            for _ in T.serial(k // 32):
+                T.barrier_wait(full[turn % 2], turn // 2 % 2)
+                T.wgmma_gemm(a_ring[turn % 2, :, :], b_ring[turn % 2, :, :32], left)
+                T.wait_wgmma(0)
+                T.barrier_arrive(free[turn % 2])
+                turn += 1
+            T.sync_threads(1, 256)
+            for i, j in T.Parallel(64, 32):
+                out[i, j] = left[i, j] - peaks[i]
+        elif group == 1:
+            for step in T.serial(k // 32):
+                T.barrier_wait(full[step % 2], step // 2 % 2)
+                T.gemm(a_ring[step % 2, :, :], b_ring[step % 2, :, 32:], right, clear_accum=step == 0)
+                T.barrier_arrive(free[step % 2])
+            T.reduce_max(right, peak)
+            T.copy(peak, peaks)
+            T.named_barrier_arrive(1, 256)
+            T.copy(right, out[0, 32])
+        else:
+            for _ in T.serial(k // 32):
+                if turn >= 2:
+                    T.barrier_wait(free[turn % 2], (turn // 2 - 1) % 2)
+                if t == 256:
+                    T.tma_copy(a[0, turn * 32], a_ring[turn % 2, :, :], barrier=full[turn % 2])
+                    T.barrier_arrive(full[turn % 2])
+                for part in T.unroll(2):
+                    row, column = (t - 256) // 4, (t % 4 * 2 + part) * 8
+                    T.ptx_cp_async(
+                        T.access_ptr(b_ring[turn % 2, row, column], "w", 8),
+                        T.access_ptr(b[turn * 32 + row, column], "r", 8),
+                        8,
+                    )
+                T.cp_async_barrier_noinc(full[turn % 2])
+                turn += 1
+    return out
+
+
+def test_roles_take_turns_at_their_barriers(place):
+    a, b = place.randn(64, 160, dtype=torch.float16), place.randn(160, 64, dtype=torch.float16)
+    expected = a.float() @ b.float()
+    expected[:, :32] -= expected[:, 32:].amax(1, True)
+    torch.testing.assert_close(consumers_first(a, b), expected, atol=1e-3, rtol=1e-3)
+
+
+@tlt.jit
+def one_warp_reduces(x):
+    x: T.Tensor((4, 24), T.float32)
+    out = T.empty((4,), T.float32)
+    marks = T.empty((96,), T.int32)
+    with T.Kernel(1, threads=96):
+        t = T.get_thread_binding()
+        values, sums = T.alloc_fragment((4, 24), T.float32), T.alloc_fragment((4,), T.float32)
+        seen = T.alloc_var(T.int32, 7)
+        if t < 32:
+            T.copy(x, values)
+            T.reduce_sum(values, sums)
+            for i in T.Parallel(4):
+                T.atomic_add(out[i], sums[i])  # Once, though 32 threads share the loop.
+            seen = 1
+        else:
+            T.atomic_add(marks[0], 10)  # Once in each thread.
+        T.sync_threads()
+        marks[t] += seen
+    return out, marks
+
+
+@on("cpu", "sm_90a", "gpu")
+def test_a_range_of_threads_shares_tile_operations_and_keeps_its_own_variables(place):
+    x = torch.arange(96.0).view(4, 24)
+    out, marks = one_warp_reduces(x.to(place.device))
+    assert torch.equal(out.cpu(), x.sum(1))
+    assert marks.tolist() == [641] + [1] * 31 + [7] * 64
+
+
+def test_a_wait_that_nothing_ends_raises():
+    @T.prim_func
+    def stuck(x: T.Tensor((8,))):
+        with T.Kernel(1, threads=256):
+            ready = T.alloc_barrier(256)
+            with T.ws(0):
+                T.barrier_wait(ready, 0)
+                T.fill(x, 1)
+            with T.ws(1):
+                T.barrier_arrive(ready)
+
+    with pytest.raises(RuntimeError, match=r"test_roles.py:\d+: deadlock"):
+        tlt.compile(stuck)(torch.zeros(8))
+
+
+def test_an_arrival_that_depends_on_a_threads_data_is_refused():
+    @T.prim_func
+    def arrives(x: T.Tensor((128,))):
+        with T.Kernel(1):
+            ready = T.alloc_barrier(64)
+            if x[T.get_thread_binding()] > 0:
+                T.barrier_arrive(ready)
+
+    with pytest.raises(RuntimeError, match=r"test_roles.py:\d+: the threads of a role may disagree"):
+        tlt.compile(arrives).explain("gfx942")

@@ -1,0 +1,127 @@
+"""Shuffles, votes, and barriers that not every thread reaches."""
+
+import pytest
+import torch
+from support.helpers import on
+
+import tilelang_torch as tlt
+import tilelang_torch.language as T
+
+
+@tlt.jit
+def exchanges(x, threads):
+    x: T.Tensor((threads,), T.int32)
+    out = T.empty((11, threads), T.int64)
+    with T.Kernel(1, threads=threads):
+        t = T.thread_binding(0, threads, thread="threadIdx.x")
+        own = x[t]
+        out[0, t] = T.shfl_xor(own, 5)
+        out[1, t] = T.shfl_down(own, 3, width=8)
+        out[2, t] = T.shfl_up(own, 2)
+        out[3, t] = T.shfl_sync(own, own, width=16)
+        out[4, t] = T.warp_reduce_sum(T.float16(own))
+        out[5, t] = T.ballot(own > 3)
+        out[6, t] = T.popcount(T.call_extern(T.uint32, "__match_any_sync", 0xFFFFFFFF, own))
+        if T.get_lane_idx() < 8:
+            out[7, t] = T.all_sync(own < 7, mask=0xFF) + 2 * T.any_sync(own == 0, mask=0xFF)
+        total = T.alloc_var(T.int32)
+        for step in T.serial(T.get_warp_idx() + 1):  # Each warp has its own count.
+            total += T.shfl_sync(own, step)
+        out[8, t] = total
+        if T.get_warp_idx() == 1:
+            T.thread_return()
+        out[9, t] = T.warp_reduce_max(own)
+        T.sync_threads()
+        out[10, t] = 1
+    return out
+
+
+def test_lanes_exchange_values_in_warps_of_32(place):
+    threads = 128 if place.name == "gfx942" else 96
+    x = torch.randint(0, 8, (threads,), dtype=torch.int32)
+    out = exchanges(x.to(place.device), threads).cpu().view(11, -1, 32)
+    x, lane = x.view(-1, 32).long(), torch.arange(32)
+    warp = torch.arange(len(x))[:, None]
+    eight = x[:, :8]
+    expected = [
+        x[:, lane ^ 5],
+        x[:, torch.where(lane % 8 < 5, lane + 3, lane)],
+        x[:, torch.where(lane >= 2, lane - 2, lane)],
+        x.gather(1, lane // 16 * 16 + x),
+        x.sum(1, True),
+        ((x > 3) << lane).sum(1, True),
+        (x[:, :, None] == x[:, None]).sum(2),
+        ((eight < 7).all(1, True) + 2 * (eight == 0).any(1, True)) * (lane < 8),
+        x.cumsum(1).gather(1, warp),
+        x.amax(1, True) * (warp != 1),
+        (warp != 1).long(),
+    ]
+    for row, (found, wanted) in enumerate(zip(out, expected, strict=True)):
+        assert torch.equal(found, wanted.expand_as(found)), row
+
+
+@tlt.jit
+def rotate_and_sum(x):
+    x: T.Tensor((3, 16), T.float32)
+    out = T.empty((2, 3, 16), T.float32)
+    with T.Kernel(1, threads=(16, 3)):
+        column, row = T.get_thread_binding(0), T.get_thread_binding(1)
+        tile = T.alloc_shared((3, 16), T.float32)
+        total = T.alloc_local((2,), T.float32)
+        tile[row, column] = x[row, column]
+        for _ in T.serial(row):
+            T.sync_warp()
+            neighbour = tile[row, (column + 1) % 16]
+            T.sync_warp()
+            tile[row, column] = neighbour
+        with T.attr(T.comm_reducer(lambda a, b: a + b, [0.0]), "reduce_scope", 0):
+            T.tvm_thread_allreduce(1, x[row, column], True, total[0], column, dtype="handle")
+            T.tvm_thread_allreduce(1, x[row, column], row > 0, total[1], row, dtype="handle")
+        out[0, row, column] = tile[row, column]
+        out[1, row, column] = total[0] + 100 * total[1]
+    return out
+
+
+@on("cpu", "gfx942", "gpu")
+def test_a_warp_waits_in_a_loop_of_its_own_and_threads_reduce_along_either_dimension(place):
+    x = torch.arange(48.0).view(3, 16)
+    rotated, sums = rotate_and_sum(x.to(place.device)).cpu()
+    assert torch.equal(rotated, torch.stack([x[row].roll(-row) for row in range(3)]))
+    assert torch.equal(sums, x.sum(1, True) + 100 * x[1:].sum(0))
+
+
+def test_a_shuffle_in_a_parallel_loop_is_refused_with_its_line():
+    @T.prim_func
+    def shuffles(x: T.Tensor((64,))):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                x[i] = T.shfl_xor(x[i], 1)
+
+    with pytest.raises(RuntimeError, match=r"test_warps.py:\d+: this T.Parallel loop holds a shu"):
+        tlt.compile(shuffles).explain("sm_90a")
+
+
+@tlt.jit
+def shares_of_the_total(x):
+    blocks = T.dynamic("blocks")
+    x: T.Tensor((blocks, 64), T.int32)
+    out = T.empty((blocks, 64), T.int32)
+    total = T.alloc_global((2,), T.int32)
+    with T.Kernel(blocks, threads=64) as block:
+        t = T.get_thread_binding()
+        mirror = 63 - t
+        tile = T.alloc_shared((64,), T.int32)
+        own = T.alloc_var(T.int32, x[block, t])
+        tile[t] = own
+        T.atomic_add(total[0], own)
+        T.sync_grid()
+        T.atomic_add(total[1], total[0] - own)
+        T.sync_grid()
+        out[block, t] = total[1] + tile[mirror] * own
+    return out
+
+
+@on("cpu", "gpu")
+def test_tiles_and_variables_outlive_a_barrier_of_the_grid(place):
+    x = torch.randint(0, 9, (3, 64), dtype=torch.int32)
+    assert torch.equal(shares_of_the_total(x.to(place.device)).cpu(), 191 * x.sum() + x.flip(1) * x)
