@@ -64,7 +64,7 @@ class _Problem:
 
 @dataclass
 class _Options:
-    """How candidates are checked and timed. The last three fields have no effect."""
+    """How candidates are checked and timed. The last five fields have no effect."""
 
     warmup: float = 25
     rep: float = 100
@@ -81,6 +81,8 @@ class _Options:
     timeout: object = None
     cache_input_tensors: object = None
     backend: object = None
+    use_pipeline: object = None
+    enable_grouped_compile: object = None
 
     def __post_init__(self) -> None:
         if self.manual_check_prog is not None and self.ref_prog is None and not self.skip_check:
@@ -212,6 +214,9 @@ class _TunedFunction(JITFunction):
         if not configs:
             raise ValueError("autotune got no configurations. Give dictionaries, or use T.knob.")
         given = {*self._names[: len(args)], *kwargs, "pass_configs"}
+        seeds = set(kwargs).intersection(self._unspecialized)
+        if all(given.issuperset(config) for config in configs):
+            given -= seeds  # Nothing else is open, so those are only where the search starts.
         opened = ({k: v for k, v in config.items() if k not in given} for config in configs)
         return list({repr(config): config for config in opened}.values())
 

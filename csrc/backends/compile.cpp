@@ -1,5 +1,6 @@
 #include "backends/compile.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -8,14 +9,16 @@
 #include "ir/printer.h"
 #include "passes/forms/find_gathers.h"
 #include "passes/forms/passes.h"
+#include "passes/forms/split_tiles.h"
 #include "passes/meaning/bind.h"
 #include "passes/meaning/passes.h"
+#include "passes/placement/vacate_tiles.h"
 #include "passes/savings/passes.h"
 
 namespace tlt {
 namespace {
 
-KernelPlan compile_kernel(Pipeline& pipeline) {
+void run_common_passes(Pipeline& pipeline) {
   pipeline.run("merge_roles", merge_roles);
   pipeline.run("accept_layouts", accept_layouts);
   pipeline.run("hoist_conditions", hoist_conditions);
@@ -30,13 +33,45 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
   pipeline.optimize("split_masks", split_masks);
   pipeline.optimize("find_gathers", find_gathers);
   pipeline.written = effects_of(pipeline.kernel.body).writes;
-  switch (pipeline.context.target.platform) {
-    case Platform::Cuda:
-      return compile_for_cuda(pipeline);
-    case Platform::Hip:
-      return compile_for_hip(pipeline);
-    default:
-      return compile_for_cpu(pipeline);
+}
+
+KernelPlan run_back_end(Pipeline& pipeline) {
+  const Platform platform = pipeline.context.target.platform;
+  if (platform == Platform::Cpu) return compile_for_cpu(pipeline);
+  pipeline.optimize("split_tiles", split_tiles);
+  return platform == Platform::Cuda ? compile_for_cuda(pipeline) : compile_for_hip(pipeline);
+}
+
+/// For a program whose tiles no tuner can shrink.
+KernelPlan run_back_end_to_fit(Pipeline& pipeline) {
+  const Kernel kernel = pipeline.kernel;
+  const std::string report = pipeline.context.report;
+  const auto attempt = [&](const std::vector<std::string>& tiles, const PassObserver& observer) {
+    Pipeline again{kernel,
+                   {pipeline.context.target, pipeline.context.options, report},
+                   observer,
+                   Level::Tile,
+                   pipeline.converges,
+                   pipeline.written};
+    for (const std::string& tile : tiles) vacate_tile(tile, again.kernel, again.context);
+    KernelPlan plan = run_back_end(again);
+    pipeline.context.report = again.context.report;
+    return plan;
+  };
+  const auto excess = [&](const std::vector<std::string>& tiles) -> int64_t {
+    try {
+      attempt(tiles, {});
+      return 0;
+    } catch (const SharedOverflow& overflow) {
+      return overflow.bytes;
+    }
+  };
+  try {
+    return run_back_end(pipeline);
+  } catch (const SharedOverflow& overflow) {
+    const std::vector<std::string> tiles = tiles_to_vacate(kernel, overflow.bytes, excess);
+    if (tiles.empty()) throw;
+    return attempt(tiles, pipeline.observer);
   }
 }
 
@@ -45,11 +80,16 @@ KernelPlan compile_kernel(Pipeline& pipeline) {
 ProgramPlan compile_program(std::string_view ir, const Specialization& specialization,
                             const Target& target, const PassObserver& observer) {
   ProgramPlan plan{.target = target.name, .kernels = {}, .report = {}};
-  for (Kernel& kernel : bind(parse_program(ir, specialization.functions), specialization).kernels) {
+  const Program program = parse_program(ir, specialization.functions);
+  const bool is_fixed =
+      std::ranges::count(program.signature->symbols, Symbol::Kind::Constant, &Symbol::kind) == 0;
+  for (Kernel& kernel : bind(program, specialization).kernels) {
     verify(kernel, Level::Tile);
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
-    const KernelPlan& compiled = plan.kernels.emplace_back(compile_kernel(pipeline));
+    run_common_passes(pipeline);
+    const KernelPlan& compiled = plan.kernels.emplace_back(is_fixed ? run_back_end_to_fit(pipeline)
+                                                                    : run_back_end(pipeline));
     plan.report +=
         cat("kernel ", compiled.name, " for ", target.name, ": ", compiled.threads, " threads, ",
             compiled.shared_bytes, " bytes of shared memory\n", pipeline.context.report);

@@ -19,18 +19,29 @@ int tensor_index(const Signature& signature, const std::string& name) {
 }
 
 /// Where the launcher reads a symbol.
-Formula::Step source_of(const Expr& symbol, const Signature& signature) {
+std::vector<Formula::Step> source_of(const Expr& symbol, const Signature& signature) {
   int scalars = 0;
   for (const Symbol& each : signature.symbols) {
     if (each.kind != Symbol::Kind::Scalar) continue;
-    if (each.name == symbol->name) return {Kind::Scalar, scalars};
+    if (each.name == symbol->name) return {{Kind::Scalar, scalars}};
     ++scalars;
   }
   for (const Buffer& tensor : signature.tensors) {
     for (int i = 0; i < tensor.rank(); ++i) {
       const int index = tensor_index(signature, tensor.name);
-      if (tensor.sizes[i] == symbol) return {Kind::Size, index, i};
-      if (tensor.strides[i] == symbol) return {Kind::Stride, index, i};
+      if (tensor.sizes[i] == symbol) return {{Kind::Size, index, i}};
+      if (tensor.strides[i] == symbol) return {{Kind::Stride, index, i}};
+    }
+  }
+  for (const Buffer& tensor : signature.tensors) {  // Offsets, for instance, are one more.
+    for (int i = 0; i < tensor.rank(); ++i) {
+      const std::optional<int64_t> more = (tensor.sizes[i] - symbol).constant();
+      if (!more) continue;
+      return {{Kind::Size, tensor_index(signature, tensor.name), i},
+              {Kind::Constant, *more},
+              {Kind::Subtract},
+              {Kind::Constant, 0},
+              {Kind::Max}};
     }
   }
   fail("`", symbol, "` has no value at launch. Use it, alone, as a size or a stride of a tensor.");
@@ -46,7 +57,7 @@ void append_steps(const Expr& value, const Signature& signature, Formula& formul
   if (value->op == Op::Integer) {
     formula.steps.push_back({Kind::Constant, value->integer});
   } else if (value->op == Op::Variable) {
-    formula.steps.push_back(source_of(value, signature));
+    std::ranges::copy(source_of(value, signature), std::back_inserter(formula.steps));
   } else if (value->op == Op::Call && value->name == "processors") {
     formula.steps.push_back({Kind::Processors});
   } else if (value->op == Op::Call && value->name == "first_block") {
@@ -121,10 +132,10 @@ std::vector<Parameter> parameters_of(const Kernel& kernel, const Names& written)
   }
   for (const Symbol& symbol : signature.symbols) {
     if (!used.contains(symbol.name)) continue;
-    const Formula::Step source = source_of(symbol.variable(), signature);
-    ParameterPlan plan{Passed::Real, symbol.type, static_cast<int>(source.value)};
+    const std::vector<Formula::Step> source = source_of(symbol.variable(), signature);
+    ParameterPlan plan{Passed::Real, symbol.type, static_cast<int>(source[0].value)};
     if (!is_float(symbol.type))
-      plan = {.kind = Passed::Integer, .dtype = symbol.type, .value = {{source}}};
+      plan = {.kind = Passed::Integer, .dtype = symbol.type, .value = {source}};
     parameters.push_back({source_name(symbol.type), identifier(symbol.name), plan});
   }
   return parameters;

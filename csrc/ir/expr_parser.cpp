@@ -208,7 +208,8 @@ Expr ExprParser::wrapper_call() {
   std::vector<int64_t> statics;
   if (tokens.peek().text == "<") statics = integers("<", ">");
   Exprs arguments = exprs("(", ")");
-  const DType implied = name == "exchange" && !arguments.empty() ? arguments[0]->type : DType::Handle;
+  const DType implied =
+      name == "exchange" && !arguments.empty() ? arguments[0]->type : DType::Handle;
   const DType result = tokens.accept(":") ? dtype() : implied;
   return call(std::move(name), std::move(arguments), std::move(statics), result);
 }

@@ -2,13 +2,27 @@
 
 #include <utility>
 
+#include "passes/layouts/reshapes.h"
+#include "support/error.h"
+
 namespace tlt {
 namespace {
+
+Block lower_reshape(const Copy& copy, Threads& threads) {
+  const Buffer& from = threads.kernel.buffer(copy.source.buffer);
+  const Buffer& to = threads.kernel.buffer(copy.target.buffer);
+  invariant(reshaped_layout(from, to) == to.layout, "`", to.name, "` is not `", from.name,
+            "`, reshaped");
+  return assign_registers(threads, to, 0, to.layout->size(Axis::Register),
+                          [&](const Expr& r) { return load(from.name, from.dtype(), {r}); });
+}
 
 Block lower_statement(Stmt stmt, Threads& threads, const Extension& extension) {
   if (const auto* loop = stmt.as<Parallel>()) return lower_parallel(*loop, threads);
   if (stmt.as<Store>() || stmt.as<Print>()) return lower_uniform(stmt, threads);
   for (Expr* expr : exprs_of(stmt)) *expr = lower_uniform(*expr, threads);
+  if (const auto* copy = stmt.as<Copy>(); copy != nullptr && is_reshape(*copy, threads.kernel))
+    return lower_reshape(*copy, threads);
   if (auto special = extension ? extension(stmt) : std::nullopt) return *special;
   if (const auto* copy = stmt.as<Copy>()) return lower_copy(*copy, threads);
   if (const auto* gemm = stmt.as<Gemm>()) return lower_gemm(*gemm, threads);

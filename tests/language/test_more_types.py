@@ -106,8 +106,12 @@ def test_derived_functions_agree_with_pytorch():
                     y[row, i] = function(x[i])
 
     x = torch.cat([torch.linspace(-0.93, 1.41, 60), torch.tensor([1e-3, -1e-5, 1e-9, -1e-20])])
-    for row, (found, formula) in enumerate(zip(tlt.compile(each, -1)(x), reals.values(), strict=True)):
-        torch.testing.assert_close(found, formula(x.double()).float(), atol=0, rtol=3e-6, msg=str(row))
+    for row, (found, formula) in enumerate(
+        zip(tlt.compile(each, -1)(x), reals.values(), strict=True)
+    ):
+        torch.testing.assert_close(
+            found, formula(x.double()).float(), atol=0, rtol=3e-6, msg=str(row)
+        )
 
 
 def test_a_threads_random_stream_is_philox():

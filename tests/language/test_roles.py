@@ -39,7 +39,9 @@ def consumers_first(a, b):
         elif group == 1:
             for step in T.serial(k // 32):
                 T.barrier_wait(full[step % 2], step // 2 % 2)
-                T.gemm(a_ring[step % 2, :, :], b_ring[step % 2, :, 32:], right, clear_accum=step == 0)
+                T.gemm(
+                    a_ring[step % 2, :, :], b_ring[step % 2, :, 32:], right, clear_accum=step == 0
+                )
                 T.barrier_arrive(free[step % 2])
             T.reduce_max(right, peak)
             T.copy(peak, peaks)
@@ -124,5 +126,7 @@ def test_an_arrival_that_depends_on_a_threads_data_is_refused():
             if x[T.get_thread_binding()] > 0:
                 T.barrier_arrive(ready)
 
-    with pytest.raises(RuntimeError, match=r"test_roles.py:\d+: the threads of a role may disagree"):
+    with pytest.raises(
+        RuntimeError, match=r"test_roles.py:\d+: the threads of a role may disagree"
+    ):
         tlt.compile(arrives).explain("gfx942")

@@ -154,7 +154,7 @@ class JITFunction:
     def _read(
         self, readings: list[Reading], settings: dict[str, Any], operands: list[Any]
     ) -> tuple[int, ...]:
-        for key, position, dimension, _ in readings:
+        for key, position, dimension, *_ in readings:
             tensor = operands[position]
             if not isinstance(tensor, Tensor) or tensor.dim() <= dimension:
                 found = tuple(tensor.shape) if isinstance(tensor, Tensor) else repr(tensor)

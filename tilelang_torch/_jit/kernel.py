@@ -49,7 +49,7 @@ class JITKernel:
         self._program = encode(func.ir)
 
         # A call has a list of values: its arguments, and then the tensors that it allocates.
-        self.params = [each for each in func.parameters if each.role in ("argument", "result")]
+        self.params = func.params
         self.out_idx = _result_indices(func, self.params, out_idx)
         results = [self.params[index] for index in self.out_idx]
         self.inputs = [each for each in self.params if each not in results]

@@ -137,6 +137,8 @@ class Profiler:
                     "up for it. Give input tensors, or sizes as dynamic_symbolic_constraints."
                 )
             tensor = allocation(sizes, device)
+            if parameter.coded and parameter.coded.bits == 8:
+                tensor = tensor.view(parameter.coded.as_torch())
             inputs.append(tensor.copy_(_draw(self.supply_type, tensor, generator)))
         return inputs
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..language.builder import Parameter
-from ..language.expressions import Expr, Integer, text_of
+from ..language.expressions import Expr, Integer, terms_of, text_of
 from ..language.parameters import Tensor as TensorType
 from ..language.text import TYPES, Name, Symbol, names_in
 
@@ -49,12 +49,14 @@ class Reading(NamedTuple):
     position: int
     dimension: int = -1  # None of a scalar's.
     is_stride: bool = False
+    excess: int = 0  # Of the size over the value.
 
     def read(self, arguments: Sequence[Any]) -> Any:
         argument = arguments[self.position]
         if self.dimension < 0:
             return argument
-        return (argument.stride() if self.is_stride else argument.shape)[self.dimension]
+        found = (argument.stride() if self.is_stride else argument.shape)[self.dimension]
+        return found - self.excess if self.excess else found
 
 
 def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
@@ -64,7 +66,16 @@ def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
         return key_of(size.name) if isinstance(size, Expr) and size.name is not None else None
 
     scalars = (Reading(key_of(x.handle), place) for place, x in enumerate(inputs) if not x.shape)
-    return sizes_in(inputs, key_in) | {each.key: each for each in scalars}
+    shifted = {}
+    for position, tensor in reversed(list(enumerate(inputs))):
+        for dimension, size in enumerate(tensor.shape):
+            terms = dict(terms_of(size))
+            excess = terms.pop((), 0)
+            match list(terms.items()):
+                case [((Symbol() as symbol,), 1)]:
+                    key = key_of(symbol)
+                    shifted[key] = Reading(key, position, dimension, excess=excess)
+    return shifted | sizes_in(inputs, key_in) | {each.key: each for each in scalars}
 
 
 def sizes_in(

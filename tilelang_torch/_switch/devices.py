@@ -8,6 +8,7 @@ from .._jit.targets import resolve_target
 __all__ = [
     "determine_fp8_type",
     "determine_target",
+    "determine_torch_fp8_type",
     "get_target_compute_version",
     "parse_compute_version",
 ]
@@ -28,6 +29,11 @@ def get_target_compute_version(target: object = None) -> str:
 def parse_compute_version(compute_version: str) -> tuple[int, int]:
     major, minor = compute_version.split(".")[:2]
     return int(major), int(minor.rstrip("af"))
+
+
+def determine_torch_fp8_type(fp8_format: str = "e4m3") -> torch.dtype:
+    dtype: torch.dtype = determine_fp8_type(fp8_format).as_torch()
+    return dtype
 
 
 def determine_fp8_type(fp8_format: str = "e4m3") -> language.dtype:

@@ -1,10 +1,11 @@
 """What each of TileLang's modules holds here."""
 
 import logging
+import os
 from types import ModuleType
 from typing import Any
 
-from .. import autotuner, language, layout, math, profiler, testing, transform
+from .. import _compiler, autotuner, language, layout, math, profiler, testing, transform
 from .._jit.function import compile, jit
 from .._jit.kernel import JITKernel
 from .._jit.profiler import get_tensor_supply
@@ -80,9 +81,10 @@ def modules() -> dict[str, dict[str, Any]]:
         "tilelang.contrib.nvcc": _public(devices),
         "tilelang.cuda": {},
         "tilelang.cuda.intrinsics": intrinsics,
+        "tilelang.env": {"TILELANG_CACHE_DIR": os.fsdecode(_compiler.cache_folder())},
         "tilelang.intrinsics": intrinsics,
         "tilelang.jit": compiling,
-        "tilelang.language.fp8": {"determine_fp8_type": devices.determine_fp8_type},
+        "tilelang.language.fp8": _public(devices),
         "tilelang.layout": _public(layout) | swizzles,
         "tilelang.math": _public(math),
         "tilelang.profiler": _public(profiler),

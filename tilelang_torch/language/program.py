@@ -55,6 +55,16 @@ class PrimFunc:
         results = (builder.parameters.index(self.parameters[each]) for each in self.results)
         return finish(builder, tuple(results))
 
+    @property
+    def params(self) -> list[Parameter]:
+        """Those that a call passes or gets back."""
+        return [each for each in self.parameters if each.role in ("argument", "result")]
+
+    @property
+    def buffer_map(self) -> dict[Parameter, Parameter]:
+        """TileLang's way to ask for a tensor parameter's `shape` and `dtype`."""
+        return {each: each for each in self.params if each.shape}
+
     def script(self) -> str:
         return self.ir
 

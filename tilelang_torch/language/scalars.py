@@ -95,6 +95,8 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
     is_computed = not isinstance(value, Expr) or value.known_type is None
     if is_computed and isinstance(wanted, DType) and wanted.is_float and wanted.bits < 32:
         value = cast(value, f"uint{wanted.bits}")  # Arithmetic has widened the bits to 32.
+    elif is_computed and isinstance(wanted, DType) and wanted.bits < 32:
+        value = cast(value & 2**wanted.bits - 1, f"uint{wanted.bits}")  # A float has no `&`.
     return call("reinterpret", value, wanted, dtype=wanted)
 
 

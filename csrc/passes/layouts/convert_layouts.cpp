@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "passes/layouts/gemm_plans.h"
 #include "passes/layouts/passes.h"
+#include "passes/layouts/reshapes.h"
 #include "passes/layouts/tile_loops.h"
 #include "passes/meaning/share_scalars.h"
 #include "support/arithmetic.h"
@@ -103,6 +104,18 @@ Block convert_operands(Stmt stmt, Kernel& kernel, Context& context) {
       const Layout needed = loop->layout->select(*use.dimensions);
       if (kernel.buffer(name).layout->same_threads(needed)) continue;
       rename_buffer(stmt, name, converted(name, needed, true, use.written));
+    }
+  } else if (auto* copy = stmt.as<Copy>(); copy != nullptr && is_reshape(*copy, kernel)) {
+    const Buffer& from = kernel.buffer(copy->source.buffer);
+    const Buffer& to = kernel.buffer(copy->target.buffer);
+    const std::optional<Layout> needed = reshaped_layout(from, to);
+    if (!needed) {
+      context.note(stmt.location, "`", from.name, "` changes its shape in shared memory");
+      return reshape_through_shared(from, to, kernel);
+    }
+    if (needed != to.layout) {
+      copy->target.buffer = converted(to.name, *needed, false, true);
+      kernel.own_buffer(copy->target.buffer).transient = true;
     }
   } else if (auto* reduce = stmt.as<Reduce>()) {
     const Layout needed = reduced_layout(*reduce, kernel);

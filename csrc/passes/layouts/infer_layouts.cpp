@@ -5,6 +5,7 @@
 #include "analysis/vectors.h"
 #include "passes/layouts/gemm_plans.h"
 #include "passes/layouts/passes.h"
+#include "passes/layouts/reshapes.h"
 #include "support/arithmetic.h"
 
 namespace tlt {
@@ -45,7 +46,10 @@ class Inference {
         loops_.push_back({&stmt, fragment_uses(*loop, kernel_)});
       if (stmt.as<Gemm>() != nullptr) gemms_.push_back({&stmt, depth});
       if (stmt.as<Reduce>() != nullptr) reductions_.push_back(&stmt);
-      if (const auto* copy = stmt.as<Copy>()) copies_.push_back(copy);
+      if (const auto* copy = stmt.as<Copy>()) {
+        copies_.push_back(copy);
+        if (is_reshape(*copy, kernel_)) reshapes_.push_back(&stmt);
+      }
       for (Block* inner : blocks_of(stmt))
         collect(*inner, depth + (stmt.as<For>() != nullptr ? 1 : 0));
     }
@@ -70,6 +74,15 @@ class Inference {
     for (bool changed = true; changed;) {
       changed = false;
       for (const Loop& loop : loops_) changed |= propagate(loop);
+      for (const Stmt* stmt : reshapes_) {
+        const Buffer& from = kernel_.buffer(stmt->as<Copy>()->source.buffer);
+        const Buffer& to = kernel_.buffer(stmt->as<Copy>()->target.buffer);
+        for (const auto& [known, other] : {std::pair(&from, &to), std::pair(&to, &from)}) {
+          if (const auto layout = reshaped_layout(*known, *other))
+            changed |= offer(other->name, *layout, stmt->location,
+                             cat("it is `", known->name, "`, reshaped"));
+        }
+      }
       for (const Stmt* stmt : reductions_) {
         const Reduce& reduce = *stmt->as<Reduce>();
         if (!layout_of(reduce.source.buffer)) continue;
@@ -299,6 +312,7 @@ class Inference {
   std::vector<PlacedGemm> gemms_;
   std::vector<Loop> loops_;
   std::vector<const Stmt*> reductions_;
+  std::vector<const Stmt*> reshapes_;
   std::vector<const Copy*> copies_;
   Names fixed_;  ///< Fragments whose register numbers may not change.
 };

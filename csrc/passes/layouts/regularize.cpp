@@ -4,7 +4,9 @@
 #include "analysis/accesses.h"
 #include "analysis/effects.h"
 #include "passes/layouts/gemm_plans.h"
+#include "passes/layouts/join_loops.h"
 #include "passes/layouts/passes.h"
+#include "passes/layouts/reshapes.h"
 #include "passes/layouts/tile_loops.h"
 #include "passes/layouts/widen_loops.h"
 #include "passes/meaning/share_scalars.h"
@@ -33,12 +35,15 @@ class Regularizer {
 
   void run() {
     rewrite(kernel_.body, [&](Stmt stmt) { return write_out_pieces(std::move(stmt)); });
+    rewrite(kernel_.body,
+            [&](Stmt stmt) -> Block { return {join_loops(std::move(stmt), kernel_, context_)}; });
     share_fixed_elements(kernel_.body, kernel_);
     do {
       rewrite(kernel_.body, [&](Stmt stmt) { return split_slice_copy(std::move(stmt)); });
       rewrite(kernel_.body, [&](Stmt stmt) { return stage_operands(std::move(stmt)); });
       rewrite(kernel_.body, [&](Stmt stmt) -> Block { return {expand(std::move(stmt))}; });
     } while (share_scalar_fragments(kernel_.body, kernel_, context_));
+    rewrite(kernel_.body, [&](Stmt stmt) { return reshape_operands(std::move(stmt), kernel_); });
     rewrite(kernel_.body, [&](Stmt stmt) {
       return spill_irregular(widen_loop(std::move(stmt), kernel_, context_));
     });

@@ -87,16 +87,31 @@ Stmt widened(const Parallel& loop, const Buffer& fragment, const std::vector<Rea
   });
 }
 
+/// A loop whose whole body stands under `index < n`, as one that ends at n.
+Stmt trimmed(Stmt stmt) {
+  Parallel& loop = *stmt.as<Parallel>();
+  const If* branch = loop.body.size() == 1 ? loop.body[0].as<If>() : nullptr;
+  if (branch == nullptr || !branch->otherwise.empty()) return stmt;
+  const Expr condition = branch->condition;
+  if (condition->op != Op::Less || condition.operand(1).constant() < 1) return stmt;
+  const auto index = std::ranges::find(loop.indices, condition.operand(0), &Index::variable);
+  if (index == loop.indices.end()) return stmt;
+  index->extent = minimum(index->extent, condition.operand(1));
+  loop.body = substitute(Block(branch->then), {{index->name, index->variable()}});
+  return stmt;
+}
+
 }  // namespace
 
 Stmt widen_loop(Stmt stmt, Kernel& kernel, Context& context) {
-  const auto* loop = stmt.as<Parallel>();
-  if (loop == nullptr || loop->layout) return stmt;
+  if (stmt.as<Parallel>() == nullptr || stmt.as<Parallel>()->layout) return stmt;
+  const Stmt needed = trimmed(stmt);
+  const auto* loop = needed.as<Parallel>();
   std::optional<Stmt> best;
   std::string chosen;
   for (const auto& [name, use] : fragment_uses(*loop, kernel)) {
     if (use.dimensions) continue;
-    const auto box = box_in(kernel.buffer(name), stmt, kernel);
+    const auto box = box_in(kernel.buffer(name), needed, kernel);
     if (!box) continue;
     Stmt candidate = widened(*loop, kernel.buffer(name), *box, kernel);
     if (irregular_bytes(candidate, kernel) >= irregular_bytes(best ? *best : stmt, kernel))

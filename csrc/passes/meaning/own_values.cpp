@@ -11,8 +11,8 @@ bool is_arithmetic(const Expr& value) {
   walk(value, [&](const Expr& part) {
     const Op op = part->op;
     const bool divides = op == Op::FloorDivide || op == Op::Modulo || op == Op::CeilDivide;
-    holds = holds && op != Op::Load && op != Op::Call &&
-            (!divides || part.operand(1)->facts.min > 0);
+    holds =
+        holds && op != Op::Load && op != Op::Call && (!divides || part.operand(1)->facts.min > 0);
   });
   return holds;
 }

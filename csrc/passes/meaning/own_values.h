@@ -23,7 +23,8 @@ class Cell {
   DType type_;
 };
 
-/// Whether a value can be computed anywhere: it has no load, no call, and no division that may fail.
+/// Whether a value can be computed anywhere: it has no load, no call, and no division that may
+/// fail.
 bool is_arithmetic(const Expr& value);
 
 /// Whether a value is short enough to repeat at each use.

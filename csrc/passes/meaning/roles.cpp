@@ -59,7 +59,8 @@ Block Roles::marked(Block block, const Role& role, Substitution lets) {
     substitute_operands(stmt, {{kernel_.thread, thread}});
     const auto* let = stmt.as<Let>();
     const auto* store = stmt.as<Store>();
-    if (let != nullptr && own_.contains(let->name) && is_arithmetic(let->value) && is_short(let->value)) {
+    if (let != nullptr && own_.contains(let->name) && is_arithmetic(let->value) &&
+        is_short(let->value)) {
       lets[let->name] = let->value;
     } else if (stmt.as<If>() != nullptr) {
       append(result, marked_branch(std::move(stmt), role, lets));
@@ -108,7 +109,8 @@ Block Roles::marked_branch(Stmt stmt, const Role& role, const Substitution& lets
 Role Roles::part_of(const Role& role, const Expr& condition) const {
   Role part{role.has, both(role.condition, condition)};
   for (int64_t thread = 0; thread < std::ssize(role.has); ++thread) {
-    if (role.has[thread]) part.has[thread] = substitute(condition, {{kernel_.thread, thread}}).is(1);
+    if (role.has[thread])
+      part.has[thread] = substitute(condition, {{kernel_.thread, thread}}).is(1);
   }
   if (part.size() > 0 && part.is_range()) {
     const Expr thread = kernel_.thread_variable();

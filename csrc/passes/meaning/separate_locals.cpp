@@ -29,7 +29,8 @@ Stmt renamed(Stmt stmt, const std::string& from, const std::string& to) {
   if (stmt.as<If>() == nullptr && stmt.as<For>() == nullptr) rename_buffer(stmt, from, to);
   for (Expr* expr : exprs_of(stmt)) {
     *expr = rewrite(*expr, [&](const Expr& part) {
-      return part->op == Op::Load && part->name == from ? load(to, part->type, part->operands) : part;
+      return part->op == Op::Load && part->name == from ? load(to, part->type, part->operands)
+                                                        : part;
     });
   }
   return stmt;

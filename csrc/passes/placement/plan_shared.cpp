@@ -4,6 +4,7 @@
 
 #include "analysis/dataflow.h"
 #include "passes/placement/passes.h"
+#include "passes/placement/vacate_tiles.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 
@@ -121,11 +122,13 @@ void plan_shared(Kernel& kernel, Context& context) {
   // Tiles that share bytes inside a loop cost barriers in every step, so that is the last resort.
   if (planned_shared_bytes(kernel) > usable) place(tiles, lives_of(kernel, true), context.target);
   if (planned_shared_bytes(kernel) > usable) {
-    fail(kernel.location, "the kernel needs ", planned_shared_bytes(kernel),
-         " bytes of shared memory (",
-         join(tiles, ", ",
-              [](const Buffer* tile) { return cat("`", tile->name, "` ", tile->bytes()); }),
-         "); ", context.target.name, " has ", usable, ". Use smaller tiles or fewer stages.");
+    const std::string message =
+        cat(kernel.location, "the kernel needs ", planned_shared_bytes(kernel),
+            " bytes of shared memory (",
+            join(tiles, ", ",
+                 [](const Buffer* tile) { return cat("`", tile->name, "` ", tile->bytes()); }),
+            "); ", context.target.name, " has ", usable, ". Use smaller tiles or fewer stages.");
+    throw SharedOverflow(message, planned_shared_bytes(kernel));
   }
 }
 

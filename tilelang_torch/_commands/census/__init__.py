@@ -18,13 +18,12 @@ from .journal import Event, Journal, Settings
 __all__ = ["Settings", "run"]
 
 _MAIN = re.compile(r"^if __name__ == .__main__.", re.MULTILINE)
-_IMPORT = re.compile(r"^\s*(import|from) tilelang\b", re.MULTILINE)
 
 
 def run(paths: Sequence[Path], settings: Settings, jobs: int, out: Path | None) -> None:
     files = [file for path in paths for file in _files(path, settings.scripts)]
     if not files:
-        wanted = "script that imports tilelang" if settings.scripts else "test_*.py"
+        wanted = "script with a T.Kernel" if settings.scripts else "test_*.py"
         raise ValueError(
             f"{', '.join(map(str, paths))} has no {wanted}. Name a project's checkout."
         )
@@ -45,7 +44,7 @@ def _files(path: Path, scripts: bool) -> list[Path]:
     if not scripts:
         return [file for file in files if worker.is_test(file)]
     texts = {file: file.read_text(errors="replace") for file in files if not worker.is_test(file)}
-    return [file for file, text in texts.items() if _MAIN.search(text) and _IMPORT.search(text)]
+    return [file for file, text in texts.items() if _MAIN.search(text) and ".Kernel(" in text]
 
 
 def _survey(

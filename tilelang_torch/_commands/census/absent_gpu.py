@@ -34,6 +34,7 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_block_optin=227 << 10,
     shared_memory_per_multiprocessor=228 << 10,
 )
+_STREAM = mock.Mock(spec=["synchronize", "wait_stream", "wait_event"])
 _ANSWERS: dict[str, object] = {
     "is_available": True,
     "is_bf16_supported": True,
@@ -44,7 +45,8 @@ _ANSWERS: dict[str, object] = {
     "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
     "get_device_properties": _PROPERTIES,
     "mem_get_info": (_PROPERTIES.total_memory,) * 2,
-    "device": nullcontext(),
+    **dict.fromkeys(("device", "stream"), nullcontext()),
+    **dict.fromkeys(("current_stream", "default_stream"), _STREAM),
     **dict.fromkeys(("synchronize", "init", "set_device", "empty_cache")),
 }
 _MAKERS = (
@@ -63,6 +65,7 @@ def pretended(watch: Watch) -> Iterator[None]:
 
     for name, answer in _ANSWERS.items():
         patch(torch.cuda, name, _for_the_project(answer, getattr(torch.cuda, name)))
+    patch(torch.cuda, "Stream", type("Stream", (), {"__new__": lambda *_, **__: _STREAM}))
     for name in {each.__name__ for each in _device_constructors()}.union(_MAKERS) & {*dir(torch)}:
         maker = getattr(torch, name)
         patch(torch, name, _generator() if name == "Generator" else _on_the_cpu(maker))

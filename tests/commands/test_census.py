@@ -1,0 +1,91 @@
+"""`census`, on a small project whose tests end in every way."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tilelang_torch.__main__ import main
+
+KERNELS = """
+import tilelang
+import tilelang.language as T
+import torch
+
+@tilelang.jit
+def add(x, amount):
+    n = T.dynamic("n")
+    x: T.Tensor((n,), T.float32)
+    y = T.empty((n,), T.float32)
+    with T.Kernel(T.ceildiv(n, 64)) as tile:
+        for i in T.Parallel(64):
+            y[tile * 64 + i] = x[tile * 64 + i] + amount
+    return y
+
+@tilelang.jit
+def for_blackwell(x):
+    x: T.Tensor((8,), T.float32)
+    with T.Kernel(1):
+        T.alloc_tmem((8,), T.float32)
+
+def check(size, amount=1):
+    x = torch.randn(size, device="cuda")
+    assert x.is_cuda and torch.cuda.is_available()
+    torch.testing.assert_close(add(x, 1), x + amount)
+
+if __name__ == "__main__":
+    check(100)
+"""
+TESTS = """
+import os
+import pytest
+import torch
+from kernels import check, for_blackwell
+
+def test_crash(): os._exit(9)
+@pytest.mark.parametrize("size", range(1, 9))
+def test_right(size): check(size)
+def test_wrong(): check(8, 2)
+def test_large(): check(2**22, 2)
+def test_missing(): for_blackwell(torch.zeros(8).cuda())
+def test_nothing(): pass
+"""
+
+
+def census(folder, *options):
+    (folder / "kernels.py").write_text(KERNELS)
+    (folder / "test_kernels.py").write_text(TESTS)
+    out = folder / "census.json"
+    command = [sys.executable, "-m", "tilelang_torch", "census", folder, "--out", out, *options]
+    text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return text, json.loads(out.read_text())
+
+
+def test_each_case_gets_its_outcome_and_each_kernel_its_stages(tmp_path):
+    text, found = census(tmp_path, "--on", "cpu", "--target", "gfx942", "--cases", "3")
+    outcomes = [
+        (name.split("::")[1].split("[")[0], x["outcome"]) for name, x in found["cases"].items()
+    ]
+    assert outcomes == [
+        ("test_crash", "failed"),
+        *[("test_right", "passed")] * 3,
+        ("test_wrong", "wrong"),
+        ("test_large", "compiled"),
+        ("test_missing", "failed"),
+        ("test_nothing", "without a kernel"),
+    ]
+    for line in "1 of 2    traced", "1 of 1    compiled for gfx942", "0 of 1    right":
+        assert line in text
+    assert "1 MissingName: T.alloc_tmem is not supported" in text
+
+
+def test_a_script_is_one_case(tmp_path):
+    text, found = census(tmp_path, "--scripts", "--on", "cpu")
+    assert [each["outcome"] for each in found["cases"].values()] == ["passed"]
+    assert "1 of 1    right" in text
+
+
+def test_a_folder_without_tests_is_an_error(tmp_path):
+    with pytest.raises(SystemExit, match=r"has no test_\*.py"):
+        main(["census", str(tmp_path)])

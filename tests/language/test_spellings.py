@@ -1,0 +1,97 @@
+"""TileLang's and TVM's other ways to say what the language has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.user_kernels import make_add
+
+import tilelang_torch as tlt
+import tilelang_torch.language as T
+
+
+def make_lengths(has_scale):
+    batch, step = T.dynamic("batch"), T.dynamic("step")
+
+    @T.prim_func
+    def lengths(
+        offsets: T.StridedTensor[(batch + 1,), (step,), T.int32],
+        scale: T.Tensor[(T.dynamic("unused"),), T.int32],
+        out: T.Tensor[(batch,), T.int32],
+    ):
+        with T.Kernel(batch) as i:
+            T.pdl_sync()
+            length = offsets[i + 1] - offsets[i]
+            with T.If(T.And(length > 0, T.Not(T.bitwise_and(length, 1)))):
+                with T.Then():
+                    out[i] = length * (scale[0] if has_scale else 1)
+                with T.Else():
+                    out[i] = -1
+
+    return tlt.compile(lengths, -1)
+
+
+def test_a_size_follows_from_one_more_and_none_stands_for_an_unused_tensor():
+    offsets = torch.tensor([0, 9, 4, 9, 7, 9, 7, 9, 9], dtype=torch.int32)[::2]
+    assert make_lengths(False)(offsets, None).tolist() == [4, -1, -1, 2]
+    with pytest.raises(TypeError, match="lengths uses `scale`, but got None"):
+        make_lengths(True)(offsets, None)
+
+
+def test_im2col_transpose_and_dp4a():
+    @T.prim_func
+    def convolve(
+        x: T.Tensor((2, 7, 6, 4), T.int8),
+        w: T.Tensor((36, 2), T.int8),
+        y: T.Tensor((12, 2), T.int32),
+    ):
+        with T.Kernel(2) as half:
+            windows, weights = T.alloc_shared((6, 36), T.int8), T.alloc_shared((2, 36), T.int8)
+            T.im2col(x, windows, half, 0, 3, 2, 2, 1)
+            T.transpose(w, weights)
+            for i, j in T.Parallel(6, 2):
+                for k in T.serial(9):
+                    T.dp4a(windows[i, 4 * k], weights[j, 4 * k], y[half * 6 + i, j])
+
+    x, w = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((2, 7, 6, 4), (3, 3, 4, 2)))
+    expected = F.conv2d(x.permute(0, 3, 1, 2).float(), w.permute(3, 2, 0, 1).float(), None, 2, 1, 2)
+    found = tlt.compile(convolve, -1)(x, w.view(36, 2))
+    assert torch.equal(found, expected.permute(0, 2, 3, 1).reshape(12, 2))
+
+
+def has_statements_beside_then(x):
+    with T.If(x[0] > 0):
+        x[0] = 1
+        with T.Then():
+            x[1] = 1
+
+
+def waits_for_the_grid_in_a_loop(x):
+    for _ in T.serial(2):
+        T.sync_grid()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (has_statements_beside_then, "Put them under T.Then"),
+        (waits_for_the_grid_in_a_loop, "Launch a T.Kernel for each step"),
+        (lambda x: T.call_extern("handle", "decode", T.access_ptr(x)), "as a @T.macro"),
+        (lambda x: T.make_tensor(x[0], (4,)), "only the tensors that it is given"),
+        (lambda x: T.thread_binding(0, 64, "threadIdx.x"), "Give T.Kernel those `threads`"),
+        (lambda x: T.shfl_xor(x[0], 32, width=64), "up to 32"),
+        (lambda x: T.ieee_add(x[0], 1, "rz"), 'Use "rn"'),
+        (lambda x: T.attr(0, "pragma_unroll", 1).__enter__(), "Leave it out"),
+    ],
+)
+def test_what_has_no_meaning_here_is_refused_with_its_line(body, message):
+    with pytest.raises(T.TraceError, match=rf"test_spellings.py:\d+: .*{message}"):
+
+        @T.prim_func
+        def faulty(x: T.Tensor((4,))):
+            with T.Kernel(1):
+                (body if body.__name__ == "<lambda>" else T.macro(body))(x)
+
+
+def test_a_call_may_seed_the_values_that_are_tuned():
+    tuned = tlt.autotune(configs=[{"block": 32}], do_not_specialize=["block"], warmup=0, rep=0)
+    assert tuned(make_add)(128, block=64).config == {"block": 32}
