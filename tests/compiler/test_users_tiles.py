@@ -107,3 +107,19 @@ def test_tiles_that_exceed_the_lds_leave_it(place):
     kernel = tlt.compile(twice, -1)
     assert "does not fit in shared memory" in kernel.explain("gfx942").report
     assert torch.equal(kernel(q, k), q.float() @ k.float().T @ k.float())
+
+
+@on("cpu", "gfx942")
+def test_a_loop_that_is_wider_than_a_fragment_stores_only_inside_it(place):
+    @T.prim_func
+    def doubles(x: T.Tensor((16, 8))):
+        with T.Kernel(1):
+            narrow = T.alloc_fragment((16, 8), T.float32)
+            T.copy(x, narrow)
+            for i, j in T.Parallel(16, 64):
+                narrow[i, j] *= 2
+            T.copy(narrow, x)
+
+    x = torch.ones(16, 8)
+    tlt.compile(doubles)(x)
+    assert x.eq(2).all()

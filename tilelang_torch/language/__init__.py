@@ -60,7 +60,7 @@ from .parameters import (
     alloc_buffer,
     empty,
 )
-from .pointers import access_ptr, call_extern, dp4a, ptx_cp_async
+from .pointers import access_ptr, call_extern, dp4a, ptx_cp_async, tvm_access_ptr
 from .program import PrimFunc, Ref, const, dynamic, knob, macro
 from .rearranging import im2col, index_to_coordinates, transpose
 from .reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
@@ -181,7 +181,7 @@ alloc_global = alloc_buffer
 Unroll, Vectorized, symbolic, cdiv, Select = unroll, vectorized, dynamic, ceildiv, if_then_else
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 int, half, float, tfloat32, float8_e4m3 = int32, float16, float32, float32, float8_e4m3fn
-uint, long, short = uint32, int64, int16
+uint, long, short, type_annotation = uint32, int64, int16, dtype
 Min, Max, FloorDiv, FloorMod, nearbyint = min, max, floordiv, floormod, round
 async_copy, c2d_im2col, wgmma_gemm, gemm_v1, gemm_v2 = copy, im2col, gemm, gemm, gemm
 barrier_arrive = cp_async_barrier_noinc = mbarrier_arrive
@@ -397,6 +397,8 @@ __all__ = [
     "tvm_warp_shuffle_up",
     "tvm_warp_shuffle_xor",
     "uint",
+    "type_annotation",
+    "tvm_access_ptr",
     "uint8",
     "uint16",
     "uint32",

@@ -11,6 +11,7 @@ from .expressions import (
     Expr,
     Integer,
     Scalar,
+    all_of,
     as_expr,
     as_integer,
     as_type,
@@ -93,7 +94,19 @@ class Buffer:
                 value = self.dtype(current().let(as_expr(value)))
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
             store = Store(self.name, [(index, 1) for index in indices])
-            current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
+            with current().branch(all_of(self._limits(indices))):
+                current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
+
+    def _limits(self, indices: Indices) -> list[Expr]:
+        """A parallel loop may be wider than a fragment. TileLang then runs only the part in it."""
+        loops = current().parallel_loops if self.scope == "fragment" else []
+        extents = {name: extent for loop in loops for name, extent in loop.indices}
+        return [
+            index < size
+            for index, size in zip(indices, self.shape, strict=True)
+            if isinstance(index, Expr) and isinstance(size, int) and index.name is not None
+            if isinstance(extent := extents.get(index.name), int) and extent > size
+        ]
 
     def note_fill(self) -> None:
         """Every element has just been set."""

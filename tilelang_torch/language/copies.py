@@ -163,6 +163,11 @@ def _matched(user: str, source: Region, target: Region) -> tuple[Region, Region]
     What is still unequal afterwards is an error that the compiler reports, or a run-time extent.
     """
     from_places, to_places = wide_spans(source), wide_spans(target)
+    if len(from_places) != len(to_places) and any(map(is_run_time, source.shape + target.shape)):
+        from_places, to_places = (  # A run-time extent may face one of 1.
+            [place for place, span in enumerate(side.spans) if span.extent is not None]
+            for side in (source, target)
+        )
     if (source.is_whole and target.is_whole) or len(from_places) != len(to_places):
         return source, target
     is_load = source.buffer.is_global and not target.buffer.is_global

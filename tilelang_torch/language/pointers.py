@@ -42,6 +42,15 @@ def access_ptr(
     return Pointer(base)
 
 
+def tvm_access_ptr(
+    ptype: object, data: Buffer, offset: Integer, extent: object, rw_mask: object
+) -> Pointer:
+    """TVM's spelling. `offset` counts elements of `ptype`, which must be the buffer's."""
+    if not isinstance(data, Buffer) or DType(ptype) != data.dtype:
+        raise not_built(f"T.tvm_access_ptr to {ptype} in `{data}`", "Point into a T.view of it.")
+    return access_ptr(data, offset=offset)
+
+
 def _pointer(value: object) -> Pointer:
     return value if isinstance(value, Pointer) else access_ptr(value)
 

@@ -151,7 +151,7 @@ class _Permuted(_Reshaped):
 def annotate_layout(layout_map: Mapping[Buffer, Layout | Fragment | None]) -> None:
     """Fixes where the elements of each buffer lie. None leaves one to the compiler."""
     for buffer, layout in layout_map.items():
-        if layout is None:
+        if layout is None or getattr(buffer, "scope", None) == "local":  # A thread has all of it.
             continue
         wanted = Fragment if getattr(buffer, "scope", None) == "fragment" else Layout
         if not isinstance(buffer, Buffer) or not isinstance(layout, wanted):
@@ -161,7 +161,7 @@ def annotate_layout(layout_map: Mapping[Buffer, Layout | Fragment | None]) -> No
             )
         if buffer.is_global and isinstance(layout, Layout):
             _permute(buffer, layout)
-        elif buffer.declared and buffer.scope != "local":
+        elif buffer.declared:
             buffer.declared.text = buffer.declaration + layout.annotation(
                 buffer.shape, f"`{buffer}`"
             )

@@ -71,6 +71,7 @@ def pretended(watch: Watch) -> Iterator[None]:
         patch(torch, name, _generator() if name == "Generator" else _on_the_cpu(maker))
     for name in _METHODS:
         patch(Tensor, name, _on_the_cpu(getattr(Tensor, name)))
+    patch(Tensor, "record_stream", lambda *_: None)
     patch(Tensor, "cuda", lambda tensor, *_, **__: tensor)
     for name, answer in ("is_cuda", True), ("device", torch.device("cuda", 0)):
         patch(Tensor, name, property(_for_the_project(answer, getattr(Tensor, name).__get__)))

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import random
+import re
 import runpy
 import signal
 import sys
@@ -24,6 +25,7 @@ from .watch import Watch
 
 NEEDS_A_NEW_PROCESS = 75
 _PYTEST_DID_NOT_START = 3, 4
+_OF_A_GPU = re.compile("CUDA|dummy base class|dispatch mode present")
 _PACKAGE = Path(__file__).parents[2]
 
 
@@ -107,6 +109,9 @@ class _Cases:
         detail = f"{type(error).__name__}: {error}\nat {place.filename}:{place.lineno}"
         if watch.launches and isinstance(error, AssertionError):
             return ("wrong", detail) if watch.has_values else (unjudged, "")
+        in_pytorch = Path(place.filename).is_relative_to(Path(torch.__file__).parent)
+        if watch.settings.place != "gpu" and in_pytorch and _OF_A_GPU.search(str(error)):
+            return "skipped", f"it needs a GPU: {detail}"
         is_ours = Path(place.filename).is_relative_to(_PACKAGE) and "census" not in place.filename
         if watch.launches and not watch.has_values and not is_ours:
             return unjudged, ""  # The project's own code has tripped over missing values.
