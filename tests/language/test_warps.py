@@ -90,6 +90,23 @@ def test_a_warp_waits_in_a_loop_of_its_own_and_threads_reduce_along_either_dimen
     assert torch.equal(sums, x.sum(1, True) + 100 * x[1:].sum(0))
 
 
+@on("cpu", "sm_90a", "gpu")
+def test_statements_in_a_branch_on_the_thread_see_each_other(place):
+    @T.prim_func
+    def reverses(x: T.Tensor((96,))):
+        with T.Kernel(1):
+            t, tile = T.get_thread_binding(), T.alloc_shared((96,), T.float32)
+            if t < 96:
+                tile[t] = x[t]
+                other = tile[95 - t]
+                tile[t] = other
+            T.copy(tile, x)
+
+    x = torch.arange(96.0, device=place.device)
+    tlt.compile(reverses)(x)
+    assert x.tolist() == list(range(95, -1, -1))
+
+
 def test_a_shuffle_in_a_parallel_loop_is_refused_with_its_line():
     @T.prim_func
     def shuffles(x: T.Tensor((64,))):

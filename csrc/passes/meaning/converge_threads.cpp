@@ -2,6 +2,8 @@
 #include <limits>
 #include <utility>
 
+#include "analysis/accesses.h"
+#include "analysis/dataflow.h"
 #include "analysis/divergence.h"
 #include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
@@ -24,6 +26,33 @@ bool meets_others(const Stmt& stmt) {
   return meets;
 }
 
+/// Whether one statement in `stmt` may store to an element of a shared tile that another statement
+/// touches from another thread. It does not if some index is the thread's in all of them.
+bool hands_over(const Stmt& stmt, const Kernel& kernel) {
+  std::map<std::string, std::vector<Exprs>> places;
+  const Block block{stmt};
+  for (const ElementAccess& access : element_accesses(block))
+    places[access.buffer].push_back(access.indices);
+  return std::ranges::any_of(effects_of(stmt).writes, [&](const std::string& name) {
+    const Buffer& tile = kernel.buffer(name);
+    if (tile.space != Space::Shared || count_uses(block, name) < 2) return false;
+    for (int i = 0; i < tile.rank() && !places[name].empty(); ++i) {
+      const auto is_own = [&](const Exprs& at) { return at[i] == kernel.thread_variable(); };
+      if (std::ranges::all_of(places[name], is_own)) return false;
+    }
+    return true;
+  });
+}
+
+bool names_one_thread(const Expr& condition, const Kernel& kernel) {
+  if (condition->op == Op::And && condition->type == DType::Bool) {
+    return names_one_thread(condition.operand(0), kernel) ||
+           names_one_thread(condition.operand(1), kernel);
+  }
+  return condition->op == Op::Equal && condition.operand(0) == kernel.thread_variable() &&
+         condition.operand(1).constant();
+}
+
 class Converger {
  public:
   Converger(Kernel& kernel, const Target& target)
@@ -44,6 +73,23 @@ class Converger {
     return result;
   }
 
+  /// Whether all threads must go through the statement together: it holds a meeting, or a branch
+  /// whose statements need a barrier between them. A thread's own loop is its author's to order.
+  [[nodiscard]] bool needs_all(const Stmt& stmt, bool is_masked) const {
+    if (meets_others(stmt)) return true;
+    const auto* branch = stmt.as<If>();
+    if (divergent_.empty() || (branch == nullptr && stmt.as<For>() == nullptr)) return false;
+    const bool parts = diverges(stmt, divergent_);
+    if (branch == nullptr
+            ? parts
+            : branch->otherwise.empty() && names_one_thread(branch->condition, kernel_))
+      return false;
+    if (is_masked || parts) return hands_over(stmt, kernel_);
+    return std::ranges::any_of(blocks_of(stmt), [&](const Block* inner) {
+      return std::ranges::any_of(*inner, [&](const Stmt& each) { return needs_all(each, false); });
+    });
+  }
+
  private:
   Block converge(Stmt stmt, const Expr& active, Substitution& kept) {
     if (stmt.as<Barrier>() != nullptr) return {std::move(stmt)};
@@ -54,7 +100,7 @@ class Converger {
       kept[let->name] = held(let->name, let->value, active, block).get();
       return block;
     }
-    if (!meets_others(stmt)) return when(active, {std::move(stmt)});
+    if (!needs_all(stmt, !active.is(1))) return when(active, {std::move(stmt)});
     require(stmt.as<Parallel>() == nullptr, stmt.location,
             "this T.Parallel loop holds a shuffle or a vote, but its iterations belong to no "
             "particular threads. Index by T.get_thread_binding instead.");
@@ -162,8 +208,9 @@ class Converger {
 }  // namespace
 
 void converge_threads(Kernel& kernel, Context& context) {
-  if (std::ranges::none_of(kernel.body, meets_others)) return;
   Converger converger(kernel, context.target);
+  const auto needs_all = [&](const Stmt& stmt) { return converger.needs_all(stmt, false); };
+  if (std::ranges::none_of(kernel.body, needs_all)) return;
   kernel.body = converger.converge(std::move(kernel.body), boolean(true));
 }
 

@@ -60,6 +60,7 @@ void read_first(Kernel& kernel, Context& context);
 ///       barrier                barrier
 ///     }
 ///
+/// So does a branch in which threads hand values to each other, so that it can get its barriers.
 /// Requires: `hoist_conditions`.
 /// Ensures: each `$exchange` and `$ballot` is the target's shuffle, or goes through a shared tile.
 void converge_threads(Kernel& kernel, Context& context);
