@@ -58,6 +58,17 @@ def test_im2col_transpose_and_dp4a():
     assert torch.equal(found, expected.permute(0, 2, 3, 1).reshape(12, 2))
 
 
+def test_a_scalar_may_take_a_tensors_name_in_a_loop():
+    @T.prim_func
+    def doubles(x: T.Tensor((4,)), y: T.Tensor((4,))):
+        with T.Kernel(1):
+            for i in T.serial(4):
+                x = x[i] * 2
+                y[i] = x
+
+    assert tlt.compile(doubles, -1)(torch.arange(4.0)).tolist() == [0, 2, 4, 6]
+
+
 def has_statements_beside_then(x):
     with T.If(x[0] > 0):
         x[0] = 1

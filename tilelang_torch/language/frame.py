@@ -79,7 +79,8 @@ class Frame:
         if old and old.is_place and isinstance(old.value, Element):
             old.value.store(value)
             return old.value
-        if old and old.read_in_loops.intersection(self._builder.blocks):
+        hides_buffer = old and isinstance(old.value, Buffer) and isinstance(value, Expr)
+        if old and not hides_buffer and old.read_in_loops.intersection(self._builder.blocks):
             raise TraceError(
                 f"`{name}` carries a value from one iteration to the next. "
                 f"Declare `{name} = T.alloc_var(dtype)` before the loop."

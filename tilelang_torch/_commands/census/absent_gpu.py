@@ -35,6 +35,7 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_multiprocessor=228 << 10,
 )
 _STREAM = mock.Mock(spec=["synchronize", "wait_stream", "wait_event"])
+_EVENT = mock.Mock(spec=["record", "synchronize", "wait"], elapsed_time=lambda _: 1.0)
 _ANSWERS: dict[str, object] = {
     "is_available": True,
     "is_bf16_supported": True,
@@ -65,7 +66,8 @@ def pretended(watch: Watch) -> Iterator[None]:
 
     for name, answer in _ANSWERS.items():
         patch(torch.cuda, name, _for_the_project(answer, getattr(torch.cuda, name)))
-    patch(torch.cuda, "Stream", type("Stream", (), {"__new__": lambda *_, **__: _STREAM}))
+    patch(torch.cuda, "Stream", _always(_STREAM))
+    patch(torch.cuda, "Event", _always(_EVENT))
     for name in {each.__name__ for each in _device_constructors()}.union(_MAKERS) & {*dir(torch)}:
         maker = getattr(torch, name)
         patch(torch, name, _generator() if name == "Generator" else _on_the_cpu(maker))
@@ -89,6 +91,10 @@ def _for_the_project(answer: object, truth: Callable[..., Any]) -> Callable[...,
         return truth(*given, **named) if knows and not asker.endswith(".marks") else answer
 
     return ask
+
+
+def _always(instance: object) -> type:
+    return type("StandIn", (), {"__new__": lambda *_, **__: instance})
 
 
 def _host(value: Any) -> Any:
@@ -131,7 +137,8 @@ class _Thrift(TorchDispatchMode):
         sizes = [x.numel() for x in tensors] or [
             torch.Size(x).numel() for x in args if type(x) is list
         ]
-        if max(sizes, default=0) <= (watch.settings.largest if is_judged else _SMALL):
+        is_shape = any(x.is_meta for x in tensors) or str(kwargs.get("device")) == "meta"
+        if is_shape or max(sizes, default=0) <= (watch.settings.largest if is_judged else _SMALL):
             return func(*args, **kwargs)
         try:
             given, named = _pytree.tree_map_only(Tensor, _shape_only, (args, kwargs))
