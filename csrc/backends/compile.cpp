@@ -19,6 +19,7 @@ namespace tlt {
 namespace {
 
 void run_common_passes(Pipeline& pipeline) {
+  pipeline.run("localize_fragments", localize_fragments);
   pipeline.run("merge_roles", merge_roles);
   pipeline.run("accept_layouts", accept_layouts);
   pipeline.run("hoist_conditions", hoist_conditions);

@@ -107,6 +107,29 @@ def test_statements_in_a_branch_on_the_thread_see_each_other(place):
     assert x.tolist() == list(range(95, -1, -1))
 
 
+def test_threads_that_store_their_own_values_to_a_fragments_element_each_keep_theirs():
+    def make(reduces):
+        @T.prim_func
+        def keeps(x: T.Tensor((128,))):
+            with T.Kernel(1):
+                t = T.get_thread_binding()
+                own, sign, total = (T.alloc_fragment((1,), T.float32) for _ in range(3))
+                own[0], sign[0] = x[t], 1
+                if t % 2 == 1:
+                    sign[0] = -1
+                if reduces:
+                    T.reduce_sum(own, total)
+                x[t] = own[0] * sign[0]
+
+        return tlt.compile(keeps)
+
+    x = torch.arange(128.0)
+    make(False)(x)
+    assert x.tolist() == [t * (-1) ** t for t in range(128)]
+    with pytest.raises(RuntimeError, match=r"test_warps.py:\d+: each thread stores a value"):
+        make(True)(x)
+
+
 def test_a_shuffle_in_a_parallel_loop_is_refused_with_its_line():
     @T.prim_func
     def shuffles(x: T.Tensor((64,))):

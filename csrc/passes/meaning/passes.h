@@ -5,6 +5,11 @@
 
 namespace tlt {
 
+/// Outside parallel loops, TileLang gives each thread its own copy of a fragment's element. That
+/// shows only where threads store different values to it, and such a fragment becomes a local.
+/// Throws a UserError if tile operations also divide it among the threads.
+void localize_fragments(Kernel& kernel, Context& context);
+
 /// Gives the work of hand-written roles to the whole block. A role is a branch on the thread's
 /// index that holds tile operations or mbarriers:
 ///
