@@ -126,7 +126,9 @@ def main() -> None:
     for script in options.scripts:
         theirs, ours = runs = [run_apart(each, script, options) for each in COMPILERS]
         print(f"{script}: {theirs['whole']:.0f} s and {ours['whole']:.0f} s in all", flush=True)
-        errors = [f"{name}: {x['error']}" for name, x in zip(COMPILERS, runs, strict=True) if x["error"]]
+        errors = [
+            f"{name}: {x['error']}" for name, x in zip(COMPILERS, runs, strict=True) if x["error"]
+        ]
         for error in errors:
             print(f"  failed under {error}")
         for name in (each for each in theirs["seconds"] if each in ours["seconds"]):
@@ -135,7 +137,9 @@ def main() -> None:
             ratios += [] if errors else [a / b]
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        print(f"{len(ratios)} kernels: a geometric mean of {mean:.2f}, and at worst {min(ratios):.2f}")
+        print(
+            f"{len(ratios)} kernels: a geometric mean of {mean:.2f}, and at worst {min(ratios):.2f}"
+        )
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import importlib
 import sys
 
 import pytest
-from support.processes import run_alone
 
 import tilelang_torch as tlt
+from support.processes import run_alone
 
 
 def imports_the_usual_modules():

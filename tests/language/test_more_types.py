@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from support.helpers import on
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
+from support.helpers import on
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -56,19 +56,40 @@ def test_fp4_rounds_ties_to_even_and_packs_the_low_half_first(place):
 
 
 def test_a_gemm_takes_int4_that_a_tensor_of_int8_packs():
-    @T.prim_func
-    def square(a: T.Tensor((16, 32), T.int4), c: T.Tensor((16, 16), T.int32)):
+    @tlt.jit
+    def kernel(a):
+        k = T.const("k")
+        a: T.Tensor((16, k), T.int4)
+        c = T.empty((16, 16), T.int32)
         with T.Kernel(1):
-            tile, total = T.alloc_shared((16, 32), T.int4), T.alloc_fragment((16, 16), T.int32)
+            tile, total = T.alloc_shared((16, k), T.int4), T.alloc_fragment((16, 16), T.int32)
             T.copy(a, tile)
             T.gemm(tile, tile, total, transpose_B=True, clear_accum=True)
             T.copy(total, c)
+        return c
 
-    a, kernel = torch.randint(-8, 8, (16, 32)), tlt.compile(square, -1)
+    a = torch.randint(-8, 8, (16, 32))
     packed = (a[:, ::2] & 15 | a[:, 1::2] << 4).to(torch.int8)
     assert torch.equal(kernel(packed), a @ a.T)
-    with pytest.raises(RuntimeError, match="a has dtype torch.float32"):
+    with pytest.raises(RuntimeError, match=r"a has dtype torch\.float32"):
         kernel(packed.float())
+
+
+def test_pairs_of_halves():
+    def make(combine):
+        @T.prim_func
+        def pairs(x: T.Tensor((4,), T.bfloat16), y: T.Tensor((2,), T.bfloat16)):
+            with T.Kernel():
+                held = T.alloc_local((1,), T.bfloat16x2)
+                held[0] = T.abs2(T.bfloat16x2(x[0], x[1]))
+                held[0] = combine(held[0], T.bfloat16x2(x[2], x[3]))
+                T.copy(T.view(held, (2,), T.bfloat16), y)
+
+        return tlt.compile(pairs, -1)
+
+    assert make(T.max2)(torch.tensor([-3, 1, 2, 1.5]).bfloat16()).tolist() == [3, 1.5]
+    with pytest.raises(T.TraceError, match="is a pair"):
+        make(T.max)
 
 
 def test_a_store_to_half_a_byte_is_refused():
@@ -86,6 +107,9 @@ def test_derived_functions_agree_with_pytorch():
         T.log1p: torch.log1p,
         T.expm1: torch.expm1,
         T.tan: torch.tan,
+        lambda x: T.round(T.trunc(x * 8) / 2, "ties-away-from-zero"): lambda x: (
+            (x * 8).trunc() * 0.5001
+        ).round(),
         T.exp10: lambda x: 10**x,
         lambda x: T.log10(T.abs(x)): lambda x: x.abs().log10(),
         lambda x: T.copysign(2, x): lambda x: 2 * x.sign(),

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.user_kernels import make_add
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
+from support.user_kernels import make_add
 
 
 def make_lengths(has_scale):
@@ -67,6 +67,18 @@ def test_a_scalar_may_take_a_tensors_name_in_a_loop():
                 y[i] = x
 
     assert tlt.compile(doubles, -1)(torch.arange(4.0)).tolist() == [0, 2, 4, 6]
+
+
+def test_running_maxima_and_tests_of_whole_tiles():
+    @T.prim_func
+    def scans(x: T.Tensor((2, 5)), y: T.Tensor((2, 5)), flags: T.Tensor((2, 2), T.bool)):
+        with T.Kernel(2) as row:
+            T.cummax(x[row, :], y[row, :])
+            flags[row, 0], flags[row, 1] = T.any_of(x[row, :2]), T.all_of(x[row, :])
+
+    x = torch.tensor([[0.0, 0, 3, -1, 4], [-2, -5, -1, 7, 1]])
+    y, flags = tlt.compile(scans, [1, 2])(x)
+    assert torch.equal(y, x.cummax(1).values) and flags.tolist() == [[False] * 2, [True] * 2]
 
 
 def has_statements_beside_then(x):

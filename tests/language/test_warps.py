@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support.helpers import on
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
+from support.helpers import on
 
 
 @tlt.jit

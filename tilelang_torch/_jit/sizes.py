@@ -50,13 +50,14 @@ class Reading(NamedTuple):
     dimension: int = -1  # None of a scalar's.
     is_stride: bool = False
     excess: int = 0  # Of the size over the value.
+    packing: int = 1  # The elements in a byte of the argument.
 
     def read(self, arguments: Sequence[Any]) -> Any:
         argument = arguments[self.position]
         if self.dimension < 0:
             return argument
         found = (argument.stride() if self.is_stride else argument.shape)[self.dimension]
-        return found - self.excess if self.excess else found
+        return found * self.packing - self.excess if self.excess or self.packing > 1 else found
 
 
 def readings_of(inputs: Sequence[Parameter]) -> dict[str, Reading]:
@@ -86,8 +87,11 @@ def sizes_in(
     for is_stride in (False, True):
         for position, tensor in enumerate(inputs):
             for dimension, value in enumerate(tensor.strides if is_stride else tensor.shape):
-                if key := key_in(value):
-                    found.setdefault(key, Reading(key, position, dimension, is_stride))
+                in_bytes = is_stride != (dimension == len(tensor.shape) - 1)
+                is_packed = tensor.coded and tensor.coded.bits < 8 and isinstance(value, int)
+                packing = 2 if is_packed and in_bytes else 1
+                if key := key_in(value * 2 if packing > 1 else value):
+                    found.setdefault(key, Reading(key, position, dimension, is_stride, 0, packing))
     return found
 
 

@@ -40,4 +40,4 @@ def alias_tilelang(*, replace: bool = False) -> None:
 def _location(package: str) -> str | None:
     """A folder of that name with no `__init__.py`, such as a checkout's, is no installation."""
     spec = importlib.util.find_spec(package)
-    return spec and spec.origin
+    return spec.origin if spec else None

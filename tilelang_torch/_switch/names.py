@@ -49,6 +49,7 @@ def modules() -> dict[str, dict[str, Any]]:
         ),
         layout.make_swizzled_layout,
     )
+    swizzles["make_linear_layout"] = layout.make_swizzled_layout  # None can change a result.
     intrinsics = {"make_mma_swizzle_layout": layout.make_swizzled_layout}
     tensors = {
         "TensorSupplyType": profiler.TensorSupplyType,
@@ -81,6 +82,8 @@ def modules() -> dict[str, dict[str, Any]]:
         "tilelang.contrib.nvcc": _public(devices),
         "tilelang.cuda": {},
         "tilelang.cuda.intrinsics": intrinsics,
+        "tilelang.cuda.intrinsics.layout": {},
+        "tilelang.cuda.intrinsics.layout.mma_layout": intrinsics,
         "tilelang.env": {"TILELANG_CACHE_DIR": os.fsdecode(_compiler.cache_folder())},
         "tilelang.intrinsics": intrinsics,
         "tilelang.jit": compiling,

@@ -52,6 +52,7 @@ from .loops import (
     vectorized,
 )
 from .operations import GemmWarpPolicy, clear, fill, gemm
+from .pairs import abs2, add2, fma2, max2, min2, mul2, sub2
 from .parameters import (
     Optional,
     StridedTensor,
@@ -65,6 +66,9 @@ from .program import PrimFunc, Ref, const, dynamic, knob, macro
 from .rearranging import im2col, index_to_coordinates, transpose
 from .reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from .reductions import (
+    all_of,
+    any_of,
+    cummax,
     cumsum,
     reduce,
     reduce_absmax,
@@ -84,6 +88,7 @@ from .roles import (
 from .scalars import (
     Cast,
     abs,
+    align_up,
     cast,
     ceil,
     ceildiv,
@@ -174,6 +179,8 @@ float8_e5m2: Any = dtype("float8_e5m2")
 float8_e8m0fnu: Any = dtype("float8_e8m0fnu")
 float4_e2m1fn: Any = dtype("float4_e2m1fn")
 int4: Any = dtype("int4")
+float16x2: Any = dtype("float16x2")
+bfloat16x2: Any = dtype("bfloat16x2")
 
 # TileLang's other spellings.
 Serial = parallel = serial
@@ -187,6 +194,9 @@ async_copy, c2d_im2col, wgmma_gemm, gemm_v1, gemm_v2 = copy, im2col, gemm, gemm,
 barrier_arrive = cp_async_barrier_noinc = mbarrier_arrive
 barrier_wait, WarpSpecialize, address_of = mbarrier_wait_parity, ws, access_ptr
 ballot, get_warp_idx_sync, call_pure_extern = ballot_sync, get_warp_idx, call_extern
+
+__exp, __exp10, __log, __log2, __log10 = exp, exp10, log, log2, log10
+__sin, __cos, __tan = sin, cos, tan
 
 __all__ = [
     "And",
@@ -225,8 +235,12 @@ __all__ = [
     "While",
     "Workspace",
     "abs",
+    "abs2",
     "access_ptr",
+    "add2",
     "address_of",
+    "align_up",
+    "all_of",
     "all_sync",
     "alloc_barrier",
     "alloc_buffer",
@@ -237,6 +251,7 @@ __all__ = [
     "alloc_shared",
     "alloc_var",
     "annotate_layout",
+    "any_of",
     "any_sync",
     "async_copy",
     "atomic_add",
@@ -248,6 +263,7 @@ __all__ = [
     "barrier_arrive",
     "barrier_wait",
     "bfloat16",
+    "bfloat16x2",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -268,6 +284,7 @@ __all__ = [
     "copysign",
     "cos",
     "cp_async_barrier_noinc",
+    "cummax",
     "cumsum",
     "derivative",
     "device_assert",
@@ -290,10 +307,12 @@ __all__ = [
     "float8_e5m2",
     "float8_e8m0fnu",
     "float16",
+    "float16x2",
     "float32",
     "floor",
     "floordiv",
     "floormod",
+    "fma2",
     "function",
     "gemm",
     "gemm_v1",
@@ -337,11 +356,14 @@ __all__ = [
     "macro",
     "match_any_sync",
     "max",
+    "max2",
     "max_value",
     "mbarrier_arrive",
     "mbarrier_wait_parity",
     "min",
+    "min2",
     "min_value",
+    "mul2",
     "named_barrier_arrive",
     "nearbyint",
     "parallel",
@@ -377,6 +399,7 @@ __all__ = [
     "sigmoid",
     "sin",
     "sqrt",
+    "sub2",
     "symbolic",
     "sync_grid",
     "sync_threads",
@@ -391,14 +414,14 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "tvm_access_ptr",
     "tvm_thread_allreduce",
     "tvm_warp_shuffle",
     "tvm_warp_shuffle_down",
     "tvm_warp_shuffle_up",
     "tvm_warp_shuffle_xor",
-    "uint",
     "type_annotation",
-    "tvm_access_ptr",
+    "uint",
     "uint8",
     "uint16",
     "uint32",

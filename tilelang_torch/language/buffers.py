@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from .blocks import Line, Store
 from .builder import current
-from .codes import CODES
+from .codes import CODES, PAIRS
 from .errors import TraceError, not_built
 from .expressions import (
+    DType,
     Expr,
     Integer,
     Scalar,
@@ -77,6 +78,7 @@ class Buffer:
     def declaration(self) -> Text:
         sizes = commas(map(text_of, self.shape))
         held = CODES[str(self.dtype)].holder if is_coded(self.dtype) else self.dtype
+        held = DType("uint32") if str(held) in PAIRS else held
         return (f"{self.scope} ", self.name, ": ", *text_of(held), "[", *sizes, "]")
 
     def load(self, indices: Indices) -> Expr:
@@ -92,6 +94,8 @@ class Buffer:
                 if operator != "=":
                     raise not_built(f"T.atomic_add on a tile of {self.dtype}", "Sum in float32.")
                 value = self.dtype(current().let(as_expr(value)))
+            elif str(self.dtype) in PAIRS:
+                value = Expr(self.dtype(as_expr(value)).text)
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
             store = Store(self.name, [(index, 1) for index in indices])
             with current().branch(all_of(self._limits(indices))):
@@ -253,11 +257,12 @@ Tile: TypeAlias = Buffer | Region
 def as_region(user: str, tile: object) -> Region:
     if isinstance(tile, Variable):
         tile = tile.buffer
-    if isinstance(tile, Buffer):
-        return Region(tile)
-    if isinstance(tile, Region):
-        return tile
-    raise TraceError(f"{user} got `{tile!r}`. Pass a buffer or a slice of one.")
+    region = Region(tile) if isinstance(tile, Buffer) else tile
+    if not isinstance(region, Region):
+        raise TraceError(f"{user} got `{tile!r}`. Pass a buffer or a slice of one.")
+    if str(region.buffer.dtype) in PAIRS:
+        raise not_built(f"{user} on a buffer of pairs", "Pass a T.view of its halves.")
+    return region
 
 
 def as_shape(shape: Shape) -> tuple[Integer, ...]:

@@ -14,7 +14,7 @@ from .text import Name
 
 @dataclass
 class Coded:
-    """A byte holds one code, or two that are neighbours in the last dimension, the low one first."""
+    """A byte holds one code, or two neighbours in the last dimension, the low one first."""
 
     dtype: DType
     base: Buffer

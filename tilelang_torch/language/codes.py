@@ -61,6 +61,10 @@ CODES = {
 }
 
 
+PAIRS = {"float16x2": "float16", "bfloat16x2": "bfloat16"}
+"""The type of each half. The IR sees a uint32."""
+
+
 def filled(formula: str, operand: Text) -> Text:
     first, *others = formula.replace("{}", "({})").split("{}")
     return (first, *(piece for other in others for piece in (*operand, other)))

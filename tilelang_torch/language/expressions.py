@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from .codes import CODES, filled
+from .codes import CODES, PAIRS, filled
 from .errors import TraceError
 from .text import TYPES, Name, Symbol, Text, commas, names_in, sketch
 
@@ -35,22 +35,39 @@ class DType(str):
     def __new__(cls, name: object) -> "DType":
         text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
         text = _TYPE_ALIASES.get(text, text)
-        if text not in TYPES and text not in CODES:
-            known = ", ".join([*TYPES, *CODES])
+        if text not in (*TYPES, *CODES, *PAIRS):
+            known = ", ".join([*TYPES, *CODES, *PAIRS])
             raise TraceError(f"{name!r} is not an element type. Use one of {known}.")
         dtype = super().__new__(cls, text)
         dtype._name = text
         return dtype
 
-    def __call__(self, value: Scalar) -> "Expr":
+    def __call__(self, value: Scalar, *second: Scalar) -> "Expr":
+        if second or self in PAIRS:
+            return self._pair_of(value, *second)
         if self not in CODES:
             return call("cast", value, self, dtype=self)
         given = as_expr(value)
         is_one = isinstance(given.known_type, DType) and given.known_type == self
-        return given if is_one else Expr(filled(CODES[self].rounding, given.text), dtype=self)
+        return given if is_one else Expr(filled(CODES[self].rounding, text_of(given)), dtype=self)
+
+    def _pair_of(self, *halves: Scalar) -> "Expr":
+        if self in PAIRS and len(halves) == 1:
+            return as_expr(*halves) if as_expr(*halves).known_type == self else self(*halves * 2)
+        if self not in PAIRS or len(halves) != 2:
+            raise TraceError(
+                f"T.{self} got {len(halves)} values. A cast takes one, and a pair two."
+            )
+        low, high = (
+            call("cast", call("reinterpret", call("cast", each, PAIRS[self]), "uint16"), "uint32")
+            for each in halves
+        )
+        return call("", low | high << 16, dtype=self)
 
     @property
     def bits(self) -> int:
+        if self in PAIRS:
+            return 32
         width = re.search(r"\d+", self)
         return int(width[0]) if width else 8
 
@@ -230,6 +247,8 @@ def _integer_literal(value: int) -> Expr:
 def text_of(value: object, precedence: int = 0) -> Text:
     """The value's text, in parentheses if it binds more loosely than `precedence`."""
     expr = as_expr(value)
+    if isinstance(expr.known_type, DType) and expr.known_type in PAIRS:
+        raise TraceError(f"`{expr}` is a pair. Use T.add2 and its kin, or T.view its buffer.")
     return expr.text if expr.precedence >= precedence else ("(", *expr.text, ")")
 
 

@@ -66,8 +66,8 @@ def _split(kernel: KernelBlock, place: Block) -> None:
     later.body = [kernel.buffers, *lets, restores, *after]
     kernel.body = [kernel.buffers, *before, saves]
     first, *rest = kernel.operands
-    name = f"{str(first).partition(' ')[0]}_part_{len(kernel.afterwards) + 2}"
-    later.operands = (f"{name} grid [", *rest)
+    stem = f"{str(first).partition(' ')[0]}_part_{len(kernel.afterwards) + 2}"
+    later.operands = (f"{stem} grid [", *rest)
     kernel.later.insert(0, later)
 
 

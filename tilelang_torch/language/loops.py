@@ -55,7 +55,7 @@ def Kernel(
         raise not_built("T.Kernel with `prelude`", "Write the helper as a @T.macro.")
     if builder.in_kernel:
         raise TraceError("this T.Kernel is inside another. Put one after the other.")
-    if not 1 <= len(blocks) <= 3:
+    if len(blocks) > 3:
         raise TraceError(f"T.Kernel got the grid {blocks}. Give one to three extents.")
     if not isinstance(threads, Sequence):
         threads = [128 if threads is None else threads]
@@ -63,7 +63,7 @@ def Kernel(
 
     suffix = name or len(builder.kernels)
     full_name = identifier(f"{builder.name}_{suffix}") if suffix else builder.name
-    grid = _indices("T.Kernel", blocks)
+    grid = _indices("T.Kernel", blocks or (1,))
     kernel = KernelBlock(full_name, grid, threads, functools.reduce(operator.mul, threads))
     kernel.conditions += builder.launch_conditions
     kernel.location = builder.line(kernel.header()).location

@@ -7,6 +7,7 @@ from typing import Any
 from .buffers import Buffer, Shape, allocate, as_shape, space_of
 from .builder import Parameter, Role, current
 from .coded_tensors import Coded
+from .codes import PAIRS
 from .errors import TraceError, not_built
 from .expressions import (
     DType,
@@ -34,6 +35,8 @@ class TensorType:
     is_workspace: Expr | bool = False
 
     def declare(self, name: str | None, role: Role = "argument") -> Buffer:
+        if str(self.dtype) in PAIRS:
+            raise not_built(f"a tensor of {self.dtype}", "Declare its halves.")
         if is_coded(self.dtype):
             return self._declare_bytes(name, role)
         buffer = Buffer(Name(name), "tensor", self.shape, self.dtype)

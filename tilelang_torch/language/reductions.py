@@ -1,16 +1,18 @@
 """Reductions and prefix sums along one dimension of a tile."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
-from .buffers import Region, Tile, allocate, as_region
+from .buffers import Region, Tile, alloc_var, allocate, as_region
 from .builder import current
 from .copies import copy, declared
 from .errors import TraceError, not_built
-from .expressions import DType, Integer
-from .loops import parallel_nest
+from .expressions import DType, Expr, Integer
+from .loops import parallel_nest, serial_nest
 from .operations import flag
-from .scalars import abs, if_then_else, isnan
+from .scalars import abs, cast, if_then_else, isnan, max
 
 
 def _dimension(user: str, dim: object, source: Region) -> int:
@@ -99,19 +101,39 @@ def cumsum(
     reverse: bool = False,
     annotations: object = None,
 ) -> None:
-    """Inclusive prefix sums along `dim`, in place unless `dst` is given.
+    """Inclusive prefix sums along `dim`, in place unless `dst` is given."""
+    _scan("T.cumsum", operator.add, src, dst, dim, reverse)
 
-    Each step adds the sum that lies twice as far back as the last step's, through shared memory.
-    """
-    source = as_region("T.cumsum", src)
-    dimension = _dimension("T.cumsum", dim, source)
+
+def cummax(
+    src: Tile,
+    dst: Tile | None = None,
+    dim: int = 0,
+    reverse: bool = False,
+    annotations: object = None,
+) -> None:
+    """Running maxima, likewise."""
+    _scan("T.cummax", max, src, dst, dim, reverse)
+
+
+def _scan(
+    user: str,
+    combine: Callable[[Any, Any], Any],
+    src: Tile,
+    dst: Tile | None,
+    dim: int,
+    reverse: bool,
+) -> None:
+    """Each step takes in what lies twice as far back as the last step's, through shared memory."""
+    source = as_region(user, src)
+    dimension = _dimension(user, dim, source)
     length, dtype = source.shape[dimension], source.buffer.dtype
     if not isinstance(length, int):
-        raise TraceError(f"T.cumsum runs along the symbolic extent `{length}`. Use a number.")
+        raise TraceError(f"{user} runs along the symbolic extent `{length}`. Use a number.")
     if isinstance(dtype, DType) and dtype.bits < 32:
         dtype = DType("float32" if dtype.is_float else "int32")
-    sums = _temporary("T.cumsum", source.shape, dtype, "prefix_sums")
-    earlier = Region(allocate("T.cumsum", "shared", source.shape, dtype, "earlier_sums"))
+    sums = _temporary(user, source.shape, dtype, "prefix_sums")
+    earlier = Region(allocate(user, "shared", source.shape, dtype, "earlier_sums"))
     copy(source, sums)
     for distance in (2**step for step in range((length - 1).bit_length())):
         copy(sums, earlier)
@@ -119,5 +141,21 @@ def cumsum(
             other = at[dimension] + distance if reverse else at[dimension] - distance
             with current().branch(other < length if reverse else other >= 0):
                 addend = earlier.element([*at[:dimension], other, *at[dimension + 1 :]])
-                sums.element(at).store(sums.element(at) + addend)
+                sums.element(at).store(combine(sums.element(at), addend))
     copy(sums, source if dst is None else dst)
+
+
+def any_of(buffer: Tile) -> Expr:
+    """Whether some element is true. Each thread looks at them all."""
+    return _finds("T.any_of", buffer, True)
+
+
+def all_of(buffer: Tile) -> Expr:
+    return ~_finds("T.all_of", buffer, False)
+
+
+def _finds(user: str, tile: Tile, truth: bool) -> Expr:
+    region, found = as_region(user, tile), alloc_var("bool")
+    with serial_nest(user, region.shape) as at:
+        found.store(found | (cast(region.element(at), "bool") == truth))
+    return current().let(found)

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .codes import CODES, filled
+from .codes import CODES, PAIRS, filled
 from .errors import not_built
 from .expressions import DType, Expr, Scalar, TypeConstant, as_type, call, is_coded
 
@@ -23,9 +23,17 @@ abs = _function("abs")
 exp, exp2, log, log2 = map(_function, ("exp", "exp2", "log", "log2"))
 sqrt, rsqrt, tanh, sigmoid = map(_function, ("sqrt", "rsqrt", "tanh", "sigmoid"))
 erf, sin, cos = map(_function, ("erf", "sin", "cos"))
-floor, ceil, round, trunc = map(_function, ("floor", "ceil", "round", "trunc"))
+floor, ceil, trunc = map(_function, ("floor", "ceil", "trunc"))
 pow, floordiv, floormod = operator.pow, operator.floordiv, operator.mod
 shift_left, shift_right = operator.lshift, operator.rshift
+
+
+def round(x: Scalar, rounding_mode: str = "ties-to-even") -> Expr:
+    if rounding_mode == "ties-away-from-zero":
+        return call("select", abs(x - trunc(x)) == 0.5, trunc(x) + (x - trunc(x)) * 2, round(x))
+    if rounding_mode != "ties-to-even":
+        raise not_built(f"T.round with {rounding_mode!r}", 'Use "ties-to-even".')
+    return call("round", x)
 
 
 def isnan(x: Scalar) -> Any:
@@ -58,6 +66,10 @@ def ceildiv(a: Any, b: Any) -> Any:
     return call("ceildiv", a, b) if _is_symbolic(a, b) else -(-a // b)
 
 
+def align_up(x: Any, y: Any) -> Any:
+    return ceildiv(x, y) * y
+
+
 def if_then_else(cond: object, a: Scalar, b: Scalar) -> Any:
     if isinstance(cond, Expr):
         return call("select", cond, a, b)
@@ -88,6 +100,10 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
     wanted = as_type(dtype)
     if isinstance(value, Expr) and is_coded(value.known_type):
         value = cast(Expr(filled(CODES[str(value.dtype)].encoding, value.text)), "uint8")
+    if isinstance(value, Expr) and str(value.known_type) in PAIRS:
+        value = Expr(value.text, value.precedence, "uint32")
+    if str(wanted) in PAIRS:
+        return call("reinterpret", value, "uint32", dtype=wanted)
     if is_coded(wanted):
         byte = reinterpret(value, "uint8") if getattr(value, "known_type", None) else value
         code = cast(byte, "uint8") & 2 ** DType(wanted).bits - 1

@@ -8,7 +8,7 @@ from . import scalars
 from .buffers import alloc_var
 from .builder import current
 from .errors import TraceError, not_built
-from .expressions import Expr, Integer, Scalar, as_expr, call
+from .expressions import Expr, Integer, Scalar, as_expr, call, unary
 from .loops import serial_loop
 from .scalars import cast, if_then_else
 from .threads import sync_threads, thread_index
@@ -102,7 +102,7 @@ def any_sync(predicate: object, mask: Integer = _ALL) -> Expr:
 
 
 def all_sync(predicate: object, mask: Integer = _ALL) -> Expr:
-    return cast(_votes("T.all_sync", ~cast(predicate, "bool"), mask) == 0, "int32")
+    return cast(_votes("T.all_sync", unary("!", predicate), mask) == 0, "int32")
 
 
 def match_any_sync(value: Scalar, mask: Integer = _ALL) -> Expr:

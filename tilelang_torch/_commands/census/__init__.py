@@ -11,6 +11,7 @@ import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import summary, worker
 from .journal import Event, Journal, Settings
@@ -51,7 +52,7 @@ def _survey(
     files: Sequence[Path], settings: Settings, jobs: int, folder: Path
 ) -> Iterator[tuple[Path, list[Event]]]:
     waiting = [(file, Journal(folder / f"{n}.json")) for n, file in enumerate(files)][::-1]
-    running = {}
+    running: dict[Any, tuple[Any, Path, Journal]] = {}
     while waiting or running:
         while waiting and len(running) < jobs:
             file, journal = waiting.pop()
@@ -61,7 +62,7 @@ def _survey(
             process.start()
             running[process.sentinel] = process, file, journal
         for sentinel in multiprocessing.connection.wait(list(running)):
-            process, file, journal = running.pop(sentinel)  # type: ignore[arg-type]
+            process, file, journal = running.pop(sentinel)
             process.join()
             if process.exitcode and _note_death(journal, file, process.exitcode, settings):
                 waiting.append((file, journal))

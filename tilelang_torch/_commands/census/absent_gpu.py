@@ -125,7 +125,7 @@ def _if_computed(compare: Callable[..., Any], watch: Watch) -> Callable[..., Any
 
 class _Thrift(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watch = watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,5 +159,5 @@ def _untouched(like: Tensor) -> Tensor:
     """Zeros. A large allocation is fresh from the system, and takes no memory until it is used."""
     tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
     if tensor.untyped_storage().nbytes() < 2**25:
-        tensor.untyped_storage().fill_(0)
+        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).zero_()
     return tensor
