@@ -81,8 +81,7 @@ def run_warm(arguments: argparse.Namespace) -> None:
 
 
 def run_census(given: argparse.Namespace) -> None:
-    # The census forks, so it must not start the GPU's driver.
-    place = given.on or ("gpu" if torch.cuda.device_count() else None)
+    place = given.on or ("gpu" if census.has_gpu() else None)
     targets = tuple(given.target or (() if place else ("sm_90a",)))
     options = given.binaries, given.scripts, given.cases, given.seconds, given.largest
     census.run(given.path, census.Settings(place, targets, *options), given.jobs, given.out)

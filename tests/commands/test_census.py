@@ -89,3 +89,9 @@ def test_a_script_is_one_case(tmp_path):
 def test_a_folder_without_tests_is_an_error(tmp_path):
     with pytest.raises(SystemExit, match=r"has no test_\*.py"):
         main(["census", str(tmp_path)])
+
+
+@pytest.mark.parametrize("option", ["--on", "--target"])
+def test_an_unknown_target_is_an_error(option):
+    with pytest.raises(SystemExit, match="sm_9"):
+        main(["census", __file__, option, "sm_9"])

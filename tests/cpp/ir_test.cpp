@@ -141,8 +141,10 @@ TEST(errors_name_the_line_the_value_and_the_remedy) {
                "Move it out of the parallel loop");
   CHECK_THROWS(compile_body(tiles + R"(f[0, 0] = f[0, 1] % 2 @"k.py":3)"),
                "k.py:3: `%` takes integers, but got float32");
-  CHECK_THROWS(compile_body("shared big: float16[256, 256] copy x -> big copy big -> x", "gfx942"),
-               "(`big` 131072); gfx942 has 65536");
+  CHECK_THROWS(
+      compile_body("shared big: float16[512, 256] fill big, 1 copy big[0 +: 256, 0 +: 256] -> x",
+                   "gfx942"),
+      "(`big` 262144); gfx942 has 65536");
   CHECK_THROWS(compile_body("x[0, y] = 1"), "IR line 3: expected a declared name, but found `y`");
 }
 

@@ -4,8 +4,10 @@ Each file runs in a process of its own, which writes a journal. If a case ends t
 leaves the GPU unusable, another process goes on with the next case.
 """
 
+import importlib.util
 import multiprocessing
 import multiprocessing.connection
+import os
 import re
 import signal
 import tempfile
@@ -13,12 +15,39 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from ... import _compiler
+from ..._base.state import simulate
 from . import summary, worker
 from .journal import Event, Journal, Settings
 
-__all__ = ["Settings", "run"]
+__all__ = ["Settings", "has_gpu", "run"]
 
+_EMPTY_PROGRAM = "program empty { kernel empty grid [block < 1] threads 64 { } }"
 _MAIN = re.compile(r"^if __name__ == .__main__.", re.MULTILINE)
+
+
+def has_gpu() -> bool:
+    """Another process asks, since one that has started the driver cannot fork."""
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(not torch.cuda.is_available())
+    )
+    process.start()
+    process.join()
+    return process.exitcode == 0
+
+
+def _check(settings: Settings) -> None:
+    if settings.place == "gpu" and not has_gpu():
+        raise RuntimeError("PyTorch finds no GPU. Pass --on cpu, or a target to simulate.")
+    if not settings.scripts and not importlib.util.find_spec("pytest"):
+        raise RuntimeError("a census of tests needs pytest. Install it, or pass --scripts.")
+    if settings.place not in (None, "gpu", "cpu"):
+        with simulate(str(settings.place)):
+            pass  # It raises for an unknown target.
+    for target in settings.targets:
+        _compiler.sources(_EMPTY_PROGRAM, _compiler.Specialization([], []), target)
 
 
 def run(paths: Sequence[Path], settings: Settings, jobs: int, out: Path | None) -> None:
@@ -28,6 +57,7 @@ def run(paths: Sequence[Path], settings: Settings, jobs: int, out: Path | None) 
         raise ValueError(
             f"{', '.join(map(str, paths))} has no {wanted}. Name a project's checkout."
         )
+    _check(settings)
     events: list[Event] = []
     with tempfile.TemporaryDirectory() as folder:
         for file, found in _survey(files, settings, jobs, Path(folder)):

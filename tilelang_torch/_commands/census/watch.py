@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 from ... import _compiler, autotuner, profiler
@@ -94,6 +95,9 @@ class Watch:
     def _launch(
         self, launch: Any, text: str, read: list[Tensor], written: list[Tensor], *others: Any
     ) -> None:
+        if torch.compiler.is_compiling():  # A graph cannot write to the journal.
+            launch(text, read, written, *others)
+            return
         ir = self._programs[text].ir
         kernel = self._kernels.get(ir, self._programs[text].name)
         for target in self.settings.targets:

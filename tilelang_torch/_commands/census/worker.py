@@ -54,8 +54,8 @@ def _work(file: Path, settings: Settings, journal: Journal) -> None:
     with contextlib.ExitStack() as stack:
         os.chdir(stack.enter_context(tempfile.TemporaryDirectory(dir=journal.path.parent)))
         if settings.place != "gpu":
-            if settings.place != "cpu":
-                stack.enter_context(simulate(settings.place or settings.targets[0]))
+            if settings.place not in (None, "cpu"):
+                stack.enter_context(simulate(str(settings.place)))
             stack.enter_context(absent_gpu.pretended(watch))
         watch.install()
         alias_tilelang(replace=True)
