@@ -113,7 +113,9 @@ class _Cases:
         if watch.settings.place != "gpu" and in_pytorch and _OF_A_GPU.search(str(error)):
             return "skipped", f"it needs a GPU: {detail}"
         is_ours = Path(place.filename).is_relative_to(_PACKAGE) and "census" not in place.filename
-        if watch.launches and not watch.has_values and not is_ours:
+        is_of_a_name = isinstance(error, AttributeError | ImportError | NameError | TypeError)
+        may_lack_values = watch.launches or isinstance(error, AssertionError | IndexError)
+        if may_lack_values and not (watch.has_values or is_ours or is_of_a_name):
             return unjudged, ""  # The project's own code has tripped over missing values.
         return "failed", detail
 
