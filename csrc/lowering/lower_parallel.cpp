@@ -9,6 +9,7 @@
 #include "analysis/unpacking.h"
 #include "ir/linear.h"
 #include "lowering/lower.h"
+#include "lowering/vector_runs.h"
 
 namespace tlt {
 namespace {
@@ -207,7 +208,8 @@ class ParallelLowering {
 
   Block iteration(const Expr& r, const Expr& may_store) {
     const Exprs index = threads_.index_of(layout_, r).sum();
-    Block block = elements_at(r, may_store).lower(substitute(loop_.body, indices_at(r)));
+    const Block body = with_vector_runs(substitute(loop_.body, indices_at(r)), threads_, may_store);
+    Block block = elements_at(r, may_store).lower(body);
     rewrite_exprs(block, [&](const Expr& expr) { return with_literal_side(expr, r); });
     return when(Threads::is_inside(index, loop_.shape()), std::move(block));
   }

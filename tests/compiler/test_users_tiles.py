@@ -123,3 +123,30 @@ def test_a_loop_that_is_wider_than_a_fragment_stores_only_inside_it(place):
     x = torch.ones(16, 8)
     tlt.compile(doubles)(x)
     assert x.eq(2).all()
+
+
+@tlt.jit
+def reverse_runs(x, shift):
+    n = T.dynamic("n")
+    x: T.Tensor((n,), T.float16)
+    y = T.empty((n,), T.float16)
+    with T.Kernel(1, threads=64):
+        tile = T.alloc_shared((1024,), T.float16)
+        first = T.get_thread_binding() * 16
+        for j in T.vectorized(16):
+            tile[first + j] = x[first + j + shift]
+        for j in T.vectorized(16):
+            at = first + j
+            y[at] = tile[1008 - first + j] + x[at]
+    return y
+
+
+@on("gfx942", "sm_90a", "gpu")
+@pytest.mark.parametrize(("n", "shift"), [(1000, -8), (1001, 3)])
+def test_a_threads_runs_move_as_vectors_where_they_are_aligned(place, n, shift):
+    x = torch.randint(0, 99, (n,)).to(place.device, torch.float16)
+    tile = torch.nn.functional.pad(x, (8, 64))[8 + shift :][:1024]
+    assert torch.equal(reverse_runs(x, shift), tile.view(64, 16).flip(0).flatten()[:n] + x)
+    source = reverse_runs.compile(shift=shift).explain("sm_90a", n=n).source
+    assert "store_shared<8>(tile" in source
+    assert source.count("load_global<8>(x_run") == (4 if n == 1000 else 0)

@@ -45,6 +45,10 @@ class Spreader {
         continue;
       }
       if (const auto* let = stmt.as<Let>()) {
+        if (is_arithmetic(let->value) && is_short(let->value)) {  // It keeps its range and divisor.
+          kept[let->name] = let->value;
+          continue;
+        }
         const std::string own =
             kernel_.add_buffer(let->name + "_own", Space::Local, let->value->type, {1}).name;
         divergent_.insert(own);
