@@ -91,6 +91,20 @@ def _draw(kind: TensorSupplyType, like: Tensor, generator: torch.Generator) -> T
     return values.uniform_(-1, 1, generator=generator)
 
 
+def get_tensor_supply(
+    supply_type: TensorSupplyType = TensorSupplyType.Integer,
+) -> Callable[[Any], Tensor]:
+    """A function that makes up a tensor for a parameter, from its `shape` and its `dtype`."""
+
+    def supply(parameter: Any) -> Tensor:
+        device, dtype = default_device(), DType(parameter.dtype).as_torch()
+        generator = torch.Generator(device).manual_seed(torch.initial_seed())
+        like = torch.empty(tuple(parameter.shape), dtype=dtype, device=device)
+        return like.copy_(_draw(supply_type, like, generator))
+
+    return supply
+
+
 class Profiler:
     """What `kernel.get_profiler()` returns. Each method makes up inputs unless it is given some.
 
@@ -123,6 +137,8 @@ class Profiler:
                     "up for it. Give input tensors, or sizes as dynamic_symbolic_constraints."
                 )
             tensor = allocation(sizes, device)
+            if parameter.coded and parameter.coded.bits == 8:
+                tensor = tensor.view(parameter.coded.as_torch())
             inputs.append(tensor.copy_(_draw(self.supply_type, tensor, generator)))
         return inputs
 

@@ -5,8 +5,22 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from .blocks import Line, Store
 from .builder import current
+from .codes import CODES, PAIRS
 from .errors import TraceError, not_built
-from .expressions import Expr, Integer, Scalar, as_integer, as_type, is_literal, simplified, text_of
+from .expressions import (
+    DType,
+    Expr,
+    Integer,
+    Scalar,
+    all_of,
+    as_expr,
+    as_integer,
+    as_type,
+    is_coded,
+    is_literal,
+    simplified,
+    text_of,
+)
 from .text import Name, Text, commas, sketch
 
 Shape: TypeAlias = "Sequence[Integer] | Integer"
@@ -63,7 +77,9 @@ class Buffer:
     @property
     def declaration(self) -> Text:
         sizes = commas(map(text_of, self.shape))
-        return (f"{self.scope} ", self.name, ": ", *text_of(self.dtype), "[", *sizes, "]")
+        held = CODES[str(self.dtype)].holder if is_coded(self.dtype) else self.dtype
+        held = DType("uint32") if str(held) in PAIRS else held
+        return (f"{self.scope} ", self.name, ": ", *text_of(held), "[", *sizes, "]")
 
     def load(self, indices: Indices) -> Expr:
         if self.alias:
@@ -74,9 +90,27 @@ class Buffer:
         if self.alias:
             self.alias.store(indices, value, operator)
         else:
+            if is_coded(self.dtype):
+                if operator != "=":
+                    raise not_built(f"T.atomic_add on a tile of {self.dtype}", "Sum in float32.")
+                value = self.dtype(current().let(as_expr(value)))
+            elif str(self.dtype) in PAIRS:
+                value = Expr(self.dtype(as_expr(value)).text)
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
             store = Store(self.name, [(index, 1) for index in indices])
-            current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
+            with current().branch(all_of(self._limits(indices))):
+                current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
+
+    def _limits(self, indices: Indices) -> list[Expr]:
+        """A parallel loop may be wider than a fragment. TileLang then runs only the part in it."""
+        loops = current().parallel_loops if self.scope == "fragment" else []
+        extents = {name: extent for loop in loops for name, extent in loop.indices}
+        return [
+            index < size
+            for index, size in zip(indices, self.shape, strict=True)
+            if isinstance(index, Expr) and isinstance(size, int) and index.name is not None
+            if isinstance(extent := extents.get(index.name), int) and extent > size
+        ]
 
     def note_fill(self) -> None:
         """Every element has just been set."""
@@ -223,11 +257,12 @@ Tile: TypeAlias = Buffer | Region
 def as_region(user: str, tile: object) -> Region:
     if isinstance(tile, Variable):
         tile = tile.buffer
-    if isinstance(tile, Buffer):
-        return Region(tile)
-    if isinstance(tile, Region):
-        return tile
-    raise TraceError(f"{user} got `{tile!r}`. Pass a buffer or a slice of one.")
+    region = Region(tile) if isinstance(tile, Buffer) else tile
+    if not isinstance(region, Region):
+        raise TraceError(f"{user} got `{tile!r}`. Pass a buffer or a slice of one.")
+    if str(region.buffer.dtype) in PAIRS:
+        raise not_built(f"{user} on a buffer of pairs", "Pass a T.view of its halves.")
+    return region
 
 
 def as_shape(shape: Shape) -> tuple[Integer, ...]:
@@ -252,6 +287,7 @@ def declare(user: str, buffer: Buffer) -> None:
     buffer.declared = builder.line(buffer.declaration)
     kernel.buffers.add(buffer.declared)
     kernel.shapes[buffer.name] = buffer.shape
+    kernel.tiles.append(buffer)
     kernel.names.append(buffer.name)
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from .codes import CODES, PAIRS, filled
 from .errors import TraceError
 from .text import TYPES, Name, Symbol, Text, commas, names_in, sketch
 
@@ -17,6 +18,7 @@ _ATOM = _UNARY + 1
 _TYPE_ALIASES = {
     **{"float": "float32", "half": "float16", "int": "int32", "long": "int64", "short": "int16"},
     **{"uint": "uint32", "tfloat32": "float32", "float8_e4m3": "float8_e4m3fn"},
+    **{"float4_e2m1fn_x2": "float4_e2m1fn", "ulong": "uint64"},
 }
 
 Scalar: TypeAlias = "Expr | float"
@@ -33,23 +35,45 @@ class DType(str):
     def __new__(cls, name: object) -> "DType":
         text = name.__name__ if isinstance(name, type) else str(name).removeprefix("torch.")
         text = _TYPE_ALIASES.get(text, text)
-        if text not in TYPES:
-            raise TraceError(f"{name!r} is not an element type. Use one of {', '.join(TYPES)}.")
+        if text not in (*TYPES, *CODES, *PAIRS):
+            known = ", ".join([*TYPES, *CODES, *PAIRS])
+            raise TraceError(f"{name!r} is not an element type. Use one of {known}.")
         dtype = super().__new__(cls, text)
         dtype._name = text
         return dtype
 
-    def __call__(self, value: Scalar) -> "Expr":
-        return call("cast", value, self, dtype=self)
+    def __call__(self, value: Scalar, *second: Scalar) -> "Expr":
+        if second or self in PAIRS:
+            return self._pair_of(value, *second)
+        if self not in CODES:
+            return call("cast", value, self, dtype=self)
+        given = as_expr(value)
+        is_one = isinstance(given.known_type, DType) and given.known_type == self
+        return given if is_one else Expr(filled(CODES[self].rounding, text_of(given)), dtype=self)
+
+    def _pair_of(self, *halves: Scalar) -> "Expr":
+        if self in PAIRS and len(halves) == 1:
+            return as_expr(*halves) if as_expr(*halves).known_type == self else self(*halves * 2)
+        if self not in PAIRS or len(halves) != 2:
+            raise TraceError(
+                f"T.{self} got {len(halves)} values. A cast takes one, and a pair two."
+            )
+        low, high = (
+            call("cast", call("reinterpret", call("cast", each, PAIRS[self]), "uint16"), "uint32")
+            for each in halves
+        )
+        return call("", low | high << 16, dtype=self)
 
     @property
     def bits(self) -> int:
+        if self in PAIRS:
+            return 32
         width = re.search(r"\d+", self)
         return int(width[0]) if width else 8
 
     @property
     def bytes(self) -> int:
-        return self.bits // 8
+        return max(self.bits // 8, 1)
 
     @property
     def is_float(self) -> bool:
@@ -58,7 +82,7 @@ class DType(str):
     def as_torch(self) -> Any:
         import torch  # Tracing must work without it.
 
-        return getattr(torch, self)
+        return getattr(torch, {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8"}.get(self, self))
 
 
 def _forward(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
@@ -99,7 +123,8 @@ class Expr:
 
     @property
     def reads_memory(self) -> bool:
-        return "[" in self.text
+        """Or another thread's value."""
+        return any(piece in self.text for piece in ("[", "$exchange(", "$ballot("))
 
     @property
     def is_constant(self) -> bool:
@@ -184,6 +209,11 @@ class TypeConstant(Expr):
 ElementType: TypeAlias = DType | TypeConstant
 
 
+def is_coded(dtype: object) -> bool:
+    """Whether it is one of the types that the IR lacks."""
+    return isinstance(dtype, DType) and dtype in CODES
+
+
 def as_type(dtype: object) -> ElementType:
     return dtype if isinstance(dtype, TypeConstant) else DType(dtype)
 
@@ -217,6 +247,8 @@ def _integer_literal(value: int) -> Expr:
 def text_of(value: object, precedence: int = 0) -> Text:
     """The value's text, in parentheses if it binds more loosely than `precedence`."""
     expr = as_expr(value)
+    if isinstance(expr.known_type, DType) and expr.known_type in PAIRS:
+        raise TraceError(f"`{expr}` is a pair. Use T.add2 and its kin, or T.view its buffer.")
     return expr.text if expr.precedence >= precedence else ("(", *expr.text, ")")
 
 

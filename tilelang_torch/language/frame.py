@@ -16,6 +16,7 @@ from .errors import TraceError, caller, not_built
 from .expressions import DType, Expr, TypeConstant, all_of, binary, call, unary
 from .jumps import Loop
 from .loops import While, serial
+from .threads import ThreadBinding
 
 _MOST_UNROLLED = 10_000
 
@@ -81,7 +82,8 @@ class Frame:
         if old and old.is_place and isinstance(old.value, Element):
             old.value.store(value)
             return old.value
-        if old and old.read_in_loops.intersection(self._builder.blocks):
+        hides_buffer = old and isinstance(old.value, Buffer) and isinstance(value, Expr)
+        if old and not hides_buffer and old.read_in_loops.intersection(self._builder.blocks):
             raise TraceError(
                 f"`{name}` carries a value from one iteration to the next. "
                 f"Declare `{name} = T.alloc_var(dtype)` before the loop."
@@ -139,7 +141,7 @@ class Frame:
         return serial(*arguments) if self._builder.in_kernel else builtins.range(*arguments)
 
     def loop(self, values: Iterable[object]) -> Loop:
-        if isinstance(values, Expr):
+        if isinstance(values, Expr) and not isinstance(values, ThreadBinding):
             raise TraceError(f"`{values}` is not a loop. Write `range({values})`.")
         return Loop(values)
 

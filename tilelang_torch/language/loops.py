@@ -55,7 +55,7 @@ def Kernel(
         raise not_built("T.Kernel with `prelude`", "Write the helper as a @T.macro.")
     if builder.in_kernel:
         raise TraceError("this T.Kernel is inside another. Put one after the other.")
-    if not 1 <= len(blocks) <= 3:
+    if len(blocks) > 3:
         raise TraceError(f"T.Kernel got the grid {blocks}. Give one to three extents.")
     if not isinstance(threads, Sequence):
         threads = [128 if threads is None else threads]
@@ -63,13 +63,18 @@ def Kernel(
 
     suffix = name or len(builder.kernels)
     full_name = identifier(f"{builder.name}_{suffix}") if suffix else builder.name
-    grid = _indices("T.Kernel", blocks)
+    grid = _indices("T.Kernel", blocks or (1,))
     kernel = KernelBlock(full_name, grid, threads, functools.reduce(operator.mul, threads))
     kernel.conditions += builder.launch_conditions
     kernel.location = builder.line(kernel.header()).location
     builder.kernels.append(kernel)
     with builder.scope(kernel):
         yield _one_or_all([index.value for index in grid])
+        while kernel.afterwards:
+            kernel.afterwards.pop(0)()
+    for later in kernel.later:
+        later.thread = kernel.thread
+    builder.kernels += kernel.later
 
 
 def use_swizzle(panel_size: Integer, order: str = "row", enable: bool = True) -> None:
@@ -122,9 +127,11 @@ def parallel_nest(
             values[place] += step * piece
             inside.append(values[place] < extent)
         text = layout.annotation([extent for _, extent in indices], "T.Parallel") if layout else ()
-        stack.enter_context(builder.nested("T.Parallel", ParallelLoop(indices, text, is_inner)))
-        stack.enter_context(builder.branch(all_of(inside)))
-        yield values
+        loop = ParallelLoop(indices, text, is_inner)
+        with builder.nested("T.Parallel", loop), builder.branch(all_of(inside)):
+            yield values
+        while loop.afterwards:
+            loop.afterwards.pop(0)()
 
 
 @contextmanager
