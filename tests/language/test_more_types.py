@@ -149,3 +149,17 @@ def test_a_threads_random_stream_is_philox():
     first, second = tlt.compile(draw, -1)().tolist()
     assert first[:4] == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]  # Random123's own test.
     assert len({*first, *second}) == 10
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_half_bytes_that_a_loop_skips_or_reads_again_are_refused(skips):
+    def packs(x: T.Tensor((8,), T.int32), y: T.Tensor((8,), T.int4)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                if skips and x[i] == 0:
+                    continue
+                y[i] = x[i]
+                x[i] = y[i]
+
+    with pytest.raises(T.TraceError, match="half a byte" if skips else "after this loop's store"):
+        T.prim_func(packs)

@@ -130,3 +130,52 @@ def test_an_arrival_that_depends_on_a_threads_data_is_refused():
         RuntimeError, match=r"test_roles.py:\d+: the threads of a role may disagree"
     ):
         tlt.compile(arrives).explain("gfx942")
+
+
+@on("cpu", "gfx942", "gpu")
+def test_each_role_has_its_own_registers(place):
+    @T.prim_func
+    def sums(x: T.Tensor((2, 8)), y: T.Tensor((3, 8)), counts: T.Tensor((256,), T.int32)):
+        with T.Kernel(1, threads=256):
+            total, count = T.alloc_fragment((8,), T.float32), T.alloc_var(T.int32)
+            T.fill(total, 1)
+            for role in (0, 1):
+                with T.ws(role):
+                    while count < role + 1:
+                        for i in T.Parallel(8):
+                            total[i] += x[role, i]
+                        count += 1
+                    T.atomic_add(y[count, :], total)
+            counts[T.get_thread_binding()] = count
+
+    x = place.randn(2, 8, dtype=torch.float32)
+    y, counts = tlt.compile(sums, [1, 2])(x)
+    torch.testing.assert_close(y, torch.stack([0 * x[0], 1 + x[0], 1 + 2 * x[1]]))
+    assert counts.tolist() == [1] * 128 + [2] * 128
+
+
+def test_a_fragment_that_roles_fill_for_themselves_and_all_read_is_refused():
+    @T.prim_func
+    def mixes(x: T.Tensor((8,))):
+        with T.Kernel(1, threads=256):
+            total = T.alloc_fragment((8,), T.float32)
+            for role in (0, 1):
+                with T.ws(role):
+                    for i in T.Parallel(8):
+                        total[i] += x[i]
+            T.copy(total, x)
+
+    with pytest.raises(RuntimeError, match=r"test_roles.py:\d+: several roles keep values"):
+        tlt.compile(mixes).explain("gfx942")
+
+
+def test_the_threads_that_have_not_returned_share_a_parallel_loop():
+    @T.prim_func
+    def counts(y: T.Tensor((8,))):
+        with T.Kernel(1, threads=64):
+            if T.get_thread_binding() >= 32:
+                T.thread_return()
+            for i in T.Parallel(8):
+                y[i] += 1
+
+    assert tlt.compile(counts, 0)().tolist() == [1] * 8

@@ -165,3 +165,81 @@ def shares_of_the_total(x):
 def test_tiles_and_variables_outlive_a_barrier_of_the_grid(place):
     x = torch.randint(0, 9, (3, 64), dtype=torch.int32)
     assert torch.equal(shares_of_the_total(x.to(place.device)).cpu(), 191 * x.sum() + x.flip(1) * x)
+
+
+@on("cpu", "gpu")
+def test_a_variable_of_the_whole_block_stays_one_after_a_barrier_of_the_grid(place):
+    @T.prim_func
+    def repeats(x: T.Tensor((2,), T.int32), y: T.Tensor((2, 64))):
+        with T.Kernel(2, threads=64) as block:
+            t, steps, odd = T.get_thread_binding(), T.alloc_var(T.int32), T.alloc_var(T.int32)
+            steps = x[block]
+            if t % 2 == 1:
+                odd = 10
+            T.sync_grid()
+            for _ in range(steps):
+                for i in T.Parallel(64):
+                    y[block, i] += 1
+            y[block, t] += odd
+
+    x = torch.tensor([3, 0], dtype=torch.int32, device=place.device)
+    assert tlt.compile(repeats, 1)(x).tolist() == [[3, 13] * 32, [0, 10] * 32]
+
+
+def test_a_fragment_of_single_threads_cannot_cross_a_barrier_of_the_grid():
+    def crosses(x: T.Tensor((128,))):
+        with T.Kernel(1):
+            t, own = T.get_thread_binding(), T.alloc_fragment((1,), T.float32)
+            own[0] = x[t]
+            T.sync_grid()
+            x[t] = own[0]
+
+    with pytest.raises(T.TraceError, match="`own`, to which single threads store"):
+        T.prim_func(crosses)
+
+
+def test_a_threads_own_value_stays_its_own_through_variables_and_fragments():
+    @T.prim_func
+    def passes_on(y: T.Tensor((4, 64))):
+        with T.Kernel(1, threads=64):
+            t, odd = T.get_thread_binding(), T.alloc_var(T.float32)
+            first, second, third, common = (T.alloc_fragment((1,), T.float32) for _ in range(4))
+            second[0], common[0] = 0, 0
+            if t % 2 == 1:
+                odd, second[0] = 1, 2
+            first[0], third[0] = odd, second[0] + 1
+            lane = t % 32
+            if t < 32 and lane == 0:
+                common[0] = 7 + t  # A single thread stores for the block.
+            y[0, t], y[2, t], y[3, t] = first[0], third[0], common[0]
+            T.copy(second, y[1, t])
+
+    assert tlt.compile(passes_on, 0)().tolist() == [[0, 1] * 32, [0, 2] * 32, [1, 3] * 32, [7] * 64]
+
+
+@on("cpu", "sm_90a", "gpu")
+def test_a_short_warp_votes_and_both_sides_of_a_branch_meet(place):
+    @T.prim_func
+    def meets(y: T.Tensor((3, 2, 28), T.int64)):
+        with T.Kernel(1, threads=(28, 2)):
+            column, row = T.get_thread_binding(0), T.get_thread_binding(1)
+            tile, total = T.alloc_shared((2, 28), T.int32), T.alloc_local((1,), T.int32)
+            y[0, row, column] = T.ballot(True)
+            if row == 0:
+                tile[0, column] = 1
+                T.sync_threads()
+                y[1, 0, column] = tile[1, column]
+            else:
+                tile[1, column] = 2
+                T.sync_threads()
+                y[1, 1, column] = tile[0, column]
+            for step in range(row + 1):
+                with T.attr(T.comm_reducer(lambda a, b: a + b, [0]), "reduce_scope", 0):
+                    T.tvm_thread_allreduce(1, step + 1, True, total[0], column)
+                y[2, row, column] += total[0]
+
+    y = torch.zeros(3, 2, 28, dtype=torch.int64, device=place.device)
+    tlt.compile(meets)(y)
+    votes, others, sums = y.flatten(1).tolist()
+    assert votes == [2**32 - 1] * 32 + [2**24 - 1] * 24
+    assert others == [2] * 28 + [1] * 28 and sums == [28] * 28 + [84] * 28

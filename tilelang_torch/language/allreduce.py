@@ -11,7 +11,7 @@ from .errors import TraceError, not_built
 from .expressions import Expr, Scalar, as_expr
 from .loops import serial_loop
 from .scalars import if_then_else
-from .threads import get_thread_binding, thread_index
+from .threads import get_thread_binding, sync_threads, thread_index
 from .warps import reduce_lanes
 
 _USER = "T.tvm_thread_allreduce"
@@ -65,7 +65,9 @@ def tvm_thread_allreduce(
         step *= each  # type: ignore[assignment]
     parts = allocate(_USER, "shared", current().kernel(_USER).thread_count, result.dtype, "parts")
     parts[thread] = own
+    sync_threads()  # None is derived in a loop whose bounds depend on the thread.
     first = thread - axes[0] * step
     result.store(parts[first])
     with serial_loop(_USER, 1, extent, "other") as other:
         result.store(reducer.combine(result, parts[first + other * step]))
+    sync_threads()

@@ -69,6 +69,11 @@ class Block:
     def header(self) -> Text:
         return (f"{self.keyword} ", *self.operands)
 
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a jump may skip the next statement."""
+        return bool(self.guards) or self._tail is not self.body
+
     def add(self, statement: "Line | Block") -> None:
         if self.guards:
             guarded = Block("if", text_of(all_of(self.guards)))
@@ -97,6 +102,7 @@ class Block:
 class Branch(Block):
     def __init__(self, condition: Expr) -> None:
         super().__init__("if", condition.text)
+        self.condition = condition
         self.bounds = condition.bounds
 
 

@@ -9,7 +9,7 @@ from .blocks import Block, Branch, SerialLoop
 from .buffers import Element, Region, allocate
 from .builder import current
 from .errors import TraceError
-from .expressions import as_expr
+from .expressions import Expr, as_expr, unary
 
 
 @dataclass
@@ -61,9 +61,13 @@ def thread_return() -> None:
     kernel = builder.kernel("T.thread_return")
     if builder.parallel_loops:
         raise TraceError("T.thread_return is in a T.Parallel loop, which has no order. Use `if`.")
-    alive = Element(allocate("T.thread_return", "local", 1, "bool", "alive"), [0])
-    kernel.body.insert(1, builder.line((*alive.text, " = true"), Region(alive.buffer).store))
-    alive.store(False)
+    match builder.blocks[builder.blocks.index(kernel) + 1 :]:
+        case [Branch(condition=condition)] if not condition.reads_memory:
+            alive: Expr = unary("!", condition)  # Without a flag, the other threads can be a role.
+        case _:
+            alive = flag = Element(allocate("T.thread_return", "local", 1, "bool", "alive"), [0])
+            kernel.body.insert(1, builder.line((*flag.text, " = true"), Region(flag.buffer).store))
+            flag.store(False)
     for block in builder.blocks[builder.blocks.index(kernel) :]:
         block.guards.append(alive)
         if isinstance(block, SerialLoop):

@@ -18,8 +18,15 @@ class Coded:
 
     dtype: DType
     base: Buffer
+    collector: ParallelLoop | None = None
+    """The last loop that stored halves of bytes. They reach the tensor when it ends."""
 
     def load(self, indices: Indices) -> Expr:
+        if self.collector in current().blocks:
+            raise not_built(
+                f"a use of `{self.base}`, a tensor of {self.dtype}, after this loop's store to it",
+                "Keep the value in a variable, and store it once.",
+            )
         if self.dtype.bits == 8:
             code = self.base.load(indices)
         else:
@@ -61,6 +68,7 @@ class Coded:
                 self.base.store([*rows, column // 2], low | high << 4)
 
         loop.afterwards.append(store_bytes)
+        self.collector = loop
 
 
 def _covers_pairs(loop: ParallelLoop, places: list[Expr]) -> bool:
@@ -70,7 +78,7 @@ def _covers_pairs(loop: ParallelLoop, places: list[Expr]) -> bool:
     others = {term: weight for term, weight in terms.items() if term != (name,)}
     inner = set(loop.names) - {index.name for index in loop.indices}
     return (
-        not (loop.is_inner or loop.guards)
+        not (loop.is_inner or loop.is_guarded)
         and isinstance(extent, int)
         and extent % 2 == 0
         and terms.get((name,)) == 1

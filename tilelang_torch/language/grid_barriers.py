@@ -11,6 +11,7 @@ from .buffers import Buffer, Region, Span
 from .builder import current
 from .copies import copy
 from .errors import TraceError, not_built
+from .own_names import OwnNames
 from .parameters import alloc_buffer
 from .text import Name, names_in
 from .threads import thread_index
@@ -54,9 +55,14 @@ def _split(kernel: KernelBlock, place: Block) -> None:
             lets.insert(0, line)
             needed |= _names([line])
 
-    saves, restores = Block(), Block()
+    saves, restores, own = Block(), Block(), OwnNames(kernel, before).names
     for buffer in [each for each in kernel.tiles if each.name in needed & _names(before)]:
-        kept = _workspace_for(buffer, kernel)
+        if buffer.scope == "fragment" and buffer.name in own:
+            raise TraceError(
+                f"`{buffer}`, to which single threads store, is used after T.sync_grid. "
+                "Make it a T.alloc_local or a T.alloc_shared."
+            )
+        kept = _workspace_for(buffer, kernel, buffer.name in own)
         with builder.scope(saves):
             copy(Region(buffer), kept)
         with builder.scope(restores):
@@ -71,10 +77,10 @@ def _split(kernel: KernelBlock, place: Block) -> None:
     kernel.later.insert(0, later)
 
 
-def _workspace_for(buffer: Buffer, kernel: KernelBlock) -> Region:
-    """This block's part of it, or for a local buffer this thread's."""
+def _workspace_for(buffer: Buffer, kernel: KernelBlock, is_own: bool) -> Region:
+    """This block's part of it, or this thread's if each has its own values."""
     owners = [(index.value, index.extent) for index in reversed(kernel.grid)]
-    if buffer.scope == "local":
+    if is_own:
         owners.append((thread_index("T.sync_grid"), kernel.thread_count))
     whole = alloc_buffer([*(extent for _, extent in owners), *buffer.shape], buffer.dtype)
     whole.name.hint = f"{buffer}_kept"

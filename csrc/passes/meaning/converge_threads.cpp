@@ -44,13 +44,21 @@ bool hands_over(const Stmt& stmt, const Kernel& kernel) {
   });
 }
 
-bool names_one_thread(const Expr& condition, const Kernel& kernel) {
-  if (condition->op == Op::And && condition->type == DType::Bool) {
-    return names_one_thread(condition.operand(0), kernel) ||
-           names_one_thread(condition.operand(1), kernel);
+/// The two sides of a branch, which wait for each other at their first barriers, and so on.
+Block side_by_side(Block first, Block second) {
+  const auto is_barrier = [](const Stmt& stmt) { return stmt.as<Barrier>() != nullptr; };
+  Block result;
+  auto next = second.begin();
+  for (Stmt& stmt : first) {
+    const auto met = is_barrier(stmt) ? std::find_if(next, second.end(), is_barrier) : second.end();
+    if (met != second.end()) {
+      result.insert(result.end(), next, met);
+      next = met + 1;
+    }
+    result.push_back(std::move(stmt));
   }
-  return condition->op == Op::Equal && condition.operand(0) == kernel.thread_variable() &&
-         condition.operand(1).constant();
+  result.insert(result.end(), next, second.end());
+  return result;
 }
 
 class Converger {
@@ -80,9 +88,9 @@ class Converger {
     const auto* branch = stmt.as<If>();
     if (divergent_.empty() || (branch == nullptr && stmt.as<For>() == nullptr)) return false;
     const bool parts = diverges(stmt, divergent_);
-    if (branch == nullptr
-            ? parts
-            : branch->otherwise.empty() && names_one_thread(branch->condition, kernel_))
+    if (branch == nullptr ? parts
+                          : parts && branch->otherwise.empty() &&
+                                names_one_thread(branch->condition, kernel_, divergent_))
       return false;
     if (is_masked || parts) return hands_over(stmt, kernel_);
     return std::ranges::any_of(blocks_of(stmt), [&](const Block* inner) {
@@ -115,8 +123,9 @@ class Converger {
     If& branch = *stmt.as<If>();
     Block block;
     const Expr taken = held("taken", branch.condition, active, block).get();
-    append(block, converge(std::move(branch.then), taken));
-    append(block, converge(std::move(branch.otherwise), both(active, negation(taken))));
+    Block then = converge(std::move(branch.then), taken);
+    Block otherwise = converge(std::move(branch.otherwise), both(active, negation(taken)));
+    append(block, side_by_side(std::move(then), std::move(otherwise)));
     return block;
   }
 
@@ -168,6 +177,9 @@ class Converger {
         block.push_back(votes.set(apply(Op::Or, {votes.get(), others})));
       }
       result = votes.get();
+      // In a warp that lacks some lanes, only the first is sure to have heard of every vote.
+      if (kernel_.thread_count() % kWarp != 0)
+        result = from_lane(result, kernel_.thread_variable() % kWarp, block);
     } else {
       const DType type = operands[0]->type;
       const DType wide = is_float(type) ? DType::Float32 : std::max(type, DType::Int32);

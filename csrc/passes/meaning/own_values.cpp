@@ -24,6 +24,31 @@ bool is_short(const Expr& value) {
   return nodes <= kMostNodes;
 }
 
+void for_each_conjunct(const Expr& condition, const std::function<void(const Expr&)>& visit) {
+  if (condition->op != Op::And || condition->type != DType::Bool) return visit(condition);
+  for (const Expr& operand : condition->operands) for_each_conjunct(operand, visit);
+}
+
+bool is_of_thread(const Expr& value, const Kernel& kernel) {
+  return is_arithmetic(value) && names_in(value) == Names{kernel.thread};
+}
+
+bool names_one_thread(const Expr& condition, const Kernel& kernel, const Names& divergent) {
+  bool is_named = false;
+  Expr on_thread = boolean(true);
+  for_each_conjunct(condition, [&](const Expr& each) {
+    if (is_of_thread(each, kernel)) on_thread = both(on_thread, each);
+    for (int side = 0; side < 2 && each->op == Op::Equal; ++side) {
+      is_named |= each.operand(side) == kernel.thread_variable() &&
+                  !mentions(each.operand(1 - side), divergent);
+    }
+  });
+  int threads = 0;
+  for (int thread = 0; thread < kernel.thread_count() && threads < 2 && !is_named; ++thread)
+    threads += substitute(on_thread, {{kernel.thread, thread}}).is(0) ? 0 : 1;
+  return threads < 2;
+}
+
 const Node* call_in(const Stmt& stmt, std::string_view name) {
   const auto* let = stmt.as<Let>();
   const auto* evaluation = stmt.as<Evaluate>();

@@ -30,6 +30,14 @@ bool is_arithmetic(const Expr& value);
 /// Whether a value is short enough to repeat at each use.
 bool is_short(const Expr& value);
 
+void for_each_conjunct(const Expr& condition, const std::function<void(const Expr&)>& visit);
+
+/// Whether a value is arithmetic on the thread's index alone.
+bool is_of_thread(const Expr& value, const Kernel& kernel);
+
+/// Whether a condition evidently holds in at most one thread.
+bool names_one_thread(const Expr& condition, const Kernel& kernel, const Names& divergent);
+
 /// Null unless the statement is a `call`, or a `let` of one, with that name.
 const Node* call_in(const Stmt& stmt, std::string_view name);
 

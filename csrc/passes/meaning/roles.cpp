@@ -7,14 +7,6 @@
 #include "passes/meaning/own_values.h"
 
 namespace tlt {
-namespace {
-
-void for_each_conjunct(const Expr& condition, const std::function<void(const Expr&)>& visit) {
-  if (condition->op != Op::And) return visit(condition);
-  for (const Expr& operand : condition->operands) for_each_conjunct(operand, visit);
-}
-
-}  // namespace
 
 int64_t Role::size() const { return std::ranges::count(has, true); }
 int64_t Role::first() const { return std::find(has.begin(), has.end(), true) - has.begin(); }
@@ -84,7 +76,7 @@ Block Roles::marked_branch(Stmt stmt, const Role& role, const Substitution& lets
   Expr on_thread = boolean(true);
   Expr rest = boolean(true);
   for_each_conjunct(branch.condition, [&](const Expr& each) {
-    Expr& kind = is_arithmetic(each) && names_in(each) == Names{kernel_.thread} ? on_thread : rest;
+    Expr& kind = is_of_thread(each, kernel_) ? on_thread : rest;
     kind = both(kind, each);
   });
   if (!on_thread.is(1) && (rest.is(1) || branch.otherwise.empty())) {

@@ -47,8 +47,9 @@ class Roles {
 /// Whether the statement arrives at an mbarrier or a named barrier, or waits for one.
 bool is_signal(const Stmt& stmt);
 
-/// A thread has its own locals, so one that roles write separately becomes a local for each.
-/// Where that would not do, its stores stay with their own threads.
+/// A thread has its own registers. So a local that roles write separately becomes a local for each,
+/// and so does a fragment that several write. What reads across roles gets each thread's own value.
+/// Throws a UserError if roles would see each other's work in a fragment that cannot be separated.
 void separate_locals(Kernel& kernel, const Roles& roles);
 
 }  // namespace tlt
