@@ -1,6 +1,8 @@
 """`census`, on a small project whose tests end in every way."""
 
 import json
+import os
+import select
 import subprocess
 import sys
 
@@ -84,6 +86,43 @@ def test_a_script_is_one_case(tmp_path):
     text, found = census(tmp_path, "--scripts", "--on", "cpu")
     assert [each["outcome"] for each in found["cases"].values()] == ["passed"]
     assert "1 of 1    right" in text
+
+
+UNRULY = """
+import os, signal, subprocess
+import pytest
+
+def test_exits(): os._exit(0)
+def test_stops(): pytest.exit("enough")
+def test_hangs():
+    signal.alarm(0)
+    with open(os.path.dirname(__file__) + "/pipe", "w") as pipe:
+        subprocess.run(["sh", "-c", "echo; exec sleep 60"], stdout=pipe)
+def test_last(): pass
+"""
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_no_case_is_lost_and_no_process_is_left(tmp_path, is_interrupted):
+    (tmp_path / "test_unruly.py").write_text(UNRULY)
+    os.mkfifo(tmp_path / "pipe")
+    command = [sys.executable, "-m", "tilelang_torch", "census", tmp_path, "--seconds", "2"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process,
+        os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as pipe,
+    ):
+        assert select.select([pipe], [], [], 60)[0] and pipe.read(1) == b"\n"
+        if is_interrupted:
+            process.terminate()
+        text = process.communicate(timeout=30)[0].decode()
+        assert select.select([pipe], [], [], 5)[0] and pipe.read() == b""
+    assert ("interrupted" if is_interrupted else "2 failed, 1 timed out, 1 without") in text
+
+
+def test_a_file_that_cannot_be_written_is_an_error_before_any_case(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="No such file"):
+        main(["census", __file__, "--on", "cpu", "--out", str(tmp_path / "missing/census.json")])
+    assert not capsys.readouterr().out
 
 
 def test_a_folder_without_tests_is_an_error(tmp_path):

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
@@ -20,8 +19,8 @@ _MOST_CONFIGS = 3
 
 
 class Watch:
-    def __init__(self, settings: Settings, journal: Journal, root: Path) -> None:
-        self.settings, self.journal, self._root = settings, journal, root
+    def __init__(self, settings: Settings, journal: Journal) -> None:
+        self.settings, self.journal = settings, journal
         self._kernels: dict[str, str] = {}  # Where each program's text came from.
         self._programs: dict[str, PrimFunc] = {}  # By the operator's first argument.
         self._builds: dict[object, str] = {}
@@ -68,10 +67,7 @@ class Watch:
         self._note(kernel, stage)
 
     def _trace(self, function: Any, trace: Callable[[], PrimFunc]) -> PrimFunc:
-        file = Path(function.__code__.co_filename)
-        with suppress(ValueError):
-            file = file.relative_to(self._root)
-        kernel = f"{file}:{function.__code__.co_firstlineno}"
+        kernel = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
         with self._stage(kernel, "traced"):
             program = trace()
         self._kernels[program.ir] = kernel

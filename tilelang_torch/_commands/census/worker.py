@@ -23,7 +23,8 @@ from . import absent_gpu
 from .journal import Event, Journal, Settings
 from .watch import Watch
 
-NEEDS_A_NEW_PROCESS = 75
+FINISHED, NEEDS_A_NEW_PROCESS = 74, 75
+ENDING_SIGNALS = signal.SIGTERM, signal.SIGHUP
 _PYTEST_DID_NOT_START = 3, 4
 _OF_A_GPU = re.compile("CUDA|dummy base class|dispatch mode present")
 _PACKAGE = Path(__file__).parents[2]
@@ -34,23 +35,26 @@ def is_test(file: Path) -> bool:
 
 
 def work(file: Path, settings: Settings, journal: Journal) -> None:
+    os.setsid()  # The census ends the whole group.
     try:
         _work(file, settings, journal)
     except Exception as error:
         journal.write(Event("case", str(file), "failed", detail=f"{type(error).__name__}: {error}"))
+    os._exit(FINISHED)  # Without waiting for the project's threads and children.
 
 
 def _work(file: Path, settings: Settings, journal: Journal) -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in range(3):
         os.dup2(nowhere, stream)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for each in signal.SIGALRM, *ENDING_SIGNALS:
+        signal.signal(each, signal.SIG_DFL)
     root = next((x for x in file.parents if (x / "pyproject.toml").exists()), file.parent)
     # A checkout of TileLang itself is no trouble: the alias comes before any search of the path.
     sys.path[:0] = map(str, (file.parent, root, root / "src"))
     sys.dont_write_bytecode = True
-    watch = Watch(settings, journal, root)
-    cases = _Cases(watch)
+    watch = Watch(settings, journal)
+    cases = _Cases(watch, file)
     with contextlib.ExitStack() as stack:
         os.chdir(stack.enter_context(tempfile.TemporaryDirectory(dir=journal.path.parent)))
         if settings.place != "gpu":
@@ -61,28 +65,23 @@ def _work(file: Path, settings: Settings, journal: Journal) -> None:
         alias_tilelang(replace=True)
         cases.start(str(file))
         if is_test(file):
-            options = [
-                "-p",
-                "no:cacheprovider",
-                "-p",
-                "no:xdist",
-                "--tb=no",
-                "-s",
-                "-o",
-                "addopts=",
-            ]
+            options = ["-pno:cacheprovider", "-pno:xdist", "--tb=no", "-s", "-o", "addopts="]
             status = importlib.import_module("pytest").main([str(file), *options], [cases.plugin()])
             if status in _PYTEST_DID_NOT_START:
                 detail = "pytest could not start, as when a conftest.py fails to import"
                 journal.write(Event("case", str(file), "failed", detail=detail))
         else:
-            cases.run_script(file)
+            cases.run_script()
 
 
 class _Cases:
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, watch: Watch, file: Path) -> None:
+        self.watch, self.file = watch, file
         self.done = {each.case for each in watch.journal.read() if each.kind == "case"}
+
+    def name_of(self, item: Any) -> str:
+        """pytest's own name is relative to a root, so two files could share it."""
+        return f"{self.file}::{item.nodeid.partition('::')[2]}"
 
     def start(self, case: str) -> None:
         self.watch.begin(case)
@@ -119,10 +118,10 @@ class _Cases:
             return unjudged, ""  # The project's own code has tripped over missing values.
         return "failed", detail
 
-    def run_script(self, file: Path) -> None:
-        sys.argv = [str(file)]
+    def run_script(self) -> None:
+        sys.argv = [str(self.file)]
         try:
-            runpy.run_path(str(file), run_name="__main__")
+            runpy.run_path(str(self.file), run_name="__main__")
         except (Exception, SystemExit) as error:
             self.finish(None if getattr(error, "code", 1) in (0, None) else error)
         else:
@@ -137,7 +136,7 @@ class _Cases:
         for name, cases in functions.items():
             random.Random(name.rpartition("/")[2]).shuffle(cases)
         chosen = (item for cases in functions.values() for item in cases[:count])
-        return [item for item in chosen if item.nodeid not in self.done]
+        return [item for item in chosen if self.name_of(item) not in self.done]
 
     def plugin(self) -> object:
         cases, hook = self, importlib.import_module("pytest").hookimpl
@@ -158,7 +157,7 @@ class _Cases:
 
             @hook(wrapper=True)  # type: ignore[untyped-decorator]
             def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
-                cases.start(item.nodeid)
+                cases.start(cases.name_of(item))
                 yield
                 cases.finish(self.error)
                 self.error = None
