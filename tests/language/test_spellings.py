@@ -118,3 +118,21 @@ def test_what_has_no_meaning_here_is_refused_with_its_line(body, message):
 def test_a_call_may_seed_the_values_that_are_tuned():
     tuned = tlt.autotune(configs=[{"block": 32}], do_not_specialize=["block"], warmup=0, rep=0)
     assert tuned(make_add)(128, block=64).config == {"block": 32}
+
+
+def test_a_pointer_may_ignore_its_last_indices():
+    @T.prim_func
+    def row_start(x: T.Tensor((2, 8)), y: T.Tensor((4,))):
+        with T.Kernel(1):
+            T.ptx_cp_async(T.access_ptr(y, "w"), T.access_ptr(x[1, 4], ignore_last_ndim=1), 4)
+
+    assert tlt.compile(row_start, 1)(torch.arange(16.0).view(2, 8)).tolist() == [8, 9, 10, 11]
+
+
+def test_a_transpose_into_a_view_of_its_source_is_refused():
+    def in_place(x: T.Tensor((8, 4))):
+        with T.Kernel(1):
+            T.transpose(x, T.reshape(x, (4, 8)))
+
+    with pytest.raises(T.TraceError, match="Give it another buffer"):
+        T.prim_func(in_place)

@@ -243,3 +243,15 @@ def test_a_short_warp_votes_and_both_sides_of_a_branch_meet(place):
     votes, others, sums = y.flatten(1).tolist()
     assert votes == [2**32 - 1] * 32 + [2**24 - 1] * 24
     assert others == [2] * 28 + [1] * 28 and sums == [28] * 28 + [84] * 28
+
+
+def test_a_thread_that_data_chooses_stores_to_a_fragment_that_the_block_copies():
+    @T.prim_func
+    def finds(x: T.Tensor((128,)), y: T.Tensor((1,))):
+        with T.Kernel(1):
+            t, place = T.get_thread_binding(), T.alloc_fragment((1,), T.float32)
+            if x[t] > 0:
+                place[0] = t
+            T.copy(place, y)
+
+    assert tlt.compile(finds, 1)(torch.eye(128)[77]).item() == 77

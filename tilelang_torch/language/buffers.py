@@ -81,6 +81,11 @@ class Buffer:
         held = DType("uint32") if str(held) in PAIRS else held
         return (f"{self.scope} ", self.name, ": ", *text_of(held), "[", *sizes, "]")
 
+    @property
+    def memory(self) -> Name:
+        """The same for a buffer and for each view of it."""
+        return self.alias.base.memory if self.alias else self.name
+
     def load(self, indices: Indices) -> Expr:
         if self.alias:
             return self.alias.load(indices)

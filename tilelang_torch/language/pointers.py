@@ -27,7 +27,12 @@ class Pointer(NamedTuple):
 
 
 def access_ptr(
-    base: object, access_type: str = "r", *extents: object, offset: Integer = 0, **options: object
+    base: object,
+    access_type: str = "r",
+    *extents: object,
+    offset: Integer = 0,
+    extent: object = None,
+    ignore_last_ndim: int = 0,
 ) -> Pointer:
     """Points to an element, or to the first of a buffer or a slice."""
     if isinstance(base, Buffer):
@@ -36,6 +41,9 @@ def access_ptr(
         base = base.element([0] * len(base.shape))
     if not isinstance(base, Element):
         raise TraceError(f"`{base}` has no address. Pass a buffer, a slice or an element.")
+    if ignore_last_ndim:
+        kept = base.indices[:-ignore_last_ndim]
+        base = Element(base.buffer, [*kept, *[0] * (len(base.indices) - len(kept))])
     if not is_literal(offset, 0):
         place = flatten(base.indices, base.buffer.shape) + offset
         base = Element(base.buffer, unflatten(place, base.buffer.shape))

@@ -12,7 +12,8 @@ def transpose(src: Tile, dst: Tile, annotations: object = None) -> None:
     """`dst[j, i] = src[i, j]`, in the last two dimensions."""
     source, target = as_region("T.transpose", src), as_region("T.transpose", dst)
     turned = (*source.shape[:-2], *source.shape[:-3:-1])
-    if len(turned) < 2 or repr(turned) != repr(target.shape) or source.buffer is target.buffer:
+    is_in_place = source.buffer.memory is target.buffer.memory
+    if len(turned) < 2 or repr(turned) != repr(target.shape) or is_in_place:
         raise TraceError(
             f"T.transpose got `{source}`, of shape {source.shape}, and `{target}`, of shape "
             f"{target.shape}. Give it another buffer, whose last two sizes are exchanged."
@@ -35,10 +36,8 @@ def im2col(
 ) -> None:
     """Loads a tile of the matrix whose rows are the windows of an NHWC image."""
     target = as_region("T.im2col", col)
-    if not (isinstance(img, Buffer) and img.is_global) or (len(img.shape), len(target.shape)) != (
-        4,
-        2,
-    ):
+    is_image = isinstance(img, Buffer) and img.is_global and len(img.shape) == 4
+    if not is_image or len(target.shape) != 2:
         raise TraceError("T.im2col takes a tensor of four dimensions, and a tile of two.")
     batch, height, width, channels = img.shape
     outputs = [

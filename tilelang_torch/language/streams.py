@@ -15,7 +15,7 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 def rng_init(
     seed: Integer, seq: "Integer | None" = None, off: Integer = 0, generator: str = _PHILOX
 ) -> None:
-    """Starts at number `off` of stream `seq`, by default the thread's number in the grid."""
+    """Starts at number `off` of stream `seq`, by default the thread's number along x."""
     if generator != _PHILOX:
         raise not_built(f"T.rng_init with {generator!r}", "Leave `generator` out.")
     kernel = current().kernel("T.rng_init")

@@ -19,6 +19,7 @@ class OwnStores {
   Names own;  ///< What may differ between threads.
   std::map<std::string, Location> by_value;
   Names by_branch;
+  Names by_all;  ///< Those of `by_value` that every thread stores to.
 
  private:
   /// Only threads for which `reached` holds get to the block.
@@ -30,14 +31,18 @@ class OwnStores {
       if (const auto* loop = stmt.as<For>(); loop != nullptr && is_own) own.insert(loop->name);
       if (const auto* store = stmt.as<Store>()) note(*store, stmt.location, is_own, some_threads);
       if (const auto* branch = stmt.as<If>(); branch != nullptr && is_own) {
-        const Expr taken = both(reached, substitute(branch->condition, lets_));
-        // A single thread has none to differ from.
-        if (!names_one_thread(taken, kernel_, own)) visit(branch->then, taken, true);
-        visit(branch->otherwise, reached, true);
+        const Expr condition = substitute(branch->condition, lets_);
+        visit_side(branch->then, both(reached, condition));
+        visit_side(branch->otherwise, both(reached, negation(condition)));
         continue;
       }
       for (const Block* inner : blocks_of(stmt)) visit(*inner, reached, some_threads || is_own);
     }
+  }
+
+  /// A single thread has none to differ from.
+  void visit_side(const Block& block, const Expr& reached) {
+    if (!names_one_thread(reached, kernel_, own)) visit(block, reached, true);
   }
 
   void note(const Let& let) {
@@ -52,6 +57,7 @@ class OwnStores {
       return;
     if (some_threads) by_branch.insert(store.buffer);
     if (is_own) by_value.emplace(store.buffer, location);
+    if (is_own && !some_threads) by_all.insert(store.buffer);
   }
 
   const Kernel& kernel_;
@@ -68,23 +74,25 @@ bool is_divided(const std::string& name, const Kernel& kernel) {
   return divided;
 }
 
-/// Whether a copy of the whole block's takes the fragment.
-bool is_copied(const std::string& name, const Kernel& kernel, const Names& own) {
-  bool copied = false;
+/// The effects of the copies that do not depend on the thread.
+Effects common_copies(const Kernel& kernel, const Names& own) {
+  Effects effects;
   walk(kernel.body, [&](const Stmt& stmt) {
-    copied |= stmt.as<Copy>() && mentions(stmt, {name}) && !mentions(stmt, own);
+    if (stmt.as<Copy>() != nullptr && !mentions(stmt, own)) effects.include(own_effects(stmt));
   });
-  return copied;
+  return effects;
 }
 
 Names own_fragments(const Kernel& kernel) {
   const OwnStores stores(kernel);
+  const Effects copies = common_copies(kernel, stores.own);
   Names own = stores.by_branch;
   std::erase_if(own, [&](const std::string& name) {
-    return count_writers(kernel.body, name) < 2 || is_divided(name, kernel) ||
-           is_copied(name, kernel, stores.own);
+    return count_writers(kernel.body, name) < 2 || is_divided(name, kernel) || copies.touches(name);
   });
   for (const auto& [name, location] : stores.by_value) {
+    // The block copies one value, so the branch must have chosen a thread to give it.
+    if (copies.reads.contains(name) && !stores.by_all.contains(name)) continue;
     require(!is_divided(name, kernel), location,
             "each thread stores a value of its own to one element of `", name,
             "`, which tile operations divide among the threads. Keep those values in a "
