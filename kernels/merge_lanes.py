@@ -97,5 +97,5 @@ def merge_lanes(
         for turn in T.serial(merger.turns):
             row = x * height + turn * merger.rows
             rows = rows_of(entry, tile, block, row)
-            if count > 0 and rows.count > 0:
+            if count > 0 and row < part_rows and rows.count > 0:
                 finish(merge_parts(parts, merger, count, (lane, block, row), rules), rows, block)

@@ -40,7 +40,9 @@ def check_gfx942(kernel, lacking):
     assert kernel.resources.shared_bytes <= 64 * 1024
     if find_objdump() is None:
         lacking("disassembling gfx942 code needs llvm-objdump 19 or later")
-    multiplies = not kernel.name.endswith(("_merge", "_plan", "_statistics", "_round_dq"))
+    multiplies = not any(
+        job in kernel.name for job in ("_merge", "_plan", "_statistics", "_round_dq")
+    )
     assert ("v_mfma_f32" in disassemble(kernel.binary)) == multiplies
 
 

@@ -135,6 +135,11 @@ def test_few_long_sequences_and_equal_ones(place, lengths):
     check(mla_decode, *Model(20).step(place, [each * scale for each in lengths])[0])
 
 
+def test_a_merge_stays_within_tiles_of_few_rows(place):
+    model = Model(100, 37, 21, 1, torch.float32)
+    check(mla_decode, *model.step(place, [70, 2, 70], tokens=3)[0])
+
+
 @pytest.mark.sweep(keep=1, per=["place"])
 @each("is_sparse", [False, True])
 @each("model", [Model(), Model(page=1), Model(70, **DEEPSEEK)])

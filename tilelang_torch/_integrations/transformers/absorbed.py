@@ -125,10 +125,12 @@ def _over_shown(
         table, lengths = slots, slots.new_full((batch,), keys)
     else:
         mask = mask.built if isinstance(mask, DeferredMask) else mask
-        counts = mask[:, 0].expand(batch, len(q) // batch, keys).cumsum(-1, dtype=torch.int32)
-        ranks = slots[0].expand_as(counts).contiguous()
-        places = torch.searchsorted(counts.contiguous(), ranks, right=True, out_int32=True)
-        table, lengths = (places + slots[:, :1, None]).flatten(0, 1), counts[..., -1].flatten()
+        is_shown = mask[:, 0].expand(batch, len(q) // batch, keys)
+        counts = is_shown.cumsum(-1)
+        # Hidden keys fill the table from its end, so that no two keys have one place.
+        places = torch.where(is_shown, counts - 1, keys - 1 - slots[0] + counts)
+        table = slots.new_empty(places.shape).scatter(-1, places, slots[:, None].expand_as(places))
+        table, lengths = table.flatten(0, 1), counts[..., -1].flatten().int()
     rows, rest = _in_pages_of_one(latents), _in_pages_of_one(rotaries)
     out, lse = mla_decode(q[:, None], rows, table, lengths, rank, scale, k_rotary=rest)
     return out[:, 0], lse[..., 0]
