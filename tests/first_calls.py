@@ -58,6 +58,15 @@ def check(ours, pytorchs, *inputs, **options):
     torch.testing.assert_close(actual, results(pytorchs), atol=1e-4, rtol=1e-4)
 
 
+def check_joint_cache():
+    """Inductor copies one of two written views of a tensor."""
+    (q, k, v), joint = torch.randn(3, 2, 1, 2, 16), torch.randn(2, 2, 8, 2, 16)
+    step = partial(tlt.flash_attn_with_kvcache, cache_seqlens=torch.tensor([3, 5]).int())
+    expected = joint.clone()
+    out = torch.compile(step, fullgraph=True)(q, *joint, k, v)
+    torch.testing.assert_close((out, joint), (step(q, *expected, k, v), expected), atol=0, rtol=0)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 2, 40, 16, requires_grad=True)
@@ -68,4 +77,5 @@ if __name__ == "__main__":
     check(packed, F.scaled_dot_product_attention, q, k, v)
     check(torch.ops.tilelang.gemm, torch.matmul, *torch.randn(2, 32, 32, requires_grad=True))
     check(scale, torch.mul, torch.randn(5, 16), 2.0)
+    check_joint_cache()
     print(f"PyTorch {torch.__version__}: {tlt.stats()}")

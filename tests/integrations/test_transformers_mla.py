@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilelang_torch as tlt
@@ -48,6 +49,8 @@ def models(transformers, place):
     def build(name, **settings):
         if not hasattr(transformers, name):
             pytest.skip(f"this release has no {name}")
+        if name in SPARSE_MODELS and Version(transformers.__version__) < Version("5.27"):
+            pytest.skip("5.17 caches the expanded keys of sparse models")
         config = next(tiny_models.configurations(name))()
         config.update(settings)
         built = partial(tiny_models.built, getattr(transformers, name), config)

@@ -45,17 +45,6 @@ def _parameters_of(operator: Any) -> tuple[list[str], list[Any]]:
     return [each.name for each in parameters], [each.default_value for each in parameters]
 
 
-def pin_offsets(*written: Tensor) -> None:
-    """For the fake kernel of an operator that writes tensors: guards on where each one starts.
-
-    Inductor in PyTorch 2.13 takes a symbolic storage offset for 0, and then writes elsewhere.
-    """
-    for tensor in written:
-        offset: Any = tensor.storage_offset()
-        for size in offset.node.expr.free_symbols if isinstance(offset, torch.SymInt) else ():
-            offset.node.shape_env.evaluate_expr(size)
-
-
 def register_fake(operator: Any, fake: Callable[[Call], Any]) -> None:
     """A single meta tensor brings a call to the fake kernel, which must not accept the mixture."""
 

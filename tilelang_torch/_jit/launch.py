@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._base.library import define, library, pin_offsets
+from .._base.library import define, library
+from .._base.written_views import pin_offsets
 from . import no_derivative
 
 run_program = torch.ops.tilelang._run_program.default

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._base.autograd import refuse_derivatives
-from ..._base.library import Call, library, pin_offsets, register_fake
+from ..._base.library import Call, library, register_fake
+from ..._base.written_views import pin_offsets
 
 flash_attn_with_kvcache = torch.ops.tilelang.flash_attn_with_kvcache.default
 
