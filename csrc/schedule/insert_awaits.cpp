@@ -146,8 +146,7 @@ class AwaitPlacer {
     const auto is_plain_shared = [&](const Region& operand) {
       return kernel_.space(operand) == Space::Shared && kernel_.buffer(operand.buffer).ring == 0;
     };
-    if ((contains<Barrier>(stmt) || meets_warps(stmt)) &&
-        (is_plain_shared(earlier.a) || is_plain_shared(earlier.b)))
+    if (contains<Barrier>(stmt) && (is_plain_shared(earlier.a) || is_plain_shared(earlier.b)))
       return true;
     if (!blocks_of(stmt).empty() && (contains<Gemm>(stmt) || contains<Handoff>(stmt))) return true;
     return effects_of(stmt).conflicts_with(own_effects({earlier}));

@@ -7,9 +7,16 @@
 namespace tlt {
 namespace {
 
+/// Whether a statement is a reduction with a barrier of its own.
+bool meets_warps(const Stmt& stmt) {
+  const auto* reduce = stmt.as<Reduce>();
+  return reduce != nullptr && !reduce->scratch.empty() && reduce->scope != Reduce::Scope::Within;
+}
+
 class BarrierPlacer {
  public:
-  explicit BarrierPlacer(const Kernel& kernel) : divergent_(divergent_names(kernel)) {
+  explicit BarrierPlacer(const Kernel& kernel)
+      : kernel_(kernel), divergent_(divergent_names(kernel)) {
     for (const Buffer& tile : kernel.buffers) {
       if (tile.space != Space::Shared || tile.ring > 0 || tile.ahead > 0) continue;
       if (tile.alternates) alternating_.insert(tile.name);
@@ -29,6 +36,7 @@ class BarrierPlacer {
 
   /// `pending` holds the accesses since the last barrier, on entry and on return.
   void place(Block& block, Effects& pending) {
+    const Names outside = in_flight_;
     Block result;
     for (Stmt& stmt : block) {
       const bool is_leaf = stmt.as<Parallel>() != nullptr;
@@ -42,13 +50,19 @@ class BarrierPlacer {
         result.push_back({Barrier{}, stmt.location});
         pending = {};
       }
-      if (meets_warps(stmt)) pending.reads.clear();
+      if (meets_warps(stmt))
+        std::erase_if(pending.reads, [&](const auto& name) { return !in_flight_.contains(name); });
+      const auto* loop = stmt.as<For>();
+      if (asynchronous_gemm(stmt) != nullptr ||
+          (loop != nullptr && only_accumulates(*loop, kernel_)))
+        in_flight_.merge(effects_of(stmt).reads);
       pending.include(effects);
       Effects nothing;  // If its statements must wait for one another, the verifier objects.
       if (!is_leaf) place_inside(stmt, parts_warps ? nothing : pending);
       result.push_back(std::move(stmt));
     }
     block = std::move(result);
+    in_flight_ = outside;
   }
 
  private:
@@ -83,17 +97,16 @@ class BarrierPlacer {
     return result;
   }
 
+  const Kernel& kernel_;
   Names divergent_;
   std::map<std::string, Names> aliases_;
   Names alternating_;
+  /// What gemms of this block and those around it may still be reading. They are waited for before
+  /// a barrier, but not before a reduction's own.
+  Names in_flight_;
 };
 
 }  // namespace
-
-bool meets_warps(const Stmt& stmt) {
-  const auto* reduce = stmt.as<Reduce>();
-  return reduce != nullptr && !reduce->scratch.empty() && reduce->scope != Reduce::Scope::Within;
-}
 
 void insert_barriers(Kernel& kernel, Context& /*context*/) {
   Effects pending;

@@ -100,9 +100,6 @@ void split_roles(Kernel& kernel, Context& context);
 /// Ensures: no barrier is inside a branch that only some warps take.
 void insert_barriers(Kernel& kernel, Context& context);
 
-/// Whether a statement is a reduction with a barrier of its own, which also ends all earlier reads.
-bool meets_warps(const Stmt& stmt);
-
 /// An asynchronous gemm is waited for as late as its effects allow:
 ///
 ///     gemm q, k_tile -> scores        in flight: qk

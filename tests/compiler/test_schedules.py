@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from benchmarks.spellings import SPELLINGS, attention
+from examples.kernels.mla_decode import mla_decode
 from support import wgmma_operands
 from support.helpers import each, on
 from support.oracle import check_training
@@ -134,3 +135,10 @@ def test_a_schedule_that_lacks_registers_is_declined_with_its_line():
     reports.append(kernel.explain("sm_90a").report)
     declined = r"spellings.py:\d+: declined a faster schedule: .* registers"
     assert [bool(re.search(declined, each)) for each in reports] == [False, True]
+
+
+def test_a_late_gemm_stays_in_flight_across_the_barrier_of_a_reduction():
+    shapes = (1, 64, 256), (1, 64, 64), (1, 1024, 256), (1, 1024, 64)
+    kernel = mla_decode.compile(*(torch.empty(each).half() for each in shapes), 1, 64, 64, 4)
+    waits = re.findall(r"wgmma_wait<.>|sync_threads<256>", kernel.explain("sm_90a").source)
+    assert "wgmma_wait<1> sync_threads<256> wgmma_wait<0>" in " ".join(waits)
