@@ -201,6 +201,8 @@ def cudnn(shape: AttentionShape, inputs: Inputs) -> Attention:
         return sdpa(shape, inputs, SDPBackend.CUDNN_ATTENTION)
     if shape.is_lower_right or shape.deterministic:
         raise NotImplementedError("its packed batches are upper-left, and not deterministic")
+    if shape.queries:
+        raise NotImplementedError("it hangs on packed keys with few queries, in 9.19")
     rest = None, *packing(shape, inputs), True, shape.dropout, shape.causal
     return Attention(lambda *qkv: aten._cudnn_attention_forward(*qkv, *rest)[0], inputs[:3])
 
