@@ -10,15 +10,22 @@ from .library import library, named
 _KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
+def dtype_of(tensor: Tensor) -> torch.dtype:
+    """The dtype that `cast` gives a tensor."""
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor.dtype
+    device = tensor.device.type
+    if not (device in _KEYS and torch.is_autocast_enabled(device)):
+        return tensor.dtype
+    return torch.get_autocast_dtype(device)
+
+
 def cast(argument: Any) -> Any:
     """What autocast makes of one argument. An expanded tensor stays so, gradients permitting."""
-    if not isinstance(argument, Tensor) or not argument.is_floating_point():
+    if not isinstance(argument, Tensor):
         return argument
-    device = argument.device.type
-    if not (device in _KEYS and torch.is_autocast_enabled(device)):
-        return argument
-    dtype = torch.get_autocast_dtype(device)
-    if argument.dtype in (dtype, torch.float64):
+    dtype = dtype_of(argument)
+    if dtype == argument.dtype:
         return argument
     if argument.requires_grad or argument.is_nested or 0 not in argument.stride():
         return argument.to(dtype)

@@ -70,10 +70,7 @@ def _is_plain_product(projection: Any) -> bool:
 
 def _kind_of(tensor: Tensor) -> tuple[torch.device, torch.dtype]:
     """Its device, and its dtype after autocast."""
-    device = tensor.device.type
-    is_cast = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
-    is_cast = is_cast and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.device, torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+    return tensor.device, autocast.dtype_of(tensor)
 
 
 def attend(
