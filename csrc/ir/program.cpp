@@ -72,6 +72,10 @@ Buffer& Kernel::add_buffer_like(const Region& region, const std::string& suffix,
   return add_buffer(region.buffer + suffix, space, dtype(region), region.shape());
 }
 
+void Kernel::remove_buffer(const std::string& buffer_name) {
+  std::erase_if(buffers, [&](const Buffer& each) { return each.name == buffer_name; });
+}
+
 void Kernel::reserve_names() {
   taken_names_.merge(declared_names(body));
   taken_names_.merge(declared_names(producer));

@@ -116,6 +116,7 @@ struct Kernel {
                      const std::vector<int64_t>& shape, std::optional<Layout> layout = {});
   /// One that can hold a copy of `region`, named after its buffer.
   Buffer& add_buffer_like(const Region& region, const std::string& suffix, Space space);
+  void remove_buffer(const std::string& buffer_name);
   /// Notes the names in use. A pass may take the body apart, so this comes before the first one.
   void reserve_names();
   /// Reserves `hint`, with a number after it if the kernel has such a name already.

@@ -25,7 +25,7 @@ void merge_in(Block& block, Kernel& kernel, Context& context) {
     context.note(block[i].location, "`", duplicate, "` is `", original, "`, with no copy");
     for (const size_t reader : readers) rename_buffer(block[reader], duplicate, original);
     block.erase(block.begin() + static_cast<ptrdiff_t>(i));
-    std::erase_if(kernel.buffers, [&](const Buffer& tile) { return tile.name == duplicate; });
+    kernel.remove_buffer(duplicate);
   }
 }
 

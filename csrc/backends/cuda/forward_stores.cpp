@@ -31,7 +31,7 @@ void forward_in(Block& block, const Names& accumulators, Kernel& kernel, Context
     context.note(block[position].location, "`", in->source.buffer, "` leaves without `", tile, "`");
     in->target = out->target;
     block.erase(block.begin() + static_cast<ptrdiff_t>(position) + 1);
-    std::erase_if(kernel.buffers, [&](const Buffer& buffer) { return buffer.name == tile; });
+    kernel.remove_buffer(tile);
   }
 }
 

@@ -90,7 +90,7 @@ void split_tiles(Kernel& kernel, Context& context) {
     if (parts.empty()) continue;
     context.note(tile.location, "each of the ", parts.size(), " parts of `", name, "` is a tile");
     split(tile, parts, kernel);
-    std::erase_if(kernel.buffers, [&](const Buffer& each) { return each.name == name; });
+    kernel.remove_buffer(name);
   }
 }
 

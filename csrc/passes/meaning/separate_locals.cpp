@@ -97,8 +97,7 @@ void separate(const std::string& name, const Kinds& kinds, Holders holders, Kern
     append(block, when(is_guarded ? role.condition : boolean(true), {std::move(stmt)}));
     return block;
   });
-  if (holders == Holders::Kinds)
-    std::erase_if(kernel.buffers, [&](const Buffer& each) { return each.name == name; });
+  if (holders == Holders::Kinds) kernel.remove_buffer(name);
 }
 
 void separate_local(const std::string& name, const Uses& uses, Kernel& kernel, const Roles& roles) {

@@ -49,11 +49,10 @@ class Spreader {
           kept[let->name] = let->value;
           continue;
         }
-        const std::string own =
-            kernel_.add_buffer(let->name + "_own", Space::Local, let->value->type, {1}).name;
-        divergent_.insert(own);
-        kept[let->name] = load(own, let->value->type, {0});
-        stmt.node = Store{own, {0}, let->value};
+        const Cell own(kernel_, let->name + "_own", let->value->type);
+        divergent_.insert(own.name());
+        kept[let->name] = own.get();
+        stmt = own.set(let->value, stmt.location);
       }
       const Location location = stmt.location;
       result.emplace_back(in_each_thread(std::move(stmt))).location = location;

@@ -105,7 +105,7 @@ void vacate_tile(const std::string& name, Kernel& kernel, Context& context) {
                ". Smaller tiles would be faster.");
   tile.space = Space::Fragment;
   tile.layout.reset();
-  if (reloads) std::erase_if(kernel.buffers, [&](const Buffer& each) { return each.name == name; });
+  if (reloads) kernel.remove_buffer(name);
 }
 
 std::vector<std::string> tiles_to_vacate(
