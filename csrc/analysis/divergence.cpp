@@ -7,10 +7,27 @@
 namespace tlt {
 namespace {
 
+/// The buffers that one iteration may read as an earlier one left them.
+Names carried_by(const Stmt& loop) {
+  Names written;
+  Names read_first;
+  walk(loop, [&](const Stmt& stmt) {
+    const Effects effects = own_effects(stmt);
+    if (const auto* store = stmt.as<Store>()) written.insert(store->previous);
+    for (const std::string& name : effects.reads) {
+      if (!written.contains(name)) read_first.insert(name);
+    }
+    written.insert(effects.writes.begin(), effects.writes.end());
+  });
+  std::erase_if(read_first, [&](const std::string& name) { return !written.contains(name); });
+  return read_first;
+}
+
 void separate_effects(const Block& block, Effects& in_parallel, Effects& outside) {
   for (const Stmt& stmt : block) {
     if (stmt.as<Parallel>() != nullptr) {
       in_parallel.include(effects_of(stmt));
+      outside.reads.merge(carried_by(stmt));
       continue;
     }
     outside.include(own_effects(stmt));

@@ -7,7 +7,7 @@
 namespace tlt {
 
 /// The thread's index, and the lets, loop indices and local buffers that can depend on it. Among
-/// them is a local that leaves a parallel loop, whose iterations differ between threads.
+/// them is a local that leaves an iteration of a parallel loop, since each thread has its own.
 Names divergent_names(const Kernel& kernel);
 
 /// Whether a statement mentions one of them: a branch or a serial loop in its own expressions, and

@@ -255,3 +255,137 @@ def test_a_thread_that_data_chooses_stores_to_a_fragment_that_the_block_copies()
             T.copy(place, y)
 
     assert tlt.compile(finds, 1)(torch.eye(128)[77]).item() == 77
+
+
+@tlt.jit
+def sums_if_told(told, x, first):
+    """The threads from `first` on share the tile operations."""
+    told: T.Tensor((128,), T.int32)
+    x: T.Tensor((4, 64), T.float32)
+    sums, counts = T.empty((4,), T.float32), T.empty((2, 256), T.int32)
+    with T.Kernel(1):
+        t = T.get_thread_binding()
+        values, total = T.alloc_fragment((4, 64), T.float32), T.alloc_fragment((4,), T.float32)
+        if t >= first and told[t] > 0:
+            T.copy(x, values)
+            T.reduce_sum(values, total)
+            T.atomic_add(sums, total)
+            for _ in T.serial(told[t]):
+                for i in T.Parallel(256):
+                    counts[0, i] += 1
+            step = told[t]
+            for i in T.Parallel(256):
+                counts[1, i] += step + counts[0, 255 - i]
+    return sums, counts
+
+
+@pytest.mark.parametrize("first", [0, 64])
+def test_tile_operations_under_a_branch_on_each_threads_data_run_once(place, first):
+    x = torch.arange(256.0, device=place.device).view(4, 64)
+    for steps in (3, 0):
+        told = torch.full((128,), steps, dtype=torch.int32, device=place.device)
+        sums, counts = sums_if_told(told, x, first)
+        assert torch.equal(sums, x.sum(1) * bool(steps))
+        assert counts.tolist() == [[steps] * 256, [2 * steps] * 256]
+
+
+def test_a_tile_operation_that_only_some_of_its_threads_reach_raises():
+    told = torch.arange(128, dtype=torch.int32) % 2
+    with pytest.raises(RuntimeError, match=r"test_warps.py:\d+: only some of the threads"):
+        sums_if_told(told, torch.zeros(4, 64), 0)
+
+
+@on("cpu", "sm_90a", "gpu")
+def test_each_thread_runs_all_of_a_parallel_loop_that_stores_only_to_local_arrays(place):
+    @T.prim_func
+    def sums(x: T.Tensor((64, 4)), y: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            t, row = T.get_thread_binding(), T.alloc_local((4,), T.float32)
+            for i in T.Parallel(4):
+                row[i] = x[t, i]
+            if x[t, 0] > 100:
+                for i in T.Parallel(4):
+                    row[i] *= 2
+            y[t] = row[0] + row[1] + row[2] + row[3]
+
+    x = torch.arange(256.0, device=place.device).view(64, 4)
+    assert torch.equal(tlt.compile(sums, 1)(x), x.sum(1) * (1 + (x[:, 0] > 100)))
+
+
+@tlt.jit
+def halves_exchange(sources, masks):
+    sources: T.Tensor((32,), T.int32)
+    masks: T.Tensor((32,), T.int64)
+    out = T.empty((32,), T.int32)
+    with T.Kernel(1, threads=32):
+        lane = T.get_thread_binding()
+        if lane < 16:
+            out[lane] = T.shfl_sync(100 + lane, sources[lane], mask=masks[lane])
+        else:
+            out[lane] = T.shfl_sync(200 + lane, sources[lane], mask=masks[lane])
+    return out
+
+
+def test_the_sides_of_a_branch_shuffle_within_themselves_and_raise_across_it():
+    lane = torch.arange(32, dtype=torch.int32)
+    whole, half = torch.full((32,), 2**32 - 1), 0xFFFF << lane.long() // 16 * 16
+    own_side = 100 + lane // 16 * 100
+    assert torch.equal(halves_exchange(lane ^ 1, whole), own_side + (lane ^ 1))
+    defined = lane % 16 < 15  # The others name a lane outside their mask.
+    assert torch.equal(halves_exchange(lane + 1, half)[defined], (own_side + lane + 1)[defined])
+    for source in (3, 20):
+        with pytest.raises(RuntimeError, match=r"test_warps.py:\d+: lanes of a warp shuffle or"):
+            halves_exchange(torch.full_like(lane, source), whole)
+
+
+def test_a_vote_across_the_sides_of_a_branch_raises():
+    @T.prim_func
+    def votes(y: T.Tensor((32,), T.int64)):
+        with T.Kernel(1, threads=32):
+            lane = T.get_thread_binding()
+            for side in T.serial(2):
+                if lane % 2 == side:
+                    y[lane] = T.ballot(True)
+
+    with pytest.raises(RuntimeError, match=r"test_warps.py:\d+: lanes of a warp shuffle or vote"):
+        tlt.compile(votes, 0)()
+
+
+@on("cpu", "sm_90a", "gpu")
+def test_an_asynchronous_copy_runs_on_into_the_next_row(place):
+    @tlt.jit
+    def flattens(x):
+        width = T.dynamic("width")
+        x: T.Tensor((2, 4, width), T.float32)
+        out = T.empty((24,), T.float32)
+        with T.Kernel(1, threads=32):
+            t, tile = T.get_thread_binding(), T.alloc_shared((24,), T.float32)
+            if t < 6:
+                row, column = 4 * t // width, 4 * t % width
+                source = T.access_ptr(x[row // 4, row % 4, column], "r", 4)
+                T.ptx_cp_async(T.access_ptr(tile[4 * t], "w", 4), source, 4)
+            T.copy(tile, out)
+        return out
+
+    for width in (3, 16):
+        x = place.randn(2, 4, width, dtype=torch.float32)
+        assert torch.equal(flattens(x), x.flatten()[:24])
+
+
+def test_a_parallel_loop_draws_the_same_random_numbers_everywhere(place):
+    @T.prim_func
+    def draws(in_order: T.Tensor((4,), T.int64), y: T.Tensor((4, 64), T.int64)):
+        with T.Kernel(1, threads=64):
+            T.rng_init(7, 0)
+            for i in T.serial(4):
+                in_order[i] = T.rng_rand()
+        with T.Kernel(1, threads=64):
+            T.rng_init(7, 0)  # Each thread has its own copy of this stream.
+            for i, j in T.Parallel(4, 64):
+                y[i, j] = T.rng_rand()
+
+    in_order, y = (
+        torch.zeros(shape, dtype=torch.int64, device=place.device) for shape in (4, (4, 64))
+    )
+    tlt.compile(draws)(in_order, y)
+    assert len(set(in_order.tolist())) == 4 and torch.equal(y, in_order[:, None].expand(4, 64))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from .errors import Location
 from .expressions import Expr, Integer, all_of, is_literal, text_of
-from .text import Name, Speller, Text, commas, quoted
+from .text import Name, Speller, Text, commas, names_in, quoted
 
 
 class Store(NamedTuple):
@@ -126,14 +126,16 @@ class SerialLoop(Block):
 class ParallelLoop(Block):
     """Inside another it joins that one, if it is its whole body, and otherwise runs serially."""
 
-    def __init__(self, indices: Sequence[Index], layout: Text = (), is_inner: bool = False) -> None:
+    def __init__(
+        self, indices: Sequence[Index], layout: Text = (), is_serial: bool = False
+    ) -> None:
         super().__init__("parallel", (*_domain(indices), *layout))
         self.names += [index.name for index in indices]
         self.indices = list(indices)
-        self.is_inner = is_inner
+        self.is_serial = is_serial
 
     def lines(self, depth: int) -> Iterator[Line]:
-        if self.is_inner:
+        if self.is_serial:
             body = self.body
             for name, extent in reversed(self.indices):
                 body = [self._standing_in(SerialLoop(name, 0, extent), body)]
@@ -143,6 +145,19 @@ class ParallelLoop(Block):
                 joined = ParallelLoop(self.indices + inner.indices)
                 return self._standing_in(joined, inner.body).lines(depth)
         return super().lines(depth)
+
+    def is_private(self, kernel: "KernelBlock") -> bool:
+        """Whether each thread runs all of it: it uses no fragment, and stores to local arrays."""
+        scopes = {
+            each.name: each.scope for each in kernel.tiles if each.name not in kernel.variables
+        }
+        lines = list(self._body_lines(0))
+        effects = [x for x in lines if not (x.opens_block or x.text[0] in ("let ", "}"))]
+        return (
+            all(scopes.get(name) != "fragment" for line in lines for name in names_in(line.text))
+            and all(line.store and scopes.get(line.store.buffer) == "local" for line in effects)
+            and not any(" returning " in line.text for line in effects)
+        )
 
     def _standing_in(self, loop: Block, body: list[Line | Block]) -> Block:
         loop.location, loop.body = self.location, body
@@ -166,6 +181,7 @@ class KernelBlock(Block):
         self.buffers = Block()
         self.shapes: dict[Name, Sequence[Integer]] = {}  # Of those buffers.
         self.tiles: list[Any] = []  # The buffers themselves.
+        self.variables: set[Name] = set()  # Those that T.alloc_var has made.
         self.later: list[KernelBlock] = []  # The launches that T.sync_grid has split off.
         self.named_barriers: dict[int, Any] = {}  # Their arrivals, for each number of threads.
         self.random_state: list[Any] = []

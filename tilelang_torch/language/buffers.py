@@ -327,5 +327,6 @@ def alloc_var(dtype: object, *args: Any, scope: str = "local.var", init: Any = N
         if space_of("T.alloc_var", name) != "local":
             raise not_built(f"T.alloc_var with scope={name!r}", "Allocate a tile of one element.")
     variable = Variable(allocate("T.alloc_var", "local", 1, dtype), [0])
+    current().kernels[-1].variables.add(variable.buffer.name)
     variable.store(values[0] if values else 0)
     return variable

@@ -78,7 +78,7 @@ def _covers_pairs(loop: ParallelLoop, places: list[Expr]) -> bool:
     others = {term: weight for term, weight in terms.items() if term != (name,)}
     inner = set(loop.names) - {index.name for index in loop.indices}
     return (
-        not (loop.is_inner or loop.is_guarded)
+        not (loop.is_serial or loop.is_guarded)
         and isinstance(extent, int)
         and extent % 2 == 0
         and terms.get((name,)) == 1

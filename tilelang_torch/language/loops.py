@@ -130,6 +130,7 @@ def parallel_nest(
         loop = ParallelLoop(indices, text, is_inner)
         with builder.nested("T.Parallel", loop), builder.branch(all_of(inside)):
             yield values
+        loop.is_serial |= loop.is_private(builder.kernel("T.Parallel"))
         while loop.afterwards:
             loop.afterwards.pop(0)()
 

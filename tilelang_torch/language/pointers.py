@@ -19,11 +19,13 @@ class Pointer(NamedTuple):
     def run(self, length: int, offset: Integer) -> Element:
         """One of `length` elements that follow each other, and are aligned to that number."""
         buffer, (*outer, last) = self.start.buffer, self.start.indices
-        width = buffer.shape[-1]
-        if not outer or not isinstance(width, int) or width % length == 0:
-            return Element(buffer, [*outer, last + offset])
-        place = flatten(self.start.indices, buffer.shape) + offset
-        return Element(buffer, unflatten(place, buffer.shape))
+        indices = [*outer, last + offset]
+        stays_in_row = buffer.shape[-1] % length == 0
+        for place in range(0 if stays_in_row is True else len(outer), 0, -1):
+            carry = if_then_else(stays_in_row, 0, indices[place] // buffer.shape[place])
+            indices[place - 1] += carry
+            indices[place] -= carry * buffer.shape[place]
+        return Element(buffer, indices)
 
 
 def access_ptr(
@@ -60,7 +62,14 @@ def tvm_access_ptr(
 
 
 def _pointer(value: object) -> Pointer:
-    return value if isinstance(value, Pointer) else access_ptr(value)
+    """The start of a run of elements, which must follow each other in memory."""
+    pointer = value if isinstance(value, Pointer) else access_ptr(value)
+    buffer = pointer.start.buffer
+    if any(
+        x.handle is buffer.name and not is_literal(x.strides[-1], 1) for x in current().parameters
+    ):
+        raise not_built(f"a pointer into `{buffer}`, whose last stride is not 1,", "Use T.copy.")
+    return pointer
 
 
 def ptx_cp_async(dst: Pointer, src: Pointer, num_elems: int, predicate: object = True) -> None:

@@ -40,46 +40,46 @@ def sync_warp(mask: object = None) -> None:
     sync_threads()
 
 
-def _exchange(user: str, value: Scalar, distance: Integer, width: object) -> Expr:
+def _exchange(user: str, value: Scalar, distance: Integer, width: object, mask: Integer) -> Expr:
     """What the lane `lane ^ distance` passes as `value`."""
     if width not in (1, 2, 4, 8, 16, _WARP):
         raise not_built(f"{user} with width={width}", f"Use a power of two up to {_WARP}.")
     dtype = as_expr(value).known_type
-    return current().let(call("$exchange", value, distance, thread_index(user), dtype=dtype))
+    return current().let(call("$exchange", value, distance, thread_index(user), mask, dtype=dtype))
 
 
-def shfl_xor(value: Scalar, delta: Integer, width: int = _WARP, mask: object = _ALL) -> Expr:
+def shfl_xor(value: Scalar, delta: Integer, width: int = _WARP, mask: Integer = _ALL) -> Expr:
     """The value of lane `lane ^ delta`, unless that lies in a later group of `width` lanes."""
     if not (isinstance(delta, int) and delta < width):
         lane = get_lane_idx()
         delta = if_then_else((lane ^ delta % _WARP) // width <= lane // width, delta, 0)
-    return _exchange("T.shfl_xor", value, delta, width)
+    return _exchange("T.shfl_xor", value, delta, width, mask)
 
 
-def shfl_sync(value: Scalar, srcLane: Integer, width: int = _WARP, mask: object = _ALL) -> Expr:
+def shfl_sync(value: Scalar, srcLane: Integer, width: int = _WARP, mask: Integer = _ALL) -> Expr:
     """The value of lane `srcLane` in this group of `width` lanes."""
-    return _exchange("T.shfl_sync", value, get_lane_idx(width) ^ srcLane % width, width)
+    return _exchange("T.shfl_sync", value, get_lane_idx(width) ^ srcLane % width, width, mask)
 
 
-def _shifted(user: str, value: Scalar, delta: Integer, width: int) -> Expr:
+def _shifted(user: str, value: Scalar, delta: Integer, width: int, mask: Integer) -> Expr:
     lane = get_lane_idx(width)
     source = lane + delta
     distance = if_then_else((source >= 0) & (source < width), lane ^ source, 0)
-    return _exchange(user, value, distance, width)
+    return _exchange(user, value, distance, width, mask)
 
 
-def shfl_down(value: Scalar, delta: Integer, width: int = _WARP, mask: object = _ALL) -> Expr:
+def shfl_down(value: Scalar, delta: Integer, width: int = _WARP, mask: Integer = _ALL) -> Expr:
     """The value of lane `lane + delta`, or this lane's if the group has none such."""
-    return _shifted("T.shfl_down", value, delta, width)
+    return _shifted("T.shfl_down", value, delta, width, mask)
 
 
-def shfl_up(value: Scalar, delta: Integer, width: int = _WARP, mask: object = _ALL) -> Expr:
-    return _shifted("T.shfl_up", value, -delta, width)
+def shfl_up(value: Scalar, delta: Integer, width: int = _WARP, mask: Integer = _ALL) -> Expr:
+    return _shifted("T.shfl_up", value, -delta, width, mask)
 
 
 def mask_first(shuffle: Callable[..., Expr]) -> Callable[..., Expr]:
     """CUDA's order of arguments, and TVM's."""
-    return lambda mask, value, lane, width=_WARP, warp_size=_WARP: shuffle(value, lane, width)
+    return lambda mask, value, lane, width=_WARP, warp_size=_WARP: shuffle(value, lane, width, mask)
 
 
 tvm_warp_shuffle, tvm_warp_shuffle_xor = mask_first(shfl_sync), mask_first(shfl_xor)
@@ -87,9 +87,8 @@ tvm_warp_shuffle_up, tvm_warp_shuffle_down = mask_first(shfl_up), mask_first(shf
 
 
 def _votes(user: str, predicate: object, mask: Integer) -> Expr:
-    ballot = call("$ballot", predicate, thread_index(user))
-    votes = current().let(Expr((*ballot.text, ": uint32")), "votes")
-    return cast(votes & cast(mask, "uint32"), "uint32")
+    ballot = call("$ballot", predicate, thread_index(user), mask)
+    return cast(current().let(Expr((*ballot.text, ": uint32")), "votes"), "uint32")
 
 
 def ballot_sync(predicate: object, mask: Integer = _ALL) -> Expr:
@@ -109,7 +108,7 @@ def match_any_sync(value: Scalar, mask: Integer = _ALL) -> Expr:
     """A bit for each lane of `mask` that passes the same value."""
     own, same = current().let(as_expr(value), "own"), alloc_var("uint32")
     with serial_loop("T.match_any_sync", 0, _WARP, "lane", (" unrolled",)) as lane:
-        same.store(same | cast(shfl_sync(own, lane) == own, "uint32") << lane)
+        same.store(same | cast(shfl_sync(own, lane, mask=mask) == own, "uint32") << lane)
     return current().let(cast(same & _votes("T.match_any_sync", True, mask), "uint32"))
 
 

@@ -5,24 +5,18 @@
 #include "analysis/accesses.h"
 #include "analysis/dataflow.h"
 #include "analysis/divergence.h"
-#include "passes/meaning/own_values.h"
+#include "passes/meaning/exchanges.h"
 #include "passes/meaning/passes.h"
-#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {
 namespace {
 
-/// The threads that exchange values, whatever the target's own warp.
-constexpr int64_t kWarp = 32;
-
-bool is_exchange(const Stmt& stmt) {
-  return call_in(stmt, "exchange") != nullptr || call_in(stmt, "ballot") != nullptr;
-}
-
 bool meets_others(const Stmt& stmt) {
   bool meets = false;
-  walk(stmt, [&](const Stmt& inner) { meets |= inner.as<Barrier>() || is_exchange(inner); });
+  walk(stmt, [&](const Stmt& inner) {
+    meets |= inner.as<Barrier>() || is_exchange(inner) || together_in(inner) != nullptr;
+  });
   return meets;
 }
 
@@ -64,16 +58,35 @@ Block side_by_side(Block first, Block second) {
 class Converger {
  public:
   Converger(Kernel& kernel, const Target& target)
-      : kernel_(kernel), target_(target), divergent_(divergent_names(kernel)) {}
+      : kernel_(kernel),
+        divergent_(divergent_names(kernel)),
+        varying_(divergent_),
+        exchanger_(kernel, target, divergent_) {}
 
+  void run() {
+    walk(kernel_.body, [](const Stmt& stmt) {
+      require(stmt.as<Parallel>() == nullptr || !meets_others(stmt), stmt.location,
+              "this T.Parallel loop holds a shuffle or a vote, but its iterations belong to no "
+              "particular threads. Index by T.get_thread_binding instead.");
+    });
+    const auto is_met = [&](const Stmt& stmt) { return needs_all(stmt, false); };
+    if (std::ranges::none_of(kernel_.body, is_met)) return;
+    const Block body = converge(std::move(kernel_.body), boolean(true));
+    kernel_.body = joined({exchanger_.prologue(), body});
+  }
+
+ private:
   /// The threads for which `active` holds run `block`. All of them reach its meetings.
   Block converge(Block block, const Expr& active) {
     Block result;
     Substitution kept;
+    Expr present;
+    if (splits_warps(active) && std::ranges::any_of(block, is_exchange))
+      present = exchanger_.ballot(active, boolean(true), result);
     for (Stmt& original : block) {
       Stmt stmt = substitute(Block{std::move(original)}, kept).front();
       const Location location = stmt.location;
-      for (Stmt& part : converge(std::move(stmt), active, kept)) {
+      for (Stmt& part : converge(std::move(stmt), active, present, kept)) {
         if (part.location.file.empty()) part.location = location;
         result.push_back(std::move(part));
       }
@@ -98,20 +111,18 @@ class Converger {
     });
   }
 
- private:
-  Block converge(Stmt stmt, const Expr& active, Substitution& kept) {
+  Block converge(Stmt stmt, const Expr& active, const Expr& present, Substitution& kept) {
     if (stmt.as<Barrier>() != nullptr) return {std::move(stmt)};
-    if (is_exchange(stmt)) return exchange(*stmt.as<Let>(), active, stmt.location);
+    if (is_exchange(stmt)) return exchanger_.lowered(stmt, active, present);
+    if (together_in(stmt) != nullptr) return all_or_none(std::move(stmt), active);
     if (const auto* let = stmt.as<Let>()) {
+      if (!splits_warps(let->value)) varying_.erase(let->name);
       if (active.is(1) || is_arithmetic(let->value)) return {std::move(stmt)};
       Block block;
-      kept[let->name] = held(let->name, let->value, active, block).get();
+      kept[let->name] = own(let->name, let->value, active, block).get();
       return block;
     }
     if (!needs_all(stmt, !active.is(1))) return when(active, {std::move(stmt)});
-    require(stmt.as<Parallel>() == nullptr, stmt.location,
-            "this T.Parallel loop holds a shuffle or a vote, but its iterations belong to no "
-            "particular threads. Index by T.get_thread_binding instead.");
 
     bool is_uniform = !diverges(stmt, divergent_);
     for (const Expr* each : exprs_of(stmt)) is_uniform &= active.is(1) || is_arithmetic(*each);
@@ -122,37 +133,67 @@ class Converger {
     if (auto* loop = stmt.as<For>()) return in_step(std::move(*loop), active);
     If& branch = *stmt.as<If>();
     Block block;
-    const Expr taken = held("taken", branch.condition, active, block).get();
+    const Expr taken = own("taken", branch.condition, active, block).get();
     Block then = converge(std::move(branch.then), taken);
     Block otherwise = converge(std::move(branch.otherwise), both(active, negation(taken)));
     append(block, side_by_side(std::move(then), std::move(otherwise)));
     return block;
   }
 
-  /// The value where a thread is active, and zero elsewhere.
-  Cell held(const std::string& hint, const Expr& value, const Expr& active, Block& block) {
-    Cell cell(kernel_, hint + "_own", value->type);
+  [[nodiscard]] bool splits_warps(const Expr& value) const {
+    return !is_same_in_warp(value, kernel_, varying_);
+  }
+
+  Cell own(const std::string& hint, const Expr& value, const Expr& active, Block& block) {
+    Cell cell = held(kernel_, hint, value, active, block);
     divergent_.insert(cell.name());
-    if (!active.is(1)) block.push_back(cell.set(0));
-    append(block, when(active, {cell.set(value)}));
+    if (splits_warps(value) || splits_warps(active)) varying_.insert(cell.name());
     return cell;
+  }
+
+  /// The number of active threads.
+  Expr count_of(const Expr& active, const std::string& hint, Block& block) {
+    const std::string count = kernel_.add_buffer(hint, Space::Shared, DType::Int32, {1}).name;
+    block.push_back({Store{count, {0}, 0}});
+    append(block, when(active, {{Store{count, {0}, 1, true}}}));
+    return load(count, DType::Int32, {0});
+  }
+
+  /// If only some of the threads that divide a tile operation reached it, its result would depend
+  /// on which elements each has. That is each target's own choice, so the launch fails.
+  Block all_or_none(Stmt marked, const Expr& active) {
+    const Exprs threads = together_in(marked)->operands;
+    const Expr& first = threads[0];
+    const Expr& size = threads[1];
+    Block& body = marked.as<If>()->then;
+    Block block;
+    const Cell arrived(kernel_, "arrived", DType::Int32);
+    const Expr count = count_of(active, "arrived_threads", block);
+    block.push_back(arrived.set(count));
+    append(block, abort_unless(equal(arrived.get() % size, 0), marked.location,
+                               "only some of the threads that share this tile operation or "
+                               "T.Parallel loop reach it. Use T.serial for a thread's own work."));
+    if (!mentions(body, divergent_))
+      return joined({block, when(less(0, arrived.get()), std::move(body))});
+
+    if (kernel_.thread.empty()) divergent_.insert(kernel_.thread = kernel_.fresh_name("thread"));
+    for (Stmt& stmt : body) share_among(kernel_, stmt, first->integer, size->integer, divergent_);
+    return joined({block, converge(std::move(body), active)});
   }
 
   /// The block repeats the loop until no thread has an iteration left.
   Block in_step(For loop, const Expr& active) {
     Block block;
-    const Cell index = held(loop.name, cast(loop.start, loop.variable()->type), active, block);
-    const Cell end = held("end", loop.end, active, block);
-    const Cell running = held("running", boolean(true), active, block);
+    const Cell index = own(loop.name, cast(loop.start, loop.variable()->type), active, block);
+    const Cell end = own("end", loop.end, active, block);
+    const Cell running = own("running", boolean(true), active, block);
     const Cell any(kernel_, "any_running", DType::Bool);
-    const std::string count =
-        kernel_.add_buffer("running_threads", Space::Shared, DType::Int32, {1}).name;
     const Expr goes_on =
         both(less(index.get(), end.get()), loop.condition ? loop.condition : boolean(true));
-    const Block test = joined({when(running.get(), {running.set(goes_on)}),
-                               {{Store{count, {0}, 0}}},
-                               when(running.get(), {{Store{count, {0}, 1, true}}}),
-                               {any.set(less(0, load(count, DType::Int32, {0})))}});
+    if (splits_warps(goes_on)) varying_.insert({index.name(), running.name()});
+    Block test = when(running.get(), {running.set(goes_on)});
+    const Expr count = count_of(running.get(), "running_threads", test);
+    test.push_back(any.set(less(0, count)));
     For steps{kernel_.fresh_name("step"), 0, std::numeric_limits<int32_t>::max()};
     steps.condition = any.get();
     steps.body = joined(
@@ -161,69 +202,14 @@ class Converger {
     return joined({block, test, {{std::move(steps)}}});
   }
 
-  Block exchange(const Let& let, const Expr& active, const Location& location) {
-    const Exprs& operands = let.value->operands;
-    const bool is_ballot = let.value->name == "ballot";
-    require(!kernel_.thread.empty() && operands.size() == (is_ballot ? 2 : 3), location, "`$",
-            let.value->name, "` has the wrong operands");
-    Block block;
-    Expr result;
-    if (is_ballot) {
-      const Expr vote = cast(cast(operands[0], DType::Bool), DType::UInt32);
-      const Expr bit = apply(Op::ShiftLeft, {vote, kernel_.thread_variable() % kWarp});
-      const Cell votes = held("votes", bit, active, block);
-      for (int64_t distance = 1; distance < kWarp; distance *= 2) {
-        const Expr others = from_lane(votes.get(), distance, block);
-        block.push_back(votes.set(apply(Op::Or, {votes.get(), others})));
-      }
-      result = votes.get();
-      // In a warp that lacks some lanes, only the first is sure to have heard of every vote.
-      if (kernel_.thread_count() % kWarp != 0)
-        result = from_lane(result, kernel_.thread_variable() % kWarp, block);
-    } else {
-      const DType type = operands[0]->type;
-      const DType wide = is_float(type) ? DType::Float32 : std::max(type, DType::Int32);
-      const Expr sent = held("sent", cast(operands[0], wide), active, block).get();
-      Expr distance = cast(operands[1], DType::Int32);
-      if (!is_arithmetic(distance)) distance = held("distance", distance, active, block).get();
-      result = from_lane(sent, distance % kWarp, block);
-    }
-    block.push_back({Let{let.name, cast(result, let.value->type)}});
-    return block;
-  }
-
-  /// What the thread `thread ^ distance` has as `value`.
-  Expr from_lane(const Expr& value, const Expr& distance, Block& block) {
-    // RDNA's shuffle needs one distance for the whole wave.
-    const bool has_shuffle =
-        target_.platform == Platform::Cuda ||
-        (target_.platform == Platform::Hip && (target_.lanes > kWarp || distance.constant()));
-    if (has_shuffle && kernel_.thread_count() % target_.lanes == 0)
-      return call("shuffle_xor", {value, distance}, {}, value->type);
-    std::string& cells = cells_[value->type];
-    if (cells.empty()) {
-      const int64_t threads = round_up(kernel_.thread_count(), kWarp);
-      cells = kernel_.add_buffer("exchanged", Space::Shared, value->type, {threads}).name;
-    }
-    const Expr thread = kernel_.thread_variable();
-    block.push_back({Store{cells, {thread}, value}});
-    const Expr other = thread ^ distance;
-    return load(cells, value->type, {select(less(other, kernel_.threads), other, thread)});
-  }
-
   Kernel& kernel_;
-  const Target& target_;
   Names divergent_;
-  std::map<DType, std::string> cells_;
+  Names varying_;  ///< Those of them that may differ within a warp.
+  Exchanger exchanger_;
 };
 
 }  // namespace
 
-void converge_threads(Kernel& kernel, Context& context) {
-  Converger converger(kernel, context.target);
-  const auto needs_all = [&](const Stmt& stmt) { return converger.needs_all(stmt, false); };
-  if (std::ranges::none_of(kernel.body, needs_all)) return;
-  kernel.body = converger.converge(std::move(kernel.body), boolean(true));
-}
+void converge_threads(Kernel& kernel, Context& context) { Converger(kernel, context.target).run(); }
 
 }  // namespace tlt

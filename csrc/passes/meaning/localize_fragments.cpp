@@ -65,7 +65,7 @@ class OwnStores {
 };
 
 /// Whether a statement needs the fragment to be divided among the threads.
-bool is_divided(const std::string& name, const Kernel& kernel) {
+bool is_spread(const std::string& name, const Kernel& kernel) {
   bool divided = false;
   walk(kernel.body, [&](const Stmt& stmt) {
     divided |= ((stmt.as<Gemm>() || stmt.as<Reduce>()) && mentions(stmt, {name})) ||
@@ -88,12 +88,12 @@ Names own_fragments(const Kernel& kernel) {
   const Effects copies = common_copies(kernel, stores.own);
   Names own = stores.by_branch;
   std::erase_if(own, [&](const std::string& name) {
-    return count_writers(kernel.body, name) < 2 || is_divided(name, kernel) || copies.touches(name);
+    return count_writers(kernel.body, name) < 2 || is_spread(name, kernel) || copies.touches(name);
   });
   for (const auto& [name, location] : stores.by_value) {
     // The block copies one value, so the branch must have chosen a thread to give it.
     if (copies.reads.contains(name) && !stores.by_all.contains(name)) continue;
-    require(!is_divided(name, kernel), location,
+    require(!is_spread(name, kernel), location,
             "each thread stores a value of its own to one element of `", name,
             "`, which tile operations divide among the threads. Keep those values in a "
             "T.alloc_local, or index by the thread.");

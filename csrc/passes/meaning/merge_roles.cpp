@@ -10,6 +10,25 @@
 namespace tlt {
 namespace {
 
+/// Puts `if $together(FIRST, COUNT)` around each tile operation that the threads of a role divide,
+/// but may not all reach.
+void mark_tile_operations(Block& block, const Role& role, bool some_threads, const Roles& roles,
+                          const Kernel& kernel, const Names& divergent) {
+  for (Stmt& stmt : block) {
+    if (!is_divided(stmt, kernel, divergent)) {
+      const bool parts = some_threads || diverges(stmt, divergent);
+      const Role* inner_role = roles.of(stmt);
+      for (Block* inner : blocks_of(stmt)) {
+        mark_tile_operations(*inner, inner_role != nullptr ? *inner_role : role, parts, roles,
+                             kernel, divergent);
+      }
+    } else if (some_threads && role.size() > 1) {
+      const Exprs threads{role.first_of_range(), role.size()};
+      stmt = {If{call("together", threads, {}, DType::Bool), {stmt}, {}}, stmt.location};
+    }
+  }
+}
+
 /// Leaves under a role's condition only what differs between its threads.
 class Merger {
  public:
@@ -53,10 +72,7 @@ class Merger {
       kept[let->name] = cell.get();
       block.push_back(cell.set(let->variable(), location));
     }
-    if (auto* loop = block.front().as<Parallel>(); loop != nullptr && role.is_range()) {
-      const Expr thread = kernel_.thread_variable() - role.first();
-      block.front().node = share_of(kernel_, std::move(*loop), thread, role.size());
-    }
+    share_among(kernel_, block.front(), role.first_of_range(), role.size(), divergent_);
     return {{If{role.condition, std::move(block), {}}, location}};
   }
 
@@ -90,10 +106,15 @@ class Merger {
 
 void merge_roles(Kernel& kernel, Context& context) {
   const Roles roles(kernel);
-  if (!roles.any()) return;
+  const auto mark = [&] {
+    mark_tile_operations(kernel.body, roles.everyone(), false, roles, kernel,
+                         divergent_names(kernel));
+  };
+  if (!roles.any()) return mark();
   context.note(kernel.location, "the whole block does the work of each hand-written role");
   kernel.body = roles.body;
   separate_locals(kernel, roles);
+  mark();
   Block merged = Merger(kernel, roles).merged(kernel.body, roles.everyone());
   kernel.body = take_turns(std::move(merged), kernel, roles);
   // Tiles divide best among a power of two, and a producer's threads are no longer needed.

@@ -1,10 +1,24 @@
 #include "passes/meaning/own_values.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "support/arithmetic.h"
+#include "support/error.h"
 
 namespace tlt {
+
+Cell held(Kernel& kernel, const std::string& hint, const Expr& value, const Expr& active,
+          Block& block) {
+  Cell cell(kernel, hint + "_own", value->type);
+  if (!active.is(1)) block.push_back(cell.set(0));
+  append(block, when(active, {cell.set(value)}));
+  return cell;
+}
+
+Block abort_unless(const Expr& condition, const Location& location, const std::string& cause) {
+  return when(negation(condition), {{Print{"", {}, to_text(location) + cause}, location}});
+}
 
 bool is_arithmetic(const Expr& value) {
   bool holds = true;
@@ -57,8 +71,31 @@ const Node* call_in(const Stmt& stmt, std::string_view name) {
   return node.op == Op::Call && node.name == name ? &node : nullptr;
 }
 
+const Node* together_in(const Stmt& stmt) {
+  const auto* branch = stmt.as<If>();
+  const bool is_marked = branch != nullptr && branch->condition->op == Op::Call &&
+                         branch->condition->name == "together";
+  return is_marked ? &*branch->condition : nullptr;
+}
+
 void substitute_operands(Stmt& stmt, const Substitution& values) {
   for (Expr* expr : exprs_of(stmt)) *expr = substitute(*expr, values);
+}
+
+bool is_divided(const Stmt& stmt, const Kernel& kernel, const Names& divergent) {
+  if (stmt.as<Parallel>() || stmt.as<Gemm>() || stmt.as<Reduce>()) return true;
+  const std::vector<const Region*> regions = regions_of(stmt);
+  const auto is_local = [&](const Region* each) { return kernel.space(*each) == Space::Local; };
+  const auto is_own = [&](const Range& range) {
+    return !kernel.thread.empty() && mentions(range.start, divergent);
+  };
+  return !regions.empty() && std::ranges::none_of(regions, is_local) &&
+         std::ranges::none_of(regions.back()->ranges, is_own);
+}
+
+void write_out(Kernel& kernel, Stmt& stmt, Spread spread) {
+  if (const auto* copy = stmt.as<Copy>()) stmt.node = loop_of(kernel, *copy, spread).node;
+  if (const auto* fill = stmt.as<Fill>()) stmt.node = loop_of(kernel, *fill, spread).node;
 }
 
 For share_of(Kernel& kernel, Parallel loop, const Expr& thread, int64_t count) {
@@ -73,6 +110,16 @@ For share_of(Kernel& kernel, Parallel loop, const Expr& thread, int64_t count) {
   }
   turns.body = when(less(position, iterations), substitute(std::move(loop.body), indices));
   return turns;
+}
+
+void share_among(Kernel& kernel, Stmt& stmt, int64_t first, int64_t count, const Names& divergent) {
+  if (!is_divided(stmt, kernel, divergent)) return;
+  require(first >= 0, stmt.location,
+          "scattered threads share this work, which uses their own values. Give it to a range of "
+          "threads.");
+  write_out(kernel, stmt, Spread::Parallel);
+  if (auto* loop = stmt.as<Parallel>())
+    stmt.node = share_of(kernel, std::move(*loop), kernel.thread_variable() - first, count);
 }
 
 }  // namespace tlt

@@ -3,6 +3,7 @@
 
 #include "ir/program.h"
 #include "ir/visit.h"
+#include "passes/layouts/tile_loops.h"
 
 namespace tlt {
 
@@ -23,6 +24,13 @@ class Cell {
   DType type_;
 };
 
+/// A cell that has the value where a thread is active, and zero elsewhere.
+Cell held(Kernel& kernel, const std::string& hint, const Expr& value, const Expr& active,
+          Block& block);
+
+/// Fails the launch with the line and the cause.
+Block abort_unless(const Expr& condition, const Location& location, const std::string& cause);
+
 /// Whether a value can be computed anywhere: it has no load, no call, and no division that may
 /// fail.
 bool is_arithmetic(const Expr& value);
@@ -41,10 +49,24 @@ bool names_one_thread(const Expr& condition, const Kernel& kernel, const Names& 
 /// Null unless the statement is a `call`, or a `let` of one, with that name.
 const Node* call_in(const Stmt& stmt, std::string_view name);
 
+/// The call in an `if $together(...)`, and null for any other statement.
+const Node* together_in(const Stmt& stmt);
+
 /// Replaces variables in a statement's own expressions, and not in the statements inside it.
 void substitute_operands(Stmt& stmt, const Substitution& values);
 
+/// Whether threads divide the statement's work among them. Each runs all of a copy or a fill
+/// instead if it uses a local buffer, or if its target depends on the thread.
+bool is_divided(const Stmt& stmt, const Kernel& kernel, const Names& divergent);
+
+/// Makes a copy or a fill a loop over its elements.
+void write_out(Kernel& kernel, Stmt& stmt, Spread spread);
+
 /// The iterations that one of `count` threads takes, when they take them in turn.
 For share_of(Kernel& kernel, Parallel loop, const Expr& thread, int64_t count);
+
+/// If threads divide the statement's work, makes it the share of each of `count` from `first` on.
+/// Throws a UserError if `first` is negative, which stands for scattered threads.
+void share_among(Kernel& kernel, Stmt& stmt, int64_t first, int64_t count, const Names& divergent);
 
 }  // namespace tlt

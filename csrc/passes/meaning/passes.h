@@ -20,7 +20,8 @@ void localize_fragments(Kernel& kernel, Context& context);
 ///     }
 ///
 /// Roles that wait for each other take turns, as `take_turns.h` describes.
-/// Ensures: no `$arrive`, `$wait` or `$meet` remains.
+/// Ensures: no `$arrive`, `$wait` or `$meet` remains. A tile operation that may depend on which
+/// threads reach it stands under `if $together(...)`.
 /// Throws a UserError if threads of one role may disagree on one of those.
 void merge_roles(Kernel& kernel, Context& context);
 
@@ -65,7 +66,8 @@ void read_first(Kernel& kernel, Context& context);
 ///       barrier                barrier
 ///     }
 ///
-/// So does a branch in which threads hand values to each other, so that it can get its barriers.
+/// So does a branch in which threads hand values to each other, so that it can get its barriers,
+/// and one around a tile operation, which runs once if all of its threads arrive.
 /// Requires: `hoist_conditions`.
 /// Ensures: each `$exchange` and `$ballot` is the target's shuffle, or goes through a shared tile.
 void converge_threads(Kernel& kernel, Context& context);

@@ -112,13 +112,10 @@ Role Roles::part_of(const Role& role, const Expr& condition) const {
 }
 
 bool Roles::works_together(const Block& block, const Role& role) const {
-  const auto is_local = [&](const Region* each) { return kernel_.space(*each) == Space::Local; };
   bool together = false;
   walk(block, [&](const Stmt& stmt) {
-    const bool is_divided = stmt.as<Parallel>() || stmt.as<Copy>() || stmt.as<Fill>();
     together |= is_signal(stmt) || stmt.as<Gemm>() || stmt.as<Reduce>() ||
-                (is_divided && role.is_range() && !mentions(stmt, own_) &&
-                 std::ranges::none_of(regions_of(stmt), is_local));
+                (role.is_range() && is_divided(stmt, kernel_, own_));
   });
   return together;
 }

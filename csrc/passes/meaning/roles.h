@@ -16,6 +16,8 @@ struct Role {
   [[nodiscard]] int64_t first() const;
   [[nodiscard]] int64_t last() const;
   [[nodiscard]] bool is_range() const { return last() - first() + 1 == size(); }
+  /// Negative if the threads are scattered.
+  [[nodiscard]] int64_t first_of_range() const { return is_range() ? first() : -1; }
   [[nodiscard]] bool overlaps(const Role& other) const;
 };
 

@@ -4,7 +4,6 @@
 #include "analysis/divergence.h"
 #include "analysis/effects.h"
 #include "ir/printer.h"
-#include "passes/layouts/tile_loops.h"
 #include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
 #include "support/arithmetic.h"
@@ -74,18 +73,6 @@ class Spreader {
            });
   }
 
-  /// Whether threads divide a tile operation's elements among them. Each runs all of it instead if
-  /// it uses a local buffer, or if its target depends on the thread.
-  [[nodiscard]] bool is_shared(const Stmt& stmt) const {
-    const std::vector<const Region*> regions = regions_of(stmt);
-    const auto is_local = [&](const Region* each) { return kernel_.space(*each) == Space::Local; };
-    const auto is_own = [&](const Range& range) {
-      return !kernel_.thread.empty() && mentions(range.start, divergent_);
-    };
-    return !regions.empty() && std::ranges::none_of(regions, is_local) &&
-           std::ranges::none_of(regions.back()->ranges, is_own);
-  }
-
   /// Outside parallel loops, an atomic add that is the same in all threads runs once. Where code
   /// for single threads then uses what it found, its author may have meant one for each.
   void refuse_ambiguous_atomics(const Block& block) {
@@ -109,13 +96,13 @@ class Spreader {
 
   Stmt in_each_thread(Stmt stmt) {
     const Index thread{kernel_.fresh_name("t"), kernel_.threads};
-    if (is_shared(stmt)) write_out(stmt, Spread::Parallel);
+    if (is_divided(stmt, kernel_, divergent_)) write_out(kernel_, stmt, Spread::Parallel);
     if (auto* loop = stmt.as<Parallel>())
       stmt.node = share_of(kernel_, std::move(*loop), thread.variable(), kernel_.thread_count());
 
     Block body{std::move(stmt)};
     update(body, [&](Stmt& inner) {
-      write_out(inner, Spread::Serial);
+      write_out(kernel_, inner, Spread::Serial);
       if (auto* loop = inner.as<Parallel>()) inner.node = share_of(kernel_, std::move(*loop), 0, 1);
       require(is_scalar(inner), inner.location, "`", headline(kernel_, inner),
               "` needs the whole block, but depends on a single thread's values. Move it out of "
@@ -131,11 +118,6 @@ class Spreader {
                              {Axis::Warp, ceil_div(kernel_.thread_count(), target_.lanes), 1}}});
     }
     return {std::move(loop)};
-  }
-
-  void write_out(Stmt& stmt, Spread spread) {
-    if (const auto* copy = stmt.as<Copy>()) stmt.node = loop_of(kernel_, *copy, spread).node;
-    if (const auto* fill = stmt.as<Fill>()) stmt.node = loop_of(kernel_, *fill, spread).node;
   }
 
   void index_arrays(Block& body, const Expr& thread) {

@@ -20,8 +20,7 @@ bool waits(const Stmt& stmt) {
 }
 
 Block deadlock_unless(const Expr& condition, const Location& location) {
-  const std::string cause = to_text(location) + "deadlock: a wait for a barrier never ends";
-  return when(negation(condition), {{Print{"", {}, cause}, location}});
+  return abort_unless(condition, location, "deadlock: a wait for a barrier never ends");
 }
 
 /// Where nothing else can run in the meantime, a wait must already be over.
