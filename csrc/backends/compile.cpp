@@ -5,6 +5,7 @@
 
 #include "analysis/effects.h"
 #include "backends/pipeline.h"
+#include "ir/foreign.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "passes/forms/find_gathers.h"
@@ -14,6 +15,7 @@
 #include "passes/meaning/passes.h"
 #include "passes/placement/vacate_tiles.h"
 #include "passes/savings/passes.h"
+#include "support/error.h"
 
 namespace tlt {
 namespace {
@@ -86,6 +88,10 @@ ProgramPlan compile_program(std::string_view ir, const Specialization& specializ
       std::ranges::count(program.signature->symbols, Symbol::Kind::Constant, &Symbol::kind) == 0;
   for (Kernel& kernel : bind(program, specialization).kernels) {
     verify(kernel, Level::Tile);
+    for (const auto& [source, location] : foreign_sources(kernel)) {
+      require(target.platform == Platform::Cuda, location, "this calls CUDA source, which ",
+              target.name, " cannot run. Write the function as a @T.macro.");
+    }
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
     run_common_passes(pipeline);

@@ -4,10 +4,21 @@
 
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
+#include "ir/foreign.h"
 #include "support/embedded.h"
 #include "support/text.h"
 
 namespace tlt {
+namespace {
+
+std::string foreign_text(const Kernel& kernel) {
+  std::string text;
+  for (const auto& [source, location] : foreign_sources(kernel)) text += source + "\n";
+  if (text.empty()) return text;
+  return cat(embedded_prelude("emit/prelude/foreign.h"), "namespace foreign {\n", text, "}\n");
+}
+
+}  // namespace
 
 KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_bytes,
                            std::string instructions, std::string_view helpers,
@@ -38,8 +49,9 @@ KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_b
 
   plan.source.types = embedded_prelude("emit/prelude/types.h");
   plan.source.instructions = std::move(instructions);
-  plan.source.body = cat(embedded_prelude("emit/prelude/scalar.h"),
-                         embedded_prelude("emit/prelude/memory.h"), helpers, "\n", text);
+  plan.source.body =
+      cat(embedded_prelude("emit/prelude/scalar.h"), embedded_prelude("emit/prelude/memory.h"),
+          helpers, foreign_text(kernel), "\n", text);
   return plan;
 }
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "ir/foreign.h"
 #include "ir/operators.h"
 #include "ir/printer.h"
 #include "support/arithmetic.h"
@@ -38,6 +39,15 @@ constexpr std::array<std::string_view, 18> kReservedPrefixes{
 
 std::string function_text(std::string_view name, const Exprs& operands) {
   return cat(name, "(", join(operands, ", ", [](const Expr& e) { return print_source(e); }), ")");
+}
+
+/// A scalar goes as a copy, since no pass would see a store through a reference.
+std::string foreign_text(const Foreign& foreign, const Exprs& arguments) {
+  const auto text = [](const Expr& each) {
+    return each->op == Op::Load ? function_text(source_name(each->type), {each})
+                                : print_source(each);
+  };
+  return cat("foreign::", foreign.function, "(", join(arguments, ", ", text), ")");
 }
 
 std::string literal_text(const Node& node) {
@@ -126,6 +136,7 @@ std::string expr_text(const Expr& expr, Precedence context) {
       if (expr.operand(0).is(0)) return identifier(node.name);
       return cat(identifier(node.name), " + ", expr_text(expr.operand(0), Precedence::Product));
     case Op::Call: {
+      if (const auto foreign = foreign_of(expr)) return foreign_text(*foreign, node.operands);
       const auto& statics = node.template_arguments;
       return function_text(cat(node.name, statics.empty() ? "" : cat("<", join(statics), ">")),
                            node.operands);

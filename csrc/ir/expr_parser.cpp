@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ir/derivative.h"
+#include "ir/foreign.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -205,12 +206,15 @@ Expr ExprParser::regrouped(const Expr& value) const {
 
 Expr ExprParser::wrapper_call() {
   std::string name = tokens.word();
+  std::optional<Foreign> foreign;
+  if (name == "foreign") foreign = Foreign{tokens.string(), tokens.string()};
   std::vector<int64_t> statics;
   if (tokens.peek().text == "<") statics = integers("<", ">");
   Exprs arguments = exprs("(", ")");
   const DType implied =
       name == "exchange" && !arguments.empty() ? arguments[0]->type : DType::Handle;
   const DType result = tokens.accept(":") ? dtype() : implied;
+  if (foreign) return foreign_call(*foreign, std::move(arguments), result);
   return call(std::move(name), std::move(arguments), std::move(statics), result);
 }
 

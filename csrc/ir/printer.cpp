@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "ir/foreign.h"
 #include "ir/operators.h"
 #include "ir/visit.h"
 #include "support/text.h"
@@ -18,6 +19,15 @@ std::string keyword(const Keywords& keywords, Enum value) {
 /// " word", or nothing.
 std::string flag(bool present, const std::string& word) {
   return present && !word.empty() ? " " + word : "";
+}
+
+std::string quoted(const std::string& plain) {
+  std::string text = "\"";
+  for (const char c : plain) {
+    if (c == '"' || c == '\\') text += '\\';
+    text += c;
+  }
+  return text + '"';
 }
 
 std::string literal_text(const Node& node) {
@@ -36,7 +46,11 @@ std::string expr_text(const Expr& expr, Precedence context) {
   if (node.op == Op::Address) return cat("&", node.name, "[", join(node.operands), "]");
   if (node.op == Op::Call) {
     const auto& statics = node.template_arguments;
-    return cat("$", node.name, statics.empty() ? "" : cat("<", join(statics), ">"), "(",
+    const auto foreign = foreign_of(expr);
+    const std::string callee =
+        foreign ? cat("foreign ", quoted(foreign->function), " ", quoted(foreign->source), " ")
+                : node.name;
+    return cat("$", callee, statics.empty() ? "" : cat("<", join(statics), ">"), "(",
                join(node.operands), ")", node.type == DType::Handle ? "" : cat(": ", node.type));
   }
   const Operator row = operator_of(node);
@@ -50,15 +64,6 @@ std::string expr_text(const Expr& expr, Precedence context) {
     text = cat(expr_text(node.operands[0], left), " ", row.spelling, " ", text);
   }
   return row.precedence < context ? cat("(", text, ")") : text;
-}
-
-std::string quoted(const std::string& plain) {
-  std::string text = "\"";
-  for (const char c : plain) {
-    if (c == '"' || c == '\\') text += '\\';
-    text += c;
-  }
-  return text + '"';
 }
 
 std::string location_text(const Location& location) {

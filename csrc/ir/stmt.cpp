@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "ir/foreign.h"
 #include "ir/gathers.h"
 #include "support/error.h"
 
@@ -90,6 +91,7 @@ const Gemm* asynchronous_gemm(const Stmt& stmt) {
 }
 
 bool is_scalar(const Stmt& stmt) {
+  if (const auto* evaluation = stmt.as<Evaluate>()) return foreign_of(evaluation->call).has_value();
   return stmt.as<Let>() || stmt.as<Store>() || stmt.as<If>() || stmt.as<For>() || stmt.as<Print>();
 }
 

@@ -142,6 +142,7 @@ void rename_buffer(Stmt& stmt, const std::string& from, const std::string& to) {
   if (auto* store = stmt.as<Store>(); store != nullptr && store->buffer == from) store->buffer = to;
   for (Expr* expr : exprs_of(stmt)) {
     *expr = rewrite(*expr, [&](const Expr& node) {
+      if (node->op == Op::Address && node->name == from) return address(to, node.operand(0));
       return node->op == Op::Load && node->name == from ? load(to, node->type, node->operands)
                                                         : node;
     });

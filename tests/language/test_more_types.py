@@ -163,3 +163,36 @@ def test_half_bytes_that_a_loop_skips_or_reads_again_are_refused(skips):
 
     with pytest.raises(T.TraceError, match="half a byte" if skips else "after this loop's store"):
         T.prim_func(packs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "meta", "turned"), [(T.float16, T.int16, False), (T.float32, T.int8, True)]
+)
+def test_a_sparse_product_places_its_kept_elements(place, dtype, meta, turned):
+    group = 2 if dtype == T.float32 else 4
+    chosen = torch.rand(64, 64 // group, group).topk(group // 2).indices.sort().values
+    kept, b = (torch.randint(-4, 5, (64, n)).to(dtype.as_torch()) for n in (32, 64))
+    a = torch.zeros(64, 64 // group, group).scatter(2, chosen, kept.view(chosen.shape).float())
+    nibbles = chosen[..., 0] + 4 * chosen[..., 1] if group == 4 else 4 + 10 * chosen[..., 0]
+    shifts = torch.arange(0, meta.bits, 4)
+    words = (nibbles.view(64, -1, len(shifts)) << shifts).sum(2).to(meta.as_torch())
+    operands = [x.T.contiguous() if turned else x for x in (kept, words)]
+    kept_shape, words_shape = (tuple(x.shape) for x in operands)
+
+    @T.prim_func
+    def multiplies(
+        x: T.Tensor(kept_shape, dtype),
+        e: T.Tensor(words_shape, meta),
+        y: T.Tensor((64, 64), dtype),
+        out: T.Tensor((64, 64)),
+    ):
+        with T.Kernel(1):
+            tiles = [T.alloc_shared(each.shape, each.dtype) for each in (x, e, y)]
+            total = T.alloc_fragment((64, 64), T.float32)
+            for tensor, tile in tuple(zip((x, e, y), tiles, strict=True)):
+                T.copy(tensor, tile)
+            T.gemm_sp(*tiles, total, turned, turned, clear_accum=True)
+            T.copy(total, out)
+
+    out = tlt.compile(multiplies, 3)(*(x.to(place.device) for x in (*operands, b)))
+    assert torch.equal(out.cpu(), a.flatten(1) @ b.float())

@@ -5,12 +5,15 @@ import os
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from .. import _compiler, autotuner, language, layout, math, profiler, testing, transform
 from .._jit.function import compile, jit
 from .._jit.kernel import JITKernel
 from .._jit.profiler import get_tensor_supply
 from .._jit.targets import default_device
 from ..carver.arch import driver
+from ..language import sparse
 from ..language.expressions import Expr
 from . import devices, marks
 
@@ -57,6 +60,14 @@ def modules() -> dict[str, dict[str, Any]]:
         "get_tensor_supply": get_tensor_supply,
         "map_torch_type": lambda dtype: language.dtype(dtype).as_torch(),
     }
+    dtypes = {name: x for name, x in _public(language).items() if isinstance(x, language.dtype)}
+    torch_dtypes = {
+        x.as_torch(): str(x) for x in dtypes.values() if hasattr(torch, x) and x.bits >= 8
+    }
+    sparse_layout = {
+        "GROUP_CONFIG": {each: sparse.group_of(each) for each in dtypes.values()},
+        "get_e_factor": sparse.get_e_factor,
+    }
     scalars = _public(language) | {"const": _const, "PrimExpr": Expr}
     return {
         "tilelang": {
@@ -84,9 +95,12 @@ def modules() -> dict[str, dict[str, Any]]:
         "tilelang.cuda.intrinsics": intrinsics,
         "tilelang.cuda.intrinsics.layout": {},
         "tilelang.cuda.intrinsics.layout.mma_layout": intrinsics,
+        "tilelang.cuda.intrinsics.sparse_layout": sparse_layout,
         "tilelang.env": {"TILELANG_CACHE_DIR": os.fsdecode(_compiler.cache_folder())},
         "tilelang.intrinsics": intrinsics,
         "tilelang.jit": compiling,
+        "tilelang.language.dtypes": dtypes
+        | {"dtype": language.dtype, "_TORCH_DTYPE_TO_STR": torch_dtypes},
         "tilelang.language.fp8": _public(devices),
         "tilelang.layout": _public(layout) | swizzles,
         "tilelang.math": _public(math),

@@ -10,6 +10,7 @@ from .allreduce import attr, comm_reducer, tvm_thread_allreduce
 from .branches import Else, If, Then, thread_return
 from .buffers import alloc_fragment, alloc_local, alloc_shared, alloc_var
 from .copies import atomic_add, atomic_addx2, atomic_addx4, copy
+from .cuda_source import import_source
 from .debugging import device_assert, print
 from .derived import (
     And,
@@ -123,6 +124,7 @@ from .scalars import (
     tanh,
     trunc,
 )
+from .sparse import gemm_sp
 from .streams import rng_init, rng_rand, rng_rand_float
 from .threads import (
     get_block_binding,
@@ -315,6 +317,7 @@ __all__ = [
     "fma2",
     "function",
     "gemm",
+    "gemm_sp",
     "gemm_v1",
     "gemm_v2",
     "get_block_binding",
@@ -334,6 +337,7 @@ __all__ = [
     "ieee_sub",
     "if_then_else",
     "im2col",
+    "import_source",
     "index_to_coordinates",
     "infinity",
     "int",

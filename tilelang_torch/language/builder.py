@@ -65,6 +65,7 @@ class Builder:
         self.assertions: list[Assertion] = []  # Those outside the kernels.
         self.failures: list[str] = []  # The message of each assertion inside them.
         self.layouts: dict[Name, int] = {}  # The fingerprint of each that a tensor was given.
+        self.sources: list[str] = []  # Of the author's own CUDA functions.
         self.kernels: list[KernelBlock] = []
         self.blocks: list[Block] = []  # The open ones, outermost first.
         self.launch_conditions: list[Expr] = []  # Of the `if`s around the next kernel.

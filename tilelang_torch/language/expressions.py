@@ -124,7 +124,7 @@ class Expr:
     @property
     def reads_memory(self) -> bool:
         """Or another thread's value."""
-        return any(piece in self.text for piece in ("[", "$exchange(", "$ballot("))
+        return any(piece in self.text for piece in ("[", "$exchange(", "$ballot(", "$foreign "))
 
     @property
     def is_constant(self) -> bool:

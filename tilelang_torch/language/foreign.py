@@ -13,7 +13,7 @@ HINTS = frozenset(
         *("disable_warp_group_reg_alloc", "no_set_max_nreg", "set_max_nreg"),
         *("annotate_producer_reg_dealloc", "annotate_consumer_reg_alloc"),
         *("inc_max_nreg", "dec_max_nreg", "fence_proxy_async", "func_attr", "evaluate"),
-        *("import_source", "pdl_sync", "pdl_trigger", "reads", "writes"),
+        *("pdl_sync", "pdl_trigger", "reads", "writes"),
         # Each asynchronous operation is complete where it stands, so these wait for nothing.
         *("ptx_commit_group", "ptx_wait_group", "tma_store_arrive", "tma_store_wait"),
         *("wait_wgmma", "warpgroup_arrive", "warpgroup_commit_batch", "warpgroup_wait"),

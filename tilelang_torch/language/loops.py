@@ -9,7 +9,7 @@ from typing import Any
 
 from .blocks import Index, KernelBlock, ParallelLoop, SerialLoop
 from .builder import current
-from .errors import TraceError, not_built
+from .errors import TraceError
 from .expressions import (
     Expr,
     Integer,
@@ -42,7 +42,7 @@ def _one_or_all(values: Sequence[Integer]) -> Any:
 def Kernel(
     *blocks: Integer,
     threads: "Integer | Sequence[Integer] | None" = None,
-    prelude: object = None,
+    prelude: str | None = None,
     is_cpu: bool = False,
     name: str | None = None,
 ) -> Iterator[Any]:
@@ -51,8 +51,6 @@ def Kernel(
     Reports and profilers call it by the program's name, followed by `name` or by a number.
     """
     builder = current()
-    if prelude is not None:
-        raise not_built("T.Kernel with `prelude`", "Write the helper as a @T.macro.")
     if builder.in_kernel:
         raise TraceError("this T.Kernel is inside another. Put one after the other.")
     if len(blocks) > 3:
@@ -65,6 +63,7 @@ def Kernel(
     full_name = identifier(f"{builder.name}_{suffix}") if suffix else builder.name
     grid = _indices("T.Kernel", blocks or (1,))
     kernel = KernelBlock(full_name, grid, threads, functools.reduce(operator.mul, threads))
+    builder.sources += [prelude] if prelude else []
     kernel.conditions += builder.launch_conditions
     kernel.location = builder.line(kernel.header()).location
     builder.kernels.append(kernel)

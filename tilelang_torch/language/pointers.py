@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from . import derived, scalars, warps
 from .buffers import Buffer, Element, Region
 from .builder import current
+from .cuda_source import call_imported
 from .errors import TraceError, not_built
 from .expressions import DType, Expr, Integer, Scalar, is_literal
 from .layouts import flatten
@@ -138,13 +139,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def call_extern(*arguments: Any, dtype: object = None) -> Any:
-    """Calls one of CUDA's own functions. The type of its result comes first, or as `dtype`."""
+    """Calls a function of CUDA's or an imported one. Its type comes first, or as `dtype`."""
     result, name, *operands = arguments if dtype is None else (dtype, *arguments)
     current().kernel("T.call_extern")
     if name not in _FUNCTIONS:
-        raise not_built(
-            f"T.call_extern of {name!r}",
-            "Kernels here hold no foreign source. Write the function as a @T.macro.",
-        )
+        starts = [each.start if isinstance(each, Pointer) else None for each in operands]
+        return call_imported(str(name), result, operands, starts)
     value = _FUNCTIONS[name](*operands)
     return None if value is None else cast(value, result)

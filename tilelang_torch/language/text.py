@@ -70,8 +70,10 @@ def sketch(text: Text) -> str:
     return "".join(piece if isinstance(piece, str) else piece.hint or "_" for piece in text)
 
 
-def quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") + '"'
+def quoted(text: str, lines: bool = False) -> str:
+    """A string of the IR. It keeps its line breaks only with `lines`."""
+    text = text if lines else text.replace("\n", " ")
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def identifier(hint: str) -> str:
