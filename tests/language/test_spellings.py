@@ -136,3 +136,18 @@ def test_a_transpose_into_a_view_of_its_source_is_refused():
 
     with pytest.raises(T.TraceError, match="Give it another buffer"):
         T.prim_func(in_place)
+
+
+def test_one_side_of_a_branch_may_reuse_a_name_that_the_other_reads():
+    @T.prim_func
+    def picks(x: T.Tensor((4,)), y: T.Tensor((4,))):
+        with T.Kernel(1):
+            pivot = x[0]
+            for i in T.serial(4):
+                if i % 2 == 0:
+                    y[i] = pivot
+                else:
+                    pivot = x[i]
+                    y[i] = -pivot
+
+    assert tlt.compile(picks, 1)(torch.tensor([1.0, 2, 3, 4])).tolist() == [1, -2, 1, -4]

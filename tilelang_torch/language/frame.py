@@ -28,7 +28,15 @@ class _Binding:
     value: object
     blocks: list[Block]
     is_reference: bool = False
-    read_in_loops: set[Block] = field(default_factory=set)  # Those that began after it.
+    reads: set[tuple[Block, ...]] = field(default_factory=set)  # The blocks that began after it.
+
+    def is_carried_past(self, blocks: list[Block]) -> bool:
+        """Whether a loop among `blocks` has read it, other than in the other side of an `if`."""
+        return any(
+            any(each.keyword in ("for", "parallel") and each in blocks for each in around)
+            and not any(each.otherwise in blocks for each in around)
+            for around in self.reads
+        )
 
     @property
     def is_place(self) -> bool:
@@ -63,8 +71,7 @@ class Frame:
                 f"`{name}` was assigned inside a loop or a symbolic `if` that has ended. "
                 f"Declare `{name} = T.alloc_var(dtype)` before it."
             )
-        inner = blocks[len(binding.blocks) :]
-        binding.read_in_loops.update(b for b in inner if b.keyword in ("for", "parallel"))
+        binding.reads.add(tuple(blocks[len(binding.blocks) :]))
         return value
 
     def assign(self, name: str, value: object) -> object:
@@ -83,7 +90,7 @@ class Frame:
             old.value.store(value)
             return old.value
         hides_buffer = old and isinstance(old.value, Buffer) and isinstance(value, Expr)
-        if old and not hides_buffer and old.read_in_loops.intersection(self._builder.blocks):
+        if old and not hides_buffer and old.is_carried_past(self._builder.blocks):
             raise TraceError(
                 f"`{name}` carries a value from one iteration to the next. "
                 f"Declare `{name} = T.alloc_var(dtype)` before the loop."
