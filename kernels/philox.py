@@ -3,11 +3,10 @@
 from typing import Any
 
 import tilelang_torch.language as T
+from tilelang_torch.language.streams import KEY_STEPS, MULTIPLIERS
 
 # The fewest rounds with which the authors found it to pass every test of BigCrush.
 ROUNDS = 7
-MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 Words = tuple[Any, ...]
 

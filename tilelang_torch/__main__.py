@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ._base.cases import Sample
-from ._commands import cache, census, demo, doctor, inspect, selftest, tune, warm
+from ._commands import cache, demo, doctor, inspect, selftest, tune, warm
 from ._families import SUBJECTS
 
 OPTIONS = {name: kind for subject in SUBJECTS.values() for name, kind in subject.options.items()}
@@ -81,6 +81,8 @@ def run_warm(arguments: argparse.Namespace) -> None:
 
 
 def run_census(given: argparse.Namespace) -> None:
+    from ._commands import census  # No other command needs its mocks, or TileLang's names.
+
     place = given.on or ("gpu" if census.has_gpu() else None)
     targets = tuple(given.target or (() if place else ("sm_90a",)))
     options = given.binaries, given.scripts, given.cases, given.seconds, given.largest

@@ -1,6 +1,7 @@
 #include "ir/verifier.h"
 
 #include "ir/printer.h"
+#include "ir/reshapes.h"
 #include "ir/visit.h"
 #include "support/error.h"
 
@@ -143,11 +144,7 @@ class Verifier {
   }
 
   void check_node(const Copy& copy) const {
-    const Buffer& from = kernel_.buffer(copy.source.buffer);
-    const Buffer& to = kernel_.buffer(copy.target.buffer);
-    if ((from.transient || to.transient) && from.space == Space::Fragment &&
-        to.space == from.space && from.elements() == to.elements())
-      return;  // A reshape, as passes/layouts/reshapes.h makes.
+    if (is_reshape(copy, kernel_)) return;
     check(copy.source.shape() == copy.target.shape(), "copy: `", copy.source.buffer,
           "` gives a tile of shape ", shape_text(copy.source.shape()), ", but `",
           copy.target.buffer, "` takes ", shape_text(copy.target.shape()), ". Make the two agree.");

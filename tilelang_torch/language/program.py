@@ -1,10 +1,9 @@
 """Programs, macros, and the symbols that programs are written in."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .builder import Assertion, Builder, Parameter, building, tracing
@@ -15,7 +14,7 @@ from .frame import Frame
 from .functions import Function, OpenFunction
 from .parameters import declare_parameter
 from .rewrite import annotations_of, rewrite
-from .text import KEYWORDS, MODIFIERS, Name, Symbol, identifier
+from .text import KEYWORDS, MODIFIERS, Name, Symbol, identifier, names_in
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,29 @@ class PrimFunc:
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, compare=False, repr=False)
     """In the eager style, the choices of each `T.knob`."""
 
-    traced: Builder | None = field(default=None, compare=False, repr=False)
+    used: frozenset[Name] = field(default=frozenset(), compare=False, repr=False)
+    """The tensors and the symbols that its kernels mention."""
 
     def without(self, tensors: Set[Parameter]) -> "PrimFunc":
-        """The program less some tensors that it never uses."""
-        builder = copy.copy(self.traced or Builder(self.name))
+        """The program less some tensors that it never uses, and the sizes that only they have."""
         for each in tensors:
-            if any(
-                each.handle in line.text for kernel in builder.kernels for line in kernel.lines(0)
-            ):
+            if each.handle in self.used:
                 raise TypeError(f"{self.name} uses `{each.name}`, but got None. Pass a tensor.")
-        builder.parameters = [each for each in self.parameters if each not in tensors]
-        builder.symbols = {}
-        results = (builder.parameters.index(self.parameters[each]) for each in self.results)
-        return finish(builder, tuple(results))
+        kept = tuple(each for each in self.parameters if each not in tensors)
+        names = self.used.union(*(names_in(each.declaration) for each in kept))
+        needed = {name.hint for name in names if isinstance(name, Symbol)}
+        lines = self.ir.split("\n")
+        declarations = (line for line in lines if line.startswith("  tensor "))
+        declared = zip((each for each in self.parameters if each.shape), declarations, strict=False)
+        gone = {line for each, line in declared if each in tensors}
+        gone |= {f"  {each.declaration}" for each in self.symbols if each.hint not in needed}
+        return replace(
+            self,
+            ir="\n".join(line for line in lines if line not in gone),
+            parameters=kept,
+            results=tuple(kept.index(self.parameters[each]) for each in self.results),
+            symbols=tuple(each for each in self.symbols if each.hint in needed),
+        )
 
     @property
     def params(self) -> list[Parameter]:
@@ -101,6 +109,8 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
     for kernel in builder.kernels:
         clear_tiles_read_unset(kernel)
     shapes = {each.handle: each.shape for each in builder.parameters if each.shape}
+    lines = (line for kernel in builder.kernels for line in kernel.lines(0))
+    mentioned = {name for line in lines for name in names_in(line.text)}
     return PrimFunc(
         builder.name,
         builder.program_text(),
@@ -113,7 +123,7 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         tuple(builder.symbols.values()),
         tuple(str(name.hint) for name in builder.functions),
         builder.knobs,
-        builder,
+        frozenset(x for x in mentioned if isinstance(x, Symbol) or x in shapes),
     )
 
 

@@ -8,8 +8,8 @@ from .scalars import cast, if_then_else
 from .threads import get_block_binding, thread_index
 
 _PHILOX = "curandStatePhilox4_32_10_t"
-_FACTORS = 0xD2511F53, 0xCD9E8D57
-_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def rng_init(
@@ -37,9 +37,9 @@ def rng_rand() -> Expr:
     seed, stream, position = state
     key, (a, b), (c, d) = _halves(seed), _halves(position >> 2), _halves(stream)
     for step in range(10):
-        keys = [k + cast(step * x % 2**32, "uint32") for k, x in zip(key, _KEY_STEPS, strict=True)]
-        low_a, high_a = _halves(cast(a, "uint64") * _FACTORS[0])
-        low_c, high_c = _halves(cast(c, "uint64") * _FACTORS[1])
+        keys = [k + cast(step * x % 2**32, "uint32") for k, x in zip(key, KEY_STEPS, strict=True)]
+        low_a, high_a = _halves(cast(a, "uint64") * MULTIPLIERS[0])
+        low_c, high_c = _halves(cast(c, "uint64") * MULTIPLIERS[1])
         a, b, c, d = high_c ^ b ^ keys[0], low_c, high_a ^ d ^ keys[1], low_a
     word = position & 3
     bits = if_then_else(word < 2, if_then_else(word == 0, a, b), if_then_else(word == 2, c, d))

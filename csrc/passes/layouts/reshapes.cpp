@@ -74,11 +74,6 @@ Block reshape_operands(Stmt stmt, Kernel& kernel) {
   return joined({before, {stmt}, after});
 }
 
-bool is_reshape(const Copy& copy, const Kernel& kernel) {
-  return kernel.space(copy.source) == Space::Fragment &&
-         kernel.space(copy.target) == Space::Fragment && copy.source.shape() != copy.target.shape();
-}
-
 std::optional<Layout> reshaped_layout(const Buffer& from, const Buffer& to) {
   if (!from.layout) return std::nullopt;
   Digits rest;  // The least significant comes last.

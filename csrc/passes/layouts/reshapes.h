@@ -8,14 +8,13 @@
 // new dimensions, each stays in its register.
 #pragma once
 
+#include "ir/reshapes.h"
 #include "passes/context.h"
 
 namespace tlt {
 
 /// Rewrites a parallel loop so. Any other statement stays as it is.
 Block reshape_operands(Stmt stmt, Kernel& kernel);
-
-bool is_reshape(const Copy& copy, const Kernel& kernel);
 
 /// The layout for `to` in which no element of `from` moves, if there is one.
 std::optional<Layout> reshaped_layout(const Buffer& from, const Buffer& to);
