@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import has_torch_function
 
 from .library import library, named
 
@@ -28,6 +29,24 @@ def below_autograd(operator: Any, *arguments: object) -> Any:
         torch._C._AutoDispatchBelowAutograd(),
     ):
         return operator(*arguments)
+
+
+def in_backward(operator: Any, *arguments: object) -> Any:
+    """Calls it past autograd's kernel, which is Python, unless a second derivative may be taken."""
+    is_watched = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    if is_watched or torch.is_grad_enabled():
+        return operator(*arguments)
+    return below_autograd(operator, *arguments)
+
+
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether a call would come straight to autograd: no tracer, transform or subclass sees it."""
+    return not (
+        type(tensors[0]) is not Tensor
+        or has_torch_function(tensors)
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def with_packed_rows(gradient: Tensor) -> Tensor:

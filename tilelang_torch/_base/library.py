@@ -39,6 +39,10 @@ def in_order(operator: Any, call: Call) -> list[Any]:
     return list(map(call.get, *_parameters_of(operator)))
 
 
+def names_of(operator: Any) -> list[str]:
+    return _parameters_of(operator)[0]
+
+
 @cache
 def _parameters_of(operator: Any) -> tuple[list[str], list[Any]]:
     parameters = operator._schema.arguments

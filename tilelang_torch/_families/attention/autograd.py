@@ -1,6 +1,8 @@
 """Attention's derivatives."""
 
 from contextvars import ContextVar
+from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -9,17 +11,20 @@ from torch.autograd.function import _SingleLevelFunction
 
 from ..._base import fallbacks
 from ..._base.autograd import (
+    apply,
     below_autograd,
+    in_backward,
     recorder,
     refuse_derivatives,
     register,
     with_packed_rows,
 )
-from ..._base.library import Call, in_order, named
+from ..._base.library import Call, in_order, named, names_of
 from ..gemm.formulas import widened
 from .formulas import plain_attention_gradients
 from .operators import (
     composite_flash_attn,
+    draw_seed,
     flash_attn,
     flash_attn_backward,
     flash_attn_forward,
@@ -36,10 +41,12 @@ _REFUSAL = (
     "flash_attn has no {} derivative. "
     "For plain attention, tilelang_torch.scaled_dot_product_attention hands that to PyTorch."
 )
+_FORWARD, _BACKWARD = names_of(flash_attn_forward), names_of(flash_attn_backward)
+_DEFAULTS = named(flash_attn_forward)
 
 
-def _gradients_by_name(operator: Any, **gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(map(gradients.get, named(operator)))
+def _gradients_by_name(names: list[str], **gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(map(gradients.get, names))
 
 
 def _save(ctx: Any, call: Call) -> None:
@@ -55,11 +62,12 @@ def _saved(ctx: Any) -> Call:
 
 
 class FlashAttention(_SingleLevelFunction):
+    """Takes `flash_attn_forward`'s arguments. Each costs time, so the last may be left out."""
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         out, maxima, sums = below_autograd(flash_attn_forward, *arguments)
-        call = named(flash_attn_forward, arguments)
-        _save(ctx, call | {"out": out, "maxima": maxima, "sums": sums})
+        _save(ctx, dict(zip(_FORWARD, arguments, strict=False), out=out, maxima=maxima, sums=sums))
         ctx.mark_non_differentiable(maxima)  # A shift, which `sums` makes up for.
         ctx.set_materialize_grads(False)
         ctx.drop_in_caller = drop_in_caller.get()
@@ -69,34 +77,33 @@ class FlashAttention(_SingleLevelFunction):
     def backward(ctx: Any, *gradients: Any) -> Any:
         grad_out, _, grad_sums = gradients
         if grad_out is None and grad_sums is None:
-            return _gradients_by_name(flash_attn_forward)
-        call = _saved(ctx)
-        needs = named(flash_attn_forward, ctx.needs_input_grad)
+            return _gradients_by_name(_FORWARD)
+        call = _DEFAULTS | _saved(ctx)
+        needs = set(compress(_FORWARD, ctx.needs_input_grad))
         if call["block_table"] is not None:
             raise NotImplementedError(
                 "flash_attn has no gradient with a block_table. Call it under torch.no_grad()."
             )
-        for name in filter(needs.get, PER_HEAD):
+        for name in needs.intersection(PER_HEAD):
             raise NotImplementedError(f"flash_attn has no gradient for {name}. Detach them.")
         grad_out = torch.zeros_like(call["out"]) if grad_out is None else with_packed_rows(grad_out)
-        call["grad_out"], call["mask_grad"] = grad_out, needs["attn_mask"]
+        call["grad_out"], call["mask_grad"] = grad_out, "attn_mask" in needs
         call["grad_sums"] = None if grad_sums is None else with_packed_rows(grad_sums)
         call["deterministic"] |= torch.are_deterministic_algorithms_enabled()
 
         # A second derivative by the formula would miss the sinks, which this call is not given.
         token = drop_in_caller.set(ctx.drop_in_caller if call["sinks"] is None else None)
         try:
-            dq, dk, dv, dmask = flash_attn_backward(*in_order(flash_attn_backward, call))
+            arguments = in_order(flash_attn_backward, call)
+            dq, dk, dv, dmask = in_backward(flash_attn_backward, *arguments)
         finally:
             drop_in_caller.reset(token)
         dsinks = None
-        if needs["sinks"]:
+        if "sinks" in needs:
             call["unit"] = unit_of_maxima(call)
             dsinks = flash_attn_sinks_backward(*in_order(flash_attn_sinks_backward, call))
-        dmask = dmask if needs["attn_mask"] else None
-        return _gradients_by_name(
-            flash_attn_forward, q=dq, k=dk, v=dv, attn_mask=dmask, sinks=dsinks
-        )
+        dmask = dmask if call["mask_grad"] else None
+        return _gradients_by_name(_FORWARD, q=dq, k=dk, v=dv, attn_mask=dmask, sinks=dsinks)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -144,12 +151,20 @@ class FlashAttentionGradient(_SingleLevelFunction):
             results, pull_back, *_ = torch.func.vjp(first_derivative, *inputs)
             second = pull_back(tuple(map(widened, gradients[: len(results)])))
         # The formula recomputes out, maxima and sums, so their share is already in the others'.
-        return _gradients_by_name(flash_attn_backward, **dict(zip(names, second, strict=False)))
+        return _gradients_by_name(_BACKWARD, **dict(zip(names, second, strict=False)))
 
     jvp = staticmethod(FlashAttention.jvp)
 
 
+def recorded_flash_attn(*arguments: Any, scale: float | None = None) -> Any:
+    """What autograd would make of `flash_attn`, without the two trips through the dispatcher."""
+    q, k, v, attn_mask, dropout_p, is_causal = arguments
+    seed = draw_seed(q, dropout_p)
+    function: Any = FlashAttention
+    return function.apply(q, k, v, attn_mask, dropout_p, seed, is_causal, scale)[0]
+
+
 refuse_derivatives(flash_attn_sinks_backward, _REFUSAL.format("second"))
 register(flash_attn, composite_flash_attn)
-register(flash_attn_forward, recorder(FlashAttention, flash_attn_forward))
+register(flash_attn_forward, partial(apply, FlashAttention))
 register(flash_attn_backward, recorder(FlashAttentionGradient, flash_attn_backward))

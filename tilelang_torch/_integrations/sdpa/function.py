@@ -9,11 +9,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _any_requires_grad
 
 from ..._base import autocast, fallbacks, switch
+from ..._base.autograd import is_eager
 from ..._base.library import TORCH_RELEASE
 from ..._families.attention import shapes
-from ..._families.attention.autograd import drop_in_caller
+from ..._families.attention.autograd import drop_in_caller, recorded_flash_attn
 from ..._families.attention.formulas import causal_mask, plain_attention
 from ..._families.attention.operators import draw_seed, flash_attn, keep_mask
 from ..._families.gemm.formulas import widened
@@ -121,9 +123,11 @@ def _call_operator(arguments: tuple[Any, ...], options: dict[str, Any]) -> Tenso
         # Autograd's kernel, which is Python, would take microseconds to find nothing to record.
         with torch._C._AutoDispatchBelowAutograd():
             return _dispatch(*arguments, **options)
+    tensors = arguments[:4]
+    is_direct = options.keys() <= {"scale"} and is_eager(*tensors) and _any_requires_grad(*tensors)
     token = drop_in_caller.set(get_ident())
     try:
-        return _dispatch(*arguments, **options)
+        return (recorded_flash_attn if is_direct else _dispatch)(*arguments, **options)
     finally:
         drop_in_caller.reset(token)
 
