@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from cache_checks import check_cache
+from cache_checks import check_cache, checkers_for
 from routes import bits_type, in_order, order_type, route_type, visit
 from running_softmax import add_sinks, exponentiate, gain_of, start_rows
 from scores import (
@@ -45,6 +45,7 @@ from sequences import (
     kv_heads,
     load,
     load_keys,
+    most_pages,
     one_each,
     plan_type,
     q_length,
@@ -77,11 +78,11 @@ def first_row_of(block: Any) -> Any:
 
 
 @T.macro
-def check_step(cache: Cache, item: Any, head: Any, appended: Any, pads: Any, rules: Rules) -> None:
-    """A sequence's heads share the work."""
+def check_step(cache: Cache, item: Any, share: Any, appended: Any, pads: Any, rules: Rules) -> None:
+    """A `share` is this block's number, and the count of those that check the sequence."""
     tokens = 1 if rows_are_heads else q_length
     used = tokens + rules.reach if rules.has_window else cache.capacity
-    check_cache(cache, item, appended, pads, used, head, heads)
+    check_cache(cache, item, appended, pads, used, *share)
 
 
 @T.prim_func
@@ -196,13 +197,13 @@ def flash_attn(
                 store(row_sum, sums, queries, head, first_row)
             # Ahead of the loop, this makes LLVM copy more registers in it.
             if checks_cache and block == 0 and first_column == 0:
-                check_step(cache, item, head, appended, pads, rules)
+                check_step(cache, item, (head, heads), appended, pads, rules)
 
-    # A block brings one query's splits to their largest shift, and adds them up. One past the last
-    # query checks the cache meanwhile: unlike the kernel above, this one can always name a cause.
+    # A block brings one query's splits to their largest shift, and adds them up. Those past the
+    # last query check the cache: unlike the kernel above, this one can always name a cause.
     if is_split:
-        rows = q_length + 1 if checks_cache else q_length
-        grid = rows, parts, planes
+        checkers = checkers_for(T.ceildiv(most_pages, T.max(heads, 1))) if checks_cache else 0
+        grid = q_length + checkers, parts, planes
         with T.Kernel(*grid, threads=4 * most_splits, name="merge") as (row, part, plane):
             totals = T.alloc_fragment((most_splits, block_v), T.float32)
             total = T.alloc_fragment((block_v,), T.float32)
@@ -213,8 +214,9 @@ def flash_attn(
             factor = T.alloc_fragment((1,), T.float32)
             item, head, first_column = plane // heads, plane % heads, part * block_v
 
-            if checks_cache and row == q_length:
-                check_step(cache, item, head, appended, pads, rules)
+            if checks_cache and row >= q_length:
+                share = (row - q_length) * heads + head, checkers * heads
+                check_step(cache, item, share, appended, pads, rules)
             else:
                 columns = slice(first_column, first_column + block_v)
                 T.copy(split_totals[plane, 0:most_splits, row, columns], totals)

@@ -15,6 +15,11 @@ LANES = 128  # The threads that read a table.
 LOADS = 4  # That each has in flight.
 
 
+def checkers_for(entries: Any) -> Any:
+    """Enough blocks to check so many with one wait for memory."""
+    return T.max(T.ceildiv(entries, LANES * LOADS), 1)
+
+
 @T.macro
 def check_pages(
     pages: Any, number: Any, first: Any, end: Any, pool: Any, part: Any = 0, parts: Any = 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cache_checks import LANES, check_pages
+from cache_checks import LANES, check_pages, checkers_for
 from lanes import (
     CHUNK,
     Firsts,
@@ -65,7 +65,6 @@ import tilelang_torch.language as T
 from tilelang_torch.language.aborts import abort_unless
 
 WIDENED_ROWS = 16  # Of an 8-bit tile in shared memory, those that pass through registers at once.
-CHECKED = 512  # The pages or the indices that one block checks.
 MOST_PIECES = 4
 # Few tiles have many parts each. Where the tiles are many, most have two.
 DEEP, WIDE = Merger(256, rows=4, depth=8), Merger(256, rows=8, depth=2, turns=4)
@@ -82,8 +81,7 @@ runs, run_rows, chosen = T.dynamic("runs, run_rows, chosen")
 
 piece_size = block_v // pieces
 tiles_in_run = T.ceildiv(run_rows, abreast * block_m)
-to_check = T.if_then_else(checks_indices, q_length * chosen, most_pages)
-checkers = T.max(T.ceildiv(to_check, CHECKED), 1)
+checkers = checkers_for(T.if_then_else(checks_indices, q_length * chosen, most_pages))
 PartTotals, PartRows = parts_types(abreast, block_v)
 RowValues = T.StridedTensor((batch, q_length, query_heads), dtype=T.float32)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cache_checks import LANES, check_cache
+from cache_checks import LANES, check_cache, checkers_for
 from lanes import (
     CHUNK,
     Firsts,
@@ -61,7 +61,6 @@ from sequences import (
 
 import tilelang_torch.language as T
 
-CHECKED_PAGES = 2048  # By one block.
 HIGHEST_POWER = 14  # Of two, in a scaled query. float16's is 15.
 
 cache_dtype, gemm_dtype = T.const("cache_dtype, gemm_dtype", "type")
@@ -289,7 +288,7 @@ def serve(
         )
         finish(running, (out, maxima, sums), rows, column, sinks, gain, rules)
 
-    checkers = T.max(T.ceildiv(most_pages, CHECKED_PAGES), 1) if checks_cache else 0
+    checkers = checkers_for(most_pages) if checks_cache else 0
     with T.Kernel(entries, 1 + checkers, threads=max(CHUNK, LANES), name="plan") as (entry, job):
         if job == 0:
             place_on_line(line, firsts, entry, lambda other: work_of(sequence_of(other), rules))
