@@ -86,9 +86,8 @@ class Estimator {
     // The last tile's ends overlap nothing, not even the memory's time.
     const double busy = steps_in_turn(places) * step.cycles * habits_.slowdown +
                         (std::ceil(blocks() / places) - 1) * ends;
-    const double drawn = rates_.drawn_bytes * std::clamp<double>(blocks(), 1, processors);
-    const double starved = std::max(1.0, rates_.memory_bytes / drawn);
-    const double memory = starved * std::max(work_.tensor_bytes, reloaded_bytes(places)) /
+    const double memory = starvation(processors) *
+                          std::max(work_.tensor_bytes, reloaded_bytes(places)) /
                           memory_rate(work_.tensor_bytes);
     const bool has_room = 2 * blocks() <= places && work_.other_kernels == 0;
     // A further kernel also waits for the last block of the one before.
@@ -178,6 +177,18 @@ class Estimator {
     const double wide = limited(places / high, columns);
     const double tall = limited(places / wide, rows);
     return blocks() * work_.mean_steps * (along_x / wide + along_y / tall);
+  }
+
+  /// How much longer the memory takes where only some of the processors draw on it. A product that
+  /// streams its weights needs nearly all of them: 80 of an H100's take 12% longer.
+  [[nodiscard]] double starvation(int processors) const {
+    const auto demand = [&](double drawing) {
+      return std::array{1.0, rates_.memory_bytes / (rates_.drawn_bytes * drawing)};
+    };
+    const auto own = demand(std::clamp<double>(blocks(), 1, processors));
+    if (!habits_.only_accumulates || work_.tensor_bytes < rates_.cached_bytes)
+      return std::ranges::max(own);
+    return norm(3, own) / norm(3, demand(processors));
   }
 
   /// Tensors that fit the last cache are most likely still there.

@@ -1,6 +1,7 @@
 """The recommendation, the autotuner and its file."""
 
 import json
+import math
 import random
 import re
 from functools import partial
@@ -46,6 +47,13 @@ def test_a_long_product_of_few_tiles_splits_k_to_fill_the_card(target):
     assert task(target, 1, 64, 256, 32768).chosen()["splits"] > 1
     assert 0.7 < blocks(target, 64, 256, 32768) / PROCESSORS[target] <= 1
     assert task(target, 1, 8192, 8192, 8192).chosen()["splits"] == 1
+
+
+@each("columns", [16, 64])
+def test_large_weights_are_streamed_by_nearly_every_processor(columns):
+    for rows in (4608, 5120):  # Their tiles alone would fill just over half of the card.
+        waves = blocks("sm_90a", rows, columns, 12288) / PROCESSORS["sm_90a"]
+        assert waves / math.ceil(waves) > 0.8, rows
 
 
 def test_tiles_follow_the_number_of_processors():

@@ -85,14 +85,17 @@ Shapes wmma_gemms(const Target& target) {
           gemm(64, 64, 64, 128),      gemm(16, 64, 128, 128),  gemm(16, 16, 256, 32)};
 }
 
-/// Splitting pays only while processors would stand idle.
+/// Splitting pays only while processors would stand idle. Tiles that fill just over half of them
+/// fill two waves in three parts.
 Values split_counts(const Configuration& tile, const Problem& problem, int processors) {
   constexpr int64_t kShortestShare = 512;  // Of k.
-  const int64_t for_each_tile = processors / problem.batch / ceil_div(problem.m, tile.block_m) /
-                                ceil_div(problem.n, tile.block_n);
-  const auto fill =
-      static_cast<int>(std::min({for_each_tile, problem.k / kShortestShare, int64_t{kMostSplits}}));
-  return fill > 1 ? Values{1, fill} : Values{1};
+  const auto filling = [&](int64_t waves) {
+    const int64_t parts = waves * processors / problem.batch / ceil_div(problem.m, tile.block_m) /
+                          ceil_div(problem.n, tile.block_n);
+    return static_cast<int>(std::min({parts, problem.k / kShortestShare, int64_t{kMostSplits}}));
+  };
+  if (filling(1) > 1) return {1, filling(1)};
+  return filling(2) > 2 ? Values{1, filling(2)} : Values{1};
 }
 
 /// TMA moves a row of 128 bytes as fast as a shorter one, and is slower still over rows that the
