@@ -301,8 +301,10 @@ class Cluster final : public Services {
 
   void fence_async() override {
     ordering_.fence_async(scheduler_.current().index);
-    block().mbarriers.fence_copies();
+    fence_copies();
   }
+
+  void fence_copies() override { block().mbarriers.fence_copies(); }
 
   // ---- TMA ----
   // A copy is checked when it is issued, and moves its data as late as is legal: a load when a wait

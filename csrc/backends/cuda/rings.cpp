@@ -267,7 +267,7 @@ Block Rings::hand_off(const Handoff& handoff) const {
     const Range& rows = handoff.rows;
     Block block = leads && (!rows.end || rows.start.is(0)) ? take_next(ring, true) : Block{};
     // wgmma may see what cp.async wrote only after a fence.
-    if (leads && ring.gathers > 0 && !block.empty()) block.push_back(evaluate("fence_async"));
+    if (leads && ring.gathers > 0 && !block.empty()) block.push_back(evaluate("fence_copies"));
     if (rows.end) append(block, clear_past_end(threads_.kernel.buffer(handoff.buffer), rows));
     return block;
   }

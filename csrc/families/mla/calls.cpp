@@ -127,7 +127,10 @@ void latent_attention(const LatentAttention& operands, Executor& executor) {
       .maxima = operands.maxima,
       .scale = static_cast<float>(operands.scale)};
   LatentCache cache = operands.cache;
-  if (operands.indices) flatten_pages(cache);
+  if (operands.indices) {
+    call.indices = classified(*operands.indices);
+    flatten_pages(cache);
+  }
   fill_cache(call, cache);
   const int64_t page_size = cache.latents.sizes[kSlots];
   call.late_scale = call.scale > 0;

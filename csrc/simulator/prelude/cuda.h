@@ -105,6 +105,7 @@ DEVICE void mbarrier_wait(Shared<u64> barrier, i32 parity, SITE) {
 }
 DEVICE bool warp_leader() { return simulator::block().lane_index() == 0; }
 DEVICE void fence_async() { simulator::block().fence_async(); }
+DEVICE void fence_copies() { simulator::block().fence_copies(); }
 
 // ---- TMA ----
 

@@ -109,6 +109,7 @@ class Services {
   virtual void mbarrier_arrive_in(unsigned barrier, int rank) = 0;
   virtual void mbarrier_wait(unsigned barrier, int parity) = 0;
   virtual void fence_async() = 0;
+  virtual void fence_copies() = 0;
 
   virtual void tma_load(const TensorCopy& copy, unsigned barrier) = 0;
   virtual void tma_multicast(const TensorCopy& copy, unsigned barrier, int blocks) = 0;

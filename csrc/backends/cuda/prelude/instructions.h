@@ -363,6 +363,16 @@ DEVICE void mbarrier_wait(Shared<u64> barrier, i32 parity) {
 }
 // Orders this thread's ordinary stores to shared memory before reads by TMA and wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The same for the cp.async of other threads, whose mbarrier this one has waited for. Unlike the
+// full fence, it does not wait for the thread's own loads. CUDA has it from 12.7 on.
+DEVICE void fence_copies() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1207
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::
+                   : "memory");
+#else
+  fence_async();
+#endif
+}
 
 // ---- TMA. Coordinates come innermost first. ----
 
