@@ -81,6 +81,10 @@ Block joined(std::initializer_list<Block> parts) {
   return block;
 }
 
+bool is_call(const Stmt& stmt, std::string_view name) {
+  return stmt.as<Evaluate>() != nullptr && stmt.as<Evaluate>()->call->name == name;
+}
+
 bool is_handoff(const Stmt& stmt, Handoff::Kind kind) {
   return stmt.as<Handoff>() != nullptr && stmt.as<Handoff>()->kind == kind;
 }

@@ -234,6 +234,7 @@ std::string to_text(const Location& location);
 void append(Block& block, Block more);
 Block joined(std::initializer_list<Block> parts);
 
+bool is_call(const Stmt& stmt, std::string_view name);
 bool is_handoff(const Stmt& stmt, Handoff::Kind kind);
 /// Null for any other statement.
 const Gemm* asynchronous_gemm(const Stmt& stmt);

@@ -2,11 +2,14 @@
 
 import random
 import re
+from functools import partial
 
 import pytest
 import torch
 
+import tilelang_torch as tlt
 from benchmarks.spellings import SPELLINGS, attention
+from examples.kernels.gated_mlp import gated_mlp
 from examples.kernels.mla_decode import mla_decode
 from support import wgmma_operands
 from support.helpers import each, on
@@ -142,3 +145,29 @@ def test_a_late_gemm_stays_in_flight_across_the_barrier_of_a_reduction():
     kernel = mla_decode.compile(*(torch.empty(each).half() for each in shapes), 1, 64, 64, 4)
     waits = re.findall(r"wgmma_wait<.>|sync_threads<256>", kernel.explain("sm_90a").source)
     assert "wgmma_wait<1> sync_threads<256> wgmma_wait<0>" in " ".join(waits)
+
+
+def test_warpgroups_that_could_fall_in_step_keep_a_round():
+    x, weight = torch.empty(256, 128).bfloat16(), torch.empty(512, 128).bfloat16()
+    kernels = [
+        gated_mlp.compile(x, weight, weight, weight.view(128, 512)),
+        attention(1, 1, 960, 64, True, "plain", block_m=192, threads=384),
+        attention(1, 1, 960, 64, True, "plain"),
+    ]
+    reports = [kernel.explain("sm_90a").report for kernel in kernels]
+    assert ["in a fixed round" in report for report in reports] == [True, True, False]
+
+
+@each("is_causal", [False, True])
+@on("sm_90a")
+def test_a_round_leaves_out_the_barrier_of_a_tile_that_ends_early(place, is_causal):
+    q, k, v = place.randn(3, 500, 1, 64)
+    starts = torch.tensor([0, 330, 500], dtype=torch.int32)
+    call = partial(tlt.flash_attn_varlen_func, q, k, v, starts, starts, 330, 330, causal=is_causal)
+    task = ranking.task_of(call)
+    tile = {"block_m": 192, "block_n": 128, "threads": 384, "occupancy": 1}
+    with ranking.trial(_compiler.Trial(task, task.chosen() | tile)):
+        out = call()
+    for rows in (slice(330), slice(330, 500)):
+        found, *inputs = (each[None, rows].transpose(1, 2) for each in (out, q, k, v))
+        accuracy.check(found, plain_attention, *inputs, None, is_causal=is_causal)

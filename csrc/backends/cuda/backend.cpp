@@ -40,6 +40,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("insert_fences", insert_fences);
   pipeline.optimize("stagger_groups", stagger_groups);
   pipeline.optimize("rotate_steps", rotate_steps);
+  pipeline.optimize("alternate_groups", alternate_groups);
   pipeline.run("keep_operands", keep_operands);
   pipeline.lower("lower_roles", lower_roles);
   pipeline.run("remove_unused", remove_unused);

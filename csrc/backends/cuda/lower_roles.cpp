@@ -61,6 +61,7 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, cons
   Block block = lower_block(kernel.body, threads, [&](const Stmt& stmt) -> std::optional<Block> {
     if (auto lowered = slots.lower(stmt)) return lowered;
     if (auto lowered = lower_turn(stmt, threads)) return lowered;
+    if (auto lowered = lower_alternation(stmt, threads)) return lowered;
     if (const auto* handoff = stmt.as<Handoff>()) return rings.hand_off(*handoff);
     if (const auto* await = stmt.as<Await>()) return lower_await(*await, threads);
     if (const auto gemms = WideGemms::issued_by(stmt); !gemms.empty()) {

@@ -96,6 +96,23 @@ std::optional<Block> lower_turn(const Stmt& stmt, const Threads& threads);
 /// Requires: `insert_fences`. Acts on loops with several gemms, which all start from zero.
 void rotate_steps(Kernel& kernel, Context& context);
 
+/// The matrix cores interleave the gemms of warpgroups that start them together. Those groups then
+/// finish together, do their arithmetic together, and stay in step. A fixed round keeps them apart:
+///
+///                             wait for the group before
+///     gemm q, k -> scores     gemm q, k -> scores
+///     gemm p, v -> o      =>  gemm p, v -> o
+///                             let the next group go
+///     softmax                 softmax
+///
+/// Requires: `stagger_groups` and `rotate_steps`.
+/// Ensures: a pipelined loop without barriers has turns if one product feeds another, and it has
+/// three warpgroups, or two and no branch.
+void alternate_groups(Kernel& kernel, Context& context);
+
+/// The thread-level form of a step of that round, or nothing for another statement.
+std::optional<Block> lower_alternation(const Stmt& stmt, const Threads& threads);
+
 /// Works around ptxas 12.8 to 13.0, which can free a wgmma's register operand although the loop's
 /// next step multiplies it again: attention's weights then overwrite its queries. ptxas does keep a
 /// value that an ordinary instruction reads later, so such an operand gets a read that never runs:

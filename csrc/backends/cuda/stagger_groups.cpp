@@ -8,10 +8,6 @@ namespace {
 
 constexpr int kBothGroups = 2 * kWarpgroupThreads;
 
-bool calls(const Stmt& stmt, std::string_view name) {
-  return stmt.as<Evaluate>() != nullptr && stmt.as<Evaluate>()->call->name == name;
-}
-
 /// Whether a statement only starts work, and so waits for no other warp.
 bool only_starts(const Stmt& stmt) {
   return asynchronous_gemm(stmt) != nullptr || is_handoff(stmt, Handoff::Kind::Release);
@@ -24,7 +20,7 @@ bool is_unguarded(const Stmt& stmt, const Kernel& kernel) {
   };
   const Gemm* gemm = asynchronous_gemm(stmt);
   if (gemm != nullptr) return !is_guarded(gemm->a) && !is_guarded(gemm->b);
-  return only_starts(stmt) || calls(stmt, "fence_async");
+  return only_starts(stmt) || is_call(stmt, "fence_async");
 }
 
 /// In turns the longest path runs through both groups' waits. Those that follow a gemm at once have
@@ -34,7 +30,7 @@ void shorten_waits(Block& body) {
   std::erase_if(body, [&](const Stmt& stmt) {
     has_worked |= contains<Parallel>(stmt) || contains<Reduce>(stmt) || contains<Copy>(stmt);
     has_worked &= stmt.as<Gemm>() == nullptr;
-    return !has_worked && calls(stmt, "end_overlap");
+    return !has_worked && is_call(stmt, "end_overlap");
   });
 }
 
@@ -50,7 +46,7 @@ bool stagger(Block& body, const Kernel& kernel) {
 
   // A fence publishes what the follower stored, and a release may count on it.
   const auto gemms = std::stable_partition(
-      first, barrier, [](const Stmt& stmt) { return calls(stmt, "fence_async"); });
+      first, barrier, [](const Stmt& stmt) { return is_call(stmt, "fence_async"); });
   body = joined({Block(body.begin(), gemms),
                  {evaluate("follow_leader")},
                  Block(gemms, barrier),
@@ -78,12 +74,13 @@ std::optional<Block> lower_turn(const Stmt& stmt, const Threads& threads) {
   const auto meet = [](const char* how, int barrier) {
     return evaluate(how, {barrier}, {kBothGroups});
   };
-  if (calls(stmt, "follow_leader")) {
+  if (is_call(stmt, "follow_leader")) {
     return when(negation(leads),
                 {meet("arrive_threads", kFollowerBarrier), meet("sync_threads", kLeaderBarrier)});
   }
-  if (calls(stmt, "await_follower")) return when(leads, {meet("sync_threads", kFollowerBarrier)});
-  if (calls(stmt, "release_follower")) return when(leads, {meet("arrive_threads", kLeaderBarrier)});
+  if (is_call(stmt, "await_follower")) return when(leads, {meet("sync_threads", kFollowerBarrier)});
+  if (is_call(stmt, "release_follower"))
+    return when(leads, {meet("arrive_threads", kLeaderBarrier)});
   return std::nullopt;
 }
 
