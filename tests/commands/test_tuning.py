@@ -49,11 +49,12 @@ def test_a_long_product_of_few_tiles_splits_k_to_fill_the_card(target):
     assert task(target, 1, 8192, 8192, 8192).chosen()["splits"] == 1
 
 
-@each("columns", [16, 64])
-def test_large_weights_are_streamed_by_nearly_every_processor(columns):
-    for rows in (4608, 5120):  # Their tiles alone would fill just over half of the card.
-        waves = blocks("sm_90a", rows, columns, 12288) / PROCESSORS["sm_90a"]
-        assert waves / math.ceil(waves) > 0.8, rows
+@each("width", [4608, 5120])  # Tiles of 64 alone would fill just over half of the card.
+def test_large_weights_are_streamed_by_nearly_every_processor(width):
+    for shape in [(width, 16), (64, width)]:
+        count = blocks("sm_90a", *shape, 12288, traits=("aligned", "b_transposed"))
+        waves = count / PROCESSORS["sm_90a"]
+        assert waves / math.ceil(waves) > 0.8, shape
 
 
 def test_tiles_follow_the_number_of_processors():
