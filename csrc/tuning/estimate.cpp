@@ -179,16 +179,14 @@ class Estimator {
     return blocks() * work_.mean_steps * (along_x / wide + along_y / tall);
   }
 
-  /// How much longer the memory takes where only some of the processors draw on it. A product that
-  /// streams its weights needs nearly all of them: 80 of an H100's take 12% longer.
+  /// How much longer the memory takes where only some of the processors draw on it. They come in
+  /// pairs, which get equal shares. So a few pairs with two blocks finish long after the rest.
   [[nodiscard]] double starvation(int processors) const {
-    const auto demand = [&](double drawing) {
-      return std::array{1.0, rates_.memory_bytes / (rates_.drawn_bytes * drawing)};
-    };
-    const auto own = demand(std::clamp<double>(blocks(), 1, processors));
-    if (!habits_.only_accumulates || work_.tensor_bytes < rates_.cached_bytes)
-      return std::ranges::max(own);
-    return norm(3, own) / norm(3, demand(processors));
+    const double drawing = std::clamp<double>(blocks(), 1, processors);
+    const double needed = rates_.memory_bytes / rates_.drawn_bytes;  // For the full rate.
+    const bool streams = habits_.only_accumulates && work_.tensor_bytes >= rates_.cached_bytes;
+    const bool has_pairs = streams && 2 * drawing > processors;
+    return std::max(1.0, (has_pairs ? (processors + needed) / 2 : needed) / drawing);
   }
 
   /// Tensors that fit the last cache are most likely still there.

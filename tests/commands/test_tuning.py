@@ -1,7 +1,6 @@
 """The recommendation, the autotuner and its file."""
 
 import json
-import math
 import random
 import re
 from functools import partial
@@ -49,12 +48,12 @@ def test_a_long_product_of_few_tiles_splits_k_to_fill_the_card(target):
     assert task(target, 1, 8192, 8192, 8192).chosen()["splits"] == 1
 
 
-@each("width", [4608, 5120])  # Tiles of 64 alone would fill just over half of the card.
-def test_large_weights_are_streamed_by_nearly_every_processor(width):
+@each("width", [4096, 4608, 5120])
+def test_few_pairs_of_processors_are_not_left_to_stream_twice_their_share(width):
     for shape in [(width, 16), (64, width)]:
         count = blocks("sm_90a", *shape, 12288, traits=("aligned", "b_transposed"))
-        waves = count / PROCESSORS["sm_90a"]
-        assert waves / math.ceil(waves) > 0.8, shape
+        assert count >= 60
+        assert count not in range(PROCESSORS["sm_90a"] // 2 + 1, 85)
 
 
 def test_tiles_follow_the_number_of_processors():
