@@ -15,7 +15,7 @@ from .._jit.targets import default_device
 from ..carver.arch import driver
 from ..language import sparse
 from ..language.expressions import Expr
-from . import devices, marks
+from . import devices, emitter, marks
 
 _VERSION = "0.1.13"
 """The release of TileLang whose language this follows."""
@@ -53,7 +53,11 @@ def modules() -> dict[str, dict[str, Any]]:
         layout.make_swizzled_layout,
     )
     swizzles["make_linear_layout"] = layout.make_swizzled_layout  # None can change a result.
-    intrinsics = {"make_mma_swizzle_layout": layout.make_swizzled_layout}
+    intrinsics = {
+        "TensorCoreIntrinEmitter": emitter.TensorCoreIntrinEmitter,
+        "get_swizzle_layout": emitter.get_swizzle_layout,
+        "make_mma_swizzle_layout": layout.make_swizzled_layout,
+    }
     tensors = {
         "TensorSupplyType": profiler.TensorSupplyType,
         "torch_assert_close": testing.torch_assert_close,
@@ -95,9 +99,12 @@ def modules() -> dict[str, dict[str, Any]]:
         "tilelang.cuda.intrinsics": intrinsics,
         "tilelang.cuda.intrinsics.layout": {},
         "tilelang.cuda.intrinsics.layout.mma_layout": intrinsics,
+        "tilelang.cuda.intrinsics.macro": {},
+        "tilelang.cuda.intrinsics.macro.mma_macro_generator": intrinsics,
         "tilelang.cuda.intrinsics.sparse_layout": sparse_layout,
         "tilelang.env": {"TILELANG_CACHE_DIR": os.fsdecode(_compiler.cache_folder())},
         "tilelang.intrinsics": intrinsics,
+        "tilelang.intrinsics.mma_macro_generator": intrinsics,
         "tilelang.jit": compiling,
         "tilelang.language.dtypes": dtypes
         | {"dtype": language.dtype, "_TORCH_DTYPE_TO_STR": torch_dtypes},
