@@ -307,3 +307,9 @@ def test_tuning_an_eager_call_writes_to_its_tensors_once():
     increment(x[:10])
     assert tlt.stats().launches == launches + 1
     assert x.tolist() == [2] * 10 + [1] * 10
+
+
+@pytest.mark.parametrize(("kind", "mean"), [("Normal", -1), ("Randn", 0)])
+def test_made_up_inputs_have_tilelangs_means(kind, mean):
+    profiler = make_add(10_000).get_profiler(tlt.TensorSupplyType[kind])
+    assert abs(profiler.run_once(lambda first, *_: first.float().mean()) - mean) < 0.1

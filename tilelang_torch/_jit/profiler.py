@@ -68,7 +68,10 @@ def do_bench(
 
 
 class TensorSupplyType(enum.Enum):
-    """How made-up inputs are drawn. `Auto` is `Uniform`, and integer tensors get small integers."""
+    """How made-up inputs are drawn. `Auto` is `Uniform`, and integer tensors get small integers.
+
+    `Normal` has the mean -1, as in TileLang, and `Randn` has 0.
+    """
 
     Integer = 1
     Uniform = 2
@@ -87,7 +90,7 @@ def _draw(kind: TensorSupplyType, like: Tensor, generator: torch.Generator) -> T
         is_signed = like.dtype != torch.bool and like.dtype.is_signed
         return values.random_(*((-2, 3) if is_signed else (0, 2)), generator=generator)
     if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-        return values.normal_(generator=generator)
+        return values.normal_(-1 if kind is TensorSupplyType.Normal else 0, generator=generator)
     return values.uniform_(-1, 1, generator=generator)
 
 
