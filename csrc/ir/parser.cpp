@@ -381,6 +381,7 @@ class Parser : ExprParser {
   Gemm gemm() {
     Gemm result{region_before(","),  region_before("->"), region(),
                 flag("transpose_a"), flag("transpose_b"), flag("clear")};
+    result.tf32 = flag("tf32");
     if (flag("split")) result.split = required_keyword<Gemm::Split>(kSplits);
     if (flag("using")) {
       Gemm::Plan& plan = result.plan.emplace(Gemm::Plan{tokens.word()});

@@ -132,7 +132,7 @@ struct Headline {
     std::string line =
         cat("gemm ", text(gemm.a), ", ", text(gemm.b), " -> ", text(gemm.c),
             flag(gemm.transpose_a, "transpose_a"), flag(gemm.transpose_b, "transpose_b"),
-            flag(gemm.clear, "clear"),
+            flag(gemm.clear, "clear"), flag(gemm.tf32, "tf32"),
             flag(gemm.split != Gemm::Split::Any, "split " + keyword(kSplits, gemm.split)));
     if (const auto& plan = gemm.plan) {
       line += cat(" using ", plan->instruction, " warps [", plan->warps_m, ", ", plan->warps_n, "]",

@@ -142,10 +142,11 @@ struct Gemm {
   Split split = Split::Any;
   std::optional<Plan> plan{};
   bool transpose_c = false;  ///< Only inference sets it.
+  bool tf32 = false;         ///< Operands of float32 may lose their last 13 bits.
 
   /// The same product, as c' = b' a'.
   [[nodiscard]] Gemm turned() const {
-    return {b, a, c, !transpose_b, !transpose_a, clear, split, {}, !transpose_c};
+    return {b, a, c, !transpose_b, !transpose_a, clear, split, {}, !transpose_c, tf32};
   }
   [[nodiscard]] int64_t m() const { return c.shape()[transpose_c ? 1 : 0]; }
   [[nodiscard]] int64_t n() const { return c.shape()[transpose_c ? 0 : 1]; }

@@ -59,6 +59,7 @@ class OperandTiles {
 
 Block lower_gemm(const Gemm& gemm, Threads& threads) {
   const MatrixInstruction& row = instruction_of(*gemm.plan, threads.target);
+  const std::string& wrapper = gemm.tf32 && !row.tf32_name.empty() ? row.tf32_name : row.name;
   const int64_t m_tiles = gemm.m() / gemm.plan->warps_m / row.m();
   const int64_t n_tiles = gemm.n() / gemm.plan->warps_n / row.n();
   const int64_t results = row.c.size(Axis::Register);
@@ -75,7 +76,7 @@ Block lower_gemm(const Gemm& gemm, Threads& threads) {
     const auto multiply = [&](const Expr& m, const Expr& n) -> Block {
       Exprs arguments{address(c.name, (m * n_tiles + n) * results), a.issued(m, k), b.issued(n, k)};
       if (row.swapped) std::swap(arguments[1], arguments[2]);
-      return {evaluate(row.name, std::move(arguments))};
+      return {evaluate(wrapper, std::move(arguments))};
     };
     const Block products = threads.unrolled("n_tile", n_tiles, [&](const Expr& n) {
       return threads.unrolled("m_tile", m_tiles, [&](const Expr& m) { return multiply(m, n); });

@@ -101,7 +101,8 @@ std::vector<MatrixInstruction> mma_instructions() {
            .inputs = {DType::Float32},
            .a = Layout({{lane(8, 4), reg(2, 1)}, {reg(2, 2), lane(4, 1)}}),
            .b = Layout({{lane(8, 4)}, pair}),
-           .c = c}};
+           .c = c,
+           .tf32_name = "mma_m16n8k8_tf32"}};
 }
 
 MatrixInstruction byte_mma(DType input) {

@@ -35,7 +35,8 @@ struct MatrixInstruction {
   /// The hardware wants all of k in both halves of the warp. Fragments still lie as `a` and `b`
   /// say, in half the registers, and the halves trade values just before the instruction.
   bool doubles_operands = false;
-  int cycles = 0;  ///< For which it holds a SIMD's matrix pipe, on AMD.
+  int cycles = 0;           ///< For which it holds a SIMD's matrix pipe, on AMD.
+  std::string tf32_name{};  ///< A faster wrapper that truncates float32 operands, if there is one.
 
   [[nodiscard]] DType result() const { return accumulator_for(inputs.front()); }
   [[nodiscard]] int64_t m() const { return c.extent(0); }

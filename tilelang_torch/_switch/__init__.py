@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 
-from .. import language
 from . import names
 from .modules import ORIGIN, Finder, module_with
 
@@ -25,10 +24,9 @@ def alias_tilelang(*, replace: bool = False) -> None:
             f"TileLang is installed, at {installed}. Pass replace=True to hide it in this process."
         )
     modules = {name: module_with(name, members) for name, members in names.modules().items()}
-    modules["tilelang.language"] = language
     for name, module in modules.items():
         parent, _, child = name.rpartition(".")
-        if parent and modules[parent] is not language:
+        if parent:
             vars(modules[parent]).setdefault(child, module)  # `tilelang.jit` stays the decorator.
     vars(modules["tilelang"])["tvm"] = modules["tvm"]
     if _location("tvm"):

@@ -15,7 +15,7 @@ from ..language.copies import copy
 from ..language.errors import TraceError, not_built
 from ..language.expressions import DType, Integer
 from ..language.loops import parallel_nest
-from ..language.operations import gemm
+from ..language.operations import gemm_of_tilelang
 
 _USER = "TensorCoreIntrinEmitter"
 _FRAGMENTS: "weakref.WeakKeyDictionary[Buffer, Buffer]" = weakref.WeakKeyDictionary()
@@ -61,7 +61,7 @@ class TensorCoreIntrinEmitter:
         a = _fragment_for(A_local_buf, self._shape(self._rows, self.a_transposed))
         b = _fragment_for(B_local_buf, self._shape(self._columns, not self.b_transposed))
         c = _fragment_for(C_local_buf, (self._rows, self._columns))
-        gemm(a, b, c, self.a_transposed, self.b_transposed)
+        gemm_of_tilelang(a, b, c, self.a_transposed, self.b_transposed)
 
     def stmatrix(
         self, C_local_buf: Buffer, C_buf: Buffer, pid_m: Any = None, pid_n: Any = None

@@ -40,7 +40,7 @@ def _absent(owner: str, name: str) -> _Absent:
 
 def module_with(name: str, members: Mapping[str, object]) -> ModuleType:
     module = importlib.util.module_from_spec(ModuleSpec(name, None, origin=ORIGIN, is_package=True))
-    vars(module).update(members, __getattr__=lambda missing: _absent(name, missing))
+    vars(module).update({"__getattr__": lambda missing: _absent(name, missing), **members})
     return module
 
 

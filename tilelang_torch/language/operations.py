@@ -52,38 +52,48 @@ def _fill(user: str, tile: object, value: Scalar) -> None:
     region.buffer.note_fill()
 
 
-def gemm(
-    A: Tile,
-    B: Tile,
-    C: Tile,
-    transpose_A: bool = False,
-    transpose_B: bool = False,
-    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
-    clear_accum: bool | Expr = False,
-    k_pack: int = 1,
-    mbar: object = None,
-    annotations: object = None,
-    wg_wait: int = 0,
-) -> None:
+class Product:
     """C += A @ B, or C = A @ B with `clear_accum`."""
-    if mbar is not None:
-        raise not_built("T.gemm with `mbar`", "Leave it out: the compiler derives the waits.")
-    if policy not in _SPLITS:
-        raise TraceError(f"T.gemm got policy={policy!r}. Use a member of T.GemmWarpPolicy.")
-    if isinstance(clear_accum, Expr):
-        with current().branch(clear_accum):
-            clear(C)
-        clear_accum = False
-    flags: Text = (
-        flag("T.gemm", "transpose_A", transpose_A, "transpose_a"),
-        flag("T.gemm", "transpose_B", transpose_B, "transpose_b"),
-        flag("T.gemm", "clear_accum", clear_accum, "clear"),
-        _SPLITS[policy],
-    )
-    with (
-        declared("T.gemm", A, "shared") as a,
-        declared("T.gemm", B, "shared") as b,
-        declared("T.gemm", C, "fragment", is_written=True) as c,
-    ):
-        text = ("gemm ", *a.text, ", ", *b.text, " -> ", *c.text, *flags)
-        current().emit("T.gemm", text, c.store if clear_accum else None)
+
+    def __init__(self, allows_tf32: bool) -> None:
+        self._allows_tf32 = allows_tf32
+
+    def __call__(
+        self,
+        A: Tile,
+        B: Tile,
+        C: Tile,
+        transpose_A: bool = False,
+        transpose_B: bool = False,
+        policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+        clear_accum: bool | Expr = False,
+        k_pack: int = 1,
+        mbar: object = None,
+        annotations: object = None,
+        wg_wait: int = 0,
+    ) -> None:
+        if mbar is not None:
+            raise not_built("T.gemm with `mbar`", "Leave it out: the compiler derives the waits.")
+        if policy not in _SPLITS:
+            raise TraceError(f"T.gemm got policy={policy!r}. Use a member of T.GemmWarpPolicy.")
+        if isinstance(clear_accum, Expr):
+            with current().branch(clear_accum):
+                clear(C)
+            clear_accum = False
+        flags: Text = (
+            flag("T.gemm", "transpose_A", transpose_A, "transpose_a"),
+            flag("T.gemm", "transpose_B", transpose_B, "transpose_b"),
+            flag("T.gemm", "clear_accum", clear_accum, "clear"),
+        )
+        with (
+            declared("T.gemm", A, "shared") as a,
+            declared("T.gemm", B, "shared") as b,
+            declared("T.gemm", C, "fragment", is_written=True) as c,
+        ):
+            tf32 = " tf32" * (self._allows_tf32 and str(a.buffer.dtype) == "float32")
+            text = ("gemm ", *a.text, ", ", *b.text, " -> ", *c.text, *flags, tf32, _SPLITS[policy])
+            current().emit("T.gemm", text, c.store if clear_accum else None)
+
+
+gemm = Product(allows_tf32=False)
+gemm_of_tilelang = Product(allows_tf32=True)

@@ -27,7 +27,7 @@ KEYWORDS = frozenset(TYPES) | {
 # Words that can end a declaration or a statement, where the next statement's buffer could stand.
 MODIFIERS = frozenset(
     {"atomic", "transpose_a", "transpose_b", "clear", "split", "accumulate"}
-    | {"layout", "ring", "offset", "multiple", "align", "returning", "until"}
+    | {"layout", "ring", "offset", "multiple", "align", "returning", "until", "tf32"}
 )
 
 
