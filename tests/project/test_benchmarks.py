@@ -2,11 +2,13 @@
 
 import json
 import math
+import pickle
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
 import attention_entrants
+import beside_tilelang
 import compare
 import pytest
 import real_models
@@ -267,3 +269,20 @@ def test_other_processes_compile_first(tmp_path):
         assert tlt.stats().launches and not tlt.stats().compiles, tlt.stats()
     """
     assert "mean" in output_of(start_script(code, TILELANG_TORCH_CACHE_DIR=tmp_path))
+
+
+def test_beside_tilelang_counts_only_kernels_whose_results_agree(tmp_path, capsys):
+    jobs = beside_tilelang.Jobs(["agrees", "differs", "crashes"], tmp_path)
+    for name, seconds, last in [
+        ("tilelang.0", 2e-6, math.inf),
+        ("ours.0", 1e-6, math.inf),
+        ("tilelang.1", 9e-6, 1.0),
+        ("ours.1", 1e-6, math.nan),
+        ("tilelang.2", 9e-6, 1.0),
+    ]:
+        launch = beside_tilelang.Launch(seconds, 1.0, [[1.0, last]], "")
+        (tmp_path / name).write_bytes(pickle.dumps(({"1 main": vars(launch)}, "")))
+    beside_tilelang.report(jobs, jobs.scripts)
+    printed = capsys.readouterr().out
+    assert "left out" in printed and "crashes failed under ours" in printed
+    assert "1 kernels: a geometric mean of 2.00" in printed
