@@ -189,6 +189,7 @@ class Trial:
     task: Task | None  # The latest.
     only: Task | None  # If given, other tasks do not take the configuration.
     options: Options  # For users' programs.
+    adapts: bool  # Whether the compiler may change those programs' threads, stages and tiles.
     splits_sums: bool  # Whether a call may do that beyond its configuration.
     @overload
     def __init__(self, until: Until = ...) -> None: ...
@@ -216,6 +217,9 @@ class UserProgram:
     def specialization(
         self, tensors: Sequence[Tensor], integers: Sequence[int], reals: Sequence[float]
     ) -> Specialization: ...
+
+def overwritten_tensors(ir: str) -> list[bool]:
+    """For each of the program's tensors, whether it surely sets every element before any use."""
 
 def placement(ir: str, buffer: str) -> Placement | None:
     """`ir` is what a pass left. None unless it gives that buffer a layout."""

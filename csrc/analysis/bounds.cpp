@@ -103,6 +103,27 @@ int contiguous_dimension(const Buffer& tensor, const Region& region) {
   return -1;
 }
 
+std::optional<std::vector<int>> folded_dimensions(const Buffer& tensor, const Region& region,
+                                                  int rank) {
+  std::vector<int> folded;
+  for (int i = 0; tensor.rank() - std::ssize(folded) > rank; ++i) {
+    if (i + 1 == tensor.rank()) return std::nullopt;
+    const auto is_inside = [&](int dimension) {
+      const auto& [start, extent, end] = region.ranges[dimension];
+      return !end && at_most(0, start).is(1) &&
+             at_most(start + (extent ? extent : 1), tensor.sizes[dimension]).is(1);
+    };
+    // An index outside its own dimension would reach a neighbour's elements.
+    const Expr span = cast(tensor.sizes[i], DType::Int64) * tensor.strides[i];
+    if (!region.ranges[i].extent && is_inside(i) && is_inside(i + 1) && span.constant() &&
+        (tensor.strides[i] - tensor.strides[i + 1] * tensor.sizes[i + 1]).is(0) &&
+        span->integer / std::max<int64_t>(tensor.strides[i + 1]->facts.min, 1) <= INT32_MAX &&
+        tensor.strides[i + 1]->facts.min > 1 && (folded.empty() || folded.back() + 1 < i))
+      folded.push_back(i);
+  }
+  return folded;
+}
+
 int row_alignment(const Buffer& tensor, const Region& region) {
   const int element = size_in_bytes(tensor.dtype());
   const int contiguous = contiguous_dimension(tensor, region);

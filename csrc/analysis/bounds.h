@@ -21,6 +21,11 @@ Expr tensor_offset(const Buffer& tensor, const Exprs& indices);
 /// The dimension of a region's tile along which a global tensor has stride 1, or -1.
 int contiguous_dimension(const Buffer& tensor, const Region& region);
 
+/// The dimensions that a view of at most `rank` can leave out, if there are enough. The region has
+/// one index in each, which then counts in the next dimension, as the strides allow.
+std::optional<std::vector<int>> folded_dimensions(const Buffer& tensor, const Region& region,
+                                                  int rank);
+
 /// The largest power of two, up to 16, that divides the byte address of every row of a region
 /// along its contiguous dimension.
 int row_alignment(const Buffer& tensor, const Region& region);

@@ -1,6 +1,7 @@
 #include "backends/compile.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "analysis/effects.h"
@@ -43,6 +44,22 @@ KernelPlan run_back_end(Pipeline& pipeline) {
   if (platform == Platform::Cpu) return compile_for_cpu(pipeline);
   pipeline.optimize("split_tiles", split_tiles);
   return platform == Platform::Cuda ? compile_for_cuda(pipeline) : compile_for_hip(pipeline);
+}
+
+/// Nothing if the kernel is not to be adapted, or its tiles then do not fit. The pipeline is left
+/// to compile it as it was written.
+std::optional<KernelPlan> run_adapted(Pipeline& pipeline) {
+  Pipeline adapted = pipeline;
+  if (!std::exchange(pipeline.context.options.adapts, false) ||
+      !adapted.context.options.optimizes || pipeline.context.target.platform != Platform::Cuda)
+    return std::nullopt;
+  try {
+    KernelPlan plan = run_back_end(adapted);
+    pipeline.context.report = adapted.context.report;
+    return plan;
+  } catch (const SharedOverflow&) {
+    return std::nullopt;
+  }
 }
 
 /// For a program whose tiles no tuner can shrink.
@@ -95,8 +112,9 @@ ProgramPlan compile_program(std::string_view ir, const Specialization& specializ
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
     run_common_passes(pipeline);
-    const KernelPlan& compiled = plan.kernels.emplace_back(is_fixed ? run_back_end_to_fit(pipeline)
-                                                                    : run_back_end(pipeline));
+    std::optional<KernelPlan> best = run_adapted(pipeline);
+    if (!best) best = is_fixed ? run_back_end_to_fit(pipeline) : run_back_end(pipeline);
+    const KernelPlan& compiled = plan.kernels.emplace_back(*std::move(best));
     plan.report +=
         cat("kernel ", compiled.name, " for ", target.name, ": ", compiled.threads, " threads, ",
             compiled.shared_bytes, " bytes of shared memory\n", pipeline.context.report);

@@ -24,6 +24,10 @@ void Pipeline::optimize(const std::string& name, Pass pass) {
   if (context.options.optimizes) run(name, pass);
 }
 
+void Pipeline::adapt(const std::string& name, Pass pass) {
+  if (context.options.adapts) optimize(name, pass);
+}
+
 void Pipeline::lower(const std::string& name, Pass pass) {
   level = Level::Thread;
   run(name, pass);

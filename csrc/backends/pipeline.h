@@ -23,6 +23,8 @@ struct Pipeline {
   void run(const std::string& name, Pass pass);
   /// For a pass without which the kernel would only be slower.
   void optimize(const std::string& name, Pass pass);
+  /// For such a pass that only `Options::adapts` asks for.
+  void adapt(const std::string& name, Pass pass);
   /// For the pass that leaves the kernel at the thread level.
   void lower(const std::string& name, Pass pass);
 };

@@ -78,11 +78,15 @@ void append_steps(const Expr& value, const Signature& signature, Formula& formul
 
 TensorMapPlan plan_of(const TensorMap& map, const Kernel& kernel) {
   const Buffer& tensor = kernel.buffer(map.tensor);
+  const auto size_of = [&](int64_t i) {  // A dimension that the map leaves out counts in the next.
+    const bool takes_more = i > 0 && std::ranges::count(map.order, i - 1) == 0;
+    return takes_more ? tensor.sizes[i - 1] * tensor.sizes[i] : tensor.sizes[i];
+  };
   TensorMapPlan plan;
   plan.swizzle_bytes = static_cast<int>(map.swizzle_bytes);
   for (size_t i = 0; i < plan.sizes.size(); ++i) {
     const bool padding = i >= map.order.size();
-    plan.sizes[i] = formula_of(padding ? 1 : tensor.sizes[map.order[i]], *kernel.signature);
+    plan.sizes[i] = formula_of(padding ? 1 : size_of(map.order[i]), *kernel.signature);
     if (!padding) plan.box[i] = static_cast<int>(map.box[i]);
     if (i == 0) continue;
     const Expr bytes = padding ? 16 : tensor.strides[map.order[i]] * size_in_bytes(tensor.dtype());

@@ -46,7 +46,7 @@ bool cures(const std::optional<runtime::Resources>& second,
 
 /// In the order in which they are tried.
 std::vector<Retreat> retreats_from(const KernelPlan& kernel, const runtime::Binary& binary,
-                                   const Device& device) {
+                                   const Options& options, const Device& device) {
   constexpr int64_t kNearMiss = 64;  // Bytes of scratch. No schedule saves more on NVIDIA.
   constexpr std::string_view kFewer = "take one that needs fewer";
   const Retreat frugal{Options::kFrugal, 0, kFewer};
@@ -57,6 +57,10 @@ std::vector<Retreat> retreats_from(const KernelPlan& kernel, const runtime::Bina
     if (resources->scratch_bytes == 0) return {};
     return {{Options::kFastest, 6, kFewer}, {Options::kFastest, 14, kFewer}, frugal, written};
   }
+  constexpr std::string_view kAlone = "run in fewer blocks at a time";
+  if (options.adapts && kernel.occupancy > 1 &&
+      (resources->scratch_bytes > kNearMiss || makes_gemms_wait(*resources)))
+    return {{Options::kFastest, 32, kAlone}, {Options::kFastest, INT8_MAX, kAlone}};
   if (makes_gemms_wait(*resources)) return {frugal, written};
   if (resources->scratch_bytes > 0 && resources->scratch_bytes <= kNearMiss) return {frugal};
   return {};
@@ -83,7 +87,8 @@ Build build_program(std::string_view ir, const Specialization& specialization, c
     const bool may_retreat = specialization.options.schedule == Options::kFastest;
     std::string tried = kernel.source.text();
     for (const auto& [schedule, margin, remedy] :
-         may_retreat ? retreats_from(kernel, binary, device) : std::vector<Retreat>{}) {
+         may_retreat ? retreats_from(kernel, binary, specialization.options, device)
+                     : std::vector<Retreat>{}) {
       Specialization modest = specialization;
       modest.options.schedule = schedule;
       modest.options.margin = margin;

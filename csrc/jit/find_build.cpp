@@ -65,10 +65,11 @@ EntryKey entry_key(const Key& key, const Device& device) {
     text += cat("tensor ", unit_dimension, " ", aligned, " ", whole_vectors, " ", short_strides,
                 " ", memory, " ", view, "\n");
   }
-  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die, schedule, margin, optimizes] =
-      options;
-  text += cat("options ", holds, " ", join(cluster, " "), " ", occupancy, " ", waves, " ",
-              matrix_size, " ", by_die, " ", schedule, " ", margin, " ", optimizes, "\n");
+  const auto& [holds, cluster, occupancy, waves, matrix_size, by_die, schedule, margin, optimizes,
+               adapts] = options;
+  text +=
+      cat("options ", holds, " ", join(cluster, " "), " ", occupancy, " ", waves, " ", matrix_size,
+          " ", by_die, " ", schedule, " ", margin, " ", optimizes, " ", adapts, "\n");
   return {label, cat(text, key.program->ir)};
 }
 

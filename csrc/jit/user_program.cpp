@@ -138,7 +138,10 @@ Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_
   }
   note_overlaps(tensors, written, classes);
   for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor({tensors[i], classes[i]});
-  if (const Trial* trial = current_trial()) call.bind(trial->options);
+  const Trial* trial = current_trial();
+  Options options = trial != nullptr ? trial->options : Options{};
+  options.adapts = trial == nullptr || trial->adapts;
+  call.bind(options);
   return call;
 }
 

@@ -4,6 +4,7 @@
 #include "analysis/bounds.h"
 #include "analysis/vectors.h"
 #include "ir/gathers.h"
+#include "lowering/atomic_runs.h"
 #include "lowering/gathered_rows.h"
 #include "lowering/lower.h"
 
@@ -17,6 +18,7 @@ class CopyLowering {
         atomic_(copy.atomic),
         tile_(copy.staging.empty() ? nullptr : &threads.kernel.buffer(copy.target.buffer)),
         is_load_(tile_ != nullptr || threads.kernel.space(copy.target) == Space::Fragment),
+        target_(copy.target),
         region_(is_load_ ? copy.source : copy.target),
         memory_(cut_at_ends(threads.kernel.buffer(region_.buffer), region_)),
         fragment_(threads.kernel.buffer(
@@ -55,7 +57,7 @@ class CopyLowering {
 
  private:
   [[nodiscard]] Run allowed_run() const {
-    if (atomic_) return {};
+    if (atomic_) return atomic_run(memory_, region_, threads_.target);
     return memory_.space == Space::Global ? global_run(memory_, region_)
                                           : shared_run(*memory_.layout, memory_.dtype(), region_);
   }
@@ -96,11 +98,12 @@ class CopyLowering {
                                     : corner + offset_in_tile(index.thread, DType::Int64) +
                                           offset_in_tile(index.constant, DType::Int64));
     if (tile_ != nullptr) {
-      return evaluate(
-          "copy_async",
-          {Threads::shared_address(*tile_, tile_->whole(), walked_, index), place, in_bounds},
-          {run_.width});
+      return evaluate("copy_async",
+                      {Threads::shared_address(*tile_, target_, walked_, index), place, in_bounds},
+                      {run_.width});
     }
+    if (atomic_ && run_.width > 1)
+      return evaluate("atomic_add_vector", {place, registers, in_bounds}, {run_.width});
     if (atomic_) {
       const Expr value = load(registers->name, memory_.dtype(), registers->operands);
       if (memory_.dtype() == DType::Float32 && has_window())
@@ -201,6 +204,7 @@ class CopyLowering {
   /// Of an asynchronous copy, whose fragment only says which thread moves what.
   const Buffer* tile_;
   bool is_load_;
+  const Region& target_;
   const Region& region_;
   Buffer memory_;
   const Buffer& fragment_;

@@ -8,6 +8,7 @@
 #include "analysis/effects.h"
 #include "analysis/unpacking.h"
 #include "ir/linear.h"
+#include "lowering/atomic_runs.h"
 #include "lowering/lower.h"
 #include "lowering/vector_runs.h"
 
@@ -208,7 +209,8 @@ class ParallelLowering {
 
   Block iteration(const Expr& r, const Expr& may_store) {
     const Exprs index = threads_.index_of(layout_, r).sum();
-    const Block body = with_vector_runs(substitute(loop_.body, indices_at(r)), threads_, may_store);
+    Block body = with_vector_runs(substitute(loop_.body, indices_at(r)), threads_, may_store);
+    body = with_atomic_runs(std::move(body), threads_, may_store);
     Block block = elements_at(r, may_store).lower(body);
     rewrite_exprs(block, [&](const Expr& expr) { return with_literal_side(expr, r); });
     return when(Threads::is_inside(index, loop_.shape()), std::move(block));

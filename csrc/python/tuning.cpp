@@ -114,6 +114,7 @@ void bind_tuning(py::module_& module) {
            }),
            "task"_a, "configuration"_a, "until"_a = Until::Launched)
       .def_readwrite("options", &jit::Trial::options)
+      .def_readwrite("adapts", &jit::Trial::adapts)
       .def_readwrite("splits_sums", &jit::Trial::splits_sums)
       .def("spills", spills_of)
       .def_property_readonly("task",

@@ -1,7 +1,9 @@
+#include "analysis/coverage.h"
 #include "analysis/tile_graph.h"
 #include "ir/parser.h"
 #include "jit/device.h"
 #include "jit/user_program.h"
+#include "passes/meaning/bind.h"
 #include "python/bindings.h"
 #include "support/error.h"
 
@@ -38,6 +40,14 @@ std::vector<bool> written_tensors(const jit::UserProgram& program) {
   std::vector<bool> written;
   for (const auto& tensor : program.tensors()) written.push_back(tensor.written);
   return written;
+}
+
+std::vector<bool> overwritten_tensors(const std::string& ir) {
+  const Program program = bind(parse_program(ir), {});
+  std::vector<bool> overwritten;
+  for (const Buffer& tensor : program.signature->tensors)
+    overwritten.push_back(is_overwritten(tensor, program));
+  return overwritten;
 }
 
 Specialization specialization_for(const jit::UserProgram& program,
@@ -81,6 +91,7 @@ void bind_user_programs(py::module_& module) {
       .def(py::init<std::string>())
       .def("written", written_tensors)
       .def("specialization", specialization_for);
+  module.def("overwritten_tensors", overwritten_tensors);
   module.def("placement", placement_of);
   module.def("tile_graph",
              [](const std::string& ir) { return tile_graph(parse_program(ir).kernels.at(0)); });

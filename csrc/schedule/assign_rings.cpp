@@ -208,7 +208,7 @@ class RingAssigner {
 }  // namespace
 
 std::string tensor_map_objection(const Buffer& tensor, const Region& region) {
-  if (tensor.rank() > 4 || region.shape().size() != 2)
+  if (!folded_dimensions(tensor, region, 4) || region.shape().size() != 2)
     return "it takes tiles of 2 dimensions from tensors of up to 4";
   if (contiguous_dimension(tensor, region) < 0 || row_alignment(tensor, region) < 16) {
     return cat("the rows of `", tensor.name, "` are not contiguous and aligned to 16 bytes");

@@ -138,7 +138,12 @@ class GraphBuilder {
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return Kind::Compute;
     if (kernel_.fills_ring(stmt)) return Kind::Acquire;
-    if (kernel_.buffer(copy->target.buffer).ahead > 0) return Kind::Stream;
+    // The first copies of an inner loop are not this loop's to start early.
+    const auto acquires = [&](const Stmt& other) {
+      return is_handoff(other, Handoff::Kind::Acquire) &&
+             other.as<Handoff>()->buffer == copy->target.buffer;
+    };
+    if (std::ranges::any_of(loop_.body, acquires)) return Kind::Stream;
     return may_fetch_early(stmt) ? Kind::Fetch : Kind::Move;
   }
 

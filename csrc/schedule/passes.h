@@ -57,6 +57,9 @@ std::string tensor_map_objection(const Buffer& tensor, const Region& region);
 /// says why others are not.
 void stream_tiles(Kernel& kernel, Context& context);
 
+/// Why one cp.async cannot do both a load into registers and their store to a shared tile.
+std::string async_copy_objection(const Copy& fetch, const Copy& commit, const Kernel& kernel);
+
 /// Double-buffers a tile through which a loop's warps exchange a fragment. That saves the barrier
 /// before its write, so warps can drift apart and overlap their gemms with their arithmetic:
 ///

@@ -86,13 +86,10 @@ class Streamer {
 
   std::string objection(const Block& body, size_t fetch) {
     const Copy& copy = *body[fetch].as<Copy>();
-    const Buffer tensor = cut_at_ends(kernel_.buffer(copy.source.buffer), copy.source);
-    const Buffer& staged = kernel_.buffer(copy.target.buffer);
     const Buffer& tile = tile_of(body, fetch);
-    if (tensor.dtype() != tile.dtype() || staged.dtype() != tile.dtype() ||
-        body[fetch + 1].as<Copy>()->target != tile.whole())
-      return "it converts, or fills part of a tile";
-    if (changing_buffers(kernel_).contains(tensor.name)) return "the kernel also writes its source";
+    if (body[fetch + 1].as<Copy>()->target != tile.whole()) return "it fills part of a tile";
+    if (changing_buffers(kernel_).contains(copy.source.buffer))
+      return "the kernel also writes its source";
     const Block after(body.begin() + static_cast<ptrdiff_t>(fetch), body.end());
     if (count_writers(kernel_.body, tile.name) != 1 ||
         count_readers(after, tile.name) != count_readers(kernel_.body, tile.name))
@@ -101,16 +98,7 @@ class Streamer {
       if (gemm->plan->asynchronous && own_effects({*gemm}).reads.contains(tile.name))
         return "wgmma reads it";
     }
-
-    const Run from = held_by_thread(global_run(tensor, copy.source), *staged.layout);
-    const Run to = shared_run(*tile.layout, tile.dtype(), tile.whole());
-    const bool fits =
-        from.width == 1 ||
-        (to.dimension == from.dimension && to.width % from.width == 0 &&
-         tensor.sizes[copy.source.dimensions()[from.dimension]].is_multiple_of(from.width));
-    return fits && from.width * size_in_bytes(tile.dtype()) >= kLeastBytes
-               ? ""
-               : "its rows are not whole, aligned vectors";
+    return async_copy_objection(copy, *body[fetch + 1].as<Copy>(), kernel_);
   }
 
   Kernel& kernel_;
@@ -120,10 +108,27 @@ class Streamer {
 
 }  // namespace
 
+std::string async_copy_objection(const Copy& fetch, const Copy& commit, const Kernel& kernel) {
+  const Buffer tensor = cut_at_ends(kernel.buffer(fetch.source.buffer), fetch.source);
+  const Buffer& staged = kernel.buffer(fetch.target.buffer);
+  const Buffer& tile = kernel.buffer(commit.target.buffer);
+  if (tensor.dtype() != tile.dtype() || staged.dtype() != tile.dtype()) return "it converts";
+
+  const Run from = held_by_thread(global_run(tensor, fetch.source), *staged.layout);
+  const Run to = shared_run(*tile.layout, tile.dtype(), commit.target);
+  const bool fits =
+      from.width == 1 ||
+      (to.dimension == from.dimension && to.width % from.width == 0 &&
+       tensor.sizes[fetch.source.dimensions()[from.dimension]].is_multiple_of(from.width));
+  return fits && from.width * size_in_bytes(tile.dtype()) >= kLeastBytes
+             ? ""
+             : "its rows are not whole, aligned vectors";
+}
+
 void stream_tiles(Kernel& kernel, Context& context) {
   Streamer streamer(kernel, context);
   replace_all<For>(kernel.body, [&](Stmt stmt) { return streamer.stream(std::move(stmt)); });
-  // The scheduler starts an inner loop's first copies in the outer step before, even in the last.
+  // No block may end with an inner loop's copies in flight.
   const auto streams = [&](const For* loop) {
     return std::ranges::any_of(find_all<Copy>(loop->body), [&](const Copy* copy) {
       return kernel.buffer(copy->target.buffer).ahead > 0;

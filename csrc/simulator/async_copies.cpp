@@ -1,5 +1,6 @@
 #include "simulator/async_copies.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "support/error.h"
@@ -23,6 +24,14 @@ void AsyncCopies::wait(const Thread& thread, int pending) {
     queue.copies.front().complete();
   }
   ordering_.learn(thread.index, 1, done);
+  queue.awaited = std::max(queue.awaited, done.time);
+}
+
+void AsyncCopies::fence(const Thread& thread) {
+  if (!queues_.contains(thread.index)) return;
+  const Queue& queue = queue_of(thread);
+  if (queue.awaited > 0)
+    ordering_.learn(thread.index, 1, Ordering::fenced({queue.agent, queue.awaited}));
 }
 
 std::pair<Stamp, std::function<void()>> AsyncCopies::hand_over(const Thread& thread) {

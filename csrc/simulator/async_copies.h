@@ -18,6 +18,8 @@ class AsyncCopies {
   Access issue(const Thread& thread, Access::Kind kind, std::function<void()> complete);
   void commit(const Thread& thread) { ++queue_of(thread).committed; }
   void wait(const Thread& thread, int pending);
+  /// The thread's fence_async, which covers the copies that it has waited for.
+  void fence(const Thread& thread);
   /// Gives the thread's copies up to an mbarrier: their stamp, and a function that completes them.
   std::pair<Stamp, std::function<void()>> hand_over(const Thread& thread);
   /// Throws if a copy is not complete. `what` names it, and `missing` ends the message.
@@ -31,6 +33,7 @@ class AsyncCopies {
   struct Queue {
     Agent agent = 0;
     uint32_t committed = 0;
+    uint32_t awaited = 0;
     std::deque<Copy> copies;
   };
 

@@ -304,7 +304,10 @@ class Cluster final : public Services {
     fence_copies();
   }
 
-  void fence_copies() override { block().mbarriers.fence_copies(); }
+  void fence_copies() override {
+    block().copies.fence(scheduler_.current());
+    block().mbarriers.fence_copies();
+  }
 
   // ---- TMA ----
   // A copy is checked when it is issued, and moves its data as late as is legal: a load when a wait

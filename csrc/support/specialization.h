@@ -45,8 +45,10 @@ struct Options {
   /// saving registers. Any other number seeds a random schedule, for tests.
   enum : int16_t { kFastest, kAsWritten, kFrugal };
   int16_t schedule = kFastest;
-  int8_t margin = 0;  ///< Further registers that AMD's scheduler leaves to the vendor's compiler.
+  int8_t margin = 0;      ///< Further registers that the passes leave to the vendor's compiler.
   bool optimizes = true;  ///< Otherwise only the passes run that a kernel cannot do without.
+  /// On NVIDIA, the compiler does for the program what a tuner and its author do for a shipped one.
+  bool adapts = false;
 
   bool operator==(const Options&) const = default;
 };

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tilelang_torch as tlt
 import tilelang_torch.language as T
 from support import wgmma_operands
-from support.helpers import check_attention, each, flash_attn, on
+from support.helpers import check_attention, each, flash_attn, on, unadapted
 from support.programs import build_flash_attn
 from tilelang_torch import _compiler
 from tilelang_torch._base import ranking
@@ -140,8 +140,9 @@ def test_a_tile_is_not_refilled_while_a_load_from_it_is_under_way(place):
         return out
 
     x = torch.randint(9, (8, 64, 64)).float().to(place.device)
-    assert "tma_load(tile" in sums.compile(x).get_kernel_source(target="sm_90a")
-    assert torch.equal(sums(x), x.sum(0).T)
+    with unadapted():
+        assert "tma_load(tile" in sums.compile(x).get_kernel_source(target="sm_90a")
+        assert torch.equal(sums(x), x.sum(0).T)
 
 
 def held_queries(call):
@@ -178,7 +179,8 @@ def test_the_machine_code_keeps_those_queries(nvrtc):
 def test_the_check_of_machine_code_sees_what_ptxas_does_unaided(nvrtc):
     if nvrtc not in ("NVRTC 12.8", "NVRTC 12.9", "NVRTC 13.0"):
         pytest.skip(f"{nvrtc} keeps operands by itself")
-    lines = chained_gemms(0, "held").explain("sm_90a").source.splitlines()
+    with unadapted():
+        lines = chained_gemms(0, "held").explain("sm_90a").source.splitlines()
     unaided = [line for line in lines if not line.strip().startswith("keep_operand<")]
     assert "a loop overwrites the operand" in wgmma_operands.faults_in("\n".join(unaided))[0]
 
@@ -234,6 +236,7 @@ def test_a_loop_loads_an_addend_through_a_ring(place, stages):
     w_steps, bias_steps = (F.pad(each, (0, 0, 0, 20)).float().view(5, 64, 64) for each in (w, bias))
     expected = (w_steps @ x.float().T + bias_steps).relu().sum(0).T
     assert torch.equal(biased(x, w, bias), expected)
-    report = biased.compile(x, w, bias).explain("sm_90a").report
-    assert "fills `bias_ring` by TMA" in report
+    assert "fills `bias_ring` by TMA" in biased.compile(x, w, bias).explain("sm_90a").report
+    with unadapted():
+        report = biased.compile(x, w, bias).explain("sm_90a").report
     assert ("`w_tile` has a second slot" in report) == (stages == 1)

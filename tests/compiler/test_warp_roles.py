@@ -12,7 +12,7 @@ import torch
 import tilelang_torch as tlt
 import tilelang_torch.language as T
 from examples.kernels.flash_attention_backward import flash_attention_backward
-from support.helpers import each, on
+from support.helpers import each, on, unadapted
 from tilelang_torch import _compiler
 
 SERVER, TURNS = "arrive_threads<160>", "take turns at the gemms"
@@ -89,7 +89,8 @@ def test_the_plain_backward_takes_turns_and_has_servers(size):
 
 
 def test_no_turn_and_no_meeting_with_a_server_can_go():
-    explanation = exchange(256, 1).explain("sm_90a")
+    with unadapted():
+        explanation = exchange(256, 1).explain("sm_90a")
     assert TURNS in explanation.report
     program = explanation._ir, explanation._specialization
     (kernel,) = _compiler.build(*program, "sm_90a", binaries=False).kernels

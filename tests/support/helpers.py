@@ -72,6 +72,13 @@ def each(name, values):
     return pytest.mark.parametrize(name, values, ids=ids)
 
 
+def unadapted():
+    """Leaves a user's program the threads, stages and tiles that it was written with."""
+    trial = _compiler.Trial()
+    trial.adapts = False
+    return ranking.trial(trial)
+
+
 @contextlib.contextmanager
 def our_kernels():
     """Insists on a launch, and on no fallback."""

@@ -71,9 +71,10 @@ class JITKernel:
         self.mutated_positions = [place[each] for each in self.mutated]
 
         readings = readings_of(self.inputs)
+        is_set = zip(tensors, _compiler.overwritten_tensors(func.ir), strict=True)
+        overwritten = {each for each, flag in is_set if flag or each.handle in func.overwritten}
         allocations = {
-            each: Allocation(each, set(readings), each.handle in func.overwritten)
-            for each in allocated
+            each: Allocation(each, set(readings), each in overwritten) for each in allocated
         }
         self._allocations = list(allocations.values())
         unset = [each for each, allocation in allocations.items() if allocation.is_unset]

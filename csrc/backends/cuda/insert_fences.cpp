@@ -7,6 +7,9 @@
 namespace tlt {
 namespace {
 
+/// Among the operands, stands for those that cp.async fills. They are stored at its wait.
+const char* const kAwaited = "what a wait brings";
+
 /// One fence serves all the stores since the last barrier, so it goes just before the next.
 /// `unfenced` says whether there may be such stores, before the block and after it.
 void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) {
@@ -26,15 +29,14 @@ void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) 
       fence_before_barriers(*inner, operands, inside);
       unfenced = unfenced || inside;
     }
-    unfenced = unfenced || intersect(own_effects(stmt).writes, operands);
+    unfenced = unfenced || intersect(own_effects(stmt).writes, operands) ||
+               (operands.contains(kAwaited) && is_call(stmt, "copy_async_wait"));
     result.push_back(std::move(stmt));
   }
   block = std::move(result);
 }
 
-bool is_fence(const Stmt& stmt) {
-  return stmt.as<Evaluate>() != nullptr && stmt.as<Evaluate>()->call->name == "fence_async";
-}
+bool is_fence(const Stmt& stmt) { return is_call(stmt, "fence_async"); }
 
 /// Whether a fence comes before anything that could wait for another warp, or take long.
 bool reaches_fence(Block::const_iterator from, Block::const_iterator end) {
@@ -115,6 +117,9 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
       if (tile.space == Space::Shared && tile.ring == 0) operands.insert(tile.name);
     }
   });
+  for (const Copy* copy : find_all<Copy>(kernel.body)) {
+    if (!copy->staging.empty() && operands.contains(copy->target.buffer)) operands.insert(kAwaited);
+  }
   bool unfenced = false;
   fence_before_barriers(kernel.body, operands, unfenced);
   // Threads also release the tiles that they copy for themselves, which TMA never touches.

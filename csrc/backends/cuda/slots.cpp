@@ -41,11 +41,12 @@ std::optional<Block> Slots::lower(const Stmt& stmt) const {
                                                          : Stmt{Store{read->name, {0}, written}}};
   }
   const auto* copy = stmt.as<Copy>();
-  if (copy == nullptr || threads_.kernel.buffer(copy->target.buffer).ahead == 0)
-    return std::nullopt;
-  const auto& [written, read] = counters_.at(copy->target.buffer);
+  if (copy == nullptr || copy->staging.empty()) return std::nullopt;
+  const Buffer& tile = threads_.kernel.buffer(copy->target.buffer);
+  if (tile.space != Space::Shared) return std::nullopt;
   Block block = lower_copy(*copy, threads_);
-  shift_slots(block, threads_.kernel.buffer(copy->target.buffer), written - read);
+  if (tile.ahead > 0)
+    shift_slots(block, tile, counters_.at(tile.name).written - counters_.at(tile.name).read);
   block.push_back(evaluate("copy_async_commit"));
   return block;
 }

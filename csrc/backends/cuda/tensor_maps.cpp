@@ -13,8 +13,14 @@ TensorView::TensorView(Kernel& kernel, const Region& region, const Buffer& tile,
   const std::vector<int> dimensions = region.dimensions();
   const int contiguous = contiguous_dimension(tensor, region);
   order_ = {dimensions[contiguous], dimensions[1 - contiguous]};
+  const std::vector<int> folded = folded_dimensions(tensor, region, 4).value();
   for (int i = tensor.rank() - 1; i >= 0; --i) {
-    if (!region.ranges[i].extent) order_.push_back(i);
+    if (std::ranges::count(folded, i) > 0) {
+      Expr& next = region_.ranges[i + 1].start;
+      next = next + region.ranges[i].start * tensor.sizes[i + 1];
+    } else if (!region.ranges[i].extent) {
+      order_.push_back(i);
+    }
   }
   const int64_t columns = panel_of(*tile.layout).width;
   const bool swizzles = tile.layout->swizzle().phases > 1;

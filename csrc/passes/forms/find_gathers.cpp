@@ -67,8 +67,7 @@ std::optional<Region> tile_of(const ElementAccess& access, const Parallel& loop,
 std::optional<Copy> copy_of(const Parallel& loop, const Kernel& kernel) {
   const std::optional<Store> store = only_store(loop);
   if (!store || store->atomic || loop.layout || loop.indices.size() != 2) return std::nullopt;
-  const bool converts = store->value->op == Op::Cast;
-  const Expr& element = converts ? store->value.operand(0) : store->value;
+  const Expr element = copied_value(*store, kernel);
   if (element->op != Op::Load) return std::nullopt;
   const ElementAccess from{element->name, element->operands};
   const ElementAccess to{store->buffer, store->indices};
@@ -79,6 +78,13 @@ std::optional<Copy> copy_of(const Parallel& loop, const Kernel& kernel) {
 }
 
 }  // namespace
+
+Expr copied_value(const Store& store, const Kernel& kernel) {
+  const Expr& value = store.value;
+  if (value->op != Op::Cast) return value;
+  const bool widens = value->type == DType::Float32 && is_narrow_float(value.operand(0)->type);
+  return widens || value->type == kernel.buffer(store.buffer).dtype() ? value.operand(0) : value;
+}
 
 void find_gathers(Kernel& kernel, Context& context) {
   replace_all<Parallel>(kernel.body, [&](const Stmt& stmt) -> Block {

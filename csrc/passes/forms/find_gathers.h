@@ -15,4 +15,7 @@ namespace tlt {
 /// tensors that the kernel only reads. The same holds the other way, for a scatter.
 void find_gathers(Kernel& kernel, Context& context);
 
+/// A store's value, less a cast that a copy to its buffer would make anyway.
+Expr copied_value(const Store& store, const Kernel& kernel);
+
 }  // namespace tlt

@@ -21,7 +21,7 @@ bool is_box_of_panels(const Region& part, const Buffer& tile, int k_dimension) {
   return std::ranges::all_of(std::array{0, 1}, [&](int i) {
     const int64_t unit = i != panel.dimension ? 8 : i == k_dimension ? 32 / element : panel.width;
     const Expr& start = part.ranges[i].start;
-    return start.constant() && start.is_multiple_of(unit);
+    return (i != panel.dimension || start.constant()) && start.is_multiple_of(unit);
   });
 }
 

@@ -202,9 +202,11 @@ class Inference {
     };
     if (!gemm.plan && turns_held_operand(gemm, kernel_, context_.target))
       return suits_wgmma(gemm.turned()) || gemm_plans(gemm, kernel_, context_.target).empty();
-    return context_.target.warpgroup_gemm && !gemm.plan && wanted_split(gemm) == Gemm::Split::Any &&
-           kernel_.space(gemm.b) == Space::Shared && !suits_wgmma(gemm) &&
-           suits_wgmma(gemm.turned());
+    Gemm unsplit = gemm;  // Warps that were to divide the columns divide the transpose's rows.
+    if (gemm.split == Gemm::Split::Columns) unsplit.split = Gemm::Split::Any;
+    return context_.target.warpgroup_gemm && !gemm.plan &&
+           wanted_split(unsplit) == Gemm::Split::Any && kernel_.space(gemm.b) == Space::Shared &&
+           !suits_wgmma(gemm) && suits_wgmma(gemm.turned());
   }
 
   void seed_gemm(Stmt& stmt) {

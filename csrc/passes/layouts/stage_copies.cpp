@@ -11,7 +11,7 @@ namespace {
 /// What one copy may hold in each thread.
 constexpr int64_t kMostRegisters = 32;
 
-Block stage(Kernel& kernel, Copy copy, const Target& target) {
+Block stage(Kernel& kernel, Copy copy, const Context& context) {
   const Buffer& source = kernel.buffer(copy.source.buffer);
   const std::vector<int64_t> shape = copy.source.shape();
   const int element = size_in_bytes(source.dtype());
@@ -22,8 +22,12 @@ Block stage(Kernel& kernel, Copy copy, const Target& target) {
   // A load takes a whole register, however narrow it is.
   const int64_t bytes = std::max<int64_t>(element, 4 / run.width) * product(shape);
   const int cut = shape.size() > 1 && run.dimension == 0 ? 1 : 0;
-  // `stream_tiles` will probably turn this load into cp.async, which needs no registers.
-  const bool streams = target.async_copies && !target.tensor_copies &&
+  // This load will probably go by cp.async, which needs no registers.
+  const bool fills_tile =
+      kernel.space(copy.target) == Space::Shared && kernel.dtype(copy.target) == source.dtype();
+  const Target& target = context.target;
+  const bool streams = target.async_copies &&
+                       (!target.tensor_copies || (context.options.adapts && fills_tile)) &&
                        source.space == Space::Global && run.width * element == 16;
   const int64_t budget = (streams ? 16 : 4) * kMostRegisters * kernel.thread_count();
   int64_t pieces = 1;
@@ -52,7 +56,7 @@ void stage_copies(Kernel& kernel, Context& context) {
         kernel.space(copy->target) == Space::Fragment || kernel.fills_ring(stmt)) {
       return {std::move(stmt)};
     }
-    return stage(kernel, *copy, context.target);
+    return stage(kernel, *copy, context);
   });
 }
 

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "analysis/divergence.h"
+#include "passes/meaning/order_roles.h"
 #include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
 #include "passes/meaning/take_turns.h"
@@ -102,6 +104,47 @@ class Merger {
   Names divergent_;
 };
 
+/// Marks the threads that have code of their own. Returns false if that may be any of them.
+bool find_busy(const Block& block, const Kernel& kernel, const Names& divergent,
+               std::vector<bool>& busy) {
+  return std::ranges::all_of(block, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    if (store != nullptr && kernel.buffer(store->buffer).space == Space::Local) return true;
+    const auto* branch = stmt.as<If>();
+    if (branch != nullptr && branch->otherwise.empty() && diverges(stmt, divergent) &&
+        is_of_thread(branch->condition, kernel)) {
+      for (int thread = 0; thread < kernel.thread_count(); ++thread) {
+        if (!substitute(branch->condition, {{kernel.thread, thread}}).is(0)) busy[thread] = true;
+      }
+      return true;
+    }
+    return !diverges(stmt, divergent) &&
+           std::ranges::all_of(blocks_of(stmt), [&](const Block* inner) {
+             return find_busy(*inner, kernel, divergent, busy);
+           });
+  });
+}
+
+/// Leaves the block its first `count` threads or its last, if the others have no code of their own.
+void keep_busy_threads(Kernel& kernel, int count) {
+  constexpr int kWidestWarp = 64;
+  const int spare = kernel.thread_count() - count;
+  bool names_threads = false;  // As a shuffle does.
+  for (const Stmt& stmt : kernel.body)
+    walk_exprs(stmt, [&](const Expr& expr) { names_threads |= expr->op == Op::Call; });
+  std::vector busy(kernel.thread_count(), false);
+  if (names_threads || spare % kWidestWarp != 0 ||
+      !find_busy(kernel.body, kernel, divergent_names(kernel), busy))
+    return;
+  for (const int first : {0, spare}) {
+    const auto kept = busy.begin() + first;
+    if (std::count(kept, kept + count, true) < std::ranges::count(busy, true)) continue;
+    kernel.threads = count;
+    kernel.body = substitute(kernel.body, {{kernel.thread, kernel.thread_variable() + first}});
+    return;
+  }
+}
+
 }  // namespace
 
 void merge_roles(Kernel& kernel, Context& context) {
@@ -116,11 +159,17 @@ void merge_roles(Kernel& kernel, Context& context) {
   separate_locals(kernel, roles);
   mark();
   Block merged = Merger(kernel, roles).merged(kernel.body, roles.everyone());
-  kernel.body = take_turns(std::move(merged), kernel, roles);
+  std::optional<Block> ordered =
+      context.options.optimizes ? order_roles(merged, kernel, roles) : std::nullopt;
+  if (!ordered) context.note(kernel.location, "the roles take turns: no fixed order suits them");
+  kernel.body = ordered ? *std::move(ordered) : take_turns(std::move(merged), kernel, roles);
   // Tiles divide best among a power of two, and a producer's threads are no longer needed.
+  const auto count = static_cast<int>(std::bit_floor(static_cast<uint32_t>(kernel.thread_count())));
   if (!names_in(kernel.body).contains(kernel.thread)) {
     kernel.thread.clear();
-    kernel.threads = std::bit_floor(static_cast<uint32_t>(kernel.thread_count()));
+    kernel.threads = count;
+  } else if (context.options.optimizes && count < kernel.thread_count()) {
+    keep_busy_threads(kernel, count);
   }
 }
 

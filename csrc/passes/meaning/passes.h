@@ -19,7 +19,8 @@ void localize_fragments(Kernel& kernel, Context& context);
 ///       call $arrive(arrivals[0])
 ///     }
 ///
-/// Roles that wait for each other take turns, as `take_turns.h` describes.
+/// Roles that wait for each other get a fixed order (`order_roles.h`), or else take turns
+/// (`take_turns.h`).
 /// Ensures: no `$arrive`, `$wait` or `$meet` remains. A tile operation that may depend on which
 /// threads reach it stands under `if $together(...)`.
 /// Throws a UserError if threads of one role may disagree on one of those.

@@ -6,6 +6,7 @@
 #include "analysis/dataflow.h"
 #include "ir/printer.h"
 #include "passes/placement/passes.h"
+#include "support/arithmetic.h"
 #include "support/error.h"
 
 namespace tlt {
@@ -240,6 +241,14 @@ class Orderer {
 };
 
 }  // namespace
+
+int64_t waves_of(const Kernel& kernel, const Target& target) {
+  constexpr int64_t kMany = INT16_MAX;
+  int64_t blocks = 1;
+  for (const Index& index : kernel.grid)
+    blocks = std::min(blocks * std::clamp<int64_t>(index.extent->facts.max, 1, kMany), kMany);
+  return ceil_div(blocks, target.processors);
+}
 
 bool suits_persistence(const Kernel& kernel) {
   return std::ranges::none_of(find_all<Copy>(kernel.body), &Copy::atomic) &&

@@ -32,6 +32,9 @@ int64_t spare_shared_bytes(const Kernel& kernel, const Context& context);
 /// producer loads the next tile while the consumers finish this one.
 void order_blocks(Kernel& kernel, Context& context);
 
+/// The grid's blocks for each processor, rounded up. A dynamic grid is taken to be large.
+int64_t waves_of(const Kernel& kernel, const Target& target);
+
 /// Whether the kernel has ring buffers and no atomic adds. Persistent blocks run in lockstep, so
 /// their atomic adds to one tile collide, which costs attention's backward 7% on an H100.
 bool suits_persistence(const Kernel& kernel);
