@@ -13,6 +13,7 @@
 #include "passes/forms/passes.h"
 #include "passes/forms/split_tiles.h"
 #include "passes/meaning/bind.h"
+#include "passes/meaning/library_math.h"
 #include "passes/meaning/passes.h"
 #include "passes/placement/vacate_tiles.h"
 #include "passes/savings/passes.h"
@@ -72,7 +73,8 @@ KernelPlan run_back_end_to_fit(Pipeline& pipeline) {
                    observer,
                    Level::Tile,
                    pipeline.converges,
-                   pipeline.written};
+                   pipeline.written,
+                   pipeline.wants_library_math};
     for (const std::string& tile : tiles) vacate_tile(tile, again.kernel, again.context);
     KernelPlan plan = run_back_end(again);
     pipeline.context.report = again.context.report;
@@ -111,6 +113,7 @@ ProgramPlan compile_program(std::string_view ir, const Specialization& specializ
     }
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
+    pipeline.wants_library_math = take_library_math(pipeline.kernel);
     run_common_passes(pipeline);
     std::optional<KernelPlan> best = run_adapted(pipeline);
     if (!best) best = is_fixed ? run_back_end_to_fit(pipeline) : run_back_end(pipeline);

@@ -19,6 +19,7 @@ struct Pipeline {
   bool converges = false;
   /// What the kernel stores to. It is noted early, since a call's pointers do not say.
   Names written{};
+  bool wants_library_math = false;  ///< See `library_math.h`.
 
   void run(const std::string& name, Pass pass);
   /// For a pass without which the kernel would only be slower.

@@ -28,7 +28,7 @@ constexpr std::string_view kReserved =
     " warp_index warp_any warp_leader block_index block_count nearest_tf32 both_hold quotient"
     " widen_pair follow_previous_kernel prefetch_map kSharedBytes kWavesPerSimd fence_async"
     " fence_copies fma_pairs mask_and_set CONVERTS_F8 SHARED_START IS_LONE_HOPPER_BLOCK "
-    "check_shared_start"
+    "check_shared_start expf logf"
     " pointer_to matrix_descriptor shared_memory threadIdx blockIdx blockDim gridDim warpSize"
     " ROUTINE Simd run_task multiply_block multiply_dots copy_rows copy_strided copy_transposed ";
 

@@ -4,7 +4,6 @@ import importlib
 import sys
 
 import pytest
-import torch
 
 import tilelang_torch as tlt
 from support.processes import run_alone
@@ -23,6 +22,7 @@ def imports_the_usual_modules():
 
     tilelang.set_log_level("WARNING")
     assert (T.copy, tilelang.jit, JITKernel) == (tlt.language.copy, tlt.jit, tlt.JITKernel)
+    assert T.gemm is not tlt.language.gemm
     assert do_bench is tlt.profiler.do_bench and tirx.Select is T.Select
     assert DataType("float16").bits == 16
     assert nvcc.parse_compute_version(nvcc.get_target_compute_version("sm_80")) == (8, 0)
@@ -37,37 +37,6 @@ def imports_the_usual_modules():
 
 def test_the_usual_imports_give_our_names_and_the_others_raise_when_used():
     assert run_alone(imports_the_usual_modules)
-
-
-def product_with_the_identity(T, a):
-    @T.prim_func
-    def multiply(
-        a: T.Tensor((16, 16), T.float32),
-        b: T.Tensor((16, 16), T.float32),
-        c: T.Tensor((16, 16), T.float32),
-    ):
-        with T.Kernel(1, threads=32):
-            left, right = T.alloc_shared((16, 16), T.float32), T.alloc_shared((16, 16), T.float32)
-            total = T.alloc_fragment((16, 16), T.float32)
-            T.copy(a, left)
-            T.copy(b, right)
-            T.gemm(left, right, total, clear_accum=True)
-            T.copy(total, c)
-
-    with tlt.simulate("sm_90a"):
-        return tlt.compile(multiply, out_idx=-1)(a, torch.eye(16))
-
-
-def multiplies_float32():
-    tlt.alias_tilelang()
-    a = torch.randn(16, 16)
-    theirs = product_with_the_identity(importlib.import_module("tilelang.language"), a)
-    assert torch.equal(theirs.view(torch.int32), a.view(torch.int32) & ~0x1FFF)
-    return torch.allclose(product_with_the_identity(tlt.language, a), a, rtol=1e-6, atol=0)
-
-
-def test_only_tilelangs_gemm_truncates_float32_on_nvidia():
-    assert run_alone(multiplies_float32)
 
 
 def beside_an_installation(folder, is_imported):

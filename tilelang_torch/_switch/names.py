@@ -15,8 +15,7 @@ from .._jit.targets import default_device
 from ..carver.arch import driver
 from ..language import sparse
 from ..language.expressions import Expr
-from ..language.operations import gemm_of_tilelang
-from . import devices, emitter, marks
+from . import devices, dialect, emitter, marks
 
 _VERSION = "0.1.13"
 """The release of TileLang whose language this follows."""
@@ -40,16 +39,6 @@ def _unchanged(program: object) -> object:
 
 def _const(value: Any, dtype: object = None) -> Any:
     return value if dtype is None else language.cast(value, dtype)
-
-
-def _language() -> dict[str, Any]:
-    """Ours, except that NVIDIA multiplies float32 as TF32. TileLang's users count on that."""
-    members = {
-        name: gemm_of_tilelang if value is language.gemm else value
-        for name, value in vars(language).items()
-        if not (isinstance(value, ModuleType) or name.endswith("__"))
-    }
-    return members | {name: vars(language)[name] for name in ("__all__", "__getattr__")}
 
 
 def modules() -> dict[str, dict[str, Any]]:
@@ -116,7 +105,7 @@ def modules() -> dict[str, dict[str, Any]]:
         "tilelang.intrinsics": intrinsics,
         "tilelang.intrinsics.mma_macro_generator": intrinsics,
         "tilelang.jit": compiling,
-        "tilelang.language": _language(),
+        "tilelang.language": dialect.members(),
         "tilelang.language.dtypes": dtypes
         | {"dtype": language.dtype, "_TORCH_DTYPE_TO_STR": torch_dtypes},
         "tilelang.language.fp8": _public(devices),

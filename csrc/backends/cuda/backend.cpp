@@ -11,6 +11,7 @@
 #include "ir/visit.h"
 #include "passes/habits/passes.h"
 #include "passes/layouts/passes.h"
+#include "passes/meaning/library_math.h"
 #include "passes/placement/passes.h"
 #include "passes/savings/passes.h"
 #include "schedule/passes.h"
@@ -91,6 +92,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.run("keep_operands", keep_operands);
   pipeline.lower("lower_roles", lower_roles);
   pipeline.run("remove_unused", remove_unused);
+  if (pipeline.wants_library_math) pipeline.run("call_library_math", call_library_math);
 
   const Kernel& kernel = pipeline.kernel;
   const std::string cluster =

@@ -1,6 +1,9 @@
 
 // The simulator's version of the instructions that only NVIDIA has.
 #define GRID_CONSTANT const
+// CUDA's library differs from these only in the last bits.
+#define expf exp_f32
+#define logf log_f32
 
 // ---- Threads ----
 
