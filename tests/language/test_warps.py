@@ -389,3 +389,25 @@ def test_a_parallel_loop_draws_the_same_random_numbers_everywhere(place):
     )
     tlt.compile(draws)(in_order, y)
     assert len(set(in_order.tolist())) == 4 and torch.equal(y, in_order[:, None].expand(4, 64))
+
+
+@on("cpu", "sm_90a", "gfx942", "gpu")
+def test_a_block_votes_at_a_barrier_and_a_warp_on_a_match(place):
+    @tlt.jit
+    def vote(x):
+        x: T.Tensor((3, 96), T.int32)
+        found = T.empty((3, 96, 4), T.int32)
+        with T.Kernel(1, threads=96):
+            thread = T.get_thread_binding()
+            for row in T.serial(3):
+                found[row, thread, 0] = T.syncthreads_count(x[row, thread])
+                found[row, thread, 1] = T.syncthreads_and(x[row, thread])
+                found[row, thread, 2] = T.syncthreads_or(x[row, thread])
+                found[row, thread, 3] = T.match_all_sync(x[row, thread]) != 0
+        return found
+
+    x = (torch.arange(96) < torch.tensor([[0], [40], [96]])).int() * 6
+    count = x.count_nonzero(1)[:, None].expand(3, 96)
+    same = (x.view(3, 3, 32).float().std(2) == 0).repeat_interleave(32, 1)
+    expected = torch.stack([count, count == 96, count > 0, same], 2)
+    assert torch.equal(vote(x.to(place.device)).cpu(), expected.int())

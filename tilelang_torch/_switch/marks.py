@@ -19,7 +19,9 @@ __all__ = [
     "requires_cuda_compute_version_gt",
     "requires_cuda_compute_version_le",
     "requires_cuda_compute_version_lt",
+    "requires_cuda_or_cdna",
     "requires_gfx950",
+    "requires_metal",
     "requires_package",
     "requires_rocm",
 ]
@@ -38,6 +40,10 @@ def _has_gpu(is_amd: bool) -> bool:
     return torch.cuda.is_available() and bool(torch.version.hip) == is_amd
 
 
+def _architecture() -> str:
+    return str(torch.cuda.get_device_properties().gcnArchName)
+
+
 def requires_cuda(test: Callable[..., object]) -> Any:
     return _only_if(_has_gpu(False), "an NVIDIA GPU")(test)
 
@@ -46,8 +52,17 @@ def requires_rocm(test: Callable[..., object]) -> Any:
     return _only_if(_has_gpu(True), "an AMD GPU")(test)
 
 
+def requires_cuda_or_cdna(test: Callable[..., object]) -> Any:
+    holds = _has_gpu(False) or (_has_gpu(True) and _architecture().startswith("gfx9"))
+    return _only_if(holds, "an NVIDIA or a CDNA GPU")(test)
+
+
+def requires_metal(test: Callable[..., object]) -> Any:
+    return _only_if(False, "Metal")(test)
+
+
 def requires_gfx950(test: Callable[..., object]) -> Any:
-    holds = _has_gpu(True) and "gfx950" in torch.cuda.get_device_properties().gcnArchName
+    holds = _has_gpu(True) and "gfx950" in _architecture()
     return _only_if(holds, "gfx950")(test)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from . import scalars
-from .buffers import alloc_var
+from .buffers import alloc_var, allocate
 from .builder import current
+from .derived import popcount
 from .errors import TraceError, not_built
 from .expressions import Expr, Integer, Scalar, as_expr, call, unary
 from .loops import serial_loop
@@ -110,6 +111,35 @@ def match_any_sync(value: Scalar, mask: Integer = _ALL) -> Expr:
     with serial_loop("T.match_any_sync", 0, _WARP, "lane", (" unrolled",)) as lane:
         same.store(same | cast(shfl_sync(own, lane, mask=mask) == own, "uint32") << lane)
     return current().let(cast(same & _votes("T.match_any_sync", True, mask), "uint32"))
+
+
+def match_all_sync(value: Scalar, mask: Integer = _ALL) -> Expr:
+    """`mask` if all of its lanes pass the same value, and otherwise zero."""
+    lanes = _votes("T.match_all_sync", True, mask)
+    return cast(if_then_else(match_any_sync(value, mask) == lanes, mask, 0), "uint32")
+
+
+def syncthreads_count(predicate: object) -> Expr:
+    """A barrier that gives the number of the block's threads whose predicate holds."""
+    user = "T.syncthreads_count"
+    warps = scalars.ceildiv(current().kernel(user).thread_count, _WARP)
+    counts, total = allocate(user, "shared", warps, "int32", "counts"), alloc_var("int32")
+    votes = _votes(user, predicate, _ALL)
+    with current().branch(get_lane_idx() == 0):
+        counts[get_warp_idx()] = popcount(votes)
+    sync_threads()
+    with serial_loop(user, 0, warps, "warp") as warp:
+        total.store(total + counts[warp])
+    sync_threads()
+    return current().let(total)
+
+
+def syncthreads_or(predicate: object) -> Expr:
+    return cast(syncthreads_count(predicate) != 0, "int32")
+
+
+def syncthreads_and(predicate: object) -> Expr:
+    return cast(syncthreads_count(unary("!", predicate)) == 0, "int32")
 
 
 def reduce_lanes(value: Scalar, combine: Callable[[Any, Any], Any], width: int = _WARP) -> Expr:
