@@ -107,12 +107,15 @@ void fill(auto& call, const AttentionOperands& operands, const Device& device, b
   call.lower_right = operands.packed && operands.lower_right;
 }
 
-/// Small tiles pay only if each processor gets several. And decoding must not change its kernel as
-/// its cache grows.
+/// Small tiles pay only if each processor gets several. Decoding must not change its kernel as its
+/// cache grows. It is brief if it needs no splits, since long caches of that many go to `serve`.
 bool may_be_brief(const Problem& problem, const AttentionOperands& operands, const Device& device) {
   constexpr int64_t kFewestRows = 256;  // For each processor.
-  return device.target->warpgroup_gemm && problem.is_plain() && problem.m > kFewQueries &&
-         !operands.cache &&
+  if (!device.target->warpgroup_gemm || !problem.is_plain()) return false;
+  if (operands.cache)
+    return problem.m <= kFewQueries && operands.splits == 0 &&
+           2 * problem.batch > device.processors;
+  return problem.m > kFewQueries &&
          problem.batch * round_up(problem.m, 64) >= kFewestRows * device.processors;
 }
 
@@ -145,8 +148,9 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const De
     problem.batch *= sequences;
     problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
   }
-  problem.is_brief = may_be_brief(problem, operands, device) &&
-                     usual_keys(operands) <= few_keys(operands, d_out != nullptr);
+  problem.is_brief =
+      may_be_brief(problem, operands, device) &&
+      (operands.cache || usual_keys(operands) <= few_keys(operands, d_out != nullptr));
   return problem;
 }
 

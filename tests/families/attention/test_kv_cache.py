@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 import tilelang_torch as tlt
 from support.helpers import each, on, our_kernels_into_nan
 from support.language_models import Kind, check_lse, check_sequences, integers, offsets_of
+from tilelang_torch._base import accuracy, ranking
+from tilelang_torch._families.attention.formulas import plain_attention
 
 
 def rotated(x, positions, cos, sin, interleaved):
@@ -282,3 +285,15 @@ def test_bad_input_raises(message):
         tlt.flash_attn_with_kvcache(
             **{"q": NEW, "k_cache": k_cache, "v_cache": v_cache, **BAD[message]}
         )
+
+
+@on("sm_90a")
+def test_many_short_sequences_share_processors_in_small_tiles(place):
+    q, (k, v) = place.randn(17, 1, 8, 128), place.randn(2, 17, 192, 4, 128)
+    lengths = torch.arange(17, dtype=torch.int32) * 11 + 3
+    call = partial(tlt.flash_attn_with_kvcache, q, k, v, cache_seqlens=lengths)
+    chosen = ranking.task_of(call).chosen()
+    assert (chosen["block_n"], chosen["occupancy"]) == (64, 2), chosen
+    seen = (torch.arange(192) < lengths[:, None])[:, None, None]
+    found, *inputs = (each.transpose(1, 2) for each in (call(), q, k, v))
+    accuracy.check(found, plain_attention, *inputs, seen)
