@@ -204,7 +204,8 @@ class Estimator {
   [[nodiscard]] double cache_traffic(int processors) const {
     const double crowding = std::max(1.0, 1.8 * std::min(blocks() / processors, 1.0));
     const double places = processors * chosen_.occupancy;
-    const double never_merged = blocks() > places ? 0.45 : 0.3;  // Later waves drift apart.
+    // Later waves drift apart, and so do the parts of a split sum.
+    const double never_merged = blocks() > places || chosen_.splits > 1 ? 0.45 : 0.3;
     const auto columns = static_cast<double>(std::max<int64_t>(work_.grid[0], 1));
     const double high =
         std::clamp<double>(work_.grid[1], 1, std::max<double>(chosen_.band, places / columns));
