@@ -160,7 +160,7 @@ def test_warpgroups_that_could_fall_in_step_keep_a_round():
 
 @each("is_causal", [False, True])
 @on("sm_90a")
-def test_a_round_leaves_out_the_barrier_of_a_tile_that_ends_early(place, is_causal):
+def test_no_round_holds_up_the_barrier_of_a_tile_that_ends_early(place, is_causal):
     q, k, v = place.randn(3, 500, 1, 64)
     starts = torch.tensor([0, 330, 500], dtype=torch.int32)
     call = partial(tlt.flash_attn_varlen_func, q, k, v, starts, starts, 330, 330, causal=is_causal)

@@ -35,15 +35,17 @@ bool may_fall_in_step(const Block& body, const Kernel& kernel) {
          (kernel.thread_count() > 2 * kWarpgroupThreads || find_all<If>(body).empty());
 }
 
-void mark_turn(Block& body) {
+/// A turn at only some of the gemms would cost more than it gains.
+bool mark_turn(Block& body) {
   const auto first = std::ranges::find_if(body, asynchronous_gemm);
-  auto last = std::find_if_not(first, body.end(), needs_no_other_group);
-  while (asynchronous_gemm(last[-1]) == nullptr) --last;
+  const auto last = std::find_if(body.rbegin(), body.rend(), asynchronous_gemm).base();
+  if (!std::all_of(first, last, needs_no_other_group)) return false;
   body = joined({Block(body.begin(), first),
                  {evaluate("take_turn")},
                  Block(first, last),
                  {evaluate("pass_turn")},
                  Block(last, body.end())});
+  return true;
 }
 
 }  // namespace
@@ -55,9 +57,8 @@ void alternate_groups(Kernel& kernel, Context& context) {
   update(kernel.body, [&](Stmt& stmt) {
     auto* loop = stmt.as<For>();
     if (loop == nullptr || loop->kind != For::Kind::Pipelined ||
-        !may_fall_in_step(loop->body, kernel))
+        !may_fall_in_step(loop->body, kernel) || !mark_turn(loop->body))
       return;
-    mark_turn(loop->body);
     context.note(stmt.location, "the warpgroups start their gemms in a fixed round");
     has_turns = true;
   });

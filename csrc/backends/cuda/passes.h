@@ -106,8 +106,8 @@ void rotate_steps(Kernel& kernel, Context& context);
 ///     softmax                 softmax
 ///
 /// Requires: `stagger_groups` and `rotate_steps`.
-/// Ensures: a pipelined loop without barriers has turns if one product feeds another, and it has
-/// three warpgroups, or two and no branch.
+/// Ensures: a pipelined loop without barriers has turns if its gemms start together, one feeds
+/// another, and it has three warpgroups, or two and no branch.
 void alternate_groups(Kernel& kernel, Context& context);
 
 /// The thread-level form of a step of that round, or nothing for another statement.
