@@ -5,6 +5,7 @@ import torch
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
+from examples.kernels.linear_attention import linear_attention
 from support.helpers import each, on
 from tilelang_torch import _compiler
 
@@ -56,6 +57,11 @@ def test_a_large_product_shares_its_processor_and_its_operands():
     report = explained(product, m=4096, n=4096, k=4096, threads=256).report
     assert "the block has 128 threads" in report and "blocks share a processor" in report
     assert "blocks start in bands" in report
+
+
+def test_a_grid_of_unknown_size_keeps_its_stages():
+    kernel = linear_attention.compile(key_size=128, value_size=64, stages=4)
+    assert "blocks share a processor" not in kernel.explain("sm_90a").report
 
 
 @HOPPER

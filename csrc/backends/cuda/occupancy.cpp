@@ -113,12 +113,19 @@ bool wants_producer(const Kernel& kernel) {
 }
 
 void choose_occupancy(Kernel& kernel, Context& context) {
+  // A grid of unknown size may have no second block, so it gives up no slot that it could use.
+  const bool is_known = std::ranges::all_of(
+      kernel.grid, [](const Index& index) { return index.extent.constant().has_value(); });
+  int64_t wanted = wanted_bytes(kernel, context);
   Kernel shallow = kernel;
-  for (Buffer& tile : shallow.buffers) tile.ring = std::min(tile.ring, 2);
+  for (Buffer& tile : shallow.buffers) {
+    if (is_known) tile.ring = std::min(tile.ring, 2);
+    if (!is_known && has_rings(kernel) && tile.space == Space::Shared && tile.ring == 0)
+      wanted += tile.bytes();
+  }
   const Target& target = context.target;
   const int threads = kernel.thread_count() + (has_rings(kernel) ? kProducerThreads : 0);
   const int64_t registers = needed_registers(kernel) + context.options.margin;
-  const int64_t wanted = wanted_bytes(kernel, context);
   const auto fit = [&](int blocks) {
     Context trial{target, context.options};
     trial.options.occupancy = static_cast<int8_t>(blocks);
@@ -132,7 +139,7 @@ void choose_occupancy(Kernel& kernel, Context& context) {
   if (blocks == 1) return;
   context.options.occupancy = static_cast<int8_t>(blocks);
   context.note(kernel.location, blocks, " blocks share a processor");
-  for (Buffer& tile : kernel.buffers) tile.ring = std::min(tile.ring, 2);
+  kernel = std::move(shallow);
 }
 
 void lengthen_streams(Kernel& kernel, Context& context) {
@@ -159,6 +166,9 @@ void lengthen_rings(Kernel& kernel, Context& context) {
   constexpr int kMostSlots = 6;
   for (bool has_grown = true; std::exchange(has_grown, false);) {
     for (const For* loop : find_all<For>(kernel.body)) {
+      // With a third slot, two warpgroups run attention of 128 x 64 15% slower on an H200.
+      if (kernel.thread_count() > kProducerThreads && find_all<Gemm>(loop->body).size() > 1)
+        continue;
       std::set<Buffer*> tiles;
       for (const Copy* copy : ring_fills(*loop, kernel))
         tiles.insert(&kernel.own_buffer(copy->target.buffer));

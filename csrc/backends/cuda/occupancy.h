@@ -19,7 +19,7 @@ bool wants_producer(const Kernel& kernel);
 ///
 /// Requires: `lay_out_shared`.
 /// Ensures: `options.occupancy` is the most blocks whose registers and tiles fit, with two slots in
-/// each ring. Later passes spend only the shared memory that this leaves.
+/// each ring if the grid is static. Later passes spend only the shared memory that this leaves.
 void choose_occupancy(Kernel& kernel, Context& context);
 
 /// Ensures: a pipelined loop whose threads load its tiles has up to four stages, if that leaves

@@ -65,7 +65,7 @@ class Lifter {
     for (const ElementAccess& access : element_accesses(unguarded)) {
       if (kernel_.buffer(access.buffer).space > Space::Shared || count_of(access) == 0) continue;
       const std::optional<Box> box = box_of(access, loop_, kernel_);
-      if (box &&
+      if (box && is_worth_holding(*box) &&
           (access.is_store ? may_store_later(access, *box) : !written.contains(access.buffer)))
         lift(access, *box);
     }
@@ -73,6 +73,13 @@ class Lifter {
   }
 
  private:
+  /// Gemms of several warpgroups have no registers to spare for a row that is in shared memory.
+  [[nodiscard]] bool is_worth_holding(const Box& box) const {
+    constexpr int kWarpgroup = 128;
+    return spans(box, loop_) || kernel_.space(box.region) == Space::Global ||
+           kernel_.thread_count() <= kWarpgroup || find_all<Gemm>(kernel_.body).empty();
+  }
+
   /// The loop's accesses to that element.
   [[nodiscard]] int64_t count_of(const ElementAccess& access) const {
     return std::ranges::count_if(element_accesses(loop_.body), [&](const ElementAccess& each) {
