@@ -113,8 +113,8 @@ class Verifier {
   void check_atomic(const std::string& name) const {
     const Buffer& target = kernel_.buffer(name);
     const DType type = target.dtype();
-    check(type >= DType::Float16 || type == DType::Int32, "atomic_add: `", name, "` is ", type,
-          ". Add to float32, float16, bfloat16 or int32.");
+    check(type >= DType::Float16 || type == DType::Int32 || type == DType::Int64, "atomic_add: `",
+          name, "` is ", type, ". Add to float32, float16, bfloat16, int32 or int64.");
   }
 
   void check_node(const auto& /*any_other*/) const {}

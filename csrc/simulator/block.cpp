@@ -29,7 +29,7 @@ void store_or_add(std::byte* to, const std::byte* from, uint32_t bytes,
     return;
   }
   for (uint32_t byte = 0; byte < bytes; byte += bytes_of(*added)) {
-    uint32_t addend = 0;
+    uint64_t addend = 0;
     std::memcpy(&addend, from + byte, bytes_of(*added));
     add_atomically(*added, to + byte, &addend);
   }

@@ -69,6 +69,8 @@ uint16_t narrow(Element element, float value) {
 void add_atomically(Element element, void* total, void* addend) {
   if (element == Element::Int32) {
     update<uint32_t>(total, addend, [](uint32_t a, uint32_t b) { return a + b; });
+  } else if (element == Element::Int64) {
+    update<uint64_t>(total, addend, [](uint64_t a, uint64_t b) { return a + b; });
   } else if (element == Element::Float32) {
     update<uint32_t>(total, addend, [](uint32_t a, uint32_t b) {
       return std::bit_cast<uint32_t>(std::bit_cast<float>(a) + std::bit_cast<float>(b));

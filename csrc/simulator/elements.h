@@ -9,6 +9,7 @@
 namespace tlt::simulator {
 
 constexpr uint32_t bytes_of(Element element) {
+  if (element == Element::Int64) return 8;
   return element <= Element::Float8Z ? 1 : element <= Element::BFloat16 ? 2 : 4;
 }
 

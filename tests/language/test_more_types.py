@@ -196,3 +196,22 @@ def test_a_sparse_product_places_its_kept_elements(place, dtype, meta, turned):
 
     out = tlt.compile(multiplies, 3)(*(x.to(place.device) for x in (*operands, b)))
     assert torch.equal(out.cpu(), a.flatten(1) @ b.float())
+
+
+@tlt.jit
+def count_far(total, step: T.int64):
+    total: T.Tensor((2,), T.int64)
+    with T.Kernel(3):
+        part = T.alloc_shared(1, T.int64)
+        T.clear(part)
+        for _ in T.Parallel(128):
+            T.atomic_add(part[0], step)
+            T.atomic_add(total[0], -step)
+        T.atomic_add(total[1], part[0])
+
+
+@on("cpu", "sm_90a", "gfx942", "gpu")
+def test_atomic_adds_of_int64_carry_past_32_bits(place):
+    total, step = torch.zeros(2, dtype=torch.int64, device=place.device), 2**40 + 2**31 + 1
+    count_far(total, step)
+    assert total.tolist() == [-384 * step, 384 * step]

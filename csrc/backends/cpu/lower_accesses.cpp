@@ -21,8 +21,12 @@ Block lower_store(const Kernel& kernel, const Store& store) {
   const Expr offset = offset_of(buffer, store.indices);
   const Expr inside = is_inside(buffer, store.indices);
   if (!store.atomic) return when(inside, {{Store{buffer.name, {offset}, store.value}}});
+  const Expr place = address(buffer.name, offset);
+  const int relaxed = __ATOMIC_RELAXED;
   const Expr found =
-      call("atomic_add_global", {address(buffer.name, offset), store.value}, {}, buffer.dtype());
+      buffer.dtype() == DType::Int64
+          ? call("__atomic_fetch_add", {place, store.value, relaxed}, {}, DType::Int64)
+          : call("atomic_add_global", {place, store.value}, {}, buffer.dtype());
   if (store.previous.empty()) return when(inside, {{Evaluate{found}}});
   return {{Store{
       store.previous,

@@ -38,6 +38,7 @@ constexpr Element element_of(const f16*) { return Element::Float16; }
 constexpr Element element_of(const bf16*) { return Element::BFloat16; }
 constexpr Element element_of(const f32*) { return Element::Float32; }
 constexpr Element element_of(const i32*) { return Element::Int32; }
+constexpr Element element_of(const i64*) { return Element::Int64; }
 
 template <class T, int N>
 constexpr int access_bytes() {

@@ -12,7 +12,16 @@ struct Site {
   int line;
 };
 
-enum class Element : unsigned char { Int8, Float8, Float8Z, Float16, BFloat16, Float32, Int32 };
+enum class Element : unsigned char {
+  Int8,
+  Float8,
+  Float8Z,
+  Float16,
+  BFloat16,
+  Float32,
+  Int32,
+  Int64
+};
 
 enum class MatrixShape : unsigned char {
   Mfma16x16x16,
