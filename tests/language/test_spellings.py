@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import tilelang_torch as tlt
 import tilelang_torch.language as T
+from support.helpers import on
 from support.user_kernels import make_add
 
 
@@ -151,3 +152,30 @@ def test_one_side_of_a_branch_may_reuse_a_name_that_the_other_reads():
                     y[i] = -pivot
 
     assert tlt.compile(picks, 1)(torch.tensor([1.0, 2, 3, 4])).tolist() == [1, -2, 1, -4]
+
+
+@tlt.jit
+def add_through_a_narrow_fragment(x, is_copied):
+    x: T.Tensor((128,), T.float32)
+    y = T.empty((128,), T.float32)
+    with T.Kernel(1):
+        narrow = T.alloc_fragment(2, T.float32)
+        if is_copied:
+            T.copy(x[0], narrow)
+        else:
+            for i in T.Parallel(128):
+                narrow[i] = x[i]
+        for i in T.Parallel(128):
+            y[i] = x[i] + narrow[i]
+    return y
+
+
+@on("cpu", "gfx942", "gpu")
+def test_a_fragment_grows_to_the_loops_that_store_and_read_it(place):
+    x = torch.randn(128, device=place.device)
+    assert torch.equal(add_through_a_narrow_fragment(x, False), 2 * x)
+
+
+def test_a_loop_cannot_read_past_a_fragment_that_a_copy_fills():
+    with pytest.raises(T.TraceError, match=r"py:\d+ reads `narrow` as if it had shape \(128,\)"):
+        add_through_a_narrow_fragment(torch.randn(128), True)

@@ -133,6 +133,7 @@ class ParallelLoop(Block):
         self.names += [index.name for index in indices]
         self.indices = list(indices)
         self.is_serial = is_serial
+        self.is_cut_short = False  # Whether it stores to a fragment that is narrower than it.
 
     def lines(self, depth: int) -> Iterator[Line]:
         if self.is_serial:

@@ -1,6 +1,8 @@
 """Buffers: their elements, their regions, and the allocation of those on chip."""
 
+import functools
 from collections.abc import Sequence
+from operator import is_not
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from .blocks import Line, Store
@@ -22,6 +24,7 @@ from .expressions import (
     text_of,
 )
 from .text import Name, Text, commas, sketch
+from .wide_loops import Overreach
 
 Shape: TypeAlias = "Sequence[Integer] | Integer"
 Indices: TypeAlias = Sequence[Integer]
@@ -89,7 +92,10 @@ class Buffer:
     def load(self, indices: Indices) -> Expr:
         if self.alias:
             return self.alias.load(indices)
-        return Expr((self.name, "[", *commas(map(text_of, indices)), "]"), dtype=self.dtype)
+        text, reach = (self.name, "[", *commas(map(text_of, indices)), "]"), self._reach(indices)
+        if any(map(is_not, reach, self.shape)):
+            self._overreach.loads.append((text, current().parallel_loops[-1], reach))
+        return Expr(text, dtype=self.dtype)
 
     def store(self, indices: Indices, value: object, operator: str = "=") -> None:
         if self.alias:
@@ -103,19 +109,31 @@ class Buffer:
                 value = Expr(self.dtype(as_expr(value)).text)
             text = (*self.load(indices).text, f" {operator} ", *text_of(value))
             store = Store(self.name, [(index, 1) for index in indices])
-            with current().branch(all_of(self._limits(indices))):
+            reach = self._reach(indices)
+            limits = [
+                i < n for i, n, m in zip(indices, self.shape, reach, strict=True) if m is not n
+            ]
+            with current().branch(all_of(limits)):
+                if limits:
+                    current().parallel_loops[-1].is_cut_short = True
+                    self._overreach.guards.append((current().blocks[-1], indices))
                 current().emit(f"a store to `{self}`", text, store if operator == "=" else None)
 
-    def _limits(self, indices: Indices) -> list[Expr]:
-        """A parallel loop may be wider than a fragment. TileLang then runs only the part in it."""
+    def _reach(self, indices: Indices) -> tuple[Any, ...]:
+        """The shape, but with the extent of each parallel loop that is wider than this fragment."""
         loops = current().parallel_loops if self.scope == "fragment" else []
-        extents = {name: extent for loop in loops for name, extent in loop.indices}
-        return [
-            index < size
-            for index, size in zip(indices, self.shape, strict=True)
-            if isinstance(index, Expr) and isinstance(size, int) and index.name is not None
-            if isinstance(extent := extents.get(index.name), int) and extent > size
-        ]
+        extents: dict[object, Integer] = {name: n for loop in loops for name, n in loop.indices}
+        wanted = (extents.get(index.name) if isinstance(index, Expr) else None for index in indices)
+        return tuple(
+            extent if isinstance(extent, int) and isinstance(size, int) and extent > size else size
+            for extent, size in zip(wanted, self.shape, strict=True)
+        )
+
+    @functools.cached_property
+    def _overreach(self) -> Overreach:
+        kernel, found = current().kernels[-1], Overreach(self)
+        kernel.afterwards.append(lambda: found.settle(kernel))
+        return found
 
     def note_fill(self) -> None:
         """Every element has just been set."""
