@@ -11,7 +11,7 @@ from tilelang_torch._switch import dialect
 THEIRS = SimpleNamespace(**dialect.members())
 
 
-def product_with_the_identity(T, a):
+def product_of(T):
     @T.prim_func
     def multiply(
         a: T.Tensor((16, 16), T.float32),
@@ -26,15 +26,21 @@ def product_with_the_identity(T, a):
             T.gemm(left, right, total, clear_accum=True)
             T.copy(total, c)
 
-    return tlt.compile(multiply, out_idx=-1)(a, torch.eye(16, device=a.device))
+    return tlt.compile(multiply, out_idx=-1)
 
 
 @on("sm_90a", "gpu")
 def test_only_tilelangs_gemm_truncates_float32_on_nvidia(place):
-    a = torch.randn(16, 16, device=place.device)
+    a, one = torch.randn(16, 16, device=place.device), torch.eye(16, device=place.device)
     truncated = (a.view(torch.int32) & ~0x1FFF).view(torch.float32)
-    assert torch.equal(product_with_the_identity(THEIRS, a), a if torch.version.hip else truncated)
-    torch.testing.assert_close(product_with_the_identity(tlt.language, a), a, rtol=1e-6, atol=0)
+    assert torch.equal(product_of(THEIRS)(a, one), a if torch.version.hip else truncated)
+    torch.testing.assert_close(product_of(tlt.language)(a, one), a, rtol=1e-6, atol=0)
+
+
+@on("sm_90a", "gpu")
+def test_the_accuracy_rule_allows_for_tf32(place):
+    inputs = list(torch.rand(2, 16, 16, device=place.device))
+    product_of(THEIRS).get_profiler().assert_allclose(torch.matmul, inputs)
 
 
 def functions_of(T):

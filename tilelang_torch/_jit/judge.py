@@ -141,11 +141,13 @@ def _as_if_rounded_alike(kernel: Kernel, found: Tensor, plain: Tensor) -> Tensor
 def _precision(kernel: Kernel, result: torch.dtype) -> float:
     """The rule's `e`: that of the result, or of the coarsest float that the program holds.
 
-    Products of 8-bit floats count as bfloat16. Each atomic addition rounds the sum once more.
+    Products of 8-bit floats count as bfloat16, and those of TF32 as float16. Each atomic addition
+    rounds the sum once more.
     """
     ir = kernel.prim_func.ir
     held = set(re.findall(r"(?:: |, )(b?float16|float8)", ir))
     dtypes = [torch.float16 if name == "float16" else torch.bfloat16 for name in held]
+    dtypes += [torch.float16] if re.search(r"^ *gemm .* tf32\b", ir, re.MULTILINE) else []
     precision = accuracy.precision_of(result, *dtypes)
     if re.search(r" \+= | atomic @", ir):
         return max(_ATOMIC_ROUNDINGS * precision, _LEAST_ATOMIC_PRECISION)
