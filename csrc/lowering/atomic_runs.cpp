@@ -21,8 +21,9 @@ int64_t width_at(const Block& body, size_t first, const Threads& threads) {
   for (size_t i = first; i < body.size() && !wanted.empty(); ++i, ++count) {
     const auto* store = body[i].as<Store>();
     const Effects effects = with_aliases(own_effects(body[i]), threads.kernel);
-    if (store == nullptr || !store->atomic || store->buffer != tensor.name ||
-        store->indices != wanted || intersect(effects.reads, effects.writes))
+    if (store == nullptr || !store->atomic || !store->previous.empty() ||
+        store->buffer != tensor.name || store->indices != wanted ||
+        intersect(effects.reads, effects.writes))
       break;
     wanted.back() = wanted.back() + 1;
   }
