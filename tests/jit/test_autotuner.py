@@ -313,12 +313,3 @@ def test_tuning_an_eager_call_writes_to_its_tensors_once():
 def test_made_up_inputs_have_tilelangs_means(kind, mean):
     profiler = make_add(10_000).get_profiler(tlt.TensorSupplyType[kind])
     assert abs(profiler.run_once(lambda first, *_: first.float().mean()) - mean) < 0.1
-
-
-def test_a_result_near_the_end_of_float16_may_meet_an_infinity():
-    near, beyond, small = (torch.tensor([x, 1]).half() for x in (-65088, -7e4, -3))
-    tlt.testing.torch_assert_close(near, beyond)
-    tlt.testing.torch_assert_close(beyond, near)
-    for other in small, -near:
-        with pytest.raises(AssertionError, match="an infinity"):
-            tlt.testing.torch_assert_close(beyond, other, max_mismatched_ratio=1)

@@ -8,14 +8,6 @@ from torch import Tensor
 _USUAL = 0.01
 
 
-def _short_of_overflow(x: Tensor, other: Tensor) -> Tensor:
-    """Rounding alone can take one of two results past the end of float16."""
-    end = torch.finfo(torch.float16).max
-    return torch.where(
-        x.isinf() & other.isfinite() & (other * x.sign() > end / 2), x.sign() * end, x
-    )
-
-
 @dataclass(frozen=True)
 class Tolerances:
     """None stands for a value that the user has not given."""
@@ -46,8 +38,6 @@ class Tolerances:
         share = usual_share if self.max_mismatched_ratio is None else self.max_mismatched_ratio
         pair = found.detach(), wanted.detach().to(found.device)
         ours, theirs = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in pair)
-        if all(x.dtype == torch.float16 for x in pair):
-            ours, theirs = _short_of_overflow(ours, theirs), _short_of_overflow(theirs, ours)
         errors = (ours - theirs).abs()
         if not any(x.is_floating_point() or x.is_complex() for x in pair):
             errors = errors.maximum((pair[0].long() != pair[1].long()).double())  # Beyond 2**53.
