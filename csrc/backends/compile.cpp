@@ -50,10 +50,12 @@ KernelPlan run_back_end(Pipeline& pipeline) {
 /// Nothing if the kernel is not to be adapted, or its tiles then do not fit. The pipeline is left
 /// to compile it as it was written.
 std::optional<KernelPlan> run_adapted(Pipeline& pipeline) {
-  Pipeline adapted = pipeline;
-  if (!std::exchange(pipeline.context.options.adapts, false) ||
-      !adapted.context.options.optimizes || pipeline.context.target.platform != Platform::Cuda)
+  Options& options = pipeline.context.options;
+  if (!std::exchange(options.adapts, false) || !options.optimizes ||
+      pipeline.context.target.platform != Platform::Cuda)
     return std::nullopt;
+  Pipeline adapted = pipeline;
+  adapted.context.options.adapts = true;
   try {
     KernelPlan plan = run_back_end(adapted);
     pipeline.context.report = adapted.context.report;

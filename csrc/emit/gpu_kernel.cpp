@@ -21,14 +21,12 @@ std::string foreign_text(const Kernel& kernel) {
 
 bool adds_long_integers(const Kernel& kernel) {
   bool found = false;
-  walk(kernel.body, [&](const Stmt& stmt) {
-    for (const Expr* root : exprs_of(stmt)) {
-      walk(*root, [&](const Expr& expr) {
-        found |= expr->op == Op::Call && expr->name.starts_with("atomic_add_") &&
-                 expr->operands.size() > 1 && expr.operand(1)->type == DType::Int64;
-      });
-    }
-  });
+  for (const Stmt& stmt : kernel.body) {
+    walk_exprs(stmt, [&](const Expr& expr) {
+      found |= expr->op == Op::Call && expr->name.starts_with("atomic_add_") &&
+               expr->operands.size() > 1 && expr.operand(1)->type == DType::Int64;
+    });
+  }
   return found;
 }
 

@@ -4,12 +4,13 @@
 // plain loop that the scheduler overlaps by itself:
 //
 //     if $role(1) {
-//       for k in 0 .. 64 { until(free); copy a[..] -> tile; arrive(full) }      for k in 0 .. 64 {
-//     }                                                                     =>    copy a[..] ->
-//     tile if $role(2) {                                                               gemm tile, b
-//     -> c
-//       for k in 0 .. 64 { until(full); gemm tile, b -> c; arrive(free) }       }
+//       for k in 0 .. 64 { until(free); copy a[..] -> tile; arrive(full) }
 //     }
+//     if $role(2) {
+//       for k in 0 .. 64 { until(full); gemm tile, b -> c; arrive(free) }
+//     }
+//
+//     =>  for k in 0 .. 64 { copy a[..] -> tile; gemm tile, b -> c }
 //
 // The order is guessed from a loop's first steps, and proved by counting the arrivals of all.
 #pragma once

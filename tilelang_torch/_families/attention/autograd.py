@@ -160,8 +160,7 @@ def recorded_flash_attn(*arguments: Any, scale: float | None = None) -> Any:
     """What autograd would make of `flash_attn`, without the two trips through the dispatcher."""
     q, k, v, attn_mask, dropout_p, is_causal = arguments
     seed = draw_seed(q, dropout_p)
-    function: Any = FlashAttention
-    return function.apply(q, k, v, attn_mask, dropout_p, seed, is_causal, scale)[0]
+    return apply(FlashAttention, q, k, v, attn_mask, dropout_p, seed, is_causal, scale)[0]
 
 
 refuse_derivatives(flash_attn_sinks_backward, _REFUSAL.format("second"))
