@@ -62,6 +62,9 @@ std::optional<KernelPlan> run_adapted(Pipeline& pipeline) {
     return plan;
   } catch (const SharedOverflow&) {
     return std::nullopt;
+  } catch (const Unadaptable& cause) {
+    pipeline.context.note({}, cause.what());
+    return std::nullopt;
   }
 }
 

@@ -4,6 +4,7 @@
 #include "ir/printer.h"
 #include "passes/forms/passes.h"
 #include "passes/layouts/passes.h"
+#include "passes/savings/guarded_rows.h"
 #include "passes/savings/passes.h"
 #include "support/error.h"
 
@@ -34,6 +35,7 @@ void Pipeline::lower(const std::string& name, Pass pass) {
 }
 
 void settle_forms(Pipeline& pipeline) {
+  pipeline.optimize("load_rows_in_runs", load_rows_in_runs);
   pipeline.optimize("split_rescales", split_rescales);
   pipeline.run("widen_operands", widen_operands);
   pipeline.run("regularize", regularize);

@@ -1,6 +1,7 @@
 // Runs a back end's passes over one kernel. It verifies and shows the IR, so that no pass does.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "backends/compile.h"
@@ -8,6 +9,13 @@
 #include "passes/context.h"
 
 namespace tlt {
+
+/// What a pass throws if an earlier one's adaptation cannot be carried through. The kernel is then
+/// compiled as it was written.
+struct Unadaptable : std::runtime_error {
+  Unadaptable(const Location& location, const std::string& why)
+      : std::runtime_error(to_text(location) + "declined to adapt the kernel: " + why) {}
+};
 
 struct Pipeline {
   Kernel kernel;

@@ -74,6 +74,112 @@ def test_roles_take_turns_at_their_barriers(place):
 
 
 @tlt.jit
+def gathers(a, x, rows, slots=2, gap=0, peeks=False, zeroes=False, threads=384):
+    """A producer loads the rows that are not negative. The others keep what their slot held."""
+    a: T.Tensor((64, 64), T.float16)
+    x: T.Tensor((50, 64), T.float16)
+    rows: T.Tensor((5, 2 * slots, 32), T.int32)
+    out = T.empty((5, 2, 64, 32), T.float32)
+    with T.Kernel(5, threads=threads) as block:
+        left, keys = T.alloc_shared((64, 64), T.float16), T.alloc_shared((slots, 32, 64), T.float16)
+        seen, handed = T.alloc_shared((slots, 32), "bool"), T.alloc_shared((64,), T.float32)
+        first, second = (T.alloc_fragment((64, 32), T.float32) for _ in range(2))
+        peak, row = T.alloc_fragment((64,), T.float32), T.alloc_var(T.int32)
+        full, free = T.alloc_barrier([128] * slots), T.alloc_barrier([128] * slots)
+        t = T.get_thread_binding()
+        if t < 128:
+            T.copy(a, left)
+            T.clear(first)
+            for lap in T.serial(2):
+                for slot in T.unroll(slots):
+                    T.barrier_wait(full[slot], lap % 2)
+                    T.gemm(left, keys[slot, :, :], first, transpose_B=True)
+                    for i, j in T.Parallel(64, 32):
+                        first[i, j] += T.if_then_else(seen[slot, j], 1, 0)
+                    T.barrier_arrive(free[slot])
+            if peeks:
+                T.gemm(left, keys[0, :, :], first, transpose_B=True)
+            T.reduce_max(first, peak)
+            T.copy(peak, handed)
+            T.named_barrier_arrive(1, 256)
+            T.copy(first, out[block, 0, :, :])
+        elif t < 256:
+            T.sync_threads(1, 256)
+            for i, j in T.Parallel(64, 32):
+                second[i, j] = handed[i] + j
+            T.copy(second, out[block, 1, :, :])
+        elif t < 384:
+            for lap in T.serial(2):
+                for slot in T.unroll(slots):
+                    T.barrier_wait(free[slot], lap % 2 ^ 1)
+                    for turn in T.serial(2):
+                        i, j = turn * 16 + (t - 256) // 8, t % 8 * 8
+                        row = rows[block, lap * slots + slot, i]
+                        seen[slot, i] = row >= 0
+                        if zeroes:
+                            target = T.access_ptr(keys[slot, i, j], "w", 8)
+                            T.ptx_cp_async(
+                                target, T.access_ptr(x[row % 64, j], "r", 8), 8, row >= 0
+                            )
+                        elif seen[slot, i]:
+                            for e in T.vectorized(8 - gap):
+                                keys[slot, i, j + e] = x[row, j + e]
+                    T.barrier_arrive(full[slot])
+    return out
+
+
+def check_gathers(place, slots=2, gap=0, peeks=False, zeroes=False, threads=384):
+    """Returns the report for Hopper."""
+    a, x = (torch.randint(-2, 3, (size, 64)).float() for size in (64, 50))
+    rows = torch.randint(-40, 60, (5, 2 * slots, 32), dtype=torch.int32)
+    loaded = torch.cat([x, torch.zeros(10, 64)]) * (torch.arange(64) % 8 < 8 - gap)
+    keys, first = torch.zeros(slots, 5, 32, 64), torch.zeros(5, 64, 32)
+    for step, each in enumerate(rows.unbind(1)):
+        keys[step % slots] *= not zeroes
+        keys[step % slots][each >= 0] = loaded[each[each >= 0]]
+        first += a @ keys[step % slots].mT + (each >= 0)[:, None]
+    first += peeks * a @ keys[0].mT
+    expected = torch.stack([first, first.amax(2, True) + torch.arange(32)], 1)
+    given = [each.to(place.device) for each in (a.half(), x.half(), rows)]
+    kernel = gathers.compile(*given, slots, gap, peeks, zeroes, threads)
+    assert torch.equal(kernel(*given).cpu(), expected)
+    return kernel.explain("sm_90a").report
+
+
+def test_a_producers_elements_become_a_gather_whose_skipped_rows_stay(place):
+    report = check_gathers(place)
+    assert "the producer fills `keys` by cp.async" in report
+    assert "`seen` passes between the roles" in report and "`handed` passes between" in report
+
+
+@on("sm_90a", "gpu")
+def test_skipped_rows_come_from_as_many_steps_ago_as_there_are_slots(place):
+    assert "the producer fills `keys` by cp.async" in check_gathers(place, slots=3)
+
+
+@on("sm_90a", "gpu")
+def test_a_tile_that_is_read_after_its_loop_stays_the_authors(place):
+    report = check_gathers(place, peeks=True)
+    assert "shares these threads' stores" in report and "keeps the others" not in report
+
+
+@on("cpu", "gpu")
+def test_threads_that_leave_gaps_keep_their_own_stores(place):
+    assert "shares these threads' stores" not in check_gathers(place, gap=1)
+
+
+@on("sm_90a", "gfx942", "gpu")
+def test_rows_that_a_predicate_zeroes_are_gathered_from_outside_the_tensor(place):
+    report = check_gathers(place, zeroes=True)
+    assert "the producer fills `keys` by cp.async" in report and "keeps the others" not in report
+
+
+@on("sm_90a", "gpu")
+def test_skipped_rows_stay_where_no_producer_fits(place):
+    assert "no producer can gather these rows" in check_gathers(place, threads=1024)
+
+
+@tlt.jit
 def one_warp_reduces(x):
     x: T.Tensor((4, 24), T.float32)
     out = T.empty((4,), T.float32)

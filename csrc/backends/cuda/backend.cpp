@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/direct_loads.h"
+#include "backends/cuda/kept_rows.h"
 #include "backends/cuda/occupancy.h"
 #include "backends/cuda/passes.h"
 #include "backends/cuda/staging.h"
@@ -9,6 +10,7 @@
 #include "backends/pipeline.h"
 #include "emit/gpu_kernel.h"
 #include "ir/visit.h"
+#include "passes/forms/split_tiles.h"
 #include "passes/habits/passes.h"
 #include "passes/layouts/passes.h"
 #include "passes/meaning/library_math.h"
@@ -25,8 +27,11 @@ void undo_habits(Pipeline& pipeline) {
   pipeline.adapt("name_scalars", name_scalars);
   pipeline.adapt("read_sources", read_sources);
   pipeline.adapt("drop_unread", drop_unread);
+  pipeline.adapt("join_slot_loops", join_slot_loops);
+  if (pipeline.context.target.tensor_copies) pipeline.adapt("keep_rows", keep_rows);
   pipeline.adapt("find_copies", find_copies);
   pipeline.adapt("drop_slots", drop_slots);
+  pipeline.adapt("split_tiles", split_tiles);  // Those that had slots.
   if (pipeline.context.target.warpgroup_gemm) pipeline.adapt("stack_slots", stack_slots);
   pipeline.adapt("split_lives", split_lives);
   pipeline.adapt("drop_unread", drop_unread);
@@ -73,6 +78,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   if (has_tma && !stores_first) pipeline.optimize("stage_stores", stage_stores);
   pipeline.optimize("stream_fragments", stream_fragments);
   pipeline.optimize("deepen_rings", deepen_rings);
+  pipeline.adapt("pin_slots", pin_slots);
   pipeline.adapt("band_products", band_products);
   pipeline.optimize("schedule_loops", schedule_loops);
   pipeline.adapt("lengthen_rings", lengthen_rings);

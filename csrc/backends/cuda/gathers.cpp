@@ -4,6 +4,7 @@
 
 #include "analysis/bounds.h"
 #include "backends/cuda/barriers.h"
+#include "backends/cuda/kept_rows.h"
 #include "ir/gathers.h"
 #include "layout/standard.h"
 #include "lowering/gathered_rows.h"
@@ -46,7 +47,7 @@ Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
   const Expr own_row = thread / in_row;
   const Expr own_column = thread % in_row * vector;
   const auto row_of = [&](const Expr& pass) { return pass * in_pass + own_row; };
-  const GatheredRows rows(copy.source, passes, row_of, threads);
+  const GatheredRows rows(with_kept_places(copy.source), passes, row_of, threads);
 
   // A pass is a whole number of the swizzle's periods.
   const Expr own_place =
@@ -61,8 +62,13 @@ Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
       return {evaluate("copy_async", {to, place, in_range(tensor, from)}, {vector})};
     });
   };
+  const auto is_copied = [&](const Expr& pass) {
+    const Expr place = rows.indices(pass, 0)[copy.source.dimensions()[0]];
+    return both(less(row_of(pass), height),
+                kept_slots(copy) > 0 ? less(kKeptPlace, place) : boolean(true));
+  };
   return {rows.look_ups(), threads.unrolled("pass", passes, [&](const Expr& pass) {
-            return when(less(row_of(pass), height), copy_row(pass));
+            return when(is_copied(pass), copy_row(pass));
           })};
 }
 

@@ -5,6 +5,7 @@
 
 #include "analysis/accesses.h"
 #include "analysis/ahead.h"
+#include "analysis/bounds.h"
 #include "analysis/effects.h"
 #include "ir/gathers.h"
 
@@ -53,18 +54,28 @@ std::optional<Region> rows_of(const ElementAccess& access, const Parallel& loop,
   return fits ? std::optional(region) : std::nullopt;
 }
 
-/// The tile, if the loop goes through all of it in order.
+/// The tile, or one slot of a shared one, if the loop goes through all of it in order.
 std::optional<Region> tile_of(const ElementAccess& access, const Parallel& loop,
                               const Kernel& kernel) {
   const Buffer& tile = kernel.buffer(access.buffer);
+  if (tile.space != Space::Shared && tile.space != Space::Fragment) return std::nullopt;
+  Region region = tile.whole();
+  if (tile.space == Space::Shared && tile.rank() == 3) {
+    const Expr& slot = access.indices[0];
+    if (mentions(slot, declared_names({{loop}})) || !may_run_ahead(slot, kernel) ||
+        !in_range(tile, {slot, 0, 0}).is(1))
+      return std::nullopt;
+    region.ranges[0] = {slot};
+  }
   const bool fits =
-      (tile.space == Space::Shared || tile.space == Space::Fragment) &&
-      access.indices == Exprs{loop.indices[0].variable(), loop.indices[1].variable()} &&
-      tile.shape() == loop.shape() && std::ranges::min(loop.shape()) > 1;
-  return fits ? std::optional(tile.whole()) : std::nullopt;
+      region.shape() == loop.shape() && std::ranges::min(loop.shape()) > 1 &&
+      access.indices == region.indices({loop.indices[0].variable(), loop.indices[1].variable()});
+  return fits ? std::optional(region) : std::nullopt;
 }
 
-std::optional<Copy> copy_of(const Parallel& loop, const Kernel& kernel) {
+}  // namespace
+
+std::optional<Copy> gather_of(const Parallel& loop, const Kernel& kernel) {
   const std::optional<Store> store = only_store(loop);
   if (!store || store->atomic || loop.layout || loop.indices.size() != 2) return std::nullopt;
   const Expr element = copied_value(*store, kernel);
@@ -77,7 +88,17 @@ std::optional<Copy> copy_of(const Parallel& loop, const Kernel& kernel) {
   return source && target ? std::optional(Copy{*source, *target}) : std::nullopt;
 }
 
-}  // namespace
+Expr with_other_row(const Expr& element, const Parallel& loop,
+                    const std::function<Expr(const Expr&)>& change) {
+  if (element->op != Op::Load) return {};
+  Exprs indices = element->operands;
+  const auto row = std::ranges::find_if(
+      indices, [&](const Expr& index) { return mentions(index, {loop.indices[0].name}); });
+  if (row == indices.end() || ((*row)->type != DType::Int32 && (*row)->type != DType::Int64))
+    return {};
+  *row = change(*row);
+  return with_operands(element, indices);
+}
 
 Expr copied_value(const Store& store, const Kernel& kernel) {
   const Expr& value = store.value;
@@ -88,7 +109,7 @@ Expr copied_value(const Store& store, const Kernel& kernel) {
 
 void find_gathers(Kernel& kernel, Context& context) {
   replace_all<Parallel>(kernel.body, [&](const Stmt& stmt) -> Block {
-    const std::optional<Copy> copy = copy_of(*stmt.as<Parallel>(), kernel);
+    const std::optional<Copy> copy = gather_of(*stmt.as<Parallel>(), kernel);
     if (!copy) return {stmt};
     context.note(stmt.location, "this loop ", is_gathered(copy->source) ? "gathers" : "scatters",
                  " whole rows into `", copy->target.buffer, "`");

@@ -25,27 +25,6 @@ bool suits_a_copy(const Store& store, const Kernel& kernel) {
          (!store.atomic || kernel.buffer(store.buffer).space == Space::Global);
 }
 
-std::optional<Copy> as_one_copy(const Stmt& stmt, const Kernel& kernel) {
-  const Store* store = sole_store(stmt);
-  if (store == nullptr || !suits_a_copy(*store, kernel)) return std::nullopt;
-  const Expr element = copied_value(*store, kernel);
-  if (element->op != Op::Load) return std::nullopt;
-  const Buffer& from = kernel.buffer(element->name);
-  const Buffer& to = kernel.buffer(store->buffer);
-  const Parallel& loop = *stmt.as<Parallel>();
-  const std::optional<Box> source = box_of({from.name, element->operands}, loop, kernel);
-  const std::optional<Box> target = box_of({to.name, store->indices}, loop, kernel);
-  const auto is_plain = [](const Buffer& buffer, const Box& box) {
-    return buffer.space <= Space::Shared ||
-           (buffer.space == Space::Fragment && box.region == buffer.whole());
-  };
-  if (!source || !target || source->within != target->within || !spans(*target, loop) ||
-      !is_plain(from, *source) || !is_plain(to, *target) || may_overlap(from, to) ||
-      std::min(from.space, to.space) > Space::Shared)
-    return std::nullopt;
-  return Copy{source->region, target->region, store->atomic};
-}
-
 /// `regularize` may yet join such a loop with another, or widen it.
 bool is_irregular(const Parallel& loop, const Kernel& kernel) {
   return std::ranges::any_of(fragment_uses(loop, kernel),
@@ -153,6 +132,27 @@ void straighten_gathers(Kernel& kernel) {
 }
 
 }  // namespace
+
+std::optional<Copy> as_one_copy(const Stmt& stmt, const Kernel& kernel) {
+  const Store* store = sole_store(stmt);
+  if (store == nullptr || !suits_a_copy(*store, kernel)) return std::nullopt;
+  const Expr element = copied_value(*store, kernel);
+  if (element->op != Op::Load) return std::nullopt;
+  const Buffer& from = kernel.buffer(element->name);
+  const Buffer& to = kernel.buffer(store->buffer);
+  const Parallel& loop = *stmt.as<Parallel>();
+  const std::optional<Box> source = box_of({from.name, element->operands}, loop, kernel);
+  const std::optional<Box> target = box_of({to.name, store->indices}, loop, kernel);
+  const auto is_plain = [](const Buffer& buffer, const Box& box) {
+    return buffer.space <= Space::Shared ||
+           (buffer.space == Space::Fragment && box.region == buffer.whole());
+  };
+  if (!source || !target || source->within != target->within || !spans(*target, loop) ||
+      !is_plain(from, *source) || !is_plain(to, *target) || may_overlap(from, to) ||
+      std::min(from.space, to.space) > Space::Shared)
+    return std::nullopt;
+  return Copy{source->region, target->region, store->atomic};
+}
 
 void find_copies(Kernel& kernel, Context& context) {
   straighten_gathers(kernel);

@@ -3,6 +3,8 @@
 // NVIDIA, in the order in which they run. Programs that a tuner sizes are written without them.
 #pragma once
 
+#include <optional>
+
 #include "passes/context.h"
 
 namespace tlt {
@@ -45,6 +47,16 @@ void fit_threads(Kernel& kernel, Context& context);
 /// accesses that no branch guards pass through fragments, while registers last.
 void find_copies(Kernel& kernel, Context& context);
 
+/// That one copy, if the statement is such a loop.
+std::optional<Copy> as_one_copy(const Stmt& stmt, const Kernel& kernel);
+
+/// An author who counts laps and slots in two loops gets one, which can be pipelined:
+///
+///     for lap in 0 .. 16 {                 =>  for step in 0 .. 32 {
+///       for slot in 0 .. 2 {                     gemm tiles[step % 2], b -> c
+///         gemm tiles[slot], b -> c
+void join_slot_loops(Kernel& kernel, Context& context);
+
 /// An author who fills slots by hand gives a tile one more dimension. A ring needs none:
 ///
 ///     copy a[..] -> tiles[k % 2]       =>  copy a[..] -> tiles
@@ -62,6 +74,7 @@ void stack_slots(Kernel& kernel, Context& context);
 /// be a ring, or a fragment.
 ///
 /// Ensures: a tile is so split if each of its values is set whole, and used only in that block.
+/// So are the boxes of it that the kernel's last statements each set from a fragment and use alone.
 void split_lives(Kernel& kernel, Context& context);
 
 /// A shared tile that only carries a value from one statement to another becomes a fragment:

@@ -2,6 +2,8 @@
 #include <span>
 #include <utility>
 
+#include "analysis/accesses.h"
+#include "analysis/dataflow.h"
 #include "analysis/effects.h"
 #include "ir/visit.h"
 #include "passes/habits/passes.h"
@@ -47,15 +49,49 @@ void split_in(Block& block, const Buffer& tile, bool& is_first, Kernel& kernel) 
   }
 }
 
+/// Whether the statements use nothing of a tile but one box, and that whole.
+bool keep_to(const Region& box, const Block& statements) {
+  bool keeps =
+      std::ranges::count(element_accesses(statements), box.buffer, &ElementAccess::buffer) == 0;
+  walk(statements, [&](const Stmt& stmt) {
+    for (const Region* region : regions_of(stmt))
+      keeps &= region->buffer != box.buffer || *region == box;
+  });
+  return keeps;
+}
+
+/// Gives a tile to each box through which results leave, once an operand's tile is free.
+void split_last_boxes(const Buffer& tile, Kernel& kernel) {
+  const auto is_fixed = [](const Range& range) { return range.start.constant() && !range.end; };
+  Block& body = kernel.body;
+  for (auto stmt = body.end(); stmt != body.begin();) {
+    if (!effects_of(*--stmt).writes.contains(tile.name)) continue;
+    const Copy* copy = kernel.copy_between(*stmt, Space::Fragment, Space::Shared);
+    if (copy == nullptr || copy->atomic || !std::ranges::all_of(copy->target.ranges, is_fixed) ||
+        copy->target == tile.whole() || count_readers(Block(body.begin(), stmt), tile.name) == 0 ||
+        !keep_to(copy->target, Block(stmt, body.end())))
+      return;
+    Buffer& next = kernel.add_buffer_like(copy->target, "", Space::Shared);
+    next.location = tile.location;
+    Block rest(stmt, body.end());
+    update(rest, [&](Stmt& user) {
+      for (Region* region : regions_of(user)) {
+        if (region->buffer == tile.name) *region = next.whole();
+      }
+    });
+    std::ranges::move(rest, stmt);
+  }
+}
+
 }  // namespace
 
 void split_lives(Kernel& kernel, Context& /*context*/) {
   for (size_t i = 0, count = kernel.buffers.size(); i < count; ++i) {
     const Buffer& tile = kernel.buffers[i];
     bool is_first = true;
-    if (tile.space == Space::Shared && !tile.layout && !tile.transient &&
-        is_closed(kernel.body, tile))
-      split_in(kernel.body, tile, is_first, kernel);
+    if (tile.space != Space::Shared || tile.layout || tile.transient) continue;
+    if (is_closed(kernel.body, tile)) split_in(kernel.body, tile, is_first, kernel);
+    split_last_boxes(tile, kernel);
   }
 }
 

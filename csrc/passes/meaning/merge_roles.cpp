@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "analysis/divergence.h"
+#include "passes/meaning/hold_handovers.h"
+#include "passes/meaning/lift_loads.h"
 #include "passes/meaning/order_roles.h"
 #include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
@@ -157,12 +159,18 @@ void merge_roles(Kernel& kernel, Context& context) {
   context.note(kernel.location, "the whole block does the work of each hand-written role");
   kernel.body = roles.body;
   separate_locals(kernel, roles);
+  if (context.options.optimizes) lift_loads(kernel, roles, context);
   mark();
   Block merged = Merger(kernel, roles).merged(kernel.body, roles.everyone());
   std::optional<Block> ordered =
       context.options.optimizes ? order_roles(merged, kernel, roles) : std::nullopt;
-  if (!ordered) context.note(kernel.location, "the roles take turns: no fixed order suits them");
-  kernel.body = ordered ? *std::move(ordered) : take_turns(std::move(merged), kernel, roles);
+  if (ordered) {
+    kernel.body = *std::move(ordered);
+    hold_handovers(kernel, context);
+  } else {
+    context.note(kernel.location, "the roles take turns: no fixed order suits them");
+    kernel.body = take_turns(std::move(merged), kernel, roles);
+  }
   // Tiles divide best among a power of two, and a producer's threads are no longer needed.
   const auto count = static_cast<int>(std::bit_floor(static_cast<uint32_t>(kernel.thread_count())));
   if (!names_in(kernel.body).contains(kernel.thread)) {
