@@ -179,28 +179,6 @@ Expr simplify_order(Op op, const Expr& a, const Expr& b) {
   return at_min == compare<int64_t>(op, gap.max, 0) ? literal(at_min, DType::Bool) : Expr();
 }
 
-/// `max(0, min(64, x)) == 64` as `64 <= x`. ptxas 13.0 would take that test from the instruction
-/// that clamps, and a kernel with that instruction gave wrong rows on an H100.
-Expr simplify_clamped(Op op, const Expr& a, const Expr& end) {
-  if (!end.constant() || (a->op != Op::Min && a->op != Op::Max)) return {};
-  const int side = a.operand(0).constant() ? 0 : 1;
-  const Expr& limit = a.operand(side);
-  const Expr& value = a.operand(1 - side);
-  if (!limit.constant()) return {};
-  if (limit->integer != end->integer) {
-    const bool is_reached = (a->op == Op::Min) == (end->integer < limit->integer);
-    return is_reached ? apply(op, {value, end}) : boolean(op == Op::NotEqual);
-  }
-  const Expr& low = a->op == Op::Min ? end : value;
-  const Expr& high = a->op == Op::Min ? value : end;
-  return op == Op::Equal ? apply(Op::LessEqual, {low, high}) : apply(Op::Less, {high, low});
-}
-
-Expr simplify_equality(Op op, const Expr& a, const Expr& b) {
-  if (const Expr decided = simplify_order(op, a, b)) return decided;
-  return a.constant() ? simplify_clamped(op, b, a) : simplify_clamped(op, a, b);
-}
-
 Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
   Linear sum{a->type};
   switch (op) {
@@ -221,11 +199,10 @@ Expr simplify_signed(Op op, const Expr& a, const Expr& b) {
       return b.constant() > 0 ? simplify_division(op, a, b->integer) : Expr();
     case Op::Xor:
       return a.is(0) ? b : b.is(0) ? a : Expr();
-    case Op::Equal:
-    case Op::NotEqual:
-      return simplify_equality(op, a, b);
     case Op::Less:
     case Op::LessEqual:
+    case Op::Equal:
+    case Op::NotEqual:
     case Op::Min:
     case Op::Max:
       return simplify_order(op, a, b);

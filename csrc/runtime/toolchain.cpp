@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/clamps.h"
 #include "runtime/library.h"
 #include "runtime/resources.h"
 #include "runtime/system.h"
@@ -235,8 +236,20 @@ Toolchain cuda_toolchain(const std::string& architecture) {
   // We have our own cache, and need ptxas to run every time, for its log.
   // Nor do we use the runtime's declarations, which take time to parse.
   if (major >= 13) options.insert(options.end(), {"--no-cache", "--minimal"});
-  return library_toolchain({*library, "NVRTC " + version, "nvrtc", "CUBIN"}, options, ".cu",
-                           ".cubin");
+  const CompilerLibrary nvrtc{*library, "NVRTC " + version, "nvrtc", "CUBIN"};
+  Toolchain toolchain = library_toolchain(nvrtc, options, ".cu", ".cubin");
+  if (architecture.starts_with("sm_8")) return toolchain;
+  options.emplace_back("--ptxas-options=-O0");
+  toolchain.compile = [usual = toolchain.compile, nvrtc, options](const std::string& source) {
+    Binary binary = usual(source);
+    if (tests_a_clamp(binary.code)) binary = usual(kSeparateClamps + source);
+    if (tests_a_clamp(binary.code)) {
+      binary = nvrtc.compile(source, "kernel.cu", options);
+      binary.log += "Compiled with -O0, since ptxas would test a clamped integer wrongly.\n";
+    }
+    return binary;
+  };
+  return toolchain;
 }
 
 Toolchain hip_toolchain(const std::string& architecture) {

@@ -1,7 +1,5 @@
 """TileLang's and TVM's other ways to say what the language has."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -181,25 +179,3 @@ def test_a_fragment_grows_to_the_loops_that_store_and_read_it(place):
 def test_a_loop_cannot_read_past_a_fragment_that_a_copy_fills():
     with pytest.raises(T.TraceError, match=r"py:\d+ reads `narrow` as if it had shape \(128,\)"):
         add_through_a_narrow_fragment(torch.randn(128), True)
-
-
-@tlt.jit
-def compare_clamped(x):
-    x: T.Tensor((128,), T.int32)
-    y = T.empty((5, 128), T.int32)
-    with T.Kernel(1):
-        for i in T.Parallel(128):
-            for row, end in enumerate((-1, 0, 7, 64)):
-                y[row, i] = T.max(0, T.min(64, x[i])) == end
-            y[4, i] = T.min(T.max(x[i], 0), 64) != 64
-    return y
-
-
-@on("cpu", "gpu")
-def test_a_clamped_integer_is_compared_without_its_clamp(place):
-    x = torch.arange(-32, 96, dtype=torch.int32, device=place.device)
-    clamped = x.clamp(0, 64)
-    expected = torch.stack([*(clamped == end for end in (-1, 0, 7, 64)), clamped != 64])
-    assert torch.equal(compare_clamped(x), expected.int())
-    source = compare_clamped.compile(x).get_kernel_source(target="sm_90a")
-    assert not re.search(r"(minimum|maximum)\(.* [=!]= ", source.partition("\nKERNEL(")[2])
