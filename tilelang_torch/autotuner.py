@@ -119,6 +119,11 @@ class _Search(Search[JITKernel]):
         is_real = not any(isinstance(x, Tensor) and (x.is_meta or is_fake(x)) for x in operands)
         given = _given_inputs.get() or (operands if is_real and not supply else ())
         for kernel in candidates:
+            if kernel.prim_func.uses_addresses:
+                raise ValueError(
+                    f"{kernel.prim_func.name} uses T.make_tensor, so autotune can neither check "
+                    "nor restore what it writes. Time each configuration with `do_bench`."
+                )
             strides = [each.strides for each in kernel.inputs]
             signature = repr((kernel.inputs, strides, kernel.mutated))
             if signature not in made:

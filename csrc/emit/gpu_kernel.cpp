@@ -2,10 +2,10 @@
 
 #include <utility>
 
+#include "emit/atomic_preludes.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
 #include "ir/foreign.h"
-#include "ir/visit.h"
 #include "support/embedded.h"
 #include "support/text.h"
 
@@ -17,17 +17,6 @@ std::string foreign_text(const Kernel& kernel) {
   for (const auto& [source, location] : foreign_sources(kernel)) text += source + "\n";
   if (text.empty()) return text;
   return cat(embedded_prelude("emit/prelude/foreign.h"), "namespace foreign {\n", text, "}\n");
-}
-
-bool adds_long_integers(const Kernel& kernel) {
-  bool found = false;
-  for (const Stmt& stmt : kernel.body) {
-    walk_exprs(stmt, [&](const Expr& expr) {
-      found |= expr->op == Op::Call && expr->name.starts_with("atomic_add_") &&
-               expr->operands.size() > 1 && expr.operand(1)->type == DType::Int64;
-    });
-  }
-  return found;
 }
 
 }  // namespace
@@ -61,10 +50,9 @@ KernelPlan emit_gpu_kernel(Kernel kernel, const Names& written, int64_t shared_b
 
   plan.source.types = embedded_prelude("emit/prelude/types.h");
   plan.source.instructions = std::move(instructions);
-  plan.source.body = cat(
-      embedded_prelude("emit/prelude/scalar.h"), embedded_prelude("emit/prelude/memory.h"), helpers,
-      adds_long_integers(kernel) ? embedded_prelude("emit/prelude/long_atomics.h") : "",
-      foreign_text(kernel), "\n", text);
+  plan.source.body =
+      cat(embedded_prelude("emit/prelude/scalar.h"), embedded_prelude("emit/prelude/memory.h"),
+          helpers, atomic_preludes(kernel), foreign_text(kernel), "\n", text);
   return plan;
 }
 

@@ -1,5 +1,6 @@
 #include "ir/verifier.h"
 
+#include "ir/merges.h"
 #include "ir/printer.h"
 #include "ir/reshapes.h"
 #include "ir/visit.h"
@@ -113,8 +114,9 @@ class Verifier {
   void check_atomic(const std::string& name) const {
     const Buffer& target = kernel_.buffer(name);
     const DType type = target.dtype();
-    check(type >= DType::Float16 || type == DType::Int32 || type == DType::Int64, "atomic_add: `",
-          name, "` is ", type, ". Add to float32, float16, bfloat16, int32 or int64.");
+    check(type >= DType::Float16 || type == DType::Int32 || type == DType::Int64,
+          "an atomic's target `", name, "` is ", type,
+          ". Use float32, float16, bfloat16, int32 or int64.");
   }
 
   void check_node(const auto& /*any_other*/) const {}
@@ -122,6 +124,12 @@ class Verifier {
   void check_node(const Store& store) const {
     check_access(store.buffer, store.indices);
     if (store.atomic) check_atomic(store.buffer);
+    if (const std::optional<Merge> merge = merge_of(store.value)) {
+      check(store.value.operand(0)->type == store.value->type, "`", store.value,
+            "` needs an operand of its own type");
+      check(merge != Merge::Or || is_integer(store.value->type), "atomic_or: `", store.buffer,
+            "` is ", store.value->type, ". Use int32 or int64.");
+    }
     if (!store.previous.empty()) {
       const Buffer& previous = kernel_.buffer(store.previous);
       check(previous.space == Space::Local && previous.elements() == 1, "atomic_add: `",
@@ -192,8 +200,10 @@ class Verifier {
       check(value->type <= DType::Float32, "print: `", value, "` is no number");
   }
 
-  void check_expr(const Expr& root) const {
+  void check_expr(const Expr& root, const Store* store) const {
     walk(root, [&](const Expr& expr) {
+      check(!merge_of(expr) || (store != nullptr && store->atomic && expr == store->value), "`",
+            expr, "` must be the whole value of an atomic store");
       check(expr->type != DType::Unknown, "`", expr, "` depends on a constant that has no value");
       if (expr->op == Op::Variable)
         check(scope_.contains(expr->name), "`", expr, "` is out of scope");
@@ -214,7 +224,7 @@ class Verifier {
     for (const Stmt& stmt : block) {
       if (!stmt.location.file.empty()) location_ = stmt.location;
       check_placement(stmt);
-      for (const Expr* expr : exprs_of(stmt)) check_expr(*expr);
+      for (const Expr* expr : exprs_of(stmt)) check_expr(*expr, stmt.as<Store>());
       for (const Region* region : regions_of(stmt)) check_region(*region);
       std::visit([&](const auto& node) { check_node(node); }, stmt.node);
       if (const auto* let = stmt.as<Let>()) declare(let->name, lets);

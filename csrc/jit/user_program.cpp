@@ -1,12 +1,14 @@
 #include "jit/user_program.h"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <utility>
 
 #include "analysis/effects.h"
 #include "analysis/in_place.h"
 #include "emit/parameters.h"
+#include "ir/addressed.h"
 #include "ir/parser.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -32,6 +34,7 @@ int64_t count_mentions(const Signature& signature, const std::string& symbol) {
 /// A symbol that is both a size and a stride is read from the size, since PyTorch leaves any
 /// stride on a dimension of size 1.
 Signature preferring_sizes(Signature signature) {
+  std::erase_if(signature.tensors, is_addressed);
   Exprs sizes;
   for (const Buffer& tensor : signature.tensors)
     sizes.insert(sizes.end(), tensor.sizes.begin(), tensor.sizes.end());
@@ -103,13 +106,20 @@ UserProgram::UserProgram(std::string ir) : ir_(std::move(ir)) {
     verify(kernel, Level::Tile);
     written.merge(effects_of(kernel.body).writes);
   }
-  for (const Buffer& tensor : signature.tensors)
-    tensors_.push_back(describe(tensor, signature, written.contains(tensor.name)));
+  for (const Buffer& tensor : signature.tensors) {
+    Tensor declared = describe(tensor, signature, written.contains(tensor.name));
+    if (is_addressed(tensor)) {
+      addressed_.emplace_back(std::move(declared), tensor.offset);
+    } else {
+      require(addressed_.empty(), name_, ": tensors with an offset must come last");
+      tensors_.push_back(std::move(declared));
+    }
+  }
   for (const Symbol& symbol : signature.symbols) {
     if (symbol.kind == Symbol::Kind::Scalar) scalars_.push_back({symbol.name, symbol.type});
   }
-  require(tensors_.size() <= kMaxTensors && scalars_.size() <= kMaxScalars, name_, " has ",
-          tensors_.size(), " tensors and ", scalars_.size(), " scalars; the limits are ",
+  require(signature.tensors.size() <= kMaxTensors && scalars_.size() <= kMaxScalars, name_, " has ",
+          signature.tensors.size(), " tensors and ", scalars_.size(), " scalars; the limits are ",
           kMaxTensors, " and ", kMaxScalars, ". Pack some into one tensor.");
   for (Tensor& input : tensors_) {
     if (input.written) continue;
@@ -138,6 +148,7 @@ Call UserProgram::call(std::span<TensorArgument> tensors, std::span<const int64_
   }
   note_overlaps(tensors, written, classes);
   for (size_t i = 0; i < tensors.size(); ++i) call.add_tensor({tensors[i], classes[i]});
+  add_addressed(call, arguments);
   const Trial* trial = current_trial();
   Options options = trial != nullptr ? trial->options : Options{};
   options.adapts = trial == nullptr || trial->adapts;
@@ -173,6 +184,29 @@ void UserProgram::add_scalars(Call& call, std::span<const int64_t> integers,
     require(fits(value, dtype), name_, ": ", name, " is ", value, ", which is no ", dtype,
             ". Annotate it with a wider type.");
     call.add_scalar({.integer = value});
+  }
+}
+
+/// They may overlap one another, but no tensor that the call passes.
+void UserProgram::add_addressed(Call& call, const Arguments& arguments) const {
+  const auto is_written = [](const auto& each) { return each.first.written; };
+  const bool may_conflict = addressed_.size() > 1 && std::ranges::any_of(addressed_, is_written);
+  for (const auto& [declared, origin] : addressed_) {
+    TensorArgument tensor{.data = std::bit_cast<void*>(origin), .dtype = declared.dtype};
+    for (const Tensor::Dimension& dimension : declared.dimensions) {
+      const int64_t size = tensor.sizes.at(tensor.rank) = dimension.size.evaluate(arguments);
+      const int64_t stride = tensor.strides.at(tensor.rank++) =
+          dimension.stride.evaluate(arguments);
+      require(size >= 0 && size <= kMaxSize && stride >= 0, name_, ": T.make_tensor got the size ",
+              size, " and the stride ", stride, ". Give sizes from 0 to ", kMaxSize,
+              ", and no negative stride.");
+    }
+    TensorClass known = classify_as(declared, tensor);
+    if (may_conflict) {
+      known.memory = static_cast<int8_t>(tensors_.size() + 1);
+      known.view = static_cast<int8_t>(call.key().tensor_count);
+    }
+    call.add_tensor({tensor, known});
   }
 }
 

@@ -43,6 +43,7 @@ class UserProgram {
   UserProgram& operator=(const UserProgram&) = delete;
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  /// Those that a call passes.
   [[nodiscard]] const std::vector<Tensor>& tensors() const { return tensors_; }
 
   /// Throws a UserError unless the arguments fit. The caller has checked the tensors' dtypes.
@@ -62,6 +63,7 @@ class UserProgram {
 
   void add_scalars(Call& call, std::span<const int64_t> integers,
                    std::span<const double> reals) const;
+  void add_addressed(Call& call, const Arguments& arguments) const;
   void check_shape(const Tensor& declared, const TensorArgument& tensor,
                    const Arguments& arguments) const;
   void settle_strides(const Tensor& declared, TensorArgument& tensor,
@@ -71,6 +73,8 @@ class UserProgram {
   std::string name_;
   Program program_;
   std::vector<Tensor> tensors_;
+  /// The tensors that follow those, each with its address: see ir/addressed.h.
+  std::vector<std::pair<Tensor, int64_t>> addressed_;
   std::vector<Scalar> scalars_;
 };
 

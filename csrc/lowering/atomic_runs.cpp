@@ -6,6 +6,7 @@
 #include "analysis/bounds.h"
 #include "analysis/effects.h"
 #include "analysis/vectors.h"
+#include "ir/merges.h"
 #include "ir/visit.h"
 
 namespace tlt {
@@ -21,7 +22,7 @@ int64_t width_at(const Block& body, size_t first, const Threads& threads) {
   for (size_t i = first; i < body.size() && !wanted.empty(); ++i, ++count) {
     const auto* store = body[i].as<Store>();
     const Effects effects = with_aliases(own_effects(body[i]), threads.kernel);
-    if (store == nullptr || !store->atomic || !store->previous.empty() ||
+    if (store == nullptr || !store->atomic || !store->previous.empty() || merge_of(store->value) ||
         store->buffer != tensor.name || store->indices != wanted ||
         intersect(effects.reads, effects.writes))
       break;

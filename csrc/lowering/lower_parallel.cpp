@@ -8,6 +8,7 @@
 #include "analysis/effects.h"
 #include "analysis/unpacking.h"
 #include "ir/linear.h"
+#include "ir/merges.h"
 #include "lowering/atomic_runs.h"
 #include "lowering/lower.h"
 #include "lowering/vector_runs.h"
@@ -58,15 +59,21 @@ class Elements {
 
   [[nodiscard]] Block lower(const Store& store) const {
     const Buffer& buffer = threads_.kernel.buffer(store.buffer);
-    const Expr value = lower(store.value);
+    const std::optional<Merge> merge = merge_of(store.value);
+    const Expr value = lower(merge ? store.value.operand(0) : store.value);
     Exprs index;
     for (const Expr& each : store.indices) index.push_back(lower(each));
     const auto access = [&](const std::string& space, Exprs arguments) -> Stmt {
-      const std::string wrapper = (store.atomic ? "atomic_add_" : "write_") + space;
-      if (store.previous.empty()) return evaluate(wrapper, std::move(arguments));
+      const std::string wrapper = (merge          ? "atomic_merge_"
+                                   : store.atomic ? "atomic_add_"
+                                                  : "write_") +
+                                  space;
+      std::vector<int64_t> how;
+      if (merge) how.push_back(static_cast<int64_t>(*merge));
+      if (store.previous.empty()) return evaluate(wrapper, std::move(arguments), how);
       return {Store{store.previous,
                     {0},
-                    cast(call(wrapper, std::move(arguments), {}, value->type),
+                    cast(call(wrapper, std::move(arguments), how, value->type),
                          threads_.kernel.buffer(store.previous).dtype())}};
     };
     if (buffer.space == Space::Global) {

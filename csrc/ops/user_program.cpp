@@ -32,6 +32,7 @@ Tensor copy_of(const Tensor& tensor, TensorArgument& argument, const Place& plac
 /// allocates the results, so that tracing sees their shapes. The first of `integers` is no
 /// scalar, but a mask of the tensors in `written` that hold no values yet. AOTInductor passes None
 /// for an empty list of either kind, so `read` may also end in a tensor that is not used.
+/// That gives the device of a program which has only addresses.
 void run_program(StringHandle encoded_ir, const std::vector<Tensor>& read,
                  const std::vector<Tensor>& written, const std::vector<int64_t>& integers,
                  const std::vector<double>& reals) {
@@ -53,6 +54,7 @@ void run_program(StringHandle encoded_ir, const std::vector<Tensor>& read,
     input.require_same_place_as(first ? *first : first.emplace(input));
     tensors.push_back(input);
   }
+  if (!first && !read.empty()) first.emplace(program.name().c_str(), "the anchor", read.front());
   std::vector<Tensor> copies;
   next_read = read.begin();
   for (size_t i = 0; first && i < tensors.size(); ++i) {

@@ -1,5 +1,6 @@
 #include "analysis/coverage.h"
 #include "analysis/tile_graph.h"
+#include "ir/addressed.h"
 #include "ir/parser.h"
 #include "jit/device.h"
 #include "jit/user_program.h"
@@ -45,8 +46,9 @@ std::vector<bool> written_tensors(const jit::UserProgram& program) {
 std::vector<bool> overwritten_tensors(const std::string& ir) {
   const Program program = bind(parse_program(ir), {});
   std::vector<bool> overwritten;
-  for (const Buffer& tensor : program.signature->tensors)
-    overwritten.push_back(is_overwritten(tensor, program));
+  for (const Buffer& tensor : program.signature->tensors) {
+    if (!is_addressed(tensor)) overwritten.push_back(is_overwritten(tensor, program));
+  }
   return overwritten;
 }
 

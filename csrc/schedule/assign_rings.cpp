@@ -3,6 +3,7 @@
 
 #include "analysis/bounds.h"
 #include "analysis/dataflow.h"
+#include "ir/addressed.h"
 #include "ir/gathers.h"
 #include "layout/standard.h"
 #include "passes/placement/passes.h"
@@ -208,6 +209,7 @@ class RingAssigner {
 }  // namespace
 
 std::string tensor_map_objection(const Buffer& tensor, const Region& region) {
+  if (is_addressed(tensor)) return "only the kernel knows the tensor's address";
   if (!folded_dimensions(tensor, region, 4) || region.shape().size() != 2)
     return "it takes tiles of 2 dimensions from tensors of up to 4";
   if (contiguous_dimension(tensor, region) < 0 || row_alignment(tensor, region) < 16) {

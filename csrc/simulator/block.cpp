@@ -190,8 +190,12 @@ class Cluster final : public Services {
   }
 
   void atomic_add_global(void* to, void* value, Element element) override {
-    launch_.global.check_store(to, bytes_of(element));
-    add_atomically(element, to, value);
+    add_atomically(element, atomic_place_global(to, static_cast<int>(bytes_of(element))), value);
+  }
+
+  void* atomic_place_global(void* to, int bytes) override {
+    launch_.global.check_store(to, bytes);
+    return to;
   }
 
   void load_buffer(void* to, const void* base, uint32_t window, uint32_t offset,
@@ -210,10 +214,15 @@ class Cluster final : public Services {
   }
 
   void atomic_add_shared(uint32_t address, void* value, Element element) override {
+    add_atomically(element, atomic_place_shared(address, static_cast<int>(bytes_of(element))),
+                   value);
+  }
+
+  void* atomic_place_shared(uint32_t address, int bytes) override {
     const Thread& thread = scheduler_.current();
     block().shared.write(access_by(thread, Access::Kind::AtomicAdd, ordering_.now(thread.index)),
-                         ordering_.past(thread.index), address, bytes_of(element));
-    add_atomically(element, block().shared.at(address), value);
+                         ordering_.past(thread.index), address, bytes);
+    return block().shared.at(address);
   }
 
   void load_matrices(void* to, uint32_t address, int count, bool transposed) override {

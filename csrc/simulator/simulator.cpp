@@ -4,6 +4,7 @@
 #include <charconv>
 #include <limits>
 #include <numeric>
+#include <regex>
 #include <set>
 
 #include "runtime/parameters.h"
@@ -56,6 +57,13 @@ std::string quote_lines(std::string_view report, const std::string& file, std::s
   return quotes;
 }
 
+/// Only an author's own functions can bring assembly into a kernel's body.
+bool has_foreign_assembly(const std::string& body) {
+  const size_t start = body.find("namespace foreign {");
+  static const std::regex kAssembly(R"(\b(__)?asm(__)?\b[\s\w]*\()");
+  return start != std::string::npos && std::regex_search(body.substr(start), kAssembly);
+}
+
 }  // namespace
 
 Statistics& Statistics::operator+=(const Statistics& other) {
@@ -71,6 +79,8 @@ Statistics& Statistics::operator+=(const Statistics& other) {
 
 std::string host_source(const KernelPlan& kernel, const Target& target) {
   const Source& source = kernel.source;
+  require(!has_foreign_assembly(source.body), kernel.name, " calls CUDA source with inline PTX, ",
+          "which the simulator cannot run. Run it on a GPU, or write the function as a @T.macro.");
   const bool is_cuda = target.platform == Platform::Cuda;
   const int64_t body_line = 1 + std::ranges::count(source.types + source.instructions, '\n');
   std::vector<size_t> indices(kernel.parameters.size());

@@ -32,7 +32,7 @@ def for_blackwell(x):
         T.alloc_tmem((8,), T.float32)
 
 def check(size, amount=1):
-    x = torch.randn(size, device="cuda")
+    x = torch.randn(size, pin_memory=True).to("cuda")
     assert x.is_cuda and torch.cuda.is_available()
     torch.testing.assert_close(add(x, 1), x + amount)
 

@@ -30,8 +30,8 @@ def imports_the_usual_modules():
         MatmulTemplate(M=1)
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("tilelang.language.gemm")
-    with pytest.raises(T.TraceError, match=r"test_alias.py:\d+: T.ptr is not supported"):
-        T.ptr()
+    with pytest.raises(T.TraceError, match=r"test_alias.py:\d+: T.handle is not supported"):
+        T.handle()
     return callable(T.gemm)
 
 

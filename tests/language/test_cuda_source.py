@@ -39,6 +39,11 @@ def test_a_function_takes_scalars_and_pointers_into_local_arrays(place):
     assert torch.equal(y, 2 * torch.stack([codes & 15, codes >> 4], 2).flatten(1).int())
 
 
+def test_the_simulator_says_that_it_cannot_run_ptx():
+    with tlt.simulate("sm_90a"), pytest.raises(RuntimeError, match="inline PTX, which the simul"):
+        make_unpack(IN_PTX)(torch.zeros(64, 4, dtype=torch.uint8))
+
+
 def test_a_function_in_ptx_compiles(nvrtc):
     explanation = make_unpack(IN_PTX).explain("sm_90a")
     assert "shl.b32" in explanation.source and "registers" in explanation.compile()

@@ -100,7 +100,7 @@ def waits_for_the_grid_in_a_loop(x):
         (has_statements_beside_then, "Put them under T.Then"),
         (waits_for_the_grid_in_a_loop, "Launch a T.Kernel for each step"),
         (lambda x: T.call_extern("handle", "decode", T.access_ptr(x)), "as a @T.macro"),
-        (lambda x: T.make_tensor(x[0], (4,)), "only the tensors that it is given"),
+        (lambda x: T.make_tensor(x[0], (4,)), "Give a T.ptr"),
         (lambda x: T.thread_binding(0, 64, "threadIdx.x"), "Give T.Kernel those `threads`"),
         (lambda x: T.shfl_xor(x[0], 32, width=64), "up to 32"),
         (lambda x: T.ieee_add(x[0], 1, "rz"), 'Use "rn"'),

@@ -12,6 +12,7 @@ from ..language import PrimFunc
 from ..language.builder import Parameter
 from ..language.expressions import DType
 from . import tensor_layouts
+from .by_address import call_by_address
 from .explanation import Explanation
 from .launch import encode, launch
 from .profiler import Profiler, TensorSupplyType
@@ -98,11 +99,18 @@ class JITKernel:
         self._ranks = [len(each.shape) for each in self.inputs]
         self._coded = any(each.coded for each in self.inputs)
         self._coded_results = [(place[x], x.coded.as_torch()) for x in results if x.coded]
+        self._uses_addresses = func.uses_addresses
         self._lesser: dict[frozenset[Parameter], JITKernel] = {}
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if named or len(arguments) != len(self._ranks):
             arguments = self._in_order(arguments, named)
+        if self._uses_addresses:
+            return call_by_address(self.prim_func.name, self._call, self.inputs, arguments)
+        return self._call(arguments)
+
+    def _call(self, arguments: Sequence[Any], *anchor: Tensor) -> Any:
+        """An `anchor` is unused, but names the device where no argument may do so."""
         for position in self._given_tensors:
             tensor = arguments[position]
             if not isinstance(tensor, Tensor) or tensor.dim() != self._ranks[position]:
@@ -119,7 +127,8 @@ class JITKernel:
 
         values = list(arguments)
         given = self._given_tensors
-        device = arguments[given[0]].device if given else default_device()
+        first = arguments[given[0]] if given else anchor[0] if anchor else None
+        device = default_device() if first is None else first.device
         for allocation in self._allocations:
             values.append(allocation(sizes, device))
         for position, _ in self._statuses:
@@ -134,7 +143,7 @@ class JITKernel:
             integers.append(self._integer(position, values[position]))
         launch(
             self._program,
-            [values[position] for position in self._read],
+            [*[values[position] for position in self._read], *anchor],
             [values[position] for position in self._written],
             [values[position] for position in mutated] if mutated else [],
             integers,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base import timing
-from ..language.expressions import DType
+from ..language.expressions import Address, DType
 from .judge import Kernel, Reference, outcome
 from .reference import copies
 from .sizes import Allocation, key_of
@@ -121,6 +121,8 @@ class Profiler:
     def _get_inputs(
         self, dynamic_symbolic_constraints: Mapping[str, int] | None = None
     ) -> list[Any]:
+        if any(isinstance(each.dtype, Address) for each in self.func.inputs):
+            raise ValueError("no address can be made up for a T.ptr. Give input tensors.")
         sizes = dict(dynamic_symbolic_constraints or {})
         scalars = {each: sizes.get(each.name, 1) for each in self.func.inputs if not each.shape}
         sizes |= {key_of(each.handle): value for each, value in scalars.items()}

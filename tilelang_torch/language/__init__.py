@@ -6,10 +6,12 @@ It traces Python into tile IR text, and imports neither torch nor the compiler.
 from typing import TYPE_CHECKING, Any
 
 from . import foreign
+from .addresses import make_tensor, make_tensor_from_addr, ptr
 from .allreduce import attr, comm_reducer, tvm_thread_allreduce
+from .atomics import atomic_add, atomic_addx2, atomic_addx4, atomic_max, atomic_min, atomic_or
 from .branches import Else, If, Then, thread_return
 from .buffers import alloc_fragment, alloc_local, alloc_shared, alloc_var
-from .copies import atomic_add, atomic_addx2, atomic_addx4, copy
+from .copies import copy
 from .cuda_source import import_source
 from .debugging import device_assert, print
 from .derived import (
@@ -263,6 +265,9 @@ __all__ = [
     "atomic_add",
     "atomic_addx2",
     "atomic_addx4",
+    "atomic_max",
+    "atomic_min",
+    "atomic_or",
     "attr",
     "ballot",
     "ballot_sync",
@@ -362,6 +367,8 @@ __all__ = [
     "long",
     "loop_break",
     "macro",
+    "make_tensor",
+    "make_tensor_from_addr",
     "match_all_sync",
     "match_any_sync",
     "max",
@@ -380,6 +387,7 @@ __all__ = [
     "pow",
     "prim_func",
     "print",
+    "ptr",
     "ptx_cp_async",
     "reduce",
     "reduce_absmax",

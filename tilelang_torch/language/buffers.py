@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from operator import is_not
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, runtime_checkable
 
 from .blocks import Line, Store
 from .builder import current
@@ -11,6 +11,7 @@ from .codes import CODES, PAIRS
 from .errors import TraceError, not_built
 from .expressions import (
     DType,
+    ElementType,
     Expr,
     Integer,
     Scalar,
@@ -18,6 +19,7 @@ from .expressions import (
     as_expr,
     as_integer,
     as_type,
+    call,
     is_coded,
     is_literal,
     simplified,
@@ -56,6 +58,21 @@ class Alias(Protocol):
 
     def load(self, indices: Indices) -> Expr: ...
     def store(self, indices: Indices, value: object, operator: str) -> None: ...
+
+
+@runtime_checkable
+class BoxedAlias(Alias, Protocol):
+    """One whose every region is a region of its base."""
+
+    def box(self, region: "Region") -> "Region": ...
+
+
+def update_text(operator: str, value: object, dtype: ElementType) -> Text:
+    """What follows a store's target. `operator` is "=", or names an atomic, as "add" does."""
+    if operator in ("=", "add"):
+        return (" = " if operator == "=" else " += ", *text_of(value))
+    operand = call("cast", value, dtype).text
+    return (" += ", f"$atomic_{operator}(", *operand, "): ", *text_of(dtype))
 
 
 class Buffer:
@@ -103,11 +120,13 @@ class Buffer:
         else:
             if is_coded(self.dtype):
                 if operator != "=":
-                    raise not_built(f"T.atomic_add on a tile of {self.dtype}", "Sum in float32.")
+                    raise not_built(
+                        f"T.atomic_{operator} on a tile of {self.dtype}", "Use float32."
+                    )
                 value = self.dtype(current().let(as_expr(value)))
             elif str(self.dtype) in PAIRS:
                 value = Expr(self.dtype(as_expr(value)).text)
-            text = (*self.load(indices).text, f" {operator} ", *text_of(value))
+            text = (*self.load(indices).text, *update_text(operator, value, self.dtype))
             store = Store(self.name, [(index, 1) for index in indices])
             reach = self._reach(indices)
             limits = [

@@ -30,6 +30,8 @@ class Parameter:
     presence: Expr | bool = True
     coded: DType | None = None
     """The type that the program declares, if the IR sees only its bytes."""
+    origin: int | None = None
+    """The address at which a tensor starts, if no call passes it."""
 
     @property
     def name(self) -> str:
@@ -41,7 +43,8 @@ class Parameter:
         if not self.shape:
             return ("scalar ", *typed)
         sizes, strides = (commas(map(text_of, each)) for each in (self.shape, self.strides))
-        return ("tensor ", *typed, "[", *sizes, "] strides [", *strides, "]")
+        origin = "" if self.origin is None else f" offset {self.origin}"
+        return ("tensor ", *typed, "[", *sizes, "] strides [", *strides, "]", origin)
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape) if self.shape else ''}"
@@ -59,6 +62,7 @@ class Builder:
     def __init__(self, name: str) -> None:
         self.name = identifier(name)
         self.parameters: list[Parameter] = []
+        self.addressed: dict[object, Parameter] = {}  # What T.make_tensor's tensors lie in.
         self.functions: list[Name] = []  # The parameters that take one.
         self.symbols: dict[str | None, Symbol] = {}  # Known once the text is.
         self.knobs: dict[str, Sequence[int]] = {}
@@ -155,6 +159,7 @@ class Builder:
         parameters = [parameter.declaration for parameter in self.parameters]
         if self.constants is not None:  # There a tensor's shape may use a scalar.
             parameters.sort(key=lambda text: text[0] != "scalar ")
+        parameters += [each.declaration for each in self.addressed.values()]
         used = {x for text in parameters + texts for x in names_in(text) if isinstance(x, Symbol)}
         for symbol in sorted(used, key=lambda symbol: (symbol.keyword, symbol.order)):
             speller.reserve(symbol)

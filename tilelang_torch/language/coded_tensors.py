@@ -36,7 +36,7 @@ class Coded:
 
     def store(self, indices: Indices, value: object, operator: str) -> None:
         if operator != "=":
-            raise not_built(f"T.atomic_add on a tensor of {self.dtype}", "Sum in float32.")
+            raise not_built(f"T.atomic_{operator} on a tensor of {self.dtype}", "Use float32.")
         builder = current()
         rounded = builder.let(self.dtype(builder.let(as_expr(value))))
         code = Expr(filled(CODES[self.dtype].encoding, rounded.text))

@@ -1,17 +1,15 @@
-"""Copies and atomic additions, and how their two sides are matched."""
+"""Copies, and how their two sides are matched."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .buffers import Buffer, Element, Region, Span, Tile, allocate, as_region
+from .buffers import BoxedAlias, Element, Region, Span, Tile, allocate, as_region
 from .builder import current
-from .element_copies import copy_elements, disagreement, fill_elements, wide_spans
+from .element_copies import copy_elements, disagreement, wide_spans
 from .errors import TraceError, not_built
 from .expressions import (
-    Expr,
     Integer,
-    Scalar,
     as_integer,
     is_coded,
     is_literal,
@@ -42,56 +40,7 @@ def copy(
     if isinstance(src, Element) and isinstance(dst, Element) and rows is None:
         dst.store(src)
     else:
-        _copy("T.copy", src, dst, rows=rows)
-
-
-def atomic_add(
-    dst: Tile | Element,
-    value: "Tile | Scalar",
-    memory_order: str | None = None,
-    return_prev: bool = False,
-    use_tma: bool = False,
-    annotations: object = None,
-) -> Any:
-    """Adds a scalar or a tile to global or shared memory. `return_prev` gives the old scalar."""
-    if memory_order not in (None, "relaxed"):
-        raise not_built(f"T.atomic_add with memory_order={memory_order!r}", 'Use "relaxed".')
-    if return_prev:
-        return _fetch_and_add(dst, value)
-    if isinstance(dst, Element) and not isinstance(value, Buffer | Region):
-        dst.store(value, "+=")
-    elif isinstance(value, Buffer | Region | Element):
-        _copy("T.atomic_add", value, dst, is_atomic=True)
-    else:
-        fill_elements("T.atomic_add", as_region("T.atomic_add", dst), value, "+=")
-    return None
-
-
-def _fetch_and_add(target: object, value: object) -> Expr:
-    if not isinstance(target, Element) or target.buffer.alias:
-        raise not_built(f"return_prev=True for `{target}`", "Add to one element of a buffer.")
-    previous = allocate("T.atomic_add", "local", 1, target.dtype, "previous")
-    text = (*target.text, " += ", *text_of(value), " returning ", previous.name)
-    current().emit("T.atomic_add", text, Region(previous).store)
-    return current().let(previous[0])
-
-
-def atomic_addx2(dst: Element, value: Element) -> None:
-    """Adds two elements that follow each other in the last dimension."""
-    _add_run(dst, value, 2)
-
-
-def atomic_addx4(dst: Element, value: Element) -> None:
-    """Adds four elements that follow each other in the last dimension."""
-    _add_run(dst, value, 4)
-
-
-def _add_run(target: Element, source: Element, length: int) -> None:
-    def after(start: Element, offset: int) -> Element:
-        return Element(start.buffer, [*start.indices[:-1], start.indices[-1] + offset])
-
-    for offset in range(length):
-        after(target, offset).store(after(source, offset), "+=")
+        transfer("T.copy", src, dst, rows=rows)
 
 
 def needs_a_loop(region: Region) -> bool:
@@ -113,19 +62,20 @@ def declared(user: str, tile: object, scope: str, is_written: bool = False) -> I
         yield region
         return
     held = allocate(user, scope, region.shape, region.buffer.dtype, f"{region.buffer}_held")
-    _copy(user, region, held)
+    transfer(user, region, held)
     yield Region(held)
     if is_written:
-        _copy(user, held, region)
+        transfer(user, held, region)
 
 
-def _copy(
+def transfer(
     user: str,
     source: object,
     target: object,
-    is_atomic: bool = False,
+    operator: str = "=",
     rows: "Integer | None" = None,
 ) -> None:
+    """A copy, or under another `operator` an atomic update."""
     if isinstance(source, Element):
         source = _region_from(user, source, as_region(user, target))
     elif isinstance(target, Element):
@@ -135,11 +85,19 @@ def _copy(
         if not (source.buffer.is_global or target.buffer.is_global):
             raise TraceError(f"{user} got `rows`, but neither side is a tensor. Leave it out.")
         source, target = _first_rows(source, rows), _first_rows(target, rows)
-    if needs_a_loop(source) or needs_a_loop(target):
-        copy_elements(user, source, target, "+=" if is_atomic else "=")
+    source, target = _as_declared(source), _as_declared(target)
+    if needs_a_loop(source) or needs_a_loop(target) or operator not in ("=", "add"):
+        copy_elements(user, source, target, operator)
     else:
+        is_atomic = operator == "add"
         text = ("copy ", *source.text, " -> ", *target.text, " atomic" * is_atomic)
         current().emit(user, text, None if is_atomic else target.store)
+
+
+def _as_declared(region: Region) -> Region:
+    """The same elements as a box of the IR's own buffer, if they are one."""
+    alias = region.buffer.alias
+    return alias.box(region) if isinstance(alias, BoxedAlias) else region
 
 
 def _region_from(user: str, start: Element, like: Region) -> Region:

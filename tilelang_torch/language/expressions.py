@@ -85,6 +85,14 @@ class DType(str):
         return getattr(torch, {"float4_e2m1fn": "float4_e2m1fn_x2", "int4": "int8"}.get(self, self))
 
 
+class Address(DType):
+    """The type of `T.ptr`. A scalar of it also takes a tensor, for that tensor's address."""
+
+    def __call__(self, *_: Any, **__: Any) -> Any:
+        """TileLang's `T.ptr(dtype)` is an annotation too."""
+        return self
+
+
 def _forward(operator: str) -> Callable[["Expr", Scalar], "Expr"]:
     return lambda self, other: binary(self, operator, other)
 
@@ -215,7 +223,7 @@ def is_coded(dtype: object) -> bool:
 
 
 def as_type(dtype: object) -> ElementType:
-    return dtype if isinstance(dtype, TypeConstant) else DType(dtype)
+    return dtype if isinstance(dtype, TypeConstant | Address) else DType(dtype)
 
 
 def as_expr(value: object) -> Expr:

@@ -29,9 +29,9 @@ _REMEDIES = {
     r"barrier": "Use T.alloc_barrier, T.mbarrier_arrive and T.mbarrier_wait_parity.",
     r"[Cc]luster|Scheduler": "Use plain T.Kernel launches, one after another.",
     r"warp|shfl|shuffle|allreduce|comm_reducer|_sync$|lane": "Use T.reduce_sum and its kin.",
-    r"^ptr$|^handle$|make_tensor": "A kernel reaches only the tensors that it is given. Pass each.",
+    r"^handle$|match_buffer": "Annotate a T.Tensor, or use T.ptr and T.make_tensor.",
     r"extern|ptx|ptr": "Write it as a @T.macro on buffers.",
-    r"^atomic": "Only T.atomic_add exists.",
+    r"^atomic": "Use T.atomic_add, T.atomic_max, T.atomic_min or T.atomic_or.",
     r"^(float|u?int|double)": "Pack the values into a type that docs/language.md lists.",
 }
 

@@ -41,6 +41,8 @@ class PrimFunc:
 
     used: frozenset[Name] = field(default=frozenset(), compare=False, repr=False)
     """The tensors and the symbols that its kernels mention."""
+    uses_addresses: bool = field(default=False, compare=False, repr=False)
+    """Whether it calls `T.make_tensor`."""
 
     def without(self, tensors: Set[Parameter]) -> "PrimFunc":
         """The program less some tensors that it never uses, and the sizes that only they have."""
@@ -110,7 +112,8 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         clear_tiles_read_unset(kernel)
     shapes = {each.handle: each.shape for each in builder.parameters if each.shape}
     lines = (line for kernel in builder.kernels for line in kernel.lines(0))
-    mentioned = {name for line in lines for name in names_in(line.text)}
+    texts = (*(line.text for line in lines), *(x.declaration for x in builder.addressed.values()))
+    mentioned = {name for text in texts for name in names_in(text)}
     return PrimFunc(
         builder.name,
         builder.program_text(),
@@ -124,6 +127,7 @@ def finish(builder: Builder, results: tuple[int, ...] = ()) -> PrimFunc:
         tuple(str(name.hint) for name in builder.functions),
         builder.knobs,
         frozenset(x for x in mentioned if isinstance(x, Symbol) or x in shapes),
+        bool(builder.addressed),
     )
 
 

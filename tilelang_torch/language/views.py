@@ -92,7 +92,7 @@ class _Reshaped:
     def _refuse_atomic(self, operator: str) -> None:
         if operator != "=":
             raise not_built(
-                f"T.atomic_add on `{self.view}`, a view of another type,",
+                f"T.atomic_{operator} on `{self.view}`, a view of another type,",
                 f"Allocate it as {self.view.dtype}.",
             )
 

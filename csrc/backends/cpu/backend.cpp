@@ -6,6 +6,7 @@
 #include "backends/cpu/split_gathers.h"
 #include "backends/cpu/tasks.h"
 #include "backends/pipeline.h"
+#include "emit/atomic_preludes.h"
 #include "emit/parameters.h"
 #include "emit/source_printer.h"
 #include "passes/savings/passes.h"
@@ -57,7 +58,7 @@ KernelPlan plan_of(Kernel& kernel, const Names& written, const Target& target) {
   plan.source.body = cat(embedded_prelude("emit/prelude/scalar.h"),
                          embedded_prelude("backends/cpu/prelude/tiles.h"),
                          embedded_prelude("backends/cpu/prelude/pairs.h"),
-                         embedded_prelude("backends/cpu/prelude/gemms.h"),
+                         embedded_prelude("backends/cpu/prelude/gemms.h"), atomic_preludes(kernel),
                          print_functions(kernel, plan.symbol(), parameters));
   for (const Parameter& parameter : parameters) plan.parameters.push_back(parameter.plan);
   plan.blocks = formula_of(kernel.grid[0].extent, *kernel.signature);

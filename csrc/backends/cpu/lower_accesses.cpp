@@ -3,6 +3,7 @@
 #include "analysis/bounds.h"
 #include "backends/cpu/passes.h"
 #include "backends/cpu/tiles.h"
+#include "ir/merges.h"
 #include "support/arithmetic.h"
 #include "support/error.h"
 
@@ -16,17 +17,23 @@ Expr is_inside(const Buffer& buffer, const Exprs& indices) {
   return buffer.space == Space::Global ? in_range(buffer, indices) : boolean(true);
 }
 
+Expr atomic_call(const Expr& place, const Expr& value) {
+  if (const std::optional<Merge> merge = merge_of(value)) {
+    return call("atomic_merge", {place, value.operand(0)}, {static_cast<int64_t>(*merge)},
+                value->type);
+  }
+  const int relaxed = __ATOMIC_RELAXED;
+  return value->type == DType::Int64
+             ? call("__atomic_fetch_add", {place, value, relaxed}, {}, DType::Int64)
+             : call("atomic_add_global", {place, value}, {}, value->type);
+}
+
 Block lower_store(const Kernel& kernel, const Store& store) {
   const Buffer& buffer = kernel.buffer(store.buffer);
   const Expr offset = offset_of(buffer, store.indices);
   const Expr inside = is_inside(buffer, store.indices);
   if (!store.atomic) return when(inside, {{Store{buffer.name, {offset}, store.value}}});
-  const Expr place = address(buffer.name, offset);
-  const int relaxed = __ATOMIC_RELAXED;
-  const Expr found =
-      buffer.dtype() == DType::Int64
-          ? call("__atomic_fetch_add", {place, store.value, relaxed}, {}, DType::Int64)
-          : call("atomic_add_global", {place, store.value}, {}, buffer.dtype());
+  const Expr found = atomic_call(address(buffer.name, offset), store.value);
   if (store.previous.empty()) return when(inside, {{Evaluate{found}}});
   return {{Store{
       store.previous,

@@ -4,6 +4,7 @@
 #include "analysis/effects.h"
 #include "backends/cpu/passes.h"
 #include "ir/linear.h"
+#include "ir/merges.h"
 
 namespace tlt::cpu {
 namespace {
@@ -90,7 +91,7 @@ class Stager {
   /// Earlier loads then see the old values, since iterations are independent.
   void stage_store(size_t position) {
     auto* store = body()[position].as<Store>();
-    if (store == nullptr || !store->previous.empty()) return;
+    if (store == nullptr || !store->previous.empty() || merge_of(store->value)) return;
     const std::optional<Box> box = box_of(store->buffer, store->indices);
     if (!box || box->within.size() != loop().indices.size()) return;
     const Effects own = with_aliases({{}, {store->buffer}}, kernel_);

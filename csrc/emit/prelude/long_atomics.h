@@ -10,6 +10,10 @@ DEVICE i64 atomic_add_global(i64* to, i64 value, bool in_range) {
 #endif
 }
 DEVICE i64 atomic_add_shared(Shared<i64> to, i64 value) {
+#ifdef __CUDA_ARCH__
+  return atomic_add_global(static_cast<i64*>(pointer_to(to)), value, true);
+#else
   return atomic_add_global(reinterpret_cast<i64*>(shared_memory + to.offset), value, true);
+#endif
 }
 #endif

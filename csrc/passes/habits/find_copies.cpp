@@ -4,6 +4,7 @@
 #include "analysis/dataflow.h"
 #include "analysis/effects.h"
 #include "ir/gathers.h"
+#include "ir/merges.h"
 #include "ir/visit.h"
 #include "passes/forms/find_gathers.h"
 #include "passes/habits/boxes.h"
@@ -19,9 +20,9 @@ bool spans(const Box& box, const Parallel& loop) {
   return product(box.region.shape()) == product(loop.shape());
 }
 
-/// A copy cannot return what it found, and adds only to a tensor.
+/// A copy cannot return what it found, and its one atomic is an addition to a tensor.
 bool suits_a_copy(const Store& store, const Kernel& kernel) {
-  return store.previous.empty() &&
+  return store.previous.empty() && !merge_of(store.value) &&
          (!store.atomic || kernel.buffer(store.buffer).space == Space::Global);
 }
 

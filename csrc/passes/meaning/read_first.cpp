@@ -3,6 +3,7 @@
 
 #include "analysis/divergence.h"
 #include "analysis/effects.h"
+#include "ir/addressed.h"
 #include "ir/printer.h"
 #include "passes/meaning/passes.h"
 #include "support/error.h"
@@ -41,7 +42,9 @@ class LoadHoister {
         unknown_(with_aliases(effects_of(stmt), kernel).writes),
         inner_(declared_names({stmt})) {
     for (const Store* store : find_all<Store>(stmt)) {
-      if (kernel.buffer(store->buffer).memory > 0) stores_.push_back(*store);
+      // Addresses are rarely the same, and there the loop's iterations are taken at their word.
+      const Buffer& target = kernel.buffer(store->buffer);
+      if (target.memory > 0 && !is_addressed(target)) stores_.push_back(*store);
     }
   }
 

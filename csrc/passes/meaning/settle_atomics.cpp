@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "ir/merges.h"
 #include "passes/layouts/tile_loops.h"
 #include "passes/meaning/passes.h"
 
@@ -45,12 +46,12 @@ void settle_atomics(Kernel& kernel, Context& context) {
       if (!store->previous.empty())
         block.push_back(
             {Store{store->previous, {0}, cast(before, kernel.buffer(store->previous).dtype())}});
-      block.push_back(
-          {Store{target.name, store->indices, cast(before + store->value, target.dtype())}});
+      block.push_back({Store{target.name, store->indices, after_atomic(*store, before)}});
       return block;
     }
     if (target.space == Space::Fragment) {
-      context.note(stmt.location, "`", target.name, "` is in shared memory: threads add to it");
+      context.note(stmt.location, "`", target.name,
+                   "` is in shared memory: threads update it atomically");
       target.space = Space::Shared;
       target.layout.reset();
     }

@@ -138,6 +138,14 @@ DEVICE T atomic_add_shared(Shared<T> to, T value, SITE) {
   SIMULATOR.atomic_add_shared(to.offset, &value, simulator::element_of(&value));
   return value;
 }
+template <class T>
+DEVICE T* atomic_place(T* to, SITE) {
+  return static_cast<T*>(SIMULATOR.atomic_place_global(to, sizeof(T)));
+}
+template <class T>
+DEVICE T* atomic_place(Shared<T> to, SITE) {
+  return static_cast<T*>(SIMULATOR.atomic_place_shared(to.offset, sizeof(T)));
+}
 template <int N, class T>
 DEVICE void load_shared(T* to, Shared<T> from, SITE) {
   SIMULATOR.load_shared(to, from.offset, simulator::access_bytes<T, N>());

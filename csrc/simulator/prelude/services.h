@@ -105,6 +105,9 @@ class Services {
   virtual void load_shared(void* to, unsigned address, int bytes) = 0;
   virtual void store_shared(unsigned address, const void* from, int bytes) = 0;
   virtual void atomic_add_shared(unsigned address, void* value, Element element) = 0;
+  /// These check an atomic that the caller then does itself, at the address that they return.
+  virtual void* atomic_place_global(void* to, int bytes) = 0;
+  virtual void* atomic_place_shared(unsigned address, int bytes) = 0;
   virtual void store_matrices(unsigned address, const void* from, bool transposed) = 0;
   virtual void load_matrices(void* to, unsigned address, int count, bool transposed) = 0;
 

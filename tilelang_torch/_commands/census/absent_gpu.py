@@ -104,6 +104,7 @@ def _host(value: Any) -> Any:
 def _on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*given: Any, **named: Any) -> Any:
+        named.pop("pin_memory", None)
         if "device" in named:
             named["device"] = "cpu" if type(named["device"]) is int else _host(named["device"])
         return function(*map(_host, given), **named)

@@ -175,9 +175,7 @@ class Straightener {
   }
 
   Expr with_split_operands(const Expr& value) {
-    if (value->op <= Op::Load || calls(value, "atomic_add_global") ||
-        calls(value, "atomic_add_shared"))
-      return value;
+    if (value->op <= Op::Load || calls(value, "atomic_")) return value;
     const bool chooses = value->op == Op::Select || value->op == Op::And || value->op == Op::Or;
     Exprs operands = value->operands;
     for (size_t i = 0; i < operands.size(); ++i) {
