@@ -82,6 +82,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   pipeline.adapt("band_products", band_products);
   pipeline.optimize("schedule_loops", schedule_loops);
   pipeline.adapt("lengthen_rings", lengthen_rings);
+  pipeline.adapt("pin_slots", pin_slots);
   pipeline.adapt("skip_registers", skip_registers);
   pipeline.adapt("load_early", load_early);
   pipeline.run("plan_shared", plan_shared);

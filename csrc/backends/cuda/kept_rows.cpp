@@ -68,7 +68,8 @@ void keep_in(Block& block, Kernel& kernel, Context& context) {
       context.note(stmt->location, "this loop gathers some rows into `", tile.name,
                    "`, and keeps the others");
       stmt->node = *copy;
-      fill->node = If{boolean(false), {}, {}};
+      // A tile with slots loses its fill in `drop_slots`, if no reader can see another slot.
+      if (tile.rank() == 2) fill->node = If{boolean(false), {}, {}};
       steps->kind = For::Kind::Pipelined;
       steps->stages = std::max<int64_t>(kept_slots(*copy),
                                         steps->stages ? steps->stages.constant().value_or(1) : 1);

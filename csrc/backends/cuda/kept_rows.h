@@ -2,11 +2,12 @@
 // A ring does the same if it has as many slots as the author's tile, so the loop becomes a copy:
 //
 //     fill tile, 0.0
-//     for k in 0 .. n {                        for k in 0 .. n pipelined 2 {
-//       parallel i < 64, j < 512 {       =>      copy x[PLACE .. +: 64, 0 +: 512] -> tile[k % 2,
-//       ..]
-//         if seen(k, i) {
-//           tile[k % 2, i, j] = x[row(k, i), j]
+//     for k in 0 .. n {
+//       parallel i < 64, j < 512 {
+//         if seen(k, i) { tile[k % 2, i, j] = x[row(k, i), j] }
+//       }
+//
+//     =>  parallel i < 64, j < 512 { tile[k % 2, i, j] = x[PLACE, j] }     which is a gather
 //
 // PLACE is `row(k, i)` where that is seen. Otherwise it is -1 in the first lap, which gives the
 // fill's zeros, and then `$kept_row<2>()`: the row is as this copy left it two steps ago.
@@ -20,8 +21,8 @@ namespace tlt {
 /// step, and a producer can do it.
 void keep_rows(Kernel& kernel, Context& context);
 
-/// Requires: `assign_rings`, and whatever else changes their slots before the loops are scheduled.
-/// Ensures: a tile with kept rows is a ring of the author's slots.
+/// Undoes what other passes chose, so it runs before loops are scheduled and after the last of
+/// them. Requires: `assign_rings`. Ensures: a tile with kept rows is a ring of the author's slots.
 /// Throws Unadaptable if it is no ring.
 void pin_slots(Kernel& kernel, Context& context);
 

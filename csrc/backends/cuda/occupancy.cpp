@@ -7,7 +7,6 @@
 #include "analysis/accesses.h"
 #include "analysis/dataflow.h"
 #include "analysis/registers.h"
-#include "backends/cuda/kept_rows.h"
 #include "backends/cuda/matrices.h"
 #include "ir/visit.h"
 #include "passes/placement/passes.h"
@@ -171,9 +170,8 @@ void lengthen_rings(Kernel& kernel, Context& context) {
       if (kernel.thread_count() > kProducerThreads && find_all<Gemm>(loop->body).size() > 1)
         continue;
       std::set<Buffer*> tiles;
-      for (const Copy* copy : ring_fills(*loop, kernel)) {
-        if (kept_slots(*copy) == 0) tiles.insert(&kernel.own_buffer(copy->target.buffer));
-      }
+      for (const Copy* copy : ring_fills(*loop, kernel))
+        tiles.insert(&kernel.own_buffer(copy->target.buffer));
       int64_t bytes = 0;
       int slots = 0;
       for (Buffer* tile : tiles) {

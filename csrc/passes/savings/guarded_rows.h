@@ -10,10 +10,9 @@ const If* guarded_row(const Stmt& stmt);
 
 /// Gives each iteration a run of 16 bytes, which `lowering/vector_runs.h` can move as a vector:
 ///
-///     parallel i < 64, j < 512 {           =>  parallel i < 64, run < 64 {
-///       if seen(i) { tile[i, j] = x[..] }        if seen(i) {
-///     }                                            for e in 0 .. 8 unrolled { tile[i, run * 8 + e]
-///     ..
+///     parallel i < 64, j < 512 {    =>  parallel i < 64, run < 64 {
+///       if seen(i) {                      if seen(i) {
+///         tile[i, j] = x[..]                for e in 0 .. 8 unrolled { tile[i, run * 8 + e] = .. }
 void load_rows_in_runs(Kernel& kernel, Context& context);
 
 }  // namespace tlt
