@@ -12,7 +12,6 @@
 namespace tlt {
 namespace {
 
-using Kind = Instruction::Kind;
 using Cycle = int64_t;
 
 constexpr int kSimds = 4;
@@ -63,8 +62,9 @@ class ComputeUnit {
   LoopPrice price() {
     // A barrier keeps a lone block's waves in step, so the first one stands for all. Otherwise the
     // older waves run ahead, and only the progress of all tells the pace.
-    const bool is_in_step = block_waves_ == std::ssize(waves_) &&
-                            std::ranges::count(loop_, Kind::Barrier, &Instruction::kind) > 0;
+    const bool is_in_step =
+        block_waves_ == std::ssize(waves_) &&
+        std::ranges::count(loop_, Instruction::Kind::Barrier, &Instruction::kind) > 0;
     const int64_t& progress = is_in_step ? waves_[0].issued : issued_;
     const int64_t step = std::ssize(loop_) * (is_in_step ? 1 : std::ssize(waves_));
 
@@ -79,7 +79,7 @@ class ComputeUnit {
     const double steps = static_cast<double>(progress - settled) / static_cast<double>(step);
     LoopPrice result;
     for (const Instruction& each : loop_) {
-      if (each.kind == Kind::Matrix) result.matrix_cycles += each.size;
+      if (each.kind == Instruction::Kind::Matrix) result.matrix_cycles += each.size;
     }
     result.matrix_cycles *= static_cast<double>(waves_.size()) / kSimds;
     // Waves that are out of step may have run a little less than their share of the MFMAs.
@@ -155,47 +155,47 @@ class ComputeUnit {
     const Instruction& instruction = loop_[wave.position];
     Simd& simd = simds_[wave.number % kSimds];
     switch (instruction.kind) {
-      case Kind::Matrix:
+      case Instruction::Kind::Matrix:
         if (!take_port(wave, Stall::Vector, simd.vector_port, simd.matrix_pipe)) return false;
         simd.matrix_pipe = now_ + instruction.size;
         if (!timings_.matrix_overlaps) simd.vector_port = simd.matrix_pipe;
         return true;
-      case Kind::Vector:
+      case Instruction::Kind::Vector:
         return take_port(wave, Stall::Vector, simd.vector_port);
-      case Kind::Packed:
+      case Instruction::Kind::Packed:
         return take_port(wave, Stall::Vector, simd.vector_port, simd.matrix_pipe);
-      case Kind::Transcendental:
+      case Instruction::Kind::Transcendental:
         if (!take_port(wave, Stall::Vector, simd.vector_port)) return false;
         wave.wakes = simd.vector_port = now_ + timings_.transcendental;
         return true;
-      case Kind::SharedRead:
-      case Kind::SharedWrite:
-      case Kind::Permute:
+      case Instruction::Kind::SharedRead:
+      case Instruction::Kind::SharedWrite:
+      case Instruction::Kind::Permute:
         return try_shared_access(wave, simd, instruction);
-      case Kind::Load:
-      case Kind::Store:
-      case Kind::Atomic:
+      case Instruction::Kind::Load:
+      case Instruction::Kind::Store:
+      case Instruction::Kind::Atomic:
         return try_memory_access(wave, simd, instruction);
-      case Kind::Scalar:
+      case Instruction::Kind::Scalar:
         return take_port(wave, Stall::Scalar, simd.scalar_port);
-      case Kind::Wait:
+      case Instruction::Kind::Wait:
         if (must_wait(wave, Stall::MemoryWait, wave.memory.down_to(instruction.memory_left)) ||
             must_wait(wave, Stall::SharedWait, wave.shared.down_to(instruction.shared_left)))
           return false;
         wave.busy_with = Stall::Scalar;
         return true;
-      case Kind::Nop:
+      case Instruction::Kind::Nop:
         must_wait(wave, Stall::Scalar, now_ + instruction.size);
         return true;
-      case Kind::Jump:
+      case Instruction::Kind::Jump:
         must_wait(wave, Stall::Scalar, now_ + timings_.jump);
         return true;
-      case Kind::Priority:
+      case Instruction::Kind::Priority:
         must_wait(wave, Stall::Scalar, now_);
         wave.priority = std::clamp(instruction.size, 0, 3);
         ranks_changed_ = true;
         return true;
-      case Kind::Barrier:
+      case Instruction::Kind::Barrier:
         arrive(wave);
         return true;
     }
@@ -211,10 +211,10 @@ class ComputeUnit {
 
     const auto in_banks = static_cast<Cycle>(std::ceil(timings_.bank_cycles * access.size));
     const Cycle on_bus = 2 * in_banks;
-    const Cycle sent =
-        reserve(bus.outward, now_, turn_ + (access.kind == Kind::SharedRead ? 0 : on_bus));
+    const Cycle sent = reserve(bus.outward, now_,
+                               turn_ + (access.kind == Instruction::Kind::SharedRead ? 0 : on_bus));
     Cycle done = reserve(banks_, sent - turn_, in_banks);
-    if (access.kind == Kind::SharedWrite) {
+    if (access.kind == Instruction::Kind::SharedWrite) {
       wave.wakes = sent;  // Its registers are being read until then.
     } else {
       done = reserve(bus.back, done, on_bus);
@@ -228,7 +228,7 @@ class ComputeUnit {
   bool try_memory_access(Wave& wave, Simd& simd, const Instruction& access) {
     const Cycle has_room = address_path_ - timings_.address_backlog;
     if (!take_port(wave, Stall::MemoryIssue, simd.memory_port, has_room)) return false;
-    const bool is_load = access.kind == Kind::Load;
+    const bool is_load = access.kind == Instruction::Kind::Load;
     const Cycle sent = reserve(address_path_, now_, (is_load && access.size == 1 ? 1 : 4) * turn_);
     if (is_load || timings_.counts_stores)
       wave.memory.add(sent + (is_load ? timings_.load_latency : timings_.store_latency));

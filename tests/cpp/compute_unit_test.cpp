@@ -9,7 +9,7 @@
 #include "check.h"
 #include "target/target.h"
 
-namespace tlt {
+namespace tlt::machine_code {  // Other tests know `Load` and `Store` as parts of the IR.
 namespace {
 
 using enum Instruction::Kind;
@@ -137,4 +137,4 @@ TEST(any_loop_has_a_price) {
 }
 
 }  // namespace
-}  // namespace tlt
+}  // namespace tlt::machine_code

@@ -12,7 +12,7 @@ namespace tlt::cpu {
 namespace {
 
 /// A loop that uses its tiles less often waits for memory in any case, and requests only add work.
-constexpr int64_t kFewestUses = 4;
+constexpr int64_t kFewestUsesAhead = 4;
 /// The loads of a smaller tile all wait together.
 constexpr int64_t kFewestElements = 1024;
 
@@ -72,7 +72,7 @@ std::vector<Region> next_sources(const Kernel& kernel, const For& loop) {
 
 Block with_prefetches(Kernel& kernel, const For& loop, Block lowered) {
   const auto reuses = [](const Gemm* gemm) {
-    return std::min(gemm->m(), gemm->n()) >= kFewestUses;
+    return std::min(gemm->m(), gemm->n()) >= kFewestUsesAhead;
   };
   if (loop.kind != For::Kind::Pipelined || std::ranges::none_of(find_all<Gemm>(loop.body), reuses))
     return lowered;

@@ -74,7 +74,7 @@ class TunableBlocks final : public TunableWeights {
   }
 };
 
-const Tunable& tunable = *new TunableBlocks;
+const Tunable& tunable_blocks = *new TunableBlocks;
 
 bool lies_along(const Operand& matrices, int dimension) {
   return matrices.known.aligned && matrices.known.unit_dimension == dimension;
@@ -128,7 +128,7 @@ void launch_block_gemm(const Matrices& matrices, const TensorArgument& offs, boo
                                       .out = classified_row_major(matrices[kOut])};
   call.is_relabelled = is_relabelled;
   call.b_span = by_column ? 1 : kBlock;
-  const Problem problem{.program = &tunable,
+  const Problem problem{.program = &tunable_blocks,
                         .dtype = call.a.dtype,
                         .k = call.a.sizes[2],
                         .aligned = lies_along(call.a, 2) && lies_along(call.b, 1),

@@ -125,7 +125,7 @@ class TunableFourBits final : public TunableWeights {
   }
 };
 
-const Tunable& tunable = *new TunableFourBits;
+const Tunable& tunable_four_bits = *new TunableFourBits;
 
 }  // namespace
 
@@ -154,7 +154,7 @@ void launch_gemm_4bit(const FourBitOperands& operands, Executor& executor) {
   const auto lies_in_rows = [](const Operand& operand) {
     return operand.known.aligned && operand.known.unit_dimension == 2;
   };
-  const Problem problem{.program = &tunable,
+  const Problem problem{.program = &tunable_four_bits,
                         .dtype = dtype,
                         .k = call.x.sizes[2],
                         .aligned = lies_in_rows(call.x) && lies_in_rows(call.codes),

@@ -17,7 +17,7 @@ using enum GemmOperands::Name;
 
 constexpr int64_t kFewestUses = 256;                   ///< Of each element.
 constexpr int64_t kFewestProducts = int64_t{1} << 28;  ///< Which pay for one more launch.
-constexpr int64_t kRun = 256;                          ///< Divides a run of rows into whole tiles.
+constexpr int64_t kRunRows = 256;                      ///< Divides a run of rows into whole tiles.
 
 bool is_misaligned(const TensorArgument& matrices) {
   return matrices.rank > 0 && !is_vectorizable(classified(matrices).known);
@@ -92,7 +92,7 @@ bool pays(const Matrices& matrices, const Device& device, int64_t most_bytes) {
     return !is_misaligned(operand) ||
            (uses >= kFewestUses && rows <= most_bytes / bytes_of_row(operand));
   };
-  return suits(a, problem.n, std::min(kRun, a.sizes[1])) &&
+  return suits(a, problem.n, std::min(kRunRows, a.sizes[1])) &&
          suits(matrices[kB], problem.m, a.sizes[2]) && suits(matrices[kUp], problem.m, a.sizes[2]);
 }
 
@@ -138,8 +138,9 @@ void with_aligned_rows(const Matrices& given, Executor& executor,
   if (!is_misaligned(given[kA])) return launch(matrices);
 
   const int64_t m = given[kA].sizes[1];
-  const int64_t most_rows = std::max(most_bytes / bytes_of_row(given[kA]) / kRun * kRun, kRun);
-  const int64_t rows = std::min(round_up(ceil_div(m, ceil_div(m, most_rows)), kRun), m);
+  const int64_t most_rows =
+      std::max(most_bytes / bytes_of_row(given[kA]) / kRunRows * kRunRows, kRunRows);
+  const int64_t rows = std::min(round_up(ceil_div(m, ceil_div(m, most_rows)), kRunRows), m);
   Copy copy(rows_of(matrices, 0, rows)[kA], executor);
   for (int64_t first = 0; first < m; first += rows) {
     Matrices part = rows_of(matrices, first, std::min(rows, m - first));

@@ -10,7 +10,7 @@ namespace tlt {
 namespace {
 
 /// The width of the part that starts at each column.
-using Parts = std::map<int64_t, int64_t>;
+using TileParts = std::map<int64_t, int64_t>;
 
 /// Whether a statement that takes all of a tile's columns can be repeated for each part.
 bool is_divisible(const Stmt& stmt, const Buffer& tile) {
@@ -21,11 +21,11 @@ bool is_divisible(const Stmt& stmt, const Buffer& tile) {
 }
 
 /// Empty unless the parts cover the tile, and every use keeps to one or can be divided.
-Parts parts_of(const Buffer& tile, const Kernel& kernel) {
+TileParts parts_of(const Buffer& tile, const Kernel& kernel) {
   const int64_t width = tile.shape()[1];
   bool splits =
       std::ranges::count(element_accesses(kernel.body), tile.name, &ElementAccess::buffer) == 0;
-  Parts parts;
+  TileParts parts;
   walk(kernel.body, [&](const Stmt& stmt) {
     for (const Region* region : regions_of(stmt)) {
       if (region->buffer != tile.name) continue;
@@ -41,10 +41,10 @@ Parts parts_of(const Buffer& tile, const Kernel& kernel) {
   });
   int64_t covered = 0;
   for (const auto& [start, extent] : parts) covered = start == covered ? covered + extent : -1;
-  return splits && covered == width ? parts : Parts();
+  return splits && covered == width ? parts : TileParts();
 }
 
-void split(const Buffer& tile, const Parts& parts, Kernel& kernel) {
+void split(const Buffer& tile, const TileParts& parts, Kernel& kernel) {
   std::map<int64_t, std::string> names;
   for (const auto& [start, extent] : parts) {
     names[start] =
@@ -86,7 +86,7 @@ void split_tiles(Kernel& kernel, Context& context) {
     if (tile.space != Space::Shared || tile.rank() != 2 || tile.layout ||
         is_power_of_two(tile.shape()[1]))
       continue;
-    const Parts parts = parts_of(tile, kernel);
+    const TileParts parts = parts_of(tile, kernel);
     if (parts.empty()) continue;
     context.note(tile.location, "each of the ", parts.size(), " parts of `", name, "` is a tile");
     split(tile, parts, kernel);

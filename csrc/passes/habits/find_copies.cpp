@@ -14,7 +14,7 @@
 namespace tlt {
 namespace {
 
-constexpr int64_t kMostBytes = 512;  ///< That one loop's new fragments take in a thread.
+constexpr int64_t kMostNewBytes = 512;  ///< That one loop's new fragments take in a thread.
 
 bool spans(const Box& box, const Parallel& loop) {
   return product(box.region.shape()) == product(loop.shape());
@@ -87,7 +87,7 @@ class Lifter {
   void lift(const ElementAccess& access, const Box& box) {
     const int64_t bytes = ceil_div(product(box.region.shape()), kernel_.thread_count()) *
                           size_in_bytes(kernel_.dtype(box.region));
-    if (bytes_ + bytes > kMostBytes) return;
+    if (bytes_ + bytes > kMostNewBytes) return;
     bytes_ += bytes;
     const Region held = kernel_.add_buffer_like(box.region, "_box", Space::Fragment).whole();
     bool is_read = false;

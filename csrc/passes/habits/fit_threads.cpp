@@ -9,7 +9,7 @@
 namespace tlt {
 namespace {
 
-constexpr int64_t kWarpRows = 16;  ///< Of a gemm.
+constexpr int64_t kRowsOfWarp = 16;  ///< Of a gemm.
 /// Only other warps hide such a kernel's latencies. Top-k with 123 is 12% slower on an H200.
 constexpr int kRegistersWithoutGemms = 128;
 
@@ -68,7 +68,7 @@ void fit_threads(Kernel& kernel, Context& context) {
     return;
   }
   const auto has_rows_for_more = [&](const Gemm* gemm) {
-    return gemm->m() % (2 * kWarpRows * ceil_div(threads, target.lanes)) == 0;
+    return gemm->m() % (2 * kRowsOfWarp * ceil_div(threads, target.lanes)) == 0;
   };
   const int most = gemms.empty() ? kRegistersWithoutGemms : target.thread_registers;
   const bool has_room = 2 * threads * target.thread_registers <= target.registers;

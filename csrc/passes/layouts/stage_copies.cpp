@@ -9,7 +9,7 @@ namespace tlt {
 namespace {
 
 /// What one copy may hold in each thread.
-constexpr int64_t kMostRegisters = 32;
+constexpr int64_t kMostCopyRegisters = 32;
 
 Block stage(Kernel& kernel, Copy copy, const Context& context) {
   const Buffer& source = kernel.buffer(copy.source.buffer);
@@ -29,7 +29,7 @@ Block stage(Kernel& kernel, Copy copy, const Context& context) {
   const bool streams = target.async_copies &&
                        (!target.tensor_copies || (context.options.adapts && fills_tile)) &&
                        source.space == Space::Global && run.width * element == 16;
-  const int64_t budget = (streams ? 16 : 4) * kMostRegisters * kernel.thread_count();
+  const int64_t budget = (streams ? 16 : 4) * kMostCopyRegisters * kernel.thread_count();
   int64_t pieces = 1;
   while (pieces < shape[cut] && (bytes > pieces * budget || shape[cut] % pieces != 0)) ++pieces;
 

@@ -12,7 +12,7 @@
 namespace tlt::ops {
 namespace {
 
-constexpr const char* kName = "flex_attention";
+constexpr const char* kFlexName = "flex_attention";
 constexpr DTypes kCapturable{DType::Bool,    DType::Int8,     DType::UInt8,
                              DType::Int16,   DType::Int32,    DType::Int64,
                              DType::Float16, DType::BFloat16, DType::Float32};
@@ -45,7 +45,7 @@ jit::Captures checked_captures(const FlexArguments& arguments, const Input& q) {
     }
   }
   for (const int64_t integer : std::span(arguments.integers).subspan(2)) {
-    require(std::in_range<int32_t>(integer), kName, ": the integer ", integer, " is no int32.");
+    require(std::in_range<int32_t>(integer), kFlexName, ": the integer ", integer, " is no int32.");
     captures.numbers.push_back({.integer = integer});
   }
   for (const double real : std::span(arguments.reals).subspan(1))
@@ -57,7 +57,7 @@ jit::Captures checked_captures(const FlexArguments& arguments, const Input& q) {
 TensorArgument checked_list(const char* name, const OptionalTensor& tensor, int rank,
                             const Input& q, int64_t block_rows,
                             const TensorArgument* counts = nullptr) {
-  if (!tensor) fail(kName, ": the BlockMask lacks ", name, ".");
+  if (!tensor) fail(kFlexName, ": the BlockMask lacks ", name, ".");
   Input list = q.sibling(name, *tensor, {DType::Int32});
   const std::array needed{q.sizes[kBatch], q.sizes[kHeads], ceil_div(q.sizes[kLength], block_rows)};
   TensorArgument used = list;
@@ -78,7 +78,7 @@ jit::BlockLists checked_lists(const FlexArguments& arguments, const Input& q) {
   jit::BlockLists lists{.rows = arguments.integers[0], .columns = arguments.integers[1]};
   require(
       std::min(lists.rows, lists.columns) > 0 && std::max(lists.rows, lists.columns) <= INT32_MAX,
-      kName, ": BLOCK_SIZE is (", lists.rows, ", ", lists.columns, "). Give positive int32s.");
+      kFlexName, ": BLOCK_SIZE is (", lists.rows, ", ", lists.columns, "). Give positive int32s.");
   lists.counts = checked_list("kv_num_blocks", arguments.counts, 3, q, lists.rows);
   const auto beside = [&](const char* name, const OptionalTensor& tensor, int rank) {
     return checked_list(name, tensor, rank, q, lists.rows, &lists.counts);
@@ -93,14 +93,14 @@ jit::BlockLists checked_lists(const FlexArguments& arguments, const Input& q) {
 
 double scale_of(const FlexArguments& arguments) {
   require(!arguments.captured.empty() && arguments.integers.size() >= 2 && !arguments.reals.empty(),
-          kName, " got too few arguments. Call tilelang_torch.flex_attention.");
+          kFlexName, " got too few arguments. Call tilelang_torch.flex_attention.");
   return arguments.reals[0];
 }
 
 struct FlexInputs : AttentionInputs {
   FlexInputs(const Tensor& query, const Tensor& key, const Tensor& value,
              const FlexArguments& arguments, int64_t largest_head = 512)
-      : AttentionInputs(kName,
+      : AttentionInputs(kFlexName,
                         {query,
                          key,
                          value,
@@ -119,7 +119,7 @@ struct FlexInputs : AttentionInputs {
     try {
       flex.functions = &jit::UserFunctions::of(arguments.score, arguments.mask, flex.captures);
     } catch (const UserError& error) {
-      fail(kName, " cannot take these functions: ", error.what());
+      fail(kFlexName, " cannot take these functions: ", error.what());
     }
     if (flex.functions->changes_scores) operands.score_options = {{&flex.functions->score}};
     operands.flex = &flex;
@@ -163,7 +163,7 @@ Gradients backward(const Tensor& grad_out, const Tensor& q, const Tensor& k, con
     if ((wanted >> i & 1) == 0) continue;
     const auto sizes = inputs.flex.captures.tensors[i].used_sizes();
     const int64_t elements = std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-    require(elements <= jit::kMaxSize, kName, ": a captured tensor that needs a gradient has ",
+    require(elements <= jit::kMaxSize, kFlexName, ": a captured tensor that needs a gradient has ",
             elements, " elements; the limit is ", jit::kMaxSize, ". Split the call.");
     gradient = {.dtype = DType::Float32, .rank = 1, .sizes = {elements}, .strides = {1}};
     all.sizes[0] += elements;
@@ -180,17 +180,18 @@ Gradients backward(const Tensor& grad_out, const Tensor& q, const Tensor& k, con
   return results;
 }
 
-constexpr std::string_view kFunctions =
+constexpr std::string_view kFunctionsSchema =
     "str score, str mask, Tensor[] captured, SymInt[] integers, float[] reals, Tensor? counts, "
     "Tensor? indices, Tensor? full_counts, Tensor? full_indices";
 
-const Operator kForward(cat("_flex_attention_forward(Tensor q, Tensor k, Tensor v, ", kFunctions,
-                            ", bool exact_maxima) -> (Tensor out, Tensor maxima, Tensor sums)"),
-                        TORCH_BOX(&forward));
-const Operator kBackward(
+const Operator kFlexForward(cat("_flex_attention_forward(Tensor q, Tensor k, Tensor v, ",
+                                kFunctionsSchema,
+                                ", bool exact_maxima) -> (Tensor out, Tensor maxima, Tensor sums)"),
+                            TORCH_BOX(&forward));
+const Operator kFlexBackward(
     cat("_flex_attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, "
         "Tensor maxima, Tensor sums, Tensor? grad_sums, ",
-        kFunctions,
+        kFunctionsSchema,
         ", int wanted, bool deterministic) -> (Tensor dq, Tensor dk, Tensor dv, Tensor dcaptured)"),
     TORCH_BOX(&backward));
 

@@ -40,7 +40,7 @@ Tensor flash_attn_sinks_backward(const Tensor& grad_out, const Tensor& out, cons
   return result;
 }
 
-const Operator kOperator(
+const Operator kSinksOperator(
     "flash_attn_sinks_backward(Tensor grad_out, Tensor out, Tensor maxima, Tensor sums, "
     "Tensor? grad_sums, Tensor sinks, float unit) -> Tensor",
     TORCH_BOX(&flash_attn_sinks_backward));

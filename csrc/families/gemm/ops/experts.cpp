@@ -177,10 +177,11 @@ const char* const kLayer =
     "float? limit=None, float offset=0.0";
 
 const Operator kExperts(cat("experts(", kLayer, ") -> Tensor"), TORCH_BOX(&experts));
-const Operator kForward(cat("experts_forward(", kLayer, ") -> (Tensor out, Tensor products)"),
-                        TORCH_BOX(&experts_forward));
+const Operator kExpertsForward(cat("experts_forward(", kLayer,
+                                   ") -> (Tensor out, Tensor products)"),
+                               TORCH_BOX(&experts_forward));
 // `wanted` and `by_columns` have a bit for each result. One that is not wanted is empty.
-const Operator kBackward(
+const Operator kExpertsBackward(
     cat("experts_backward(Tensor grad_out, Tensor products, int wanted, int by_columns, ", kLayer,
         ") -> (Tensor x, Tensor weights, Tensor up, Tensor down, Tensor up_bias, "
         "Tensor down_bias)"),
