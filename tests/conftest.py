@@ -48,6 +48,8 @@ def pytest_configure(config):
         os.environ[CACHE_VARIABLE] = folder.name
     os.environ[tuning_file.VARIABLE] = f"{os.environ[CACHE_VARIABLE]}/no tuning"
     _compiler.forget_tuned_configurations()  # Those of whoever runs the tests.
+    # On the tests' shapes, a simulated kernel takes longer to optimise than to run.
+    os.environ.setdefault("TILELANG_TORCH_SIMULATOR_OPTIMIZE", "0")
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "runtime/parameters.h"
+#include "runtime/system.h"
 #include "simulator/block.h"
 #include "simulator/tensor_map.h"
 #include "support/embedded.h"
@@ -99,9 +100,12 @@ std::string host_source(const KernelPlan& kernel, const Target& target) {
 }
 
 std::vector<std::string> compiler_flags() {
+  const std::string level = runtime::environment("TILELANG_TORCH_SIMULATOR_OPTIMIZE").value_or("1");
+  require(level == "0" || level == "1", "TILELANG_TORCH_SIMULATOR_OPTIMIZE is '", level,
+          "'. Set it to 0 or 1, or unset it.");
   return {
       "-std=c++17",
-      "-O1",
+      "-O" + level,
       "-w",
       "-shared",
       "-fPIC",

@@ -18,6 +18,7 @@ from support.helpers import (
     start_python,
     start_script,
 )
+from support.processes import run_alone
 from tilelang_torch import _compiler
 
 
@@ -243,6 +244,19 @@ def test_a_setting_that_names_no_compiler(monkeypatch, target, variable, remedy)
     monkeypatch.setenv(variable, "no such thing")
     with raises(f"{variable} is 'no such thing'", remedy):
         _compiler.toolchain(target)
+
+
+def test_the_simulators_level_changes_no_result_and_is_0_or_1():
+    results = [run_alone(simulated_product, TILELANG_TORCH_SIMULATOR_OPTIMIZE=n) for n in (0, 1)]
+    assert results[0] == results[1]
+    with raises("TILELANG_TORCH_SIMULATOR_OPTIMIZE is 'fast'", "0 or 1"):
+        run_alone(simulated_product, TILELANG_TORCH_SIMULATOR_OPTIMIZE="fast")
+
+
+def simulated_product():
+    a = torch.arange(64 * 64).view(64, 64).sin().bfloat16()
+    with tlt.simulate("gfx942"):
+        return gemm(a, a).tolist()
 
 
 def test_a_missing_compiler_until_it_is_installed(tmp_path):
