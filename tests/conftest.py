@@ -1,5 +1,6 @@
 """The suite's options, its sampling of sweeps, and the places where an operator is tested."""
 
+import gc
 import os
 import random
 import subprocess
@@ -50,6 +51,7 @@ def pytest_configure(config):
     _compiler.forget_tuned_configurations()  # Those of whoever runs the tests.
     # On the tests' shapes, a simulated kernel takes longer to optimise than to run.
     os.environ.setdefault("TILELANG_TORCH_SIMULATOR_OPTIMIZE", "0")
+    gc.set_threshold(100_000)  # Frequent collections are slow among PyTorch's many objects.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
@@ -95,6 +97,10 @@ def pytest_collection_modifyitems(config, items):
         left_out.update(group[keep:])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The modules and the tests stay to the end, so no collection need visit them.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """New processes with other settings, which start quickly: each is forked just after the import."""
 
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -25,3 +26,5 @@ def _start(settings):
     os.environ.clear()
     os.environ.update(settings)
     torch.set_num_threads(1)
+    gc.freeze()  # To visit the imported objects would copy their pages.
+    gc.set_threshold(100_000)
