@@ -1,5 +1,6 @@
 #include "lowering/gathered_rows.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "analysis/ahead.h"
@@ -20,6 +21,20 @@ Substitution lets_of(const For& loop, Threads& threads) {
   return values;
 }
 
+bool is_look_up(const Expr& part) {
+  return part->op == Op::Call && part->name == "read_global" && varies_by_row(part);
+}
+
+bool has_look_up(const Expr& value) {
+  return is_look_up(value) || std::ranges::any_of(value->operands, has_look_up);
+}
+
+/// Whether an index has a condition on what was looked up for its row.
+bool chooses(const Expr& index) {
+  return (index->op == Op::Select && has_look_up(index.operand(0))) ||
+         std::ranges::any_of(index->operands, chooses);
+}
+
 }  // namespace
 
 GatheredRows::GatheredRows(const Region& source, int64_t count,
@@ -27,8 +42,31 @@ GatheredRows::GatheredRows(const Region& source, int64_t count,
     : count_(count), row_of_(std::move(row_of)), source_(source) {
   const Exprs row = source.indices({tile_row(), 0});
   for (size_t i = 0; i < row.size(); ++i) {
-    if (varies_by_row(row[i])) places_[i] = &look_up(row[i], threads);
+    if (!varies_by_row(row[i])) continue;
+    places_[i] = chooses(row[i]) ? &choose(row[i], threads) : &look_up(row[i], threads);
   }
+}
+
+const Buffer& GatheredRows::choose(const Expr& index, Threads& threads) {
+  std::vector<std::pair<Expr, const Buffer*>> loaded;
+  const std::function<Expr(const Expr&, const Expr&)> value = [&](const Expr& part,
+                                                                  const Expr& number) {
+    if (!varies_by_row(part) || part->operands.empty()) return at_row(part, row_of_(number));
+    if (is_look_up(part)) {
+      auto found = std::ranges::find(loaded, part, &std::pair<Expr, const Buffer*>::first);
+      if (found == loaded.end()) found = loaded.emplace(found, part, &look_up(part, threads));
+      return load(found->second->name, part->type, {number});
+    }
+    Exprs operands = part->operands;
+    for (Expr& operand : operands) operand = value(operand, number);
+    return with_operands(part, operands);
+  };
+  const Buffer& places = threads.add_registers(source_.buffer + "_chosen", index->type, count_);
+  const Block choice = threads.unrolled("number", count_, [&](const Expr& number) -> Block {
+    return {{Store{places.name, {number}, value(index, number)}}};
+  });
+  append(look_ups_, choice);
+  return places;
 }
 
 const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
@@ -69,6 +107,10 @@ const Buffer& GatheredRows::look_up(const Expr& index, Threads& threads) {
          }));
   append(look_ups_, fill(next, at_step(minimum(loop->variable() + 1, loop->end - 1))));
   return places;
+}
+
+bool GatheredRows::has_choice() const {
+  return std::ranges::any_of(source_.ranges, chooses, &Range::start);
 }
 
 Exprs GatheredRows::indices(const Expr& number, const Expr& column) const {

@@ -17,11 +17,16 @@ class GatheredRows {
 
   /// What is left to do before the first access.
   [[nodiscard]] const Block& look_ups() const { return look_ups_; }
+  /// Whether what is looked up chooses among places.
+  [[nodiscard]] bool has_choice() const;
   /// The tensor's indices for an element in the thread's row of that number.
   [[nodiscard]] Exprs indices(const Expr& number, const Expr& column) const;
 
  private:
   const Buffer& look_up(const Expr& index, Threads& threads);
+  /// For such an index. Its loads are looked up first, since a branch on one would wait
+  /// for it before the next had started.
+  const Buffer& choose(const Expr& index, Threads& threads);
 
   int64_t count_;
   std::function<Expr(const Expr&)> row_of_;

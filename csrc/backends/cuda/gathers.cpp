@@ -54,7 +54,11 @@ Gather lower_gather(const Copy& copy, const Expr& slot, Threads& threads) {
       slot * tile.slot_elements() + Threads::shared_address(tile, {own_row, own_column}).operand(0);
   const auto copy_row = [&](const Expr& pass) {
     // A row's panels lie at constant distances from one address, which saves registers.
-    const Expr start = tensor_offset(tensor, rows.indices(pass, own_column));
+    const Exprs first = rows.indices(pass, own_column);
+    Expr start = tensor_offset(tensor, first);
+    // Under a branch LLVM would keep each distance in two registers, unless a maximum stops it.
+    if (rows.has_choice() && at_most(0, first[copy.source.dimensions()[1]]).is(1))
+      start = maximum(start, 0);
     return threads.unrolled("panel", tile.shape()[1] / width, [&](const Expr& panel) -> Block {
       const Exprs from = rows.indices(pass, panel * width + own_column);
       const Expr to = address(tile.name, own_place + (panel * height + pass * in_pass) * width);
