@@ -33,7 +33,12 @@ int groups_after(const Queue& queue, size_t finished) {
 class AwaitPlacer {
  public:
   AwaitPlacer(const Kernel& kernel, bool crosses_steps)
-      : kernel_(kernel), crosses_steps_(crosses_steps) {}
+      : kernel_(kernel), crosses_steps_(crosses_steps) {
+    for (const Gemm* gemm : find_all<Gemm>(kernel.body)) {
+      if (gemm->plan->a_behind) behind_.insert(gemm->a.buffer);
+      if (gemm->plan->b_behind) behind_.insert(gemm->b.buffer);
+    }
+  }
 
   /// Places the waits in a block that starts with nothing in flight, and returns what it leaves.
   Queue place(Block& block) {
@@ -110,7 +115,14 @@ class AwaitPlacer {
         (gemm->c != second.as<Gemm>()->c && !share_instructions(*first, second, kernel_)) ||
         own_effects(*first).conflicts_with(effects_of(Block(first.base(), block.end()))))
       return;
+    if (gemm->c == second.as<Gemm>()->c && is_read_behind(*second.as<Gemm>())) return;
     std::rotate(first.base() - 1, first.base(), block.end());
+  }
+
+  /// Whether a late gemm holds the other slot of an operand. Its load then starts late too, and
+  /// needs the time of the gemm before: 10% of sparse MLA's on an H100.
+  [[nodiscard]] bool is_read_behind(const Gemm& gemm) const {
+    return behind_.contains(gemm.a.buffer) || behind_.contains(gemm.b.buffer);
   }
 
   /// A compiler would put a reduction off until its result is used, which may be after the wait
@@ -176,6 +188,7 @@ class AwaitPlacer {
 
   const Kernel& kernel_;
   bool crosses_steps_;
+  Names behind_;
 };
 
 }  // namespace
