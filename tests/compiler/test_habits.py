@@ -303,3 +303,30 @@ def test_only_a_tensor_that_is_surely_set_whole_starts_without_zeros(store, is_w
       }}
     }}"""
     assert _compiler.overwritten_tensors(ir) == [is_whole]
+
+
+@tlt.jit
+def product_twice(a, b):
+    """The second store overwrites half of the first, so neither can go by TMA."""
+    a: T.Tensor((64, 16), T.float16)
+    b: T.Tensor((16, 64), T.float16)
+    out = T.empty((90, 72), T.float16)
+    with T.Kernel(1):
+        left, right = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16, 64), "float16")
+        total = T.alloc_fragment((64, 64), T.float32)
+        T.copy(a, left)
+        T.copy(b, right)
+        T.gemm(left, right, total, clear_accum=True)
+        T.copy(total, out[0, 0])
+        T.copy(total, out[32, 16])
+    return out
+
+
+@HOPPER
+def test_lanes_exchange_an_unstaged_result_into_vectors(place):
+    a, b = numbers(place, 64, 16), numbers(place, 16, 64)
+    total = (a.float() @ b.float()).half()
+    expected = total.new_zeros(90, 72)
+    expected[:64, :64], expected[32:, 16:] = total, total[:58, :56]
+    assert torch.equal(product_twice(a, b), expected)
+    assert "store_global<8>(out" in explained(product_twice, a, b).source

@@ -45,11 +45,15 @@ void undo_habits(Pipeline& pipeline) {
 }
 
 std::string helpers_for(const Kernel& kernel) {
-  const bool adds_vectors =
-      std::ranges::any_of(find_all<Evaluate>(kernel.body),
-                          [](const auto* each) { return each->call->name == "atomic_add_vector"; });
+  const auto if_calls = [&](std::string_view name, const char* prelude) {
+    const bool calls = std::ranges::any_of(find_all<Evaluate>(kernel.body), [&](const auto* each) {
+      return each->call->name == name;
+    });
+    return calls ? embedded_prelude(prelude) : "";
+  };
   return cat(embedded_prelude("backends/cuda/prelude/helpers.h"),
-             adds_vectors ? embedded_prelude("backends/cuda/prelude/atomics.h") : "");
+             if_calls("atomic_add_vector", "backends/cuda/prelude/atomics.h"),
+             if_calls("transpose_quad", "backends/cuda/prelude/quads.h"));
 }
 
 }  // namespace

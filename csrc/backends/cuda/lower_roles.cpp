@@ -6,6 +6,7 @@
 #include "backends/cuda/gathers.h"
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/passes.h"
+#include "backends/cuda/quad_stores.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/slots.h"
 #include "backends/cuda/tma_stores.h"
@@ -54,7 +55,8 @@ std::optional<RegisterSplit> split_registers(const Kernel& kernel, const Context
   return RegisterSplit{groups == 3 ? 32 : 24, most};
 }
 
-Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, const Names& served) {
+Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, const Names& served,
+                      bool adapts) {
   const Slots slots(threads);
   slots.count_writes(kernel.body);
   bool stores_in_flight = false;
@@ -77,8 +79,12 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, cons
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
     if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);
-    if (copy->staging.empty())
-      return threads.target.warpgroup_gemm ? lower_matrix_store(*copy, threads) : std::nullopt;
+    if (copy->staging.empty()) {
+      if (!threads.target.warpgroup_gemm) return std::nullopt;
+      return adapts && kernel.space(copy->target) == Space::Global
+                 ? lower_quad_store(*copy, threads)
+                 : lower_matrix_store(*copy, threads);
+    }
     stores_in_flight |= !served.contains(copy->staging);
     return lower_staged_store(*copy, served.contains(copy->staging), threads);
   });
@@ -136,7 +142,7 @@ void lower_roles(Kernel& kernel, Context& context) {
   const WideGemms wide(kernel);
   const Names served =
       may_spend_registers(context) && !rings.has_gathers() ? served_buffers(kernel) : Names{};
-  Block body = lower_consumers(kernel, threads, rings, served);
+  Block body = lower_consumers(kernel, threads, rings, served, context.options.adapts);
   if (has_producer) {
     body = with_producer(kernel, context, threads, rings, served, std::move(body));
   } else {
