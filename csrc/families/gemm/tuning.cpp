@@ -41,13 +41,14 @@ Shapes warpgroup_gemms(const Problem& problem) {
   }
   // The compiler turns a gemm whose rows wgmma could take only as its columns.
   const bool turns = !problem.is_upright && !problem.elaborate;
+  // A thread's results. More would leave no room for a tile of a bias, or for a second product.
+  const int most_in_tall = is_float8(problem.dtype) || problem.elaborate ? 128 : turns ? 160 : 144;
   Shapes shapes;
   for (const auto& [m, threads] :
        {std::pair{256, 256}, {192, 384}, {128, 256}, {128, 128}, {64, 128}}) {
     // So many widths let some tile fill the last wave of almost any shape.
     for (const int n : {256, 240, 224, 208, 192, 176, 160, 144, 128, 112, 96, 80, 64, 48}) {
-      const int most = problem.elaborate || is_float8(problem.dtype) || m < 256 ? 128 : 144;
-      if (m * n > most * threads) continue;  // A larger accumulator leaves no room for a bias.
+      if (m * n > (m < 256 ? 128 : most_in_tall) * threads) continue;
       if (n % 32 != 0 && (problem.elaborate || (m == 128 && threads == 128))) continue;
       if (problem.elaborate && threads > 256) continue;  // With two, three warpgroups spill.
       for (const int k : {64, 128}) {
