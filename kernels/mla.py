@@ -247,14 +247,23 @@ def hide_keys(scores: Any, rows: Rows, indices: Any, key: Any) -> None:
 
 
 @T.macro
-def finish(results: Any, rules: Rules, rows: Rows, sums: Any, column: Any = 0) -> None:
-    """As in FlashMLA, a row that sees no key has a log-sum-exp of +inf."""
+def finish(
+    results: Any, rules: Rules, rows: Rows, sums: Any, column: Any = 0, via: Any = None
+) -> None:
+    """As in FlashMLA, a row that sees no key has a log-sum-exp of +inf.
+
+    Pieces leave TMA no shared memory, so the result's rows become whole in the idle tile `via`.
+    """
     (total, row_max, row_sum), (out, lse, maxima) = sums, results
     gain = T.alloc_fragment(row_max.shape, T.float32)
     for i in T.Parallel(*row_max.shape):
         gain[i] = gain_of(row_sum[i], 1.0)
     rescale(total, gain)
-    T.copy(total, out[rows.corner(column)])
+    if via is not None and pieces > 1 and piece_size == block_n:
+        T.copy(total, via)
+        T.copy(via, out[rows.corner(column)])
+    else:
+        T.copy(total, out[rows.corner(column)])
     if column == 0:
         for i in T.Parallel(*row_max.shape):
             top, never = row_max[i] * (rules.scale if late_scale else 1.0), T.infinity(T.float32)
@@ -349,7 +358,7 @@ def mla(
                 if stretch.comes_in(turn) or stretch.goes_on(turn):
                     for_pieces(running, partial(store_part, parts, stretch.slot_of(turn), block))
                 else:
-                    for_pieces(running, partial(finish, results, rules, rows))
+                    for_pieces(running, partial(finish, results, rules, rows, via=weights))
 
     def rows_of(entry: Any, tile: Any, block: Any, row: Any) -> Any:
         return rows_at(entry, tile, block, row, 0)
