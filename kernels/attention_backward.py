@@ -8,8 +8,8 @@ With weights P and the output's gradient dO:
 The gradient of a row's log-sum-exp, if it has one, comes off its rowsum(dO * O).
 
 A block that owns `block_n` keys walks the queries, `block_m` at a time, for dK and dV. It either
-adds its share of dQ to a float32 sum, in no fixed order, or leaves dQ to another kernel, which
-costs two more gemms and repeats bit for bit. Wide heads also give dV a kernel, for one more gemm.
+adds its share of dQ to a float32 sum, in a fixed order or in none, or leaves dQ to another kernel,
+which costs two more gemms. Wide heads give dV a kernel too, for one more gemm, or take fewer keys.
 """
 
 from dataclasses import replace
@@ -23,10 +23,13 @@ from key_blocks import (
     find_key_block,
     join_parts,
     key_grid,
+    orders_dq,
     sharers,
     steps_of,
     store_sum,
+    ticket_of,
     tile_at,
+    visit_in_lap,
 )
 from mask_gradient import MaskGradient, MaskParts, mask_gradient
 from routes import bits_type, order_type, route_type, visit
@@ -85,17 +88,23 @@ from sequences import (
 from splits import is_split
 
 import tilelang_torch.language as T
+from tilelang_torch.language.tickets import add_in_turn
 
 sums_dq = T.const("sums_dq", "bool")
 # Whether dV has a kernel to itself, because the registers cannot hold it beside dK.
 has_value_kernel = T.const("has_value_kernel", "bool")
 value_rows = T.const("value_rows")  # The queries of its steps.
+# Whether P and dS reach all of their gemms through shared memory. Warpgroups can then divide the
+# columns of dK and dV, or their transposes, so that fewer than 128 keys fill the registers.
+shares_weights = T.const("shares_weights", "bool")
 
 # In a row of few elements, no other element outweighs the error of one sum that cancels. So dQ and
 # dK then also take what rounding dS to 16 bits has left over.
 has_short_rows = (head_size < 8) & (dtype != T.float32)
 
 SumOfDq = T.StridedTensor((batch, heads, workspace_length, head_size), dtype=T.float32)
+counted_rows = T.min(block_m, ROWS)  # Every tile of queries starts on a multiple of this.
+Counters = T.Tensor((batch, heads, T.ceildiv(workspace_length, counted_rows)), T.int32)
 
 
 @T.macro
@@ -139,6 +148,7 @@ def flash_attn_backward(
     d_mask: T.Optional[MaskGradient],
     statistics: Statistics,
     dq_sum: T.Workspace[SumOfDq, sums_dq],
+    counters: T.Workspace[Counters, orders_dq],
     dk_parts: T.Workspace[KeyParts, is_split],
     dv_parts: T.Workspace[ValueParts, is_split],
     mask_parts: T.Workspace[MaskParts, T.const("has_d_mask", "bool")],
@@ -209,6 +219,9 @@ def flash_attn_backward(
             zeros = T.alloc_fragment((ROWS, block_k), T.float32)
             T.clear(zeros)
             T.copy(zeros, dq_sum[item, head, kept_row, 0])
+            if orders_dq:
+                for i in T.Parallel(ROWS // counted_rows):
+                    counters[item, head, kept_row // counted_rows + i] = 0
 
     if is_split and adds_parts:
         clear_parts(dk_parts, dv_parts)
@@ -224,6 +237,7 @@ def flash_attn_backward(
         slopes = T.alloc_fragment((block_n, block_m), T.float32)
         weights = T.alloc_fragment((block_n, block_m), dtype)
         d_scores = T.alloc_fragment((block_n, block_m), dtype)
+        weights_tile = T.alloc_shared((block_n, block_m), dtype)
         d_scores_tile = T.alloc_shared((block_n, block_m), dtype)
         dq_share = T.alloc_fragment((block_m, block_k), T.float32)
         dk_total = T.alloc_fragment((block_n, block_k), T.float32)
@@ -237,9 +251,11 @@ def flash_attn_backward(
         T.clear(dk_total)
         if not has_value_kernel:
             T.clear(dv_total)
-        for head in T.serial(*owner.heads):
-            first, end = steps_of(owner, head, block_m, query_route, order, rules)
-            for step in T.Pipelined(first, end, num_stages=stages):
+        for lap in T.serial(*owner.laps):
+            first, end = steps_of(owner, lap, block_m, query_route, order, rules)
+            in_lap = owner.heads_in_lap
+            for count in T.Pipelined(first * in_lap, end * in_lap, num_stages=stages):
+                head, step = visit_in_lap(owner, lap, count, (first, end))
                 tile, is_masked = tile_at(owner, head, step, block_m, query_route)
                 first_row = tile.first_query
                 load(q, sequence.queries, head, first_row, q_tile)
@@ -252,21 +268,31 @@ def flash_attn_backward(
                 if not has_value_kernel:
                     T.copy(scores, weights)
                 T.copy(slopes, d_scores)
-                if sums_dq:
+                if sums_dq or shares_weights:
                     T.copy(d_scores, d_scores_tile)
-                if not has_value_kernel:
+                if shares_weights:
+                    T.copy(weights, weights_tile)
+                    T.gemm(weights_tile, d_out_tile, dv_total)
+                elif not has_value_kernel:
                     T.gemm(weights, d_out_tile, dv_total)
                 if sums_dq:
                     T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True, clear_accum=True)
-                T.gemm(d_scores, q_tile, dk_total)
+                if shares_weights:
+                    T.gemm(d_scores_tile, q_tile, dk_total)
+                else:
+                    T.gemm(d_scores, q_tile, dk_total)
                 if has_short_rows:
                     keep_remainder(d_scores, slopes)
                     T.gemm(d_scores, q_tile, dk_total)
                     if sums_dq:
                         T.copy(d_scores, d_scores_tile)
                         T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True)
-                if sums_dq:
-                    T.atomic_add(dq_sum[item, head, kept_start + first_row, 0], dq_share)
+                row = kept_start + first_row
+                if orders_dq:
+                    ticket, place = ticket_of(owner, tile, rules), (item, head, row // counted_rows)
+                    add_in_turn(dq_sum[item, head, row, 0], dq_share, ticket, counters[place])
+                elif sums_dq:
+                    T.atomic_add(dq_sum[item, head, row, 0], dq_share)
         multiply(dk_total, scale)
         store_sum(dk_total, dk, dk_parts, owner)
         if not has_value_kernel:

@@ -3,6 +3,9 @@
 Several blocks may divide one tile's walk: first by runs of heads, and then by taking a head's steps
 in turn. Under `adds_parts` they add their sums to one float32 tensor, in no fixed order. Otherwise
 each has a part of its own.
+
+Under `orders_dq`, blocks add to a tile of dQ in the order of their keys. So that none waits long,
+all walk alike: from the last queries back, and through all of their heads at each tile.
 """
 
 from dataclasses import dataclass, replace
@@ -10,7 +13,17 @@ from typing import Any
 
 from routes import in_order, visit
 from score_gradients import ROWS
-from scores import Rules, Tile, block_k, block_n, block_v, head_size, query_steps, value_size
+from scores import (
+    Rules,
+    Tile,
+    block_k,
+    block_n,
+    block_v,
+    head_size,
+    place_of,
+    query_steps,
+    value_size,
+)
 from sequences import Sequence, batch, find_tile, grid_of, heads, kv_heads, kv_length, store
 from splits import is_split, merge, merged_tiles, splits
 
@@ -18,7 +31,7 @@ import tilelang_torch.language as T
 
 # Where it is known that no heads share their keys, the loop over a group goes.
 is_ungrouped = T.const("is_ungrouped", "bool")
-adds_parts = T.const("adds_parts", "bool")
+adds_parts, orders_dq = T.const("adds_parts, orders_dq", "bool")
 
 kv_planes = batch * kv_heads
 KeyParts = T.StridedTensor((kv_planes, splits, kv_length, head_size), dtype=T.float32)
@@ -46,6 +59,17 @@ class KeyBlock:
         return first, end
 
     @property
+    def heads_in_lap(self) -> Any:
+        first, end = self.heads
+        return T.if_then_else(orders_dq, T.max(end - first, 1), 1)
+
+    @property
+    def laps(self) -> tuple[Any, Any]:
+        """Each is named by its first head."""
+        first, end = self.heads
+        return first, T.if_then_else(orders_dq, first + 1, end)
+
+    @property
     def turn(self) -> Any:
         return self.split // self.runs
 
@@ -61,7 +85,7 @@ def sharers(head_splits: Any, step_splits: Any) -> tuple[Any, Any]:
 
 
 def key_grid(shares: Any, plan: Any) -> tuple[Any, Any, Any]:
-    x, y, items = grid_of(kv_length, block_n, kv_heads, plan)
+    x, y, items = grid_of(kv_length, block_n, kv_heads, plan, orders_dq)
     return x, y, items * shares[0] * shares[1]
 
 
@@ -69,7 +93,7 @@ def key_grid(shares: Any, plan: Any) -> tuple[Any, Any, Any]:
 def find_key_block(indices: Any, shares: Any, plan: Any, order: Any, diagonal: Any) -> Any:
     (x, y, item_split), (runs, turns) = indices, shares
     item, split = item_split // (runs * turns), item_split % (runs * turns)
-    sequence, kv_head, number = find_tile((x, y, item), kv_heads, plan, diagonal)
+    sequence, kv_head, number = find_tile((x, y, item), kv_heads, plan, diagonal, orders_dq)
     number = in_order(order, item, kv_head * (heads // kv_heads), number)
     return KeyBlock(sequence, item, kv_head, number, split, runs, turns)
 
@@ -80,6 +104,21 @@ def steps_of(block: KeyBlock, head: Any, rows: Any, route: Any, order: Any, rule
     stops = 0 if T.is_given(order) else stops[0], stops[1]
     first, end = ((stop + T.max(block.turns - 1 - block.turn, 0)) // block.turns for stop in stops)
     return first, end
+
+
+@T.macro
+def visit_in_lap(block: KeyBlock, lap: Any, count: Any, steps: Any) -> Any:
+    """The head and the step that come at a lap's `count`, which starts from `heads_in_lap` times
+    the first of its `steps`."""
+    (first, end), heads_in_lap = steps, block.heads_in_lap
+    backwards = T.max(first + end - 1 - count // heads_in_lap, 0)
+    return lap + count % heads_in_lap, backwards if orders_dq else count
+
+
+def ticket_of(block: KeyBlock, tile: Tile, rules: Rules) -> Any:
+    """The number of blocks that add to these queries' dQ before this one."""
+    first_key = tile.first_query + rules.first_key(place_of(0, block.sequence))
+    return block.number - T.if_then_else(rules.has_window, T.max(first_key, 0) // block_n, 0)
 
 
 @T.macro

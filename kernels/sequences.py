@@ -90,27 +90,32 @@ def dense_sequence(item: Any, diagonal: Any) -> Sequence:
     return Sequence(item, Span(item, 0, q_length, False), Span(item, 0, kv_length, False), diagonal)
 
 
-def grid_of(length: Any, tile_rows: Any, head_count: Any, plan: Any) -> tuple[Any, Any, Any]:
-    """A packed batch's tiles come in pairs, whose work adds up alike."""
-    tiles = T.if_then_else(is_packed, 2, T.ceildiv(length, tile_rows))
-    return tiles, T.if_then_else(is_packed, plan.shape[0] // 2 * head_count, head_count), batch
+def grid_of(
+    length: Any, tile_rows: Any, head_count: Any, plan: Any, ascends: Any = False
+) -> tuple[Any, Any, Any]:
+    """A packed batch's tiles come in pairs, whose work adds up alike, unless their order counts."""
+    together = T.if_then_else(ascends, 1, 2)
+    tiles = T.if_then_else(is_packed, together, T.ceildiv(length, tile_rows))
+    groups = T.if_then_else(is_packed, plan.shape[0] // together * head_count, head_count)
+    return tiles, groups, batch
 
 
 @T.macro
-def find_tile(indices: Any, head_count: Any, plan: Any, diagonal: Any) -> Any:
+def find_tile(indices: Any, head_count: Any, plan: Any, diagonal: Any, ascends: Any = False) -> Any:
     """The sequence, the head and the tile's number for a block of `grid_of`.
 
     A packed sequence's heads follow one another, and a head's tiles go first, last, second and so
     on. So blocks that run together share their keys, and under a causal mask a pair is never light.
     """
     block, head, item = indices
-    position = 2 * head + block
+    position = head if ascends else 2 * head + block
     slot = position // head_count
     record = tuple(T.max(plan[slot, field], 0) for field in range(FIELDS))
     entry, first_slot, tiles, query_start, query_count, key_start, key_count = record
     within = T.max(position - first_slot * head_count, 0)
     turn = within % T.max(tiles, 1)
-    packed_block = turn // 2 if turn % 2 == 0 else T.max(tiles - 1 - turn // 2, 0)
+    in_pairs = turn // 2 if turn % 2 == 0 else T.max(tiles - 1 - turn // 2, 0)
+    packed_block = turn if ascends else in_pairs
 
     def span(start: Any, count: Any, whole: Any) -> Span:
         start, length = T.if_then_else(is_packed, start, 0), T.if_then_else(is_packed, count, whole)

@@ -191,6 +191,7 @@ class Trial:
     options: Options  # For users' programs.
     adapts: bool  # Whether the compiler may change those programs' threads, stages and tiles.
     splits_sums: bool  # Whether a call may do that beyond its configuration.
+    prefers_sums: bool  # Whether to add shares up wherever that is right, at any cost.
     @overload
     def __init__(self, until: Until = ...) -> None: ...
     @overload

@@ -35,6 +35,7 @@ Effects own_effects(const Stmt& stmt) {
                    [&](const Fill& fill) { effects.writes.insert(fill.target.buffer); },
                    [&](const Copy& copy) {
                      effects.include({{copy.source.buffer}, {copy.target.buffer}});
+                     if (copy.ticket) modify(copy.ticket->counter.buffer);
                    },
                    [&](const Gemm& gemm) {
                      effects.include({{gemm.a.buffer, gemm.b.buffer}, {gemm.c.buffer}});

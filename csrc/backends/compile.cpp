@@ -15,6 +15,7 @@
 #include "passes/meaning/bind.h"
 #include "passes/meaning/library_math.h"
 #include "passes/meaning/passes.h"
+#include "passes/placement/passes.h"
 #include "passes/placement/vacate_tiles.h"
 #include "passes/savings/passes.h"
 #include "support/error.h"
@@ -116,6 +117,8 @@ ProgramPlan compile_program(std::string_view ir, const Specialization& specializ
       require(target.platform == Platform::Cuda, location, "this calls CUDA source, which ",
               target.name, " cannot run. Write the function as a @T.macro.");
     }
+    require(target.tensor_copies || !takes_tickets(kernel), kernel.location, target.name,
+            " cannot order atomic adds by tickets");
     if (observer) observer(kernel.name, "bind", to_text(kernel));
     Pipeline pipeline{std::move(kernel), {target, specialization.options}, observer};
     pipeline.wants_library_math = take_library_math(pipeline.kernel);

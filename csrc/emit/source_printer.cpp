@@ -33,10 +33,10 @@ constexpr std::string_view kReserved =
     " ROUTINE Simd run_task multiply_block multiply_dots copy_rows copy_strided copy_transposed ";
 
 /// Families of the preludes' names.
-constexpr std::array<std::string_view, 18> kReservedPrefixes{
-    "_",         "load_",     "store_",  "read_", "write_",  "atomic_",
-    "sync_",     "to_",       "wgmma",   "mma_",  "mfma_",   "tma_",
-    "mbarrier_", "schedule_", "shrink_", "grow_", "reduce_", "copy_async"};
+constexpr std::array<std::string_view, 19> kReservedPrefixes{
+    "counter_",  "_",       "load_", "store_",  "read_",     "write_", "atomic_",
+    "sync_",     "to_",     "wgmma", "mma_",    "mfma_",     "tma_",   "mbarrier_",
+    "schedule_", "shrink_", "grow_", "reduce_", "copy_async"};
 
 std::string function_text(std::string_view name, const Exprs& operands) {
   return cat(name, "(", join(operands, ", ", [](const Expr& e) { return print_source(e); }), ")");

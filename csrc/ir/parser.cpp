@@ -374,6 +374,11 @@ class Parser : ExprParser {
 
   Copy copy() {
     Copy result{region_before("->"), region(), flag("atomic")};
+    if (result.atomic && flag("ticket")) {
+      const Expr number = expr();
+      tokens.expect("at");
+      result.ticket = {number, region()};
+    }
     if (flag("via")) result.staging = buffer().name;
     return result;
   }

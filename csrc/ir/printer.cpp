@@ -122,7 +122,9 @@ struct Headline {
                loop.layout ? cat(" layout ", *loop.layout) : "");
   }
   std::string operator()(const Copy& copy) const {
+    const auto& ticket = copy.ticket;
     return cat("copy ", text(copy.source), " -> ", text(copy.target), flag(copy.atomic, "atomic"),
+               ticket ? cat(" ticket ", ticket->number, " at ", text(ticket->counter)) : "",
                flag(!copy.staging.empty(), "via " + copy.staging));
   }
   std::string operator()(const Fill& fill) const {

@@ -105,12 +105,20 @@ struct Parallel {
 };
 
 struct Copy {
+  /// An atomic copy's place in a queue of blocks: it waits until `number` of them have added, and
+  /// is then counted itself. The counter is an element of an int32 tensor, which starts as zero.
+  struct Ticket {
+    Expr number;
+    Region counter;
+  };
+
   Region source;
   Region target;
   bool atomic = false;  ///< Adds instead.
   /// Set by a back end. A store's is the shared buffer through which the copy engine carries it.
   /// A load's is the fragment whose threads copy it asynchronously.
   std::string staging{};
+  std::optional<Ticket> ticket{};
 };
 
 struct Fill {

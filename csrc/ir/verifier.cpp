@@ -157,6 +157,20 @@ class Verifier {
           "` gives a tile of shape ", shape_text(copy.source.shape()), ", but `",
           copy.target.buffer, "` takes ", shape_text(copy.target.shape()), ". Make the two agree.");
     if (copy.atomic) check_atomic(copy.target.buffer);
+    if (!copy.ticket) return;
+    const Region& counter = copy.ticket->counter;
+    check_index(copy.ticket->number);
+    check(kernel_.space(counter) == Space::Global && kernel_.dtype(counter) == DType::Int32 &&
+              counter.shape().empty(),
+          "a ticket's counter must be one element of an int32 tensor");
+    for (const Copy* other : find_all<Copy>(kernel_.body)) {
+      check(!other->ticket || other->ticket->counter.buffer == counter.buffer,
+            "a kernel's tickets must have their counters in one tensor");
+    }
+    check(kernel_.space(copy.source) == Space::Fragment &&
+              copy.source == kernel_.buffer(copy.source.buffer).whole() &&
+              kernel_.space(copy.target) == Space::Global && !kernel_.band,
+          "a ticket needs a whole fragment that is added to a tensor, and a grid with no band");
   }
 
   void check_node(const Gemm& gemm) const {

@@ -42,7 +42,10 @@ std::vector<Block*> blocks_of(Stmt& stmt) {
 }
 
 std::vector<Region*> regions_of(Stmt& stmt) {
-  if (auto* copy = stmt.as<Copy>()) return {&copy->source, &copy->target};
+  if (auto* copy = stmt.as<Copy>()) {
+    if (copy->ticket) return {&copy->source, &copy->target, &copy->ticket->counter};
+    return {&copy->source, &copy->target};
+  }
   if (auto* fill = stmt.as<Fill>()) return {&fill->target};
   if (auto* gemm = stmt.as<Gemm>()) return {&gemm->a, &gemm->b, &gemm->c};
   if (auto* reduce = stmt.as<Reduce>()) return {&reduce->source, &reduce->result};
@@ -57,6 +60,8 @@ std::vector<Expr*> exprs_of(Stmt& stmt) {
     exprs = {&loop->start, &loop->end, &loop->stages, &loop->condition};
   if (auto* fill = stmt.as<Fill>()) exprs = {&fill->value};
   if (auto* evaluation = stmt.as<Evaluate>()) exprs = {&evaluation->call};
+  if (auto* copy = stmt.as<Copy>(); copy != nullptr && copy->ticket)
+    exprs = {&copy->ticket->number};
   if (auto* store = stmt.as<Store>()) {
     for (Expr& index : store->indices) exprs.push_back(&index);
     exprs.push_back(&store->value);

@@ -48,6 +48,7 @@ struct Trial {
   enum class Until : uint8_t { Chosen, Compiled, Launched } until = Until::Launched;
   Options options{};            ///< For users' programs. The operators take only its `schedule`.
   bool splits_sums = true;      ///< Whether a call may do that beyond its configuration.
+  bool prefers_sums = false;    ///< Whether to add shares up wherever that is right, at any cost.
   bool adapts = true;           ///< Stands for that option.
   std::optional<Task> only{};   ///< If given, other tasks do not take the configuration.
   std::vector<Task> tasks{};    ///< Those of the calls so far, each once. The latest is last.

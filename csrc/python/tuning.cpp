@@ -116,6 +116,7 @@ void bind_tuning(py::module_& module) {
       .def_readwrite("options", &jit::Trial::options)
       .def_readwrite("adapts", &jit::Trial::adapts)
       .def_readwrite("splits_sums", &jit::Trial::splits_sums)
+      .def_readwrite("prefers_sums", &jit::Trial::prefers_sums)
       .def("spills", spills_of)
       .def_property_readonly("task",
                              [](const jit::Trial& self) {

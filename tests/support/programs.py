@@ -71,6 +71,13 @@ def attention_program(target, *tensors, **options):
     return attention_programs(target, *tensors, **options)[-1]
 
 
+def way_to_dq(target, q, k, **options):
+    constants = dict(attention_program(target, q, k, k, backward=True, **options)[1].constants)
+    return (
+        "ordered" if constants["orders_dq"] else "added" if constants["sums_dq"] else "recomputed"
+    )
+
+
 def gemm_program(target, *tensors):
     return programs_for(target, operators.gemm.default, *tensors)[-1]
 

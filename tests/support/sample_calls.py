@@ -34,7 +34,7 @@ def attention_calls():
     }
     for (name, q), backward in itertools.product(odd.items(), (False, True)):
         yield f"{name} {backward}", (q, q, q), {"backward": backward}
-    q, cache, pages = meta(8, 32, 1, 128), meta(8, 8, 8192, 128), meta(99, 8, 16, 128)
+    q, cache, pages = meta(8, 32, 1, 128), meta(8, 8, 32768, 128), meta(99, 8, 16, 128)
     yield "decoding", (q, cache, cache), {}
     for flags in ("", "appends rotary", "window softcap alibi sinks", "paged", "paged window"):
         k = pages if "paged" in flags else cache
@@ -102,7 +102,7 @@ def more_attention_calls():
             options = {"mask": mask, "dropout": 0.1, "backward": backward}
             if name != "short":
                 yield f"{way} {name} with mask and dropout", tensors, options
-    for size in (64, 256):
+    for size in (64, 128, 256):
         q = meta(4, 16, 4096, size)
         yield f"backward {size} deterministic", (q, q, q), {"backward": True, "deterministic": True}
     for size, queries in itertools.product((64, 128, 256), (1, 8)):

@@ -77,9 +77,9 @@ def transfer(
 ) -> None:
     """A copy, or under another `operator` an atomic update."""
     if isinstance(source, Element):
-        source = _region_from(user, source, as_region(user, target))
+        source = region_from(user, source, as_region(user, target))
     elif isinstance(target, Element):
-        target = _region_from(user, target, as_region(user, source))
+        target = region_from(user, target, as_region(user, source))
     source, target = _matched(user, as_region(user, source), as_region(user, target))
     if rows is not None:
         if not (source.buffer.is_global or target.buffer.is_global):
@@ -100,7 +100,7 @@ def _as_declared(region: Region) -> Region:
     return alias.box(region) if isinstance(alias, BoxedAlias) else region
 
 
-def _region_from(user: str, start: Element, like: Region) -> Region:
+def region_from(user: str, start: Element, like: Region) -> Region:
     """The region that begins at `start` and has the shape of `like` in its last dimensions."""
     rank = len(start.indices)
     extents = [span.extent for span in like.spans]

@@ -78,6 +78,7 @@ KernelPlan compile_for_cuda(Pipeline& pipeline) {
   const bool stores_first = options.adapts && options.occupancy > 1;
   if (has_tma && stores_first) pipeline.optimize("stage_stores", stage_stores);
   pipeline.optimize("alternate_tiles", alternate_tiles);
+  if (has_tma) pipeline.optimize("stage_sums", stage_sums);
   pipeline.optimize("spare_slots", spare_slots);
   if (has_tma && !stores_first) pipeline.optimize("stage_stores", stage_stores);
   pipeline.optimize("stream_fragments", stream_fragments);

@@ -9,6 +9,7 @@
 #include "backends/cuda/quad_stores.h"
 #include "backends/cuda/rings.h"
 #include "backends/cuda/slots.h"
+#include "backends/cuda/tickets.h"
 #include "backends/cuda/tma_stores.h"
 #include "backends/cuda/wgmma.h"
 #include "backends/cuda/wide_gemms.h"
@@ -79,14 +80,17 @@ Block lower_consumers(Kernel& kernel, Threads& threads, const Rings& rings, cons
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
     if (kernel.space(copy->target) == Space::Fragment) return lower_matrix_load(*copy, threads);
-    if (copy->staging.empty()) {
-      if (!threads.target.warpgroup_gemm) return std::nullopt;
-      return adapts && kernel.space(copy->target) == Space::Global
-                 ? lower_quad_store(*copy, threads)
-                 : lower_matrix_store(*copy, threads);
+    if (served.contains(copy->staging)) return lower_staged_store(*copy, true, threads);
+    if (!copy->staging.empty() || copy->ticket) {
+      stores_in_flight |= !copy->staging.empty();
+      Block stores = copy->staging.empty() ? lower_copy(*copy, threads)
+                                           : lower_staged_store(*copy, false, threads);
+      return copy->ticket ? by_ticket(*copy->ticket, std::move(stores), threads) : stores;
     }
-    stores_in_flight |= !served.contains(copy->staging);
-    return lower_staged_store(*copy, served.contains(copy->staging), threads);
+    if (!threads.target.warpgroup_gemm) return std::nullopt;
+    return adapts && kernel.space(copy->target) == Space::Global
+               ? lower_quad_store(*copy, threads)
+               : lower_matrix_store(*copy, threads);
   });
   rings.select_slots(block);
   slots.select(block);

@@ -54,7 +54,10 @@ SplitIndex warp_corner(const Threads& threads, const Layout& layout, const Expr&
   return corner;
 }
 
-Exprs matrix_row(const Expr& lane) { return {lane % 16, lane / 16 * 8}; }
+Exprs matrix_row(const Expr& lane, bool transposed) {
+  if (transposed) return {lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8};
+  return {lane % 16, lane / 16 * 8};
+}
 
 std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
   constexpr int64_t kElements = 8;  // Of each thread, and of each row of a matrix.
@@ -64,9 +67,10 @@ std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
     return std::nullopt;
   const int64_t columns = columns_of_warp(fragment, threads.warps);
   const Run run = shared_run(*tile.layout, tile.dtype(), copy.target);
-  if (columns == 0 || columns % 16 != 0 || column_dimension(fragment) != 1 || run.dimension != 1 ||
-      run.width != kElements)
-    return std::nullopt;
+  if (columns == 0 || columns % 16 != 0 || run.width != kElements) return std::nullopt;
+  const bool transposed = run.dimension != column_dimension(fragment);
+  Exprs own = matrix_row(threads.lane.variable(), transposed);
+  if (run.dimension == 0) std::swap(own[0], own[1]);
 
   const Layout& layout = *fragment.layout;
   const Buffer& vector = threads.add_registers("vector", tile.dtype(), kElements);
@@ -75,10 +79,11 @@ std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads) {
       return load(fragment.name, fragment.dtype(), {v * kElements + i});
     });
     SplitIndex row = warp_corner(threads, layout, v * kElements);
-    row.thread = SplitIndex{row.thread, matrix_row(threads.lane.variable())}.sum();
-    block.push_back(evaluate(
-        "store_matrices",
-        {Threads::shared_address(tile, copy.target, layout, row), address(vector.name, 0)}));
+    row.thread = SplitIndex{row.thread, own}.sum();
+    block.push_back(
+        evaluate("store_matrices",
+                 {Threads::shared_address(tile, copy.target, layout, row), address(vector.name, 0)},
+                 {transposed ? 1 : 0}));
     return block;
   });
 }

@@ -20,10 +20,11 @@ int64_t columns_of_warp(const Buffer& fragment, int warps);
 /// The element that this warp's first lane holds in a register.
 SplitIndex warp_corner(const Threads& threads, const Layout& layout, const Expr& register_index);
 
-/// The row and column, from that corner, whose address a lane passes to stmatrix.
-Exprs matrix_row(const Expr& lane);
+/// The place in memory, from that corner, whose address a lane passes to stmatrix: its row, and
+/// its index along the row.
+Exprs matrix_row(const Expr& lane, bool transposed);
 
-/// A copy from an accumulator to the rows of a 16-bit shared tile, or nothing for any other copy.
+/// A copy from an accumulator to a 16-bit shared tile, or nothing for any other copy.
 std::optional<Block> lower_matrix_store(const Copy& copy, Threads& threads);
 
 /// A copy from a shared tile to the operand of an mma.sync, or nothing for any other copy.

@@ -18,7 +18,8 @@ namespace {
 
 class StoreStager {
  public:
-  StoreStager(Kernel& kernel, Context& context) : kernel_(kernel), context_(context) {}
+  StoreStager(Kernel& kernel, Context& context, bool takes_sums)
+      : kernel_(kernel), context_(context), takes_sums_(takes_sums) {}
 
   void stage(Block& block) {
     for (Stmt& stmt : block) {
@@ -26,7 +27,8 @@ class StoreStager {
       for (Block* inner : blocks_of(stmt)) stage(*inner);
       if (stmt.as<For>() != nullptr) loops_.pop_back();
       auto* copy = stmt.as<Copy>();
-      if (copy != nullptr && kernel_.space(copy->target) == Space::Global)
+      if (copy != nullptr && kernel_.space(copy->target) == Space::Global &&
+          takes_sums_ == (copy->atomic && !loops_.empty()))
         stage(*copy, stmt.location);
     }
   }
@@ -57,7 +59,7 @@ class StoreStager {
     if (!objection.empty()) decline(objection);
     if (!objection.empty() && (copy.atomic || !is_half(tensor.dtype()))) return;
     const int64_t in_256_bytes = 256 / size_in_bytes(tensor.dtype()) / panel;
-    const bool adds_thrice = copy.atomic && !loops_.empty() && columns == 3 * panel;
+    const bool adds_thrice = takes_sums_ && columns == 3 * panel;
     const int64_t slots = adds_thrice ? 3 : std::clamp<int64_t>(columns / panel, 2, in_256_bytes);
     copy.staging = is_transposed ? staging_for(tensor.dtype(), panel, kWarpRows, slots)
                                  : staging_for(tensor.dtype(), kWarpRows, panel, slots);
@@ -84,6 +86,7 @@ class StoreStager {
 
   Kernel& kernel_;
   Context& context_;
+  bool takes_sums_;           ///< Those that a loop adds to, or else all other stores.
   std::vector<Steps> loops_;  ///< Around the present statement.
   std::map<std::tuple<DType, int64_t, int64_t>, std::string> staging_;
 };
@@ -126,8 +129,12 @@ Expr is_before_ends(const Region& region) {
   return holds;
 }
 
+void stage_sums(Kernel& kernel, Context& context) {
+  StoreStager(kernel, context, true).stage(kernel.body);
+}
+
 void stage_stores(Kernel& kernel, Context& context) {
-  StoreStager(kernel, context).stage(kernel.body);
+  StoreStager(kernel, context, false).stage(kernel.body);
 }
 
 }  // namespace tlt

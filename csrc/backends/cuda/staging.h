@@ -14,6 +14,9 @@ inline constexpr int64_t kWarpRows = 16;  ///< Of an accumulator, that a warp ho
 /// buffer, while shared memory lasts.
 void stage_stores(Kernel& kernel, Context& context);
 
+/// The same for atomic adds inside loops, which gain more from memory than a ring's second slot.
+void stage_sums(Kernel& kernel, Context& context);
+
 /// Of the tensor that a copy writes.
 int contiguous_dimension(const Copy& copy, const Kernel& kernel);
 

@@ -10,6 +10,7 @@
 #include "backends/cuda/matrices.h"
 #include "backends/cuda/staging.h"
 #include "backends/cuda/tensor_maps.h"
+#include "backends/cuda/tickets.h"
 #include "lowering/lower.h"
 #include "schedule/passes.h"
 #include "support/arithmetic.h"
@@ -112,16 +113,19 @@ class StagedStore {
                    {evaluate("fence_async"), meet("arrive_threads", kFullBarriers + group)}});
   }
 
-  Block by_server(const Expr& group) {
+  Block by_server(const Expr& group, const Block& admission) {
     For warps{threads_.kernel.fresh_name("served"), 0, 4};
     warps.body = substitute(
         threads_.unrolled("panel", panels_, [&](const Expr& i) { return Block{start(i)}; }),
         {{threads_.warp.name, group * 4 + warps.variable()}});
     const Block stores{{warps}, evaluate("tma_commit"), evaluate("tma_wait_read", {}, {0})};
-    return joined({{meet("arrive_threads", kEmptyBarriers + group),
-                    meet("sync_threads", kFullBarriers + group)},
-                   when(equal(lane_, 0), stores),
-                   {evaluate("sync_warp")}});
+    const auto by_first_lane = [&](const Block& work) {
+      return work.empty() ? work : joined({when(equal(lane_, 0), work), {evaluate("sync_warp")}});
+    };
+    return joined({{meet("arrive_threads", kEmptyBarriers + group)},
+                   by_first_lane(admission),
+                   {meet("sync_threads", kFullBarriers + group)},
+                   by_first_lane(stores)});
   }
 
   [[nodiscard]] Block drain() const {
@@ -208,9 +212,8 @@ class StagedStore {
   /// Stores the `v`th run of 16 columns of a panel.
   [[nodiscard]] Stmt store_matrices(const Expr& panel, const Expr& v, const Expr& registers) const {
     const bool is_transposed = transposes(copy_, threads_.kernel);
-    const SplitIndex row =
-        is_transposed ? SplitIndex{{lane_ / 16 * 8 + lane_ % 8, lane_ / 8 % 2 * 8}, {v * 16, 0}}
-                      : SplitIndex{matrix_row(lane_), {0, v * 16}};
+    const SplitIndex row{matrix_row(lane_, is_transposed),
+                         is_transposed ? Exprs{v * 16, 0} : Exprs{0, v * 16}};
     return evaluate("store_matrices", {place(panel, row), registers}, {is_transposed ? 1 : 0});
   }
 
@@ -301,11 +304,15 @@ Block lower_server(const Names& served, const Expr& group, Threads& threads) {
     const bool kept = copy != nullptr ? served.contains(copy->staging) : steers;
     return kept && has_stable_operands(stmt, threads.kernel, unstable) ? Block{stmt} : Block{};
   });
-  return lower_block(block, threads, [&](const Stmt& stmt) -> std::optional<Block> {
+  std::optional<ServedTickets> tickets;
+  block = lower_block(block, threads, [&](const Stmt& stmt) -> std::optional<Block> {
     const auto* copy = stmt.as<Copy>();
     if (copy == nullptr) return std::nullopt;
-    return StagedStore(*copy, threads).by_server(group);
+    const auto& ticket = copy->ticket;
+    if (ticket && !tickets) tickets.emplace(ticket->counter.buffer, threads);
+    return StagedStore(*copy, threads).by_server(group, ticket ? tickets->admit(*ticket) : Block{});
   });
+  return tickets ? tickets->around(std::move(block)) : block;
 }
 
 Block lower_staged_store(const Copy& copy, bool is_served, Threads& threads) {

@@ -5,9 +5,9 @@
 #include <numeric>
 #include <utility>
 
-#include "backends/cpu/tasks.h"
 #include "families/attention/arguments.h"
 #include "families/attention/captured.h"
+#include "families/attention/dq.h"
 #include "families/attention/packed.h"
 #include "families/attention/routes.h"
 #include "families/attention/serving.h"
@@ -29,6 +29,7 @@ namespace {
 constexpr int kDropoutLevels = 65536;
 
 constexpr int64_t kManyQueries = 1024;
+constexpr int kBriefPiece = 32;  // Rows.
 
 /// Up to so many keys for the average query, a problem is brief. The backward's small tiles load
 /// more, and pay where large ones would be half empty or, under dropout, are narrow anyway.
@@ -195,6 +196,9 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
 
   call.whole_steps = whole_steps(operands, tiling);
   call.piece_rows = std::gcd(operands.pages ? operands.k.sizes[kLength] : 0, tiling.block_n);
+  // Pieces past a sequence's end are not loaded. More pieces need more producers on a processor.
+  if (operands.pages && tiled.problem.is_brief && tiled.problem.batch > 2 * tiled.device.processors)
+    call.piece_rows = std::gcd(call.piece_rows, kBriefPiece);
   if (operands.packed) {
     const Operand bounds = bound_sequences(operands, executor);
     call.plan = plan_tiles(operands, bounds, Side::Queries, tiling.block_m, 0, executor);
@@ -202,31 +206,20 @@ void plan_and_launch(kernels::attention::FlashAttn& call, const TiledCall& tiled
   call.launch(executor);
 }
 
-/// On the CPU gradients always repeat, so dQ is summed only where one thread takes a whole KV head.
-bool suits_sum_of_dq(const AttentionOperands& operands, const Device& device) {
-  if (device.target->platform != Platform::Cpu || device.processors == 1) return true;
-  // A small call does not count its batch, since each change of that could compile a kernel. Nor
-  // may the number of keys matter, so the queries stand for them.
-  constexpr double kManyScores = 1 << 22;
-  auto scores = static_cast<double>(operands.q.sizes[kLength]);
-  for (const int side : {kBatch, kHeads, kLength})
-    scores *= static_cast<double>(operands.q.sizes[side]);
-  const int64_t items = scores < kManyScores ? 1 : operands.k.sizes[kBatch];
-  const Expr groups = integer(items * operands.k.sizes[kHeads], DType::Int64);
-  return !operands.packed && cpu::fills_threads(groups, device.processors).is(1);
-}
-
 void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const TiledCall& tiled,
-                     Splitting splitting, Executor& executor, const AttentionGradients& gradients) {
+                     Splitting splitting, Executor& executor, const AttentionGradients& gradients,
+                     int64_t keys) {
   using kernels::attention_backward::kRows, kernels::attention_backward::kStatistics;
   const AttentionOperands& operands = tiled.operands;
   const Target& target = *tiled.device.target;
   const Passes passes = passes_of(tiled.tiling, tiled.problem, target);
-  call.sums_dq =
-      passes.fits_dq && !gradients.deterministic && suits_sum_of_dq(operands, tiled.device);
+  const Dq way = way_to_dq(tiled, passes, gradients.deterministic, keys);
+  call.sums_dq = way != Dq::Recomputed;
+  call.orders_dq = way == Dq::Ordered;
+  call.shares_weights = passes.shares_weights;
   call.has_value_kernel = passes.has_value_kernel;
   // A packed tile's additions could not stop at its sequence's end.
-  const bool may_add_parts = call.sums_dq && !operands.packed;
+  const bool may_add_parts = way == Dq::Added && !operands.packed;
   const QuerySplits splits = query_splits(tiled, may_add_parts, splitting);
   const Configuration tiling = configure(call, tiled, splits.heads * splits.steps);
   call.head_splits = splits.heads;
@@ -269,11 +262,11 @@ void plan_and_launch(kernels::attention_backward::FlashAttnBackward& call, const
 }
 
 void launch(auto& call, const AttentionOperands& operands, Problem problem, Executor& executor,
-            const auto&... gradients) {
+            const auto&... more) {
   const auto launch_with = [&](Splitting splitting) {
     const auto configured = [&](const Configuration& chosen, Executor& destination) {
       plan_and_launch(call, {operands, problem, chosen, executor.device()}, splitting, destination,
-                      gradients...);
+                      more...);
     };
     launch_configured(problem, executor, std::cref(configured));
   };
@@ -312,8 +305,8 @@ void attention_forward(const AttentionOperands& operands, Executor& executor) {
   const auto [least, most] = fills_bundle(device)
                                  ? std::pair(int64_t{0}, kLongestSequence)
                                  : std::pair(operands.capacity(), operands.capacity());
-  if (suits_serving(operands, *device.target, most)) serve(operands, executor);
-  if (suits_serving(operands, *device.target, least)) return;
+  if (suits_serving(operands, device, most)) serve(operands, executor);
+  if (suits_serving(operands, device, least)) return;
   check_captured(operands, executor);
   if (suits_heads_as_rows(operands))
     return launch_forward(with_heads_as_rows(operands), true, executor);
@@ -340,8 +333,13 @@ void attention_backward(const AttentionOperands& operands, const AttentionGradie
   if (call.out.known.unit_dimension != kColumns) call.out.known = {};
   fill(call, operands, device, false);
   const bool has_diagonal = operands.causal || operands.window;
-  launch(call, operands, problem_of(call, operands, device, has_diagonal, &call.d_out), executor,
-         gradients);
+  Problem problem = problem_of(call, operands, device, has_diagonal, &call.d_out);
+  // A tile of 96 keys would straddle a BlockMask's blocks, and does not suit dQ's own kernel.
+  problem.is_upright = operands.lists() != nullptr || (operands.mask && gradients.deterministic);
+  launch(call, operands, problem, executor, gradients, mean_keys(operands, problem));
+  if (!fills_bundle(device)) return;
+  for (const int64_t keys : {int64_t{0}, kLongestSequence})  // A bundle must serve any number.
+    launch(call, operands, problem, executor, gradients, keys);
 }
 
 }  // namespace tlt::jit

@@ -14,8 +14,9 @@
 namespace tlt::jit {
 namespace {
 
-/// In a cache of up to so many slots, no sequence is long enough to hold the others up.
-constexpr int64_t kFewSlots = 2048;
+/// Without the plan a block takes a fixed share of one sequence. Up to so many slots, the longest
+/// holds the others up for about as long as the plan and its merge would take.
+constexpr int64_t kFewSlots = 4096;
 /// From so many tokens in each sequence, the tiles of one head are full and many.
 constexpr int64_t kManyTokens = 256;
 /// From so many tokens on average, a packed batch's prefill hides its decoding.
@@ -33,6 +34,13 @@ int64_t most_tokens(const AttentionOperands& operands) {
   if (!packed) return tokens;
   return std::clamp(packed->longest_query,
                     ceil_div(tokens, std::max<int64_t>(packed->sequences(), 1)), tokens);
+}
+
+int64_t slots_without_plan(const AttentionOperands& operands, int processors) {
+  const int64_t walks = std::max<int64_t>(operands.q.sizes[kBatch] * operands.k.sizes[kHeads], 1);
+  // A block that must wait for a place holds the others up in an even batch too.
+  if (walks > 2 * int64_t{processors}) return kFewSlots / 2;
+  return kFewSlots * std::clamp<int64_t>(processors / walks, 1, kMostSplits);
 }
 
 Problem problem_of(const kernels::serve::Serve& call, const AttentionOperands& operands,
@@ -57,13 +65,14 @@ Problem problem_of(const kernels::serve::Serve& call, const AttentionOperands& o
 
 }  // namespace
 
-bool suits_serving(const AttentionOperands& operands, const Target& target, int64_t capacity) {
+bool suits_serving(const AttentionOperands& operands, const Device& device, int64_t capacity) {
   if (is_float8(operands.k.dtype)) return true;
   if ((!operands.cache && !operands.pages) || operands.dropout > 0 || operands.splits > 0 ||
-      target.platform == Platform::Cpu)
+      device.target->platform == Platform::Cpu)
     return false;
   const int64_t tokens = operands.q.sizes[kLength];
-  const bool may_be_uneven = operands.q.sizes[kBatch] > 1 && capacity > kFewSlots;
+  const bool may_be_uneven =
+      operands.q.sizes[kBatch] > 1 && capacity > slots_without_plan(operands, device.processors);
   if (operands.packed) return tokens < kMostlyPrefill * operands.packed->sequences();
   return tokens < kManyTokens && (may_be_uneven || (tokens > 1 && group_of(operands) > 1));
 }

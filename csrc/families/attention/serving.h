@@ -7,7 +7,7 @@ namespace tlt::jit {
 
 /// Whether a forward is worth the plan's launch, or needs what only that program has. It never
 /// depends on the lengths, which only the device knows.
-bool suits_serving(const AttentionOperands& operands, const Target& target, int64_t capacity);
+bool suits_serving(const AttentionOperands& operands, const Device& device, int64_t capacity);
 
 void serve(const AttentionOperands& operands, Executor& executor);
 

@@ -57,6 +57,18 @@ Shapes warpgroup_forward(const Problem& problem, const Configuration& sizes) {
   return shapes;
 }
 
+/// With 128 keys, or with so few that one kernel does all. See `Passes`.
+Shapes wide_backward(const Problem& problem, const Configuration& sizes) {
+  // 96 keys fit only as columns, of gemms whose rows are then a head's.
+  const bool turns = std::max(sizes.block_k, sizes.block_v) <= 192 && sizes.block_k % 64 == 0 &&
+                     sizes.block_v % 64 == 0;
+  const Configuration several = attention(64, 128, 256);
+  const Configuration one = attention(64, turns ? 96 : 64, 256);
+  const bool gains =
+      problem.elaborate && !problem.is_upright && (turns || sizes.block_k + sizes.block_v > 320);
+  return gains ? Shapes{one, several} : Shapes{several, one};
+}
+
 /// Two accumulators of `block_n` keys fill half of the registers. See also `passes_of`.
 Shapes warpgroup_backward(const Problem& problem, const Configuration& sizes) {
   const int columns = std::max(sizes.block_k, sizes.block_v);
@@ -65,6 +77,7 @@ Shapes warpgroup_backward(const Problem& problem, const Configuration& sizes) {
   if (columns > kMostColumns || (columns > 128 && !problem.aligned))
     return {attention(64, 64, 256)};
   if (has_small_tiles(problem, columns, true)) return {attention(64, 64, 128)};
+  if (sizes.block_k + sizes.block_v > kMostColumns) return wide_backward(problem, sizes);
   if (columns > 64 || problem.elaborate || !problem.aligned) return {attention(64, 128, 256)};
   return {attention(128, 128, 256), attention(64, 128, 256)};
 }
@@ -179,18 +192,22 @@ Values split_counts(const Configuration& tile, const Problem& problem, int proce
 void offer_for_hopper(SearchSpace& space, bool backward) {
   const Problem problem = space.problem;
   const bool plain = problem.is_plain();
+  // With a third place on each processor, some would get three blocks and others one.
+  const bool decodes_in_pairs = !backward && problem.m <= kFewQueries && problem.is_brief &&
+                                problem.batch <= 2 * int64_t{space.processors};
   space.offer("stages", [=](const Configuration& tile) {
     const bool crowded = !plain || std::max(tile.block_k, tile.block_v) > 128;
     const bool fits_two = plain && tile.block_k + tile.block_v <= 320;
     if (backward) return Values{fits_two || !is_half(problem.dtype) ? 2 : 1};
     if (problem.m > kFewQueries || crowded) return Values{2};
+    if (decodes_in_pairs && std::max(tile.block_k, tile.block_v) <= 64) return Values{4, 2};
     return leaves_most_idle(problem) ? Values{3, 2} : Values{2, 3};
   });
   space.offer("occupancy", [=](const Configuration& tile) {
     if (tile.threads > 128) return Values{1};
     const int columns = std::max(tile.block_k, tile.block_v);
     if (has_small_tiles(problem, columns, backward))
-      return columns <= 64 && !backward ? Values{3, 2} : Values{2};
+      return columns <= 64 && !backward && !decodes_in_pairs ? Values{3, 2} : Values{2};
     // `mma.sync` leaves gaps that only a second block fills.
     const bool is_float32 = !is_half(problem.dtype) && problem.aligned;
     return is_float32 && !backward && columns <= 64 ? Values{2, 1} : one_or_two(plain && !backward);
@@ -248,8 +265,11 @@ class TunableAttention final : public Tunable {
   /// `block_k` is the head size rounded up, and `block_v` the value size or one block's part of it.
   void complete(Configuration& tile, const Problem& problem, const Target& target) const override {
     const bool on_cpu = target.platform == Platform::Cpu;
-    const int64_t multiple = on_cpu ? 1 : 32;
     const auto padded = [&](int64_t size) {
+      // A brief forward waits for TMA, which is slow on a narrow panel that the rows do not fill.
+      const bool widens =
+          problem.is_brief && !backward_ && size > 64 && size % 32 != 0 && size < 128;
+      const int64_t multiple = on_cpu ? 1 : widens ? 64 : 32;
       return static_cast<int>(round_up(std::max<int64_t>(size, 1), multiple));
     };
     tile.block_k = padded(problem.k);
@@ -278,6 +298,7 @@ class TunableAttention final : public Tunable {
             {"fuses_shift", on_gpu},
             {"sums_dq", on_gpu && passes.fits_dq},
             {"has_value_kernel", passes.has_value_kernel},
+            {"shares_weights", passes.shares_weights},
             {"value_rows", passes.value_rows}};
   }
 
@@ -319,9 +340,12 @@ const Tunable& gradients =
 Passes passes_of(const Configuration& tile, const Problem& problem, const Target& target) {
   constexpr int kMostSums = 128;  // Registers of each thread.
   const int columns = tile.block_k + tile.block_v;
-  if (!target.warpgroup_gemm || !is_half(problem.dtype) || tile.block_n < 128 ||
-      tile.block_n * columns <= kMostSums * tile.threads)
-    return {.value_rows = tile.block_m};
+  if (!target.warpgroup_gemm || !is_half(problem.dtype)) return {.value_rows = tile.block_m};
+  if (tile.block_n < 128) {
+    return {.shares_weights = problem.aligned && columns > kMostColumns,
+            .value_rows = tile.block_m};
+  }
+  if (tile.block_n * columns <= kMostSums * tile.threads) return {.value_rows = tile.block_m};
   const bool is_roomy = columns <= 320 && tile.block_k <= 192 && tile.block_m <= 64;  // For dS.
   const bool doubles = is_roomy && tile.block_v <= 128 && tile.stages <= 2 && !problem.elaborate;
   return {.has_value_kernel = true,

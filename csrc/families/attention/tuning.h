@@ -13,12 +13,13 @@ namespace tlt::jit {
 /// Up to this many, as in decoding, `splits` is a knob, so that the number of keys changes no key.
 inline constexpr int kFewQueries = 16;
 
-/// The kernels among which the backward divides its three gradients. Wide heads would leave one
-/// kernel room for only 64 keys, and it would then wait for the L2 cache and for shared memory. It
-/// is faster to keep 128 keys, and to compute the scores again.
+/// The kernels among which the backward divides its three gradients. Wide heads leave one kernel
+/// room for fewer than 128 keys, and it then waits for shared memory. Unless a score is costly, it
+/// is as fast or faster to keep 128 keys, and to compute the scores again.
 struct Passes {
   bool has_value_kernel = false;  ///< Whether dV has its own,
   bool fits_dq = true;            ///< and whether that of dK can also add to dQ.
+  bool shares_weights = false;    ///< Whether one kernel does all for wide heads.
   int value_rows = 0;             ///< The queries that the kernel of dV can take in a step.
 };
 

@@ -145,7 +145,8 @@ class Holder {
   /// Has the statement before a copy between fragments write its target, or the copy after it read
   /// its source. Returns whether either could.
   bool skip_copy(const Block& block, Block::iterator stmt) {
-    const auto [source, target, atomic, staging] = *stmt->as<Copy>();
+    const Region source = stmt->as<Copy>()->source;
+    const Region target = stmt->as<Copy>()->target;
     if (kernel_.space(source) != Space::Fragment || source.shape() != target.shape()) return false;
     const bool converts = kernel_.dtype(source) != kernel_.dtype(target);
     auto* next = (stmt + 1)->as<Copy>();

@@ -193,19 +193,8 @@ int64_t spare_bytes(const Kernel& kernel, const Context& context) {
   return std::max<int64_t>(spare, 0);
 }
 
-/// The panels for a tile that asynchronous gemms or matrix loads read, along the dimension that its
-/// writer prefers.
-std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>& traffic,
-                                 const Kernel& kernel, const Target& target) {
-  if (tile.rank() != 2) return std::nullopt;
-  int contiguous = 1;
-  for (const Traffic& each : traffic) {
-    const Layout& writer = *each.fragment->layout;
-    if (each.is_read || writer.rank() != 2) continue;
-    const bool down_columns = writer.digits(0).empty() ? false : writer.digits(0)[0].stride == 1;
-    if (down_columns && writer.run(0, Axis::Register) >= writer.run(1, Axis::Register))
-      contiguous = 0;
-  }
+/// The elements of which a panel along that dimension must be a divisor, if wgmma reads the tile.
+int64_t span_for_wgmma(const Buffer& tile, int contiguous, const Kernel& kernel) {
   int64_t columns = 0;
   for (const Gemm* gemm : find_all<Gemm>(kernel.body)) {
     if (!gemm->plan->asynchronous) continue;
@@ -216,7 +205,31 @@ std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>&
           columns, contiguous == gemm->k_of_b() ? gemm->k() : gemm->n() / gemm->plan->warps_n);
     }
   }
+  return columns;
+}
+
+/// The panels for a tile that asynchronous gemms or matrix loads read, along the dimension that its
+/// writer prefers. An accumulator's pairs can be stored either way, so it avoids the narrowest.
+std::optional<Layout> panels_for(const Buffer& tile, const std::vector<Traffic>& traffic,
+                                 const Kernel& kernel, const Target& target) {
+  if (tile.rank() != 2) return std::nullopt;
   const int element = size_in_bytes(tile.dtype());
+  const auto panel_bytes = [&](int along) {
+    return widest_panel(span_for_wgmma(tile, along, kernel) * element);
+  };
+  int contiguous = 1;
+  for (const Traffic& each : traffic) {
+    const Layout& writer = *each.fragment->layout;
+    if (each.is_read || writer.rank() != 2) continue;
+    const bool down_columns = writer.digits(0).empty() ? false : writer.digits(0)[0].stride == 1;
+    if (down_columns && writer.run(0, Axis::Register) >= writer.run(1, Axis::Register))
+      contiguous = 0;
+    const bool has_pairs = is_half(tile.dtype()) && writer.run(contiguous, Axis::Register) == 2;
+    if (has_pairs && panel_bytes(contiguous) <= 32 &&
+        panel_bytes(1 - contiguous) > panel_bytes(contiguous))
+      contiguous = 1 - contiguous;
+  }
+  int64_t columns = span_for_wgmma(tile, contiguous, kernel);
   const auto loads_matrices = [&](const Traffic& each) {
     const int along = matrix_dimension(*each.fragment->layout, tile.dtype());
     return target.matrix_loads && each.is_read && (element == 2 ? along >= 0 : along == contiguous);

@@ -15,9 +15,15 @@ namespace {
 /// A count or a position, which the range analysis could not always show to be non-negative.
 constexpr Facts kCount{0, std::numeric_limits<int32_t>::max(), 1};
 
+/// In a band of blocks that take tickets. With fewer they wait for their neighbours, and with more
+/// their tiles leave the cache.
+constexpr int kWavesWithTickets = 3;
+
 /// 1 if the pipelined loops get longer as the first grid index grows, -1 if shorter, and else 0.
+/// Blocks that take tickets must start in the order of that index, as they do under -1.
 int trend_of_work(const Kernel& kernel) {
   if (kernel.grid.empty()) return 0;
+  if (takes_tickets(kernel)) return -1;
   const Names dependent = variables_following(kernel.body, kernel.grid[0].name);
   int trend = 0;
   walk(kernel.body, [&](const Stmt& stmt) {
@@ -200,7 +206,8 @@ class Orderer {
     const Expr teams = dies_ - minimum(others_ % dies_, 1) * (dies_ - 1);
     const Expr heads = others_ / teams;
     const Expr tiles = maximum(extents_[0], 1);
-    const Expr wave = call("processors", {}, {}, DType::Int32, kCount) / teams;
+    const Expr wave = call("processors", {}, {}, DType::Int32, kCount) / teams *
+                      (takes_tickets(kernel_) ? kWavesWithTickets : 1);
     const Expr width = maximum(wave / tiles, 1);
     const Expr early = maximum(heads - (wave + tiles - 1) / tiles, 0) / width * width;
     const auto [team, within] =
@@ -248,6 +255,11 @@ int64_t waves_of(const Kernel& kernel, const Target& target) {
   for (const Index& index : kernel.grid)
     blocks = std::min(blocks * std::clamp<int64_t>(index.extent->facts.max, 1, kMany), kMany);
   return ceil_div(blocks, target.processors);
+}
+
+bool takes_tickets(const Kernel& kernel) {
+  return std::ranges::any_of(find_all<Copy>(kernel.body),
+                             [](const Copy* copy) { return copy->ticket.has_value(); });
 }
 
 bool suits_persistence(const Kernel& kernel) {

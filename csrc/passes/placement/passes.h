@@ -35,6 +35,11 @@ void order_blocks(Kernel& kernel, Context& context);
 /// The grid's blocks for each processor, rounded up. A dynamic grid is taken to be large.
 int64_t waves_of(const Kernel& kernel, const Target& target);
 
+/// A copy with a ticket waits for other blocks, which must have started by then. So of two blocks
+/// that differ in one index, the lower starts first. Its neighbour starts some blocks later, and
+/// then need not wait.
+bool takes_tickets(const Kernel& kernel);
+
 /// Whether the kernel has ring buffers and no atomic adds. Persistent blocks run in lockstep, so
 /// their atomic adds to one tile collide, which costs attention's backward 7% on an H100.
 bool suits_persistence(const Kernel& kernel);

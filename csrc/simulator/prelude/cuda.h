@@ -141,6 +141,19 @@ template <int Pending>
 DEVICE void tma_wait_read(SITE) {
   SIMULATOR.tma_wait_read(Pending);
 }
+DEVICE void tma_wait_written(SITE) { SIMULATOR.tma_wait_read(0); }
+
+// ---- Counters ----
+
+// Blocks run one after another, so a count that is too low stays so.
+DEVICE void counter_wait(const i32* counter, i32 least, SITE) {
+  i32 count;
+  SIMULATOR.load_global(&count, counter, sizeof(count), true);
+  if (count < least) SIMULATOR.abort("this waits for a block that has yet to start");
+}
+DEVICE void counter_raise(i32* counter, i32 by, SITE) {
+  SIMULATOR.atomic_add_global(counter, &by, simulator::Element::Int32);
+}
 
 // ---- mma.sync ----
 

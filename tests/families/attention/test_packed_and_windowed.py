@@ -21,6 +21,9 @@ from support.helpers import (
 )
 from support.language_models import Kind, attend_each, check_lse, integers, offsets_of
 from support.oracle import check_with_gradients, with_gradients
+from support.programs import meta, way_to_dq
+from tilelang_torch import _compiler
+from tilelang_torch._base import ranking
 from tilelang_torch._families.attention.cases import Attention, Packed
 from tilelang_torch._families.attention.formulas import plain_attention
 from tilelang_torch._families.attention.operators import draw_seed, keep_mask
@@ -92,6 +95,39 @@ def test_drawn_options(place, number):
     draw = random.Random(number)
     fixed = {"deterministic": draw.random() < 0.4, "dropout_p": draw.choice([0.0, 0.0, 0.25])}
     check_drawn_calls(place, draw, Kind.drawn(draw), number % 2 == 1, 3, **fixed)
+
+
+@pytest.mark.sweep(keep=2, per=[])
+@each("form", ["dense", "packed", "unaligned", "float32"])
+@each("rule", ["none", "causal", "window", "dropout"])
+@on("sm_90a", "gpu")
+def test_blocks_add_to_dq_in_the_order_of_their_keys(place, rule, form):
+    """The simulator fails a block that waits for a later one."""
+    is_large = place.name == "gpu"
+    lengths = ([2100, 0, 700], [3000, 1000, 2000]) if is_large else ([200, 30], [300, 140])
+    dtype = torch.float32 if form == "float32" else torch.bfloat16
+    kind = Kind(dtype, (27, 27) if form == "unaligned" else (32, 32))
+    sizes = [(sum(each),) if form == "packed" else (1, each[0]) for each in lengths]
+    q, k, v = kind.tensors(place, *sizes, (6, 2) if is_large else (2, 1))
+    options = {
+        "causal": rule == "causal",
+        "window_size": (70, 9) if rule == "window" else (-1, -1),
+        "dropout_p": 0.25 * (rule == "dropout"),
+    }
+
+    trial = _compiler.Trial()
+    trial.prefers_sums = True
+
+    def run():
+        torch.manual_seed(0)
+        with ranking.trial(trial), torch.autograd.set_multithreading_enabled(False):
+            assert way_to_dq("sm_90a", *[meta(1, 1, 9, 32)] * 2, deterministic=True) == "ordered"
+            packing = lengths if form == "packed" else None
+            return check_call(place, q, k, v, packing, deterministic=True, **options)
+
+    first = run()
+    if is_large:
+        torch.testing.assert_close(run(), first, rtol=0, atol=0)
 
 
 def test_every_option_at_once(place):

@@ -10,9 +10,10 @@ import torch
 import tilelang_torch as tlt
 from support.helpers import each, on, our_kernels_into_nan
 from support.language_models import Kind, check_lse, check_sequences, integers, offsets_of
+from support.programs import attention_program, meta
 
 E4M3, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-CAPACITY = 2304  # So many slots that a batch gets a plan.
+CAPACITY = 2**18 + 256  # So many slots that even the smallest batch gets a plan.
 
 
 def pool_for(place, lengths, page, kind, heads, dtype=None):
@@ -71,6 +72,25 @@ def test_drawn_batches(place, number):
     tokens, heads = draw.choice([1, 1, 4, 16, 40]), draw.choice([(4, 2), (7, 1), (2, 2)])
     for _ in range(2):
         check_step(place, draw, kind, drawn_lengths(draw), tokens, page, heads)
+
+
+@pytest.mark.parametrize(
+    ("batch", "kv_heads", "slots", "is_planned"),
+    [
+        (24, 4, 3072, False),
+        (24, 4, 8192, True),
+        (16, 1, 8192, False),
+        (64, 8, 2048, False),
+        (64, 8, 4096, True),
+        (2, 1, CAPACITY, True),
+    ],
+)
+def test_only_a_block_that_could_hold_the_others_up_asks_for_a_plan(
+    batch, kv_heads, slots, is_planned
+):
+    q, cache = meta(batch, 8, 1, 128), meta(batch, kv_heads, slots, 128)
+    ir, _ = attention_program("sm_90a", q, cache, cache, cached=True)
+    assert ir.startswith("program serve") == is_planned
 
 
 def test_one_long_sequence_among_short_ones(place):

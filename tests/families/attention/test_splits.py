@@ -8,7 +8,7 @@ import torch
 import tilelang_torch as tlt
 from support.helpers import check_attention, each, flash_attn, on
 from support.oracle import check_training
-from support.programs import attention_program, meta
+from support.programs import attention_program, meta, way_to_dq
 from tilelang_torch import _compiler
 from tilelang_torch._base import ranking
 from tilelang_torch._base.state import exchanged
@@ -98,6 +98,50 @@ def test_only_a_deterministic_backward_stores_a_part_for_each_block():
 
     assert adds_parts()
     assert not adds_parts(deterministic=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "causal", "usually", "if_deterministic"),
+    [
+        ((64, 16, 256, 128), False, "recomputed", "recomputed"),
+        ((32, 32, 512, 64), True, "recomputed", "recomputed"),
+        ((1, 2, 256, 128), False, "added", "recomputed"),  # Its sum stays in the cache.
+        ((4, 16, 4096, 128), True, "added", "recomputed"),
+        ((4, 16, 4096, 128), False, "added", "ordered"),
+        ((1, 4, 4096, 128), False, "added", "recomputed"),
+        ((4, 16, 1024, 128), False, "added", "recomputed"),
+        ((16, 16, 768, 64), False, "added", "recomputed"),
+        ((4, 32, 4096, 64), True, "added", "ordered"),
+        ((1, 16, 16384, 128), True, "added", "ordered"),
+    ],
+)
+def test_dq_goes_the_way_that_is_fastest_on_an_h100(shape, causal, usually, if_deterministic):
+    q = meta(*shape)
+    assert way_to_dq("sm_90a", q, q, causal=causal) == usually
+    assert way_to_dq("sm_90a", q, q, causal=causal, deterministic=True) == if_deterministic
+
+
+@pytest.mark.sweep(keep=1, per=[])
+@each("rule", ["bias", "dropout", "deterministic dropout"])
+@each("sizes", [(192, 128), (192, 192), (256, 256)])
+@on("sm_90a", "gpu")
+def test_wide_heads_with_costly_scores_take_one_pass(place, sizes, rule):
+    q, k, v = (
+        place.randn(1, *shape) for shape in [(2, 130, sizes[0]), *((1, 200, n) for n in sizes)]
+    )
+    _, key = attention_program(
+        "sm_90a", *(x.to("meta") for x in (q, k, v)), dropout=0.1, backward=True
+    )
+    assert dict(key.constants)["sums_dq"] and not dict(key.constants)["has_value_kernel"]
+    options = {"dropout_p": 0.25 * ("dropout" in rule), "deterministic": "deterministic" in rule}
+    bias = place.randn(130, 200) if rule == "bias" else None
+    check_training(q, k, v, bias, enable_gqa=True, **options)
+
+
+def test_additions_are_ordered_only_where_a_block_knows_its_ticket():
+    q, mask = meta(4, 16, 4096, 128), meta(4096, 4096, dtype=torch.bool)
+    assert way_to_dq("sm_90a", q, q, mask=mask, deterministic=True) == "recomputed"
+    assert way_to_dq("gfx942", q, q, deterministic=True) == "recomputed"
 
 
 @pytest.mark.sweep(keep=1, per=[])

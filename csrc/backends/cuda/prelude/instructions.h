@@ -426,6 +426,22 @@ template <int Pending>
 DEVICE void tma_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
+// Returns once all of them have also written their tensors.
+DEVICE void tma_wait_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// ---- Counters in tensors. After a wait, the thread and its TMA see what the raisers wrote. ----
+
+DEVICE void counter_wait(const i32* counter, i32 least) {
+  if (least == 0) return;
+  i32 count;
+  do {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (count < least);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+DEVICE void counter_raise(i32* counter, i32 by) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(by) : "memory");
+}
 
 // ---- mma.sync: c += a b, with the fragments of the PTX manual ----
 
