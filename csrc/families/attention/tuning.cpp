@@ -64,8 +64,8 @@ Shapes wide_backward(const Problem& problem, const Configuration& sizes) {
                      sizes.block_v % 64 == 0;
   const Configuration several = attention(64, 128, 256);
   const Configuration one = attention(64, turns ? 96 : 64, 256);
-  const bool gains =
-      problem.elaborate && !problem.is_upright && (turns || sizes.block_k + sizes.block_v > 320);
+  if (problem.is_upright) return {several};
+  const bool gains = problem.elaborate && (turns || sizes.block_k + sizes.block_v > 320);
   return gains ? Shapes{one, several} : Shapes{several, one};
 }
 
@@ -303,8 +303,10 @@ class TunableAttention final : public Tunable {
   }
 
   /// A gemm that runs a step late keeps its 16-bit operand. A mask takes about as much again.
-  [[nodiscard]] Habits habits(const Problem& problem, const Configuration& /*tile*/,
+  [[nodiscard]] Habits habits(const Problem& problem, const Configuration& tile,
                               const Target& target) const override {
+    // The share of dQ then outweighs the scores, and a mask does not follow it.
+    if (backward_ && passes_of(tile, problem, target).shares_weights) return {};
     const bool runs_late =
         !backward_ && (target.platform != Platform::Cuda || target.warpgroup_gemm);
     return {.register_growth = 1 + (runs_late ? 0.5 : 0) + (problem.elaborate ? 0.6 : 0)};
