@@ -123,12 +123,15 @@ class Verifier {
 
   void check_node(const Store& store) const {
     check_access(store.buffer, store.indices);
-    if (store.atomic) check_atomic(store.buffer);
-    if (const std::optional<Merge> merge = merge_of(store.value)) {
+    const std::optional<Merge> merge = merge_of(store.value);
+    const bool is_unsigned =
+        store.value->type == DType::UInt32 || store.value->type == DType::UInt64;
+    if (store.atomic && !(merge && is_unsigned)) check_atomic(store.buffer);
+    if (merge) {
       check(store.value.operand(0)->type == store.value->type, "`", store.value,
             "` needs an operand of its own type");
       check(merge != Merge::Or || is_integer(store.value->type), "atomic_or: `", store.buffer,
-            "` is ", store.value->type, ". Use int32 or int64.");
+            "` is ", store.value->type, ". Use integers of 32 or 64 bits.");
     }
     if (!store.previous.empty()) {
       const Buffer& previous = kernel_.buffer(store.previous);

@@ -72,6 +72,32 @@ def test_an_atomic_returns_what_it_found_and_repeats_harmlessly(place):
     assert state.tolist() == [*x.clamp(min=2).tolist(), 0o1113, -7, -7, 9]
 
 
+@tlt.jit
+def mark_in_a_role(x, marks):
+    x: T.Tensor((128,), T.int32)
+    marks: T.Tensor((2,), T.uint32)
+    with T.Kernel(1, threads=384):
+        tile, full = T.alloc_shared(128, T.int32), T.alloc_barrier(128)
+        t = T.get_thread_binding()
+        if t >= 256:
+            T.mbarrier_expect_tx(full, 512)
+            T.tma_copy(x, tile, barrier=full)
+            T.mbarrier_arrive(full)
+        elif t < 128:
+            T.mbarrier_wait_parity(full, 0)
+            T.atomic_or(marks[0], T.uint32(1) << tile[t] % 2 * 31)
+            T.atomic_max(marks[1], T.uint32(tile[t]) << 25)
+
+
+@on("sm_90a", "gpu")
+def test_unsigned_atomics_of_one_role_leave_the_others_threads_out(place):
+    x = torch.arange(128, dtype=torch.int32, device=place.device)
+    marks = torch.zeros_like(x[:2]).view(torch.uint32)
+    mark_in_a_role(x, marks)
+    assert marks.tolist() == [2**31 + 1, 127 << 25]
+    assert "KERNEL(256)" in mark_in_a_role.compile(x, marks).get_kernel_source(target="gfx942")
+
+
 @each("target", ["sm_90a", "gfx942"])
 def test_the_vendors_compile_them(target, lacking):
     try:

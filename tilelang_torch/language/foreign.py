@@ -17,7 +17,7 @@ HINTS = frozenset(
         # Each asynchronous operation is complete where it stands, so these wait for nothing.
         *("ptx_commit_group", "ptx_wait_group", "tma_store_arrive", "tma_store_wait"),
         *("wait_wgmma", "warpgroup_arrive", "warpgroup_commit_batch", "warpgroup_wait"),
-        "warpgroup_fence_operand",
+        *("warpgroup_fence_operand", "mbarrier_expect_tx"),
     }
 )
 """They cannot change a result, so they are accepted and have no effect."""

@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "analysis/divergence.h"
+#include "ir/foreign.h"
+#include "ir/merges.h"
 #include "passes/meaning/hold_handovers.h"
 #include "passes/meaning/lift_loads.h"
 #include "passes/meaning/order_roles.h"
@@ -131,9 +133,12 @@ bool find_busy(const Block& block, const Kernel& kernel, const Names& divergent,
 void keep_busy_threads(Kernel& kernel, int count) {
   constexpr int kWidestWarp = 64;
   const int spare = kernel.thread_count() - count;
-  bool names_threads = false;  // As a shuffle does.
-  for (const Stmt& stmt : kernel.body)
-    walk_exprs(stmt, [&](const Expr& expr) { names_threads |= expr->op == Op::Call; });
+  bool names_threads = false;  // As a shuffle does. The other calls see only their operands.
+  for (const Stmt& stmt : kernel.body) {
+    walk_exprs(stmt, [&](const Expr& expr) {
+      names_threads |= expr->op == Op::Call && !foreign_of(expr) && !merge_of(expr);
+    });
+  }
   std::vector busy(kernel.thread_count(), false);
   if (names_threads || spare % kWidestWarp != 0 ||
       !find_busy(kernel.body, kernel, divergent_names(kernel), busy))
