@@ -49,9 +49,9 @@ bool clears(const Stmt& stmt, const Buffer& tile) {
          cast(fill->value, tile.dtype()) == zero(tile.dtype());
 }
 
-void keep_in(Block& block, Kernel& kernel, Context& context) {
+void keep_rows_in(Block& block, Kernel& kernel, Context& context) {
   for (auto outer = block.begin(); outer != block.end(); ++outer) {
-    for (Block* inner : blocks_of(*outer)) keep_in(*inner, kernel, context);
+    for (Block* inner : blocks_of(*outer)) keep_rows_in(*inner, kernel, context);
     auto* steps = outer->as<For>();
     if (steps == nullptr || steps->condition || !steps->start.is(0)) continue;
     for (auto stmt = steps->body.begin(); stmt != steps->body.end(); ++stmt) {
@@ -80,7 +80,7 @@ void keep_in(Block& block, Kernel& kernel, Context& context) {
 }  // namespace
 
 void keep_rows(Kernel& kernel, Context& context) {
-  if (kernel.thread_count() % kWarpgroupThreads == 0) keep_in(kernel.body, kernel, context);
+  if (kernel.thread_count() % kWarpgroupThreads == 0) keep_rows_in(kernel.body, kernel, context);
 }
 
 void pin_slots(Kernel& kernel, Context& /*context*/) {

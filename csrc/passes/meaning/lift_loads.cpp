@@ -104,7 +104,7 @@ class Tracer {
   std::vector<For> loops_;
 };
 
-bool are_apart(const Region& a, const Region& b) {
+bool never_meet(const Region& a, const Region& b) {
   const auto ends_before = [](const Range& first, const Range& second) {
     return at_most(first.start + (first.extent ? first.extent : 1), second.start).is(1);
   };
@@ -186,7 +186,7 @@ class Lifter {
     std::vector<Region> boxes;
     for (const auto& [store, condition, around, location] : tracer.pieces) {
       const std::optional<ThreadBox> box = box_of_threads(store, around, role, kernel_);
-      const auto is_apart = [&](const Region& other) { return are_apart(box->region, other); };
+      const auto is_apart = [&](const Region& other) { return never_meet(box->region, other); };
       if (!box || !std::ranges::all_of(boxes, is_apart)) return std::nullopt;
       const Stmt each{Store{store.buffer, box->element(), box->by_place(store.value)}, location};
       const std::optional<Stmt> whole =
