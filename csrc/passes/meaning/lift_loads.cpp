@@ -104,16 +104,6 @@ class Tracer {
   std::vector<For> loops_;
 };
 
-bool never_meet(const Region& a, const Region& b) {
-  const auto ends_before = [](const Range& first, const Range& second) {
-    return at_most(first.start + (first.extent ? first.extent : 1), second.start).is(1);
-  };
-  bool apart = a.buffer != b.buffer;
-  for (size_t i = 0; !apart && i < a.ranges.size(); ++i)
-    apart = ends_before(a.ranges[i], b.ranges[i]) || ends_before(b.ranges[i], a.ranges[i]);
-  return apart;
-}
-
 /// `select(seen, x[row, j], 0)` as `x[select(seen, row, -1), j]`, or else nothing.
 Expr with_zeros_outside(const Store& store, const Parallel& loop, const Kernel& kernel) {
   const Expr value = copied_value(store, kernel);
@@ -186,7 +176,9 @@ class Lifter {
     std::vector<Region> boxes;
     for (const auto& [store, condition, around, location] : tracer.pieces) {
       const std::optional<ThreadBox> box = box_of_threads(store, around, role, kernel_);
-      const auto is_apart = [&](const Region& other) { return never_meet(box->region, other); };
+      const auto is_apart = [&, &store = store](const Region& other) {
+        return other.buffer != store.buffer || are_apart(box->region, other);
+      };
       if (!box || !std::ranges::all_of(boxes, is_apart)) return std::nullopt;
       const Stmt each{Store{store.buffer, box->element(), box->by_place(store.value)}, location};
       const std::optional<Stmt> whole =

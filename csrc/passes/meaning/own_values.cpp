@@ -38,6 +38,15 @@ bool is_short(const Expr& value) {
   return nodes <= kMostNodes;
 }
 
+bool are_apart(const Region& a, const Region& b) {
+  const auto ends_before = [](const Range& first, const Range& second) {
+    return at_most(first.start + (first.extent ? first.extent : 1), second.start).is(1);
+  };
+  return !std::ranges::equal(a.ranges, b.ranges, [&](const Range& x, const Range& y) {
+    return !ends_before(x, y) && !ends_before(y, x);
+  });
+}
+
 void for_each_conjunct(const Expr& condition, const std::function<void(const Expr&)>& visit) {
   if (condition->op != Op::And || condition->type != DType::Bool) return visit(condition);
   for (const Expr& operand : condition->operands) for_each_conjunct(operand, visit);

@@ -38,6 +38,9 @@ bool is_arithmetic(const Expr& value);
 /// Whether a value is short enough to repeat at each use.
 bool is_short(const Expr& value);
 
+/// Whether two regions of one buffer evidently share no element.
+bool are_apart(const Region& a, const Region& b);
+
 void for_each_conjunct(const Expr& condition, const std::function<void(const Expr&)>& visit);
 
 /// Whether a value is arithmetic on the thread's index alone.

@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "ir/addressed.h"
 #include "ir/printer.h"
+#include "passes/meaning/own_values.h"
 #include "passes/meaning/passes.h"
 #include "support/error.h"
 
@@ -13,16 +14,6 @@ namespace {
 
 /// The largest temporary copy. On a GPU each element takes a register, or a thread's stack.
 constexpr int64_t kMostElements = int64_t{1} << 17;
-
-bool ends_before(const Range& a, const Range& b) {
-  return at_most(a.start + (a.extent ? a.extent : 1), b.start).is(1);
-}
-
-bool are_apart(const Region& a, const Region& b) {
-  return !std::ranges::equal(a.ranges, b.ranges, [](const Range& x, const Range& y) {
-    return !ends_before(x, y) && !ends_before(y, x);
-  });
-}
 
 /// Whether two regions are either the same or disjoint: they differ only in single indices.
 bool are_in_step(const Region& a, const Region& b) {
