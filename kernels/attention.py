@@ -155,7 +155,8 @@ def flash_attn(
         key = seed[0]
 
         load(q, queries, head, first_row, q_tile)
-        start_rows(total, row_sum, row_max, limit, fused)
+        T.clear(total)
+        start_rows(row_sum, row_max, limit, fused)
         for step in T.Pipelined(*share_of(first, end, split, pieces), num_stages=stages):
             number, is_masked = visit(route, item, head, block, step)
             tile = Tile(sequence, head, first_row, number * block_n, (block_m, block_n))

@@ -329,7 +329,7 @@ def mla(
                 first, end = stretch.share_of(turn, 0, T.ceildiv(seen, block_n))
                 score_latent = queries_of(q_latent, rows, block_v, holds_latent)
                 score_rotary = queries_of(q_rotary, rows, block_k, holds_rotary)
-                start_rows(totals[0], row_sum, row_max, limit, fused)
+                start_rows(row_sum, row_max, limit, fused)
                 for_pieces(totals, lambda total, _: T.clear(total))
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
                     where = rows, pages, indices, step * block_n

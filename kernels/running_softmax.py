@@ -18,9 +18,8 @@ def is_fused(shift: Any, rules: Rules) -> Any:
 
 
 @T.macro
-def start_rows(total: Any, row_sum: Any, row_max: Any, limit: Any, fused: Any) -> None:
+def start_rows(row_sum: Any, row_max: Any, limit: Any, fused: Any) -> None:
     """As before any key."""
-    T.clear(total)
     T.clear(row_sum)
     T.clear(fused)
     T.fill(row_max, T.min_value(T.float32))

@@ -314,7 +314,8 @@ def serve(
                 rows = Rows(sequence, kv_head, first_row)
                 first, end = stretch.share_of(turn, *steps_of(rows, rules))
                 load_queries(q, rows, q_tile, gains)
-                start_rows(total, row_sum, row_max, limit, fused)
+                T.clear(total)
+                start_rows(row_sum, row_max, limit, fused)
                 for step in T.Pipelined(T.max(first, 0), end, num_stages=stages):
                     where = sequence, pages, kv_head, step * block_n
                     keys, values = (

@@ -163,9 +163,22 @@ def main_calls(target):
     return _found(target, attention, [("8192 cubed", operators.gemm, (square, square.T))])
 
 
+def latent_calls(target):
+    integers, cache = partial(meta, dtype=torch.int32), meta(1024, 64, 1, 576)
+    for heads in (16, 128):
+        call = meta(8, 1, heads, 576), cache, integers(8, 128), integers(8), 512
+        yield f"latent {heads}", partial(programs_for, target, operators.mla_decode.default, *call)
+    call = meta(512, 128, 576), meta(8192, 1, 576), integers(512, 1, 2048), 0.1, 512
+    yield (
+        "latent sparse",
+        partial(programs_for, target, operators.mla_sparse_prefill.default, *call),
+    )
+
+
 def usual_calls(target):
     """Every option of the operators, once."""
-    return _found(target, attention_calls(), gemm_calls(target))
+    found = _found(target, attention_calls(), gemm_calls(target))
+    return itertools.chain(found, latent_calls(target))
 
 
 def wide_calls(target):

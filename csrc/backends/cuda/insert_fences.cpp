@@ -7,12 +7,20 @@
 namespace tlt {
 namespace {
 
-/// Among the operands, stands for those that cp.async fills. They are stored at its wait.
-const char* const kAwaited = "what a wait brings";
+/// The tiles that threads fill, and that asynchronous gemms read.
+struct Operands {
+  Names tiles;
+  bool are_awaited = false;  ///< Whether cp.async fills any. Those are stored at its wait.
+
+  [[nodiscard]] bool are_stored_by(const Stmt& stmt) const {
+    return intersect(own_effects(stmt).writes, tiles) ||
+           (are_awaited && is_call(stmt, "copy_async_wait"));
+  }
+};
 
 /// One fence serves all the stores since the last barrier, so it goes just before the next.
 /// `unfenced` says whether there may be such stores, before the block and after it.
-void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) {
+void fence_before_barriers(Block& block, const Operands& operands, bool& unfenced) {
   Block result;
   for (Stmt& stmt : block) {
     if (stmt.as<Barrier>() != nullptr && std::exchange(unfenced, false)) {
@@ -29,8 +37,7 @@ void fence_before_barriers(Block& block, const Names& operands, bool& unfenced) 
       fence_before_barriers(*inner, operands, inside);
       unfenced = unfenced || inside;
     }
-    unfenced = unfenced || intersect(own_effects(stmt).writes, operands) ||
-               (operands.contains(kAwaited) && is_call(stmt, "copy_async_wait"));
+    unfenced = unfenced || operands.are_stored_by(stmt);
     result.push_back(std::move(stmt));
   }
   block = std::move(result);
@@ -104,7 +111,7 @@ void delay_releases(Block& block, const Names& tiles) {
 }  // namespace
 
 void insert_fences(Kernel& kernel, Context& /*context*/) {
-  Names operands;
+  Operands operands;
   Names read_by_threads;
   walk(kernel.body, [&](const Stmt& stmt) {
     const Gemm* gemm = asynchronous_gemm(stmt);
@@ -114,12 +121,11 @@ void insert_fences(Kernel& kernel, Context& /*context*/) {
     }
     for (const Region* operand : {&gemm->a, &gemm->b}) {
       const Buffer& tile = kernel.buffer(operand->buffer);
-      if (tile.space == Space::Shared && tile.ring == 0) operands.insert(tile.name);
+      if (tile.space == Space::Shared && tile.ring == 0) operands.tiles.insert(tile.name);
     }
   });
-  for (const Copy* copy : find_all<Copy>(kernel.body)) {
-    if (!copy->staging.empty() && operands.contains(copy->target.buffer)) operands.insert(kAwaited);
-  }
+  for (const Copy* copy : find_all<Copy>(kernel.body))
+    operands.are_awaited |= !copy->staging.empty() && operands.tiles.contains(copy->target.buffer);
   bool unfenced = false;
   fence_before_barriers(kernel.body, operands, unfenced);
   // Threads also release the tiles that they copy for themselves, which TMA never touches.
