@@ -43,6 +43,7 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
+include(cmake/join_folders.cmake)
 
 # ---- Text that the core carries ----
 
@@ -79,18 +80,20 @@ add_custom_command(
 
 set(core_sources ${core_files})
 list(FILTER core_sources EXCLUDE REGEX "\\.h$|/prelude/")
+join_folders(core_sources)
 add_library(core STATIC ${core_sources} embedded_preludes.cpp ${program_headers}
                         source_digest.cpp)
 if(CMAKE_BUILD_TYPE STREQUAL Release)
   # These run once for each key, beside a vendor's compiler. -O2 builds them a third more slowly.
-  list(FILTER core_sources INCLUDE REGEX "^csrc/(backends|emit|lowering|passes|schedule)/")
+  list(FILTER core_sources INCLUDE REGEX "/folders/csrc/(backends|emit|lowering|passes|schedule)")
   set_source_files_properties(${core_sources} PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 target_include_directories(core PUBLIC csrc "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" tests/cpp/*.cpp)
 if(test_sources)  # A source distribution has none.
+  join_folders(test_sources)
   add_executable(core_tests EXCLUDE_FROM_ALL ${test_sources})
   target_include_directories(core_tests PRIVATE tests/cpp)
   target_compile_definitions(core_tests PRIVATE TLT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

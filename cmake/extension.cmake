@@ -31,14 +31,17 @@ target_link_libraries(tilelang_core PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,core>"
 target_link_options(tilelang_core PRIVATE LINKER:-Bsymbolic-functions)
 
 # It has no path to libtorch_cpu.so: whoever loads it has loaded their own PyTorch first.
-file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp csrc/families/*/ops/*.cpp)
+file(GLOB ops_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/ops/*.cpp
+     csrc/families/*/ops/*.cpp)
+join_folders(ops_sources)
 add_library(tilelang_ops SHARED ${ops_sources} ${program_headers})
 target_include_directories(tilelang_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(tilelang_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 set_target_properties(tilelang_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)  # As torch::stable is.
 target_link_libraries(tilelang_ops PRIVATE tilelang_core "${torch_dir}/lib/libtorch_cpu.so")
 
-file(GLOB module_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
+file(GLOB module_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/python/*.cpp)
+join_folders(module_sources)
 foreach(interpreter IN ITEMS "${Python_EXECUTABLE}" LISTS TLT_EXTRA_PYTHONS)
   ask_python(headers "${interpreter}" "import sysconfig; print(sysconfig.get_path('include'))")
   ask_python(abi "${interpreter}" "import sysconfig; print(sysconfig.get_config_var('SOABI'))")

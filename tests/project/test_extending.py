@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,18 +62,21 @@ def run(*command, **options):
     return result.stdout
 
 
+def object_of(source):
+    """A release compiles each folder as one file."""
+    return f"{OBJECTS}/folders/{Path(source).parent}.cpp.o"
+
+
 def build_operators(copy, changed):
     """Compiles only what the walk changes, and takes the rest from this checkout's build."""
     build = copy / "build"
     torch_folder = sys.modules["torch"].__path__[0]
-    run("cmake", "-S", copy, "-B", build, "-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}")
-    fresh = [f"{OBJECTS}/{source}.o" for source in changed]
+    options = "-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"
+    run("cmake", "-S", copy, "-B", build, "-G", "Ninja", *options)
+    fresh = set(map(object_of, changed))
     run("ninja", "-C", build, "-j1", *fresh)
-    others = [
-        ROOT / "build/release" / name
-        for source in ROOT.glob("csrc/**/ops/*.cpp")
-        if (name := f"{OBJECTS}/{source.relative_to(ROOT)}.o") not in fresh
-    ]
+    built = {object_of(source.relative_to(ROOT)) for source in ROOT.glob("csrc/**/ops/*.cpp")}
+    others = [ROOT / "build/release" / name for name in built - fresh]
     package = copy / "tilelang_torch"
     libraries = package / "libtilelang_core.so", f"{torch_folder}/lib/libtorch_cpu.so"
     objects = *others, *(build / name for name in fresh)
