@@ -31,12 +31,14 @@ constexpr int kDropoutLevels = 65536;
 constexpr int64_t kManyQueries = 1024;
 constexpr int kBriefPiece = 32;  // Rows.
 
-/// Up to so many keys for the average query, a problem is brief. The backward's small tiles load
-/// more, and pay where large ones would be half empty or, under dropout, are narrow anyway.
-int64_t few_keys(const AttentionOperands& operands, bool backward) {
-  if (!backward) return operands.causal ? 384 : 192;
-  if (operands.causal) return 256;
-  return operands.packed || operands.dropout > 0 ? 576 : 64;
+/// The backward's small tiles load more, and pay where large ones would be half empty or, under
+/// dropout, are narrow anyway. Those of wider heads cannot add to dQ, so they need fewer keys.
+bool has_few_keys(const AttentionOperands& operands, const Problem& problem, bool backward) {
+  const int64_t keys = usual_keys(operands);
+  if (!backward) return keys <= (operands.causal ? 384 : 192);
+  if (!problem.elaborate && keys <= 512 && mean_keys(operands, problem) <= 384) return true;
+  if (std::max(problem.k, problem.n) > 64) return false;
+  return keys <= (operands.causal ? 256 : operands.packed || operands.dropout > 0 ? 576 : 64);
 }
 
 /// Dropout, an upper-left diagonal and each head's own list of blocks depend on which row is which.
@@ -149,9 +151,8 @@ Problem problem_of(const auto& call, const AttentionOperands& operands, const De
     problem.batch *= sequences;
     problem.m = std::clamp(packed->longest_query, ceil_div(problem.m, sequences), problem.m);
   }
-  problem.is_brief =
-      may_be_brief(problem, operands, device) &&
-      (operands.cache || usual_keys(operands) <= few_keys(operands, d_out != nullptr));
+  problem.is_brief = may_be_brief(problem, operands, device) &&
+                     (operands.cache || has_few_keys(operands, problem, d_out != nullptr));
   return problem;
 }
 

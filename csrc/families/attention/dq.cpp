@@ -83,7 +83,8 @@ Dq way_to_dq(const TiledCall& call, const Passes& passes, bool is_deterministic,
     queries *= static_cast<double>(operands.q.sizes[side]);
   const Costs costs = costs_of(call, queries, static_cast<double>(keys));
   if (is_deterministic) return costs.ordered < costs.recomputed ? summed : Dq::Recomputed;
-  const bool is_cached = queries * tiling.block_k * sizeof(float) < target.rates.cached_bytes;
+  const bool is_cached =
+      !problem.is_brief && queries * tiling.block_k * sizeof(float) < target.rates.cached_bytes;
   return is_cached || costs.added < costs.recomputed ? summed : Dq::Recomputed;
 }
 

@@ -35,7 +35,8 @@ Shapes cpu_forward(int columns) {
 
 /// Two or three small blocks share a processor, and hide each other's starts and ends.
 bool has_small_tiles(const Problem& problem, int columns, bool backward) {
-  return problem.is_brief && problem.is_plain() && columns <= (backward ? 64 : 128);
+  return problem.is_brief && problem.is_plain() &&
+         columns <= (backward && problem.elaborate ? 64 : 128);
 }
 
 Shapes warpgroup_forward(const Problem& problem, const Configuration& sizes) {
@@ -344,7 +345,8 @@ Passes passes_of(const Configuration& tile, const Problem& problem, const Target
   const int columns = tile.block_k + tile.block_v;
   if (!target.warpgroup_gemm || !is_half(problem.dtype)) return {.value_rows = tile.block_m};
   if (tile.block_n < 128) {
-    return {.shares_weights = problem.aligned && columns > kMostColumns,
+    return {.fits_dq = tile.occupancy == 1 || columns <= 128,
+            .shares_weights = problem.aligned && columns > kMostColumns,
             .value_rows = tile.block_m};
   }
   if (tile.block_n * columns <= kMostSums * tile.threads) return {.value_rows = tile.block_m};
