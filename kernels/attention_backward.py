@@ -255,12 +255,13 @@ def flash_attn_backward(
             first, end = steps_of(owner, lap, block_m, query_route, order, rules)
             in_lap = owner.heads_in_lap
             for count in T.Pipelined(first * in_lap, end * in_lap, num_stages=stages):
-                head, step = visit_in_lap(owner, lap, count, (first, end))
-                tile, is_masked = tile_at(owner, head, step, block_m, query_route)
+                tile, is_masked = tile_at(
+                    owner, *visit_in_lap(owner, lap, count, (first, end)), block_m, query_route
+                )
                 first_row = tile.first_query
-                load(q, sequence.queries, head, first_row, q_tile)
-                load(d_out, sequence.queries, head, first_row, d_out_tile)
-                T.copy(statistics[item, head, 0, kept_start + first_row], row_tile)
+                load(q, sequence.queries, tile.head, first_row, q_tile)
+                load(d_out, sequence.queries, tile.head, first_row, d_out_tile)
+                T.copy(statistics[item, tile.head, 0, kept_start + first_row], row_tile)
                 T.gemm(k_tile, q_tile, scores, transpose_B=True, clear_accum=True)
                 T.gemm(v_tile, d_out_tile, slopes, transpose_B=True, clear_accum=True)
                 differentiate(scores, slopes, tile, is_masked, lambda *at: row_tile[at], rules)
@@ -287,12 +288,12 @@ def flash_attn_backward(
                     if sums_dq:
                         T.copy(d_scores, d_scores_tile)
                         T.gemm(d_scores_tile, k_tile, dq_share, transpose_A=True)
-                row = kept_start + first_row
                 if orders_dq:
-                    ticket, place = ticket_of(owner, tile, rules), (item, head, row // counted_rows)
-                    add_in_turn(dq_sum[item, head, row, 0], dq_share, ticket, counters[place])
+                    row, ticket = kept_start + first_row, ticket_of(owner, tile, rules)
+                    place = item, tile.head, row // counted_rows
+                    add_in_turn(dq_sum[item, tile.head, row, 0], dq_share, ticket, counters[place])
                 elif sums_dq:
-                    T.atomic_add(dq_sum[item, head, row, 0], dq_share)
+                    T.atomic_add(dq_sum[item, tile.head, kept_start + first_row, 0], dq_share)
         multiply(dk_total, scale)
         store_sum(dk_total, dk, dk_parts, owner)
         if not has_value_kernel:

@@ -106,13 +106,12 @@ def steps_of(block: KeyBlock, head: Any, rows: Any, route: Any, order: Any, rule
     return first, end
 
 
-@T.macro
 def visit_in_lap(block: KeyBlock, lap: Any, count: Any, steps: Any) -> Any:
     """The head and the step that come at a lap's `count`, which starts from `heads_in_lap` times
     the first of its `steps`."""
     (first, end), heads_in_lap = steps, block.heads_in_lap
     backwards = T.max(first + end - 1 - count // heads_in_lap, 0)
-    return lap + count % heads_in_lap, backwards if orders_dq else count
+    return lap + count % heads_in_lap, T.if_then_else(orders_dq, backwards, count)
 
 
 def ticket_of(block: KeyBlock, tile: Tile, rules: Rules) -> Any:
